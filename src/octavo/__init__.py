@@ -1,0 +1,1 @@
+"""Octavo: an inference and serving engine for large language models."""

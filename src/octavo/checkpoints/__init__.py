@@ -1,0 +1,1 @@
+"""Finds a model's files, and reads each format into the in-memory forms."""

@@ -1,0 +1,91 @@
+"""What the scheduler and an executor say to each other. All of it is plain data that can be pickled."""
+
+from __future__ import annotations
+
+from array import array
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from octavo.sampling_params import SamplingParams
+
+# Stands, as the last of a chunk's tokens, for the token that the step before is still sampling.
+PLACEHOLDER_TOKEN = -1
+
+
+@dataclass(slots=True)
+class Admission:
+    """What the executor must know of a sequence. Sent once, and kept across preemption."""
+
+    sequence_id: int
+    prompt_token_ids: list[int]
+    params: SamplingParams
+    # With the position, keys the random stream. Any integer.
+    seed: int
+    # Every token that ends the sequence. They are banned until `params.min_tokens` are made.
+    end_token_ids: frozenset[int]
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Consecutive tokens of one sequence, to be computed in this step."""
+
+    sequence_id: int
+    start: int
+    token_ids: list[int]
+    # Type code "i". Covers every position up to the chunk's end, and is not changed afterwards.
+    block_ids: array[int]
+    # Whether the chunk reaches the sequence's last known token, so that the next one is sampled.
+    samples: bool
+
+
+@dataclass(slots=True)
+class Step:
+    """One forward pass. Each layer writes all chunks to the cache before any chunk reads it."""
+
+    chunks: list[Chunk] = field(default_factory=list)
+    admitted: list[Admission] = field(default_factory=list)
+    # Sequences that no later step names. A step with no chunks may carry only these.
+    released: list[int] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class TokenLogprobs:
+    """The model's own distribution at one position, before any penalty or temperature."""
+
+    logprob: float
+    rank: int
+    # The likeliest tokens, best first.
+    top_token_ids: list[int]
+    top_logprobs: list[float]
+
+
+@dataclass(slots=True)
+class ChunkResult:
+    """What one chunk made: any number of tokens, or an error that ends its sequence alone."""
+
+    token_ids: list[int] = field(default_factory=list)
+    # One for each token, if the sequence asked for them.
+    logprobs: list[TokenLogprobs] | None = None
+    error: str | None = None
+
+
+class Executor(Protocol):
+    """Runs steps in the order in which they were submitted."""
+
+    @property
+    def block_count(self) -> int:
+        """How many blocks the KV cache holds."""
+
+    @property
+    def max_steps_in_flight(self) -> int:
+        """How many steps may be submitted before the oldest one's result is read."""
+
+    def submit(self, step: Step) -> Future[list[ChunkResult]]:
+        """Start a step. The future holds one result for each chunk, or the exception that failed the step.
+
+        `EngineDeadError` means that no later step can succeed.
+        """
+
+    def close(self) -> None:
+        """Give back the weights, the cache and the threads."""

@@ -1,0 +1,1 @@
+"""Shared decoder blocks, and a short file for each family."""

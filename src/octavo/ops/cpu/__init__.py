@@ -1,0 +1,1 @@
+"""The back end over Octavo's C++ kernels."""

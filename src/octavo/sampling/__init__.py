@@ -1,0 +1,1 @@
+"""Turns a request's sampling parameters into work for the sampler."""

@@ -1,0 +1,1 @@
+"""The in-memory forms of a weight."""
