@@ -1,0 +1,28 @@
+"""The forms in which a prompt may be given."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias, TypedDict
+
+
+class TextPrompt(TypedDict):
+    """Text, which the model's tokenizer encodes."""
+
+    prompt: str
+
+
+class _TokenIds(TypedDict):
+    prompt_token_ids: list[int]
+
+
+class TokensPrompt(_TokenIds, total=False):
+    """Token ids, used as they are. `prompt`, if given, is only reported back in the output."""
+
+    prompt: str
+
+
+PromptType: TypeAlias = str | list[int] | TextPrompt | TokensPrompt
+
+# One turn of a conversation in OpenAI's form: {"role": "user", "content": "Hello"}.
+ChatMessage: TypeAlias = Mapping[str, Any]

@@ -1,0 +1,76 @@
+"""What a request gives back."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, TypeAlias
+
+FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(slots=True)
+class Logprob:
+    """One token's place in the model's own distribution, before any penalty or temperature."""
+
+    logprob: float
+    # 1 for the likeliest token.
+    rank: int | None = None
+    decoded_token: str | None = None
+
+
+# For each position: the chosen token first, then the likeliest ones, best first.
+SampleLogprobs: TypeAlias = list[dict[int, Logprob]]
+PromptLogprobs: TypeAlias = list[dict[int, Logprob] | None]
+
+
+@dataclass
+class RequestStateStats:
+    """A request's timing. Fields that end in `_ts` are on `time.monotonic`'s clock, and 0 until then."""
+
+    num_generation_tokens: int = 0
+    # On `time.time`'s clock.
+    arrival_time: float = 0.0
+    queued_ts: float = 0.0
+    scheduled_ts: float = 0.0
+    first_token_ts: float = 0.0
+    last_token_ts: float = 0.0
+    # Seconds from arrival to the first token.
+    first_token_latency: float = 0.0
+    num_preemptions: int = 0
+
+
+@dataclass
+class CompletionOutput:
+    """One of a request's `n` completions, or in a stream of deltas its newest part."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    # Of the whole completion so far. None unless logprobs were asked for.
+    cumulative_logprob: float | None
+    logprobs: SampleLogprobs | None
+    finish_reason: FinishReason | None = None
+    # The stop string or stop token id that ended it; None for the model's own end token.
+    # With the finish reason "error", the error's message.
+    stop_reason: int | str | None = None
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestOutput:
+    """A request's result, or its progress."""
+
+    request_id: str
+    # None if the prompt was given as token ids.
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: PromptLogprobs | None
+    # In order of index. A delta holds only the completions that have news.
+    outputs: list[CompletionOutput]
+    finished: bool
+    metrics: RequestStateStats | None = None
+    _: KW_ONLY
+    # How many of the prompt's tokens came from the prefix cache.
+    num_cached_tokens: int = 0
