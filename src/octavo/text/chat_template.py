@@ -1,0 +1,245 @@
+"""Renders a conversation as a prompt, with the model's Jinja template in a sandbox."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from octavo.errors import CheckpointError, ConfigurationError, InvalidRequestError
+from octavo.text.messages import Message, plain_data, read_messages, with_content_format
+from octavo.text.tokenizer import Tokenizer, require_unicode
+from octavo.text.tokenizer_files import read_settings
+
+_CONTENT_FORMATS = ("auto", "string", "openai")
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+# Marks a place in a message, to be found again in the prompt. The space shows whether the template trims.
+_MARK = "OCTAVO_MESSAGE_MARK "
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body, lineno=line)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+@lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment.from_string(source)
+
+
+class ChatTemplate:
+    """Its prompts already hold their special tokens: encode them with `add_special_tokens=False`."""
+
+    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+        """`sources` holds templates by name. The names `default` and `tool_use` are chosen unasked."""
+        self.sources = dict(sources)
+        self._special_tokens = dict(special_tokens)
+        self._detect_format = lru_cache(maxsize=16)(self._probe_format)
+
+    @classmethod
+    def load(cls, tokenizer: Tokenizer, override: str | None = None) -> ChatTemplate:
+        """`override` is a template, a file that holds one, or the name of one of the model's."""
+        sources = _model_templates(tokenizer)
+        if override is not None:
+            sources = {"default": sources.get(override) or _read_override(override)}
+        return cls(sources, tokenizer.special_tokens)
+
+    def render(
+        self,
+        messages: Sequence[Any],
+        *,
+        template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Any] | None = None,
+        content_format: str = "auto",
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        _check_options(add_generation_prompt, continue_final_message, content_format, variables or {})
+        source = self._choose(template, has_tools=tools is not None)
+        conversation = read_messages(messages)
+        if "developer" not in source:
+            # OpenAI's newer name for the system role.
+            for message in conversation:
+                if message["role"] == "developer":
+                    message["role"] = "system"
+        if content_format == "auto":
+            content_format = self._detect_format(source)
+        conversation = with_content_format(conversation, content_format)
+        if continue_final_message:
+            _mark_end(conversation[-1])
+        context = {
+            "tools": plain_data(tools, "tools"),
+            "add_generation_prompt": add_generation_prompt,
+            **plain_data(variables or {}, "chat_template_kwargs"),
+        }
+        try:
+            prompt = self._run(source, conversation, context)
+        except jinja2.TemplateSyntaxError as error:
+            raise InvalidRequestError(_syntax_message(error), "chat_template") from error
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise InvalidRequestError(
+                f"The chat template failed on these messages: {error}", "messages"
+            ) from error
+        require_unicode(prompt, "messages")
+        return _cut_at_mark(prompt) if continue_final_message else prompt
+
+    def _choose(self, template: str | None, has_tools: bool) -> str:
+        if template is not None:
+            if template not in self.sources and "{" not in template:
+                raise InvalidRequestError(
+                    f"`chat_template` {template!r} is neither a Jinja template nor the name of one of the "
+                    "model's. Pass the template's text.",
+                    "chat_template",
+                )
+            return self.sources.get(template, template)
+        name = "tool_use" if has_tools and "tool_use" in self.sources else "default"
+        if name not in self.sources:
+            others = f" It has templates named {', '.join(self.sources)}." if self.sources else ""
+            raise InvalidRequestError(
+                f"This model has no default chat template.{others} Give one with --chat-template "
+                "(`chat_template` in Python), or send a plain prompt.",
+                "messages",
+            )
+        return self.sources[name]
+
+    def _run(self, source: str, messages: list[Message], context: Mapping[str, Any]) -> str:
+        return _compile(source).render(
+            {**self._special_tokens, "tools": None, "documents": None, **context, "messages": messages}
+        )
+
+    def _probe_format(self, source: str) -> str:
+        """Whether a template reads content as a string, as a list of parts, or as either."""
+
+        def reads(content: object) -> bool:
+            try:
+                prompt = self._run(source, [{"role": "user", "content": content}], {})
+            except Exception:
+                return False
+            # A template that expects a string may print the whole list, with the other key.
+            return _MARK.strip() in prompt and "unread_key" not in prompt
+
+        if not reads([{"type": "text", "text": _MARK, "unread_key": 0}]):
+            return "string"
+        return "either" if reads(_MARK) else "openai"
+
+
+def _check_options(
+    add_generation_prompt: bool,
+    continue_final_message: bool,
+    content_format: str,
+    variables: Mapping[str, Any],
+) -> None:
+    if add_generation_prompt and continue_final_message:
+        raise InvalidRequestError(
+            "`continue_final_message` goes on with the last message, and `add_generation_prompt` starts a "
+            "new one. Set `add_generation_prompt` to false.",
+            "continue_final_message",
+        )
+    if content_format not in _CONTENT_FORMATS:
+        raise InvalidRequestError(
+            f"The content format must be one of {', '.join(_CONTENT_FORMATS)}, not {content_format!r}.",
+            "chat_template_content_format",
+        )
+    for name in _RESERVED_VARIABLES:
+        if name in variables:
+            raise InvalidRequestError(
+                f"`chat_template_kwargs` cannot set `{name}`. Pass it as an argument of its own.",
+                "chat_template_kwargs",
+            )
+
+
+def _mark_end(message: Message) -> None:
+    content = message["content"]
+    if isinstance(content, str):
+        message["content"] += _MARK
+    elif content:
+        content[-1]["text"] += _MARK
+
+
+def _cut_at_mark(prompt: str) -> str:
+    before, mark, after = prompt.rpartition(_MARK.strip())
+    if not mark:
+        raise InvalidRequestError(
+            "The chat template leaves out the last message's text, so that message cannot be continued.",
+            "continue_final_message",
+        )
+    return before if after.startswith(" ") else before.rstrip()
+
+
+def _syntax_message(error: jinja2.TemplateSyntaxError) -> str:
+    return f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}"
+
+
+def _model_templates(tokenizer: Tokenizer) -> dict[str, str]:
+    declared = tokenizer.settings.get("chat_template")
+    if (folder := tokenizer.folder) is not None:
+        paths = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+        if (folder / "chat_template.jinja").is_file():
+            paths["default"] = folder / "chat_template.jinja"
+        if paths:
+            try:
+                return {name: path.read_text(encoding="utf-8-sig") for name, path in paths.items()}
+            except (OSError, ValueError) as error:
+                raise CheckpointError(
+                    f"Cannot read the chat template in {folder}: {error}. Repair it or download it again."
+                ) from error
+        declared = declared or read_settings(folder / "chat_template.json").get("chat_template")
+    if isinstance(declared, list):
+        return {entry["name"]: entry["template"] for entry in declared}
+    if isinstance(declared, dict):
+        return declared
+    return {"default": declared} if declared else {}
+
+
+def _read_override(override: str) -> str:
+    source = str(override)
+    if "{{" not in source and "{%" not in source:
+        try:
+            source = Path(source).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise ConfigurationError(
+                f"The chat template {source!r} is neither Jinja text nor a file that can be read: {error}"
+            ) from error
+    try:
+        _compile(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise ConfigurationError(_syntax_message(error)) from error
+    return source

@@ -1,0 +1,156 @@
+"""Text to token ids, and token ids to text or bytes."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from octavo.errors import InvalidRequestError
+from octavo.text.tokenizer_files import (
+    add_declared_tokens,
+    load_with_transformers,
+    named_special_tokens,
+    read_tokenizer,
+)
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_ID_LIMIT = 2**32
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)).difference(printable))
+    return {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(others)}
+
+
+_BYTE_OF_CHARACTER = _byte_level_alphabet()
+
+
+def require_unicode(text: str, field: str) -> None:
+    """JSON and Python can both hold half of a surrogate pair, which no tokenizer takes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(
+            f"`{field}` holds a lone surrogate (U+{ord(text[error.start]):04X}), which is not a character. "
+            "Remove it, or send both halves of the pair.",
+            field,
+        ) from None
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(
+        self, backend: tokenizers.Tokenizer, settings: dict[str, Any], folder: Path | None = None
+    ) -> None:
+        """`settings` has the shape of tokenizer_config.json. `backend` is taken over and changed."""
+        # The library's thread pool would spin on the cores that the kernels need.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        backend.no_truncation()
+        backend.no_padding()
+        add_declared_tokens(backend, settings)
+        backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
+        self.backend = backend
+        self.settings = settings
+        self.folder = folder
+        self.special_tokens = named_special_tokens(settings)
+        if "add_bos_token" in settings or "add_eos_token" in settings:
+            self._set_framing_tokens()
+
+        added = backend.get_added_tokens_decoder()
+        self.special_token_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self._is_byte_level = self._join(["Ã©"]) == "é"
+        self._has_byte_tokens = self._join(["<0x41>"]) == "A"
+        # SentencePiece writes a space before the first word, and takes it away again when decoding.
+        self.drops_leading_space = self._in_context("▁a")[:1] == " " and self._join(["▁a"])[:1] != " "
+        self._bytes: dict[int, bytes] = {}
+        self._transformers_tokenizer: Any = None
+
+    @classmethod
+    def load(cls, folder: Path) -> Tokenizer:
+        return cls(*read_tokenizer(folder), folder)
+
+    @property
+    def eos_token_id(self) -> int | None:
+        token = self.special_tokens.get("eos_token")
+        return None if token is None else self.backend.token_to_id(token)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        require_unicode(text, "prompt")
+        # The batch call frees the GIL, and this one computes no offsets.
+        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        token_ids: list[int] = encoding.ids
+        return token_ids
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        known = [token_id for token_id in ids if 0 <= token_id < _ID_LIMIT]
+        text: str = self.backend.decode(known, skip_special_tokens=skip_special_tokens)
+        return text
+
+    def token_text(self, token_id: int) -> str:
+        """How a token reads in the middle of a text. Parts of a character read as U+FFFD."""
+        return self.token_bytes(token_id).decode(errors="replace")
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds in the middle of a text. Nothing, for an id that the tokenizer lacks."""
+        piece = self._bytes.get(token_id)
+        if piece is None:
+            piece = self._bytes[token_id] = self._find_bytes(token_id)
+        return piece
+
+    def to_transformers(self) -> Any:
+        """The same tokenizer as a Transformers object. The first call imports Transformers."""
+        if self._transformers_tokenizer is None:
+            if self.folder is not None:
+                self._transformers_tokenizer = load_with_transformers(self.folder)
+            else:
+                from transformers import PreTrainedTokenizerFast
+
+                self._transformers_tokenizer = PreTrainedTokenizerFast(
+                    tokenizer_object=self.backend,
+                    chat_template=self.settings.get("chat_template"),
+                    **self.special_tokens,
+                )
+        return self._transformers_tokenizer
+
+    def _set_framing_tokens(self) -> None:
+        framing = {
+            name: self.special_tokens[name]
+            for name in ("bos_token", "eos_token")
+            if self.settings.get(f"add_{name}") and name in self.special_tokens
+        }
+        self.backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single=[name for name in ("bos_token", "$A", "eos_token") if name in framing or name == "$A"],
+            special_tokens=[
+                {"id": name, "ids": [self.backend.token_to_id(token)], "tokens": [token]}
+                for name, token in framing.items()
+            ],
+        )
+
+    def _find_bytes(self, token_id: int) -> bytes:
+        token: str | None = self.backend.id_to_token(token_id) if 0 <= token_id < _ID_LIMIT else None
+        if token is None:
+            return b""
+        if self._is_byte_level:
+            if all(character in _BYTE_OF_CHARACTER for character in token):
+                return bytes(_BYTE_OF_CHARACTER[character] for character in token)
+            return token.encode()
+        if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(match[1])
+        return self._in_context(token).encode()
+
+    def _in_context(self, token: str) -> str:
+        """Decoders treat the first and the last token specially, so decode this one between two others."""
+        closing_length = len(self._join(["a", "a"])) - 1
+        return self._join(["a", token, "a"])[1:-closing_length]
+
+    def _join(self, tokens: list[str]) -> str:
+        decoder = self.backend.decoder
+        return " ".join(tokens) if decoder is None else str(decoder.decode(tokens))
