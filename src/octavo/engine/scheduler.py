@@ -1,0 +1,312 @@
+"""Decides what each step computes.
+
+There are no phases. A sequence has known tokens and computed tokens, and a step spends a budget on closing
+the difference. Counts advance when a step is scheduled, so the next can be built while that one runs.
+"""
+
+from __future__ import annotations
+
+import time
+from array import array
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from octavo.engine.block_pool import BlockPool
+from octavo.engine.sequence import Sequence, SequenceUpdate
+from octavo.engine.step import PLACEHOLDER_TOKEN, Chunk, ChunkResult, Step
+from octavo.errors import InvalidRequestError
+
+
+@dataclass(frozen=True)
+class SchedulerStats:
+    running_count: int
+    waiting_count: int
+    # The share of blocks that sequences hold, from 0 to 1.
+    cache_usage: float
+    # The rest are totals since the start.
+    preemption_count: int
+    # Prompt tokens that were looked for in the prefix cache, and those that were found.
+    prefix_query_count: int
+    prefix_hit_count: int
+
+
+class Scheduler:
+    """First come, first served. Each step from `schedule` must be passed, in order, to `land` or `fail`."""
+
+    def __init__(
+        self,
+        *,
+        block_count: int,
+        block_size: int,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
+        enable_prefix_caching: bool = True,
+    ) -> None:
+        self.pool = BlockPool(block_count)
+        self._block_size = block_size
+        self._token_budget = max_num_batched_tokens
+        # Every running sequence is sure of one token a step.
+        self._max_running = min(max_num_seqs, max_num_batched_tokens)
+        self._caches_prefixes = enable_prefix_caching
+        # Both oldest first. All that run are older than all that wait.
+        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._running: dict[int, Sequence] = {}
+        # Finished, but a step in flight still uses their blocks.
+        self._draining: dict[int, Sequence] = {}
+        self._released: list[int] = []
+        self._preemption_count = 0
+        self._prefix_query_count = 0
+        self._prefix_hit_count = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._running or self._waiting or self._draining or self._released)
+
+    def stats(self) -> SchedulerStats:
+        """Safe to call from any thread."""
+        return SchedulerStats(
+            running_count=len(self._running),
+            waiting_count=len(self._waiting),
+            cache_usage=self.pool.used_count / self.pool.block_count,
+            preemption_count=self._preemption_count,
+            prefix_query_count=self._prefix_query_count,
+            prefix_hit_count=self._prefix_hit_count,
+        )
+
+    def add(self, sequence: Sequence) -> None:
+        # The last token is never computed. Whatever fits alone will finish, since the oldest always wins.
+        if self._blocks_for(sequence.max_length - 1) > self.pool.block_count:
+            raise InvalidRequestError(
+                f"The request may reach {sequence.max_length} tokens, but the KV cache holds "
+                f"{self.pool.block_count * self._block_size}. Lower max_tokens, or enlarge the cache.",
+                "max_tokens",
+            )
+        self._waiting[sequence.sequence_id] = sequence
+
+    def abort(self, sequence_id: int) -> None:
+        """End a sequence with no further update. One that has already ended is left alone."""
+        sequence = self._running.get(sequence_id) or self._waiting.get(sequence_id)
+        if sequence is not None:
+            self._finish(sequence)
+
+    def schedule(self) -> Step | None:
+        """The next step, or None if nothing can be done before another lands."""
+        step = Step()
+        spare_tokens = self._continue_running(step)
+        self._admit_waiting(step, spare_tokens)
+        step.released, self._released = self._released, []
+        return step if step.chunks or step.released else None
+
+    def land(self, step: Step, results: list[ChunkResult]) -> list[SequenceUpdate]:
+        """Take in a step's results."""
+        updates = []
+        for chunk, result in zip(step.chunks, results, strict=True):
+            sequence = self._running.get(chunk.sequence_id)
+            if sequence is None:
+                self._drain(chunk.sequence_id)
+                continue
+            sequence.steps_in_flight -= 1
+            if sequence.stale_steps:
+                sequence.stale_steps -= 1
+            elif result.error is not None:
+                updates.append(SequenceUpdate(chunk.sequence_id, [], None, "error", result.error))
+                self._finish(sequence)
+            elif chunk.samples:
+                updates.append(self._take_tokens(sequence, chunk, result))
+        return updates
+
+    def fail(self, step: Step, error: str) -> list[SequenceUpdate]:
+        """End a failed step's sequences, and all others that rely on what it should have written."""
+        updates = []
+        for sequence in self._withdraw_dependents(step):
+            if not sequence.is_finished:
+                updates.append(SequenceUpdate(sequence.sequence_id, [], None, "error", error))
+                self._finish(sequence)
+        for chunk in step.chunks:
+            self._drain(chunk.sequence_id)
+        return updates
+
+    def _continue_running(self, step: Step) -> int:
+        """Schedule the running sequences. Returns how many tokens are left for new ones."""
+        spare_tokens = self._token_budget - len(self._running)
+        is_crowded = False
+        for sequence in list(self._running.values()):
+            if is_crowded and sequence.sequence_id not in self._running:
+                break
+            known_count = len(sequence.token_ids) + sequence.placeholder_count
+            if known_count >= sequence.max_length:
+                spare_tokens += 1
+                continue
+            if known_count - sequence.computed_count > self._block_size:
+                self._adopt(sequence, self._find_cached(sequence))
+            count = min(known_count - sequence.computed_count, 1 + spare_tokens)
+            missing_blocks = self._blocks_for(sequence.computed_count + count) - len(sequence.block_ids)
+            if missing_blocks > 0 and missing_blocks > self.pool.free_count:
+                is_crowded = True
+                if not self._make_room(sequence, missing_blocks):
+                    # Younger sequences rest too, so that their steps land and they can be preempted.
+                    break
+            self._add_chunk(step, sequence, count)
+            spare_tokens -= count - 1
+        return 0 if is_crowded else spare_tokens
+
+    def _admit_waiting(self, step: Step, spare_tokens: int) -> None:
+        while self._waiting and spare_tokens > 0 and len(self._running) < self._max_running:
+            sequence = next(iter(self._waiting.values()))
+            cached = self._find_cached(sequence)
+            # Starting on a prompt that does not fit whole would only lead to its preemption.
+            needed = self._blocks_for(len(sequence.token_ids)) - sum(map(self.pool.is_held, cached))
+            if needed > self.pool.free_count:
+                return
+            self._running[sequence.sequence_id] = self._waiting.pop(sequence.sequence_id)
+            if not sequence.is_admitted:
+                sequence.is_admitted = True
+                sequence.token_ids = list(sequence.token_ids)
+                sequence.scheduled_time = time.monotonic()
+                step.admitted.append(sequence.admission)
+                if self._caches_prefixes:
+                    self._prefix_query_count += len(sequence.token_ids)
+            self._adopt(sequence, cached)
+            count = min(len(sequence.token_ids) - sequence.computed_count, spare_tokens)
+            self._add_chunk(step, sequence, count)
+            spare_tokens -= count
+
+    def _add_chunk(self, step: Step, sequence: Sequence, count: int) -> None:
+        start = sequence.computed_count
+        end = sequence.computed_count = start + count
+        if end > len(sequence.block_ids) * self._block_size:
+            new_blocks = self.pool.allocate(self._blocks_for(end) - len(sequence.block_ids))
+            sequence.block_ids = sequence.block_ids + array("i", new_blocks)
+        token_ids = [PLACEHOLDER_TOKEN] if sequence.placeholder_count else sequence.token_ids[start:end]
+        samples = end >= len(sequence.token_ids)
+        step.chunks.append(Chunk(sequence.sequence_id, start, token_ids, sequence.block_ids, samples))
+        sequence.placeholder_count += samples
+        sequence.steps_in_flight += 1
+        if end >= (sequence.published_count + 1) * self._block_size:
+            self._publish(sequence)
+
+    def _blocks_for(self, token_count: int) -> int:
+        return -(-token_count // self._block_size)
+
+    def _find_cached(self, sequence: Sequence) -> list[int]:
+        """The cached blocks that continue a sequence which stands at the end of its own."""
+        found: list[int] = []
+        first = len(sequence.block_ids)
+        if self._caches_prefixes and sequence.computed_count == first * self._block_size:
+            # The last token is always computed, for its logits.
+            for index in range(first, (len(sequence.token_ids) - 1) // self._block_size):
+                block_id = self.pool.find(sequence.block_hash(index, self._block_size))
+                if block_id is None:
+                    break
+                found.append(block_id)
+        return found
+
+    def _adopt(self, sequence: Sequence, block_ids: list[int]) -> None:
+        if not block_ids:
+            return
+        self.pool.share(block_ids)
+        sequence.block_ids = sequence.block_ids + array("i", block_ids)
+        token_count = len(block_ids) * self._block_size
+        sequence.computed_count += token_count
+        if not sequence.preemption_count and len(sequence.token_ids) == len(
+            sequence.admission.prompt_token_ids
+        ):
+            sequence.cached_token_count += token_count
+            self._prefix_hit_count += token_count
+
+    def _publish(self, sequence: Sequence) -> None:
+        """Offer full blocks to the prefix cache. Steps run in order, so they are written before any read."""
+        if not self._caches_prefixes:
+            return
+        full_count = min(sequence.computed_count, len(sequence.token_ids)) // self._block_size
+        for index in range(sequence.published_count, full_count):
+            self.pool.publish(sequence.block_ids[index], sequence.block_hash(index, self._block_size))
+            sequence.published_count = index + 1
+
+    def _make_room(self, sequence: Sequence, block_count: int) -> bool:
+        """Preempt the youngest until the blocks are free. False if `sequence` must wait, or was preempted."""
+        while self.pool.free_count < block_count:
+            victim = next(reversed(self._running.values()))
+            if victim.steps_in_flight or self._draining:
+                return False
+            self._free_blocks(victim)
+            self._waiting[victim.sequence_id] = self._running.pop(victim.sequence_id)
+            self._waiting.move_to_end(victim.sequence_id, last=False)
+            victim.preemption_count += 1
+            self._preemption_count += 1
+            if victim is sequence:
+                return False
+        return True
+
+    def _take_tokens(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> SequenceUpdate:
+        if len(result.token_ids) == 1:
+            sequence.placeholder_count -= 1
+        else:
+            # Later steps counted on exactly one token. With none, the last position is sampled again.
+            sequence.stale_steps = sequence.steps_in_flight
+            sequence.placeholder_count = 0
+            sequence.computed_count = chunk.start + len(chunk.token_ids) - (not result.token_ids)
+
+        update = SequenceUpdate(sequence.sequence_id, result.token_ids, result.logprobs)
+        for count, token_id in enumerate(result.token_ids, 1):
+            sequence.token_ids.append(token_id)
+            is_end_token = token_id in sequence.admission.end_token_ids
+            if is_end_token or len(sequence.token_ids) >= sequence.max_length:
+                update.finish_reason = "stop" if is_end_token else "length"
+                update.token_ids = result.token_ids[:count]
+                update.logprobs = result.logprobs and result.logprobs[:count]
+                self._finish(sequence)
+                break
+        return update
+
+    def _withdraw_dependents(self, step: Step) -> list[Sequence]:
+        """Withdraw the blocks that a step should have written, and those computed from them, and so on."""
+        holders = {**self._running, **self._draining}
+        spoiled: set[int] = set()
+        dependents: dict[int, Sequence] = {}
+        # For each sequence, the index of a spoiled block. All after it are spoiled too.
+        found = {chunk.sequence_id: chunk.start // self._block_size for chunk in step.chunks}
+        while found:
+            spoiled_before = len(spoiled)
+            for sequence_id, index in found.items():
+                dependents[sequence_id] = holders[sequence_id]
+                spoiled.update(holders[sequence_id].block_ids[index:])
+            if len(spoiled) == spoiled_before:
+                break
+            for sequence_id, sequence in holders.items():
+                for index, block_id in enumerate(sequence.block_ids):
+                    if block_id in spoiled:
+                        found[sequence_id] = index
+                        break
+        self.pool.withdraw(spoiled)
+        for sequence in dependents.values():
+            # Leaves it nothing to publish when its blocks are freed.
+            sequence.computed_count = 0
+        return list(dependents.values())
+
+    def _finish(self, sequence: Sequence) -> None:
+        sequence.is_finished = True
+        self._running.pop(sequence.sequence_id, None)
+        self._waiting.pop(sequence.sequence_id, None)
+        if sequence.steps_in_flight:
+            self._draining[sequence.sequence_id] = sequence
+        else:
+            self._release(sequence)
+
+    def _drain(self, sequence_id: int) -> None:
+        sequence = self._draining[sequence_id]
+        sequence.steps_in_flight -= 1
+        if not sequence.steps_in_flight:
+            self._release(self._draining.pop(sequence_id))
+
+    def _release(self, sequence: Sequence) -> None:
+        self._free_blocks(sequence)
+        if sequence.is_admitted:
+            self._released.append(sequence.sequence_id)
+
+    def _free_blocks(self, sequence: Sequence) -> None:
+        # A block whose last token was a placeholder could not be published when it was scheduled.
+        self._publish(sequence)
+        self.pool.free(sequence.block_ids)
+        sequence.block_ids = array("i")
+        sequence.computed_count = sequence.published_count = 0

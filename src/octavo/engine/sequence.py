@@ -1,0 +1,63 @@
+"""One stream of tokens, as the scheduler sees it."""
+
+from __future__ import annotations
+
+from array import array
+from dataclasses import dataclass
+
+from octavo.engine.block_pool import hash_block, root_hash
+from octavo.engine.step import Admission, TokenLogprobs
+from octavo.outputs import FinishReason
+
+
+class Sequence:
+    """Its known tokens are `token_ids` and the placeholders. Steps bring `computed_count` up to them."""
+
+    def __init__(self, admission: Admission, max_length: int, cache_salt: bytes = b"") -> None:
+        self.sequence_id = admission.sequence_id
+        self.admission = admission
+        self.is_admitted = False
+        # Prompt and output together.
+        self.max_length = max_length
+        # Shared with the request's other sequences while this one waits, and copied on admission.
+        self.token_ids = admission.prompt_token_ids
+        # Tokens that steps in flight are sampling.
+        self.placeholder_count = 0
+        # Positions that are in the cache, or will be once the steps in flight land.
+        self.computed_count = 0
+        self.steps_in_flight = 0
+        # How many of those steps, oldest first, were built on a wrong guess about the tokens.
+        self.stale_steps = 0
+        self.is_finished = False
+
+        # Replaced and never changed, because chunks in flight refer to it.
+        self.block_ids = array("i")
+        # Leading blocks that have been offered to the prefix cache.
+        self.published_count = 0
+        self._hashes = [root_hash(cache_salt)]
+
+        # Prompt tokens that came from the prefix cache, before any preemption.
+        self.cached_token_count = 0
+        self.preemption_count = 0
+        # When it first ran, on `time.monotonic`'s clock.
+        self.scheduled_time = 0.0
+
+    def block_hash(self, index: int, block_size: int) -> bytes:
+        """The hash of a block that `token_ids` fills."""
+        hashes = self._hashes
+        for block in range(len(hashes) - 1, index + 1):
+            hashes.append(
+                hash_block(hashes[-1], self.token_ids[block * block_size : (block + 1) * block_size])
+            )
+        return hashes[index + 1]
+
+
+@dataclass(slots=True)
+class SequenceUpdate:
+    """What a step did for one sequence. With the finish reason "stop", the last token is an end token."""
+
+    sequence_id: int
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs] | None = None
+    finish_reason: FinishReason | None = None
+    error: str | None = None

@@ -1,0 +1,1 @@
+"""From a prompt to its text: validation, the engine with its text work, and the thread that runs it."""

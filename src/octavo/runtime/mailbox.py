@@ -1,0 +1,83 @@
+"""Where the engine's thread leaves outputs for one caller."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import threading
+from collections.abc import Callable, Sequence
+
+from octavo.errors import GenerationError
+from octavo.outputs import CompletionOutput, RequestOutput
+from octavo.runtime.request import Request
+from octavo.sampling_params import RequestOutputKind
+
+
+class Mailbox:
+    """Collects the outputs of requests that were submitted together. A slow reader gets them merged.
+
+    `wake` is called when there is news: on `loop` if there is one, and else on the engine's thread.
+    """
+
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        wake: Callable[[], None],
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> None:
+        self.requests = list(requests)
+        self.wake = wake
+        self.loop = loop
+        # Until the reader has taken every request's last output.
+        self.unfinished_count = len(self.requests)
+        self._delta_ids = {r.request_id for r in requests if r.params.output_kind is RequestOutputKind.DELTA}
+        self._lock = threading.Lock()
+        self._unread: dict[str, list[RequestOutput]] = {}
+        self._error: Exception | None = None
+
+    def put(self, output: RequestOutput) -> None:
+        with self._lock:
+            if output.request_id in self._delta_ids:
+                # Merged when read. Merging here would copy the text again for every token.
+                self._unread.setdefault(output.request_id, []).append(output)
+            else:
+                self._unread[output.request_id] = [output]
+
+    def fail(self, error: Exception) -> None:
+        with self._lock:
+            self._error = error
+
+    def take(self) -> list[RequestOutput]:
+        """One output for each request that has news. Raises the error, if any, once all else is read."""
+        with self._lock:
+            unread, self._unread = self._unread, {}
+            if not unread and self._error is not None:
+                raise self._error
+        outputs = [deltas[0] if len(deltas) == 1 else _merge(deltas) for deltas in unread.values()]
+        self.unfinished_count -= sum(output.finished for output in outputs)
+        return outputs
+
+
+def raise_if_failed(output: RequestOutput) -> None:
+    if output.finished:
+        for completion in output.outputs:
+            if completion.finish_reason == "error":
+                raise GenerationError(str(completion.stop_reason))
+
+
+def _merge(deltas: list[RequestOutput]) -> RequestOutput:
+    parts_by_index: dict[int, list[CompletionOutput]] = {}
+    for delta in deltas:
+        for part in delta.outputs:
+            parts_by_index.setdefault(part.index, []).append(part)
+    completions = []
+    for _, parts in sorted(parts_by_index.items()):
+        completion = dataclasses.replace(
+            parts[-1],
+            text="".join(part.text for part in parts),
+            token_ids=[token_id for part in parts for token_id in part.token_ids],
+        )
+        if completion.logprobs is not None:
+            completion.logprobs = [entries for part in parts for entries in part.logprobs or ()]
+        completions.append(completion)
+    return dataclasses.replace(deltas[-1], outputs=completions)

@@ -1,0 +1,168 @@
+"""What a running request has made so far, and the outputs that report it."""
+
+from __future__ import annotations
+
+import time
+
+from octavo.engine.sequence import Sequence, SequenceUpdate
+from octavo.engine.step import TokenLogprobs
+from octavo.outputs import (
+    CompletionOutput,
+    FinishReason,
+    Logprob,
+    RequestOutput,
+    RequestStateStats,
+    SampleLogprobs,
+)
+from octavo.runtime.request import Request
+from octavo.sampling_params import RequestOutputKind
+from octavo.text.output_text import OutputText
+from octavo.text.tokenizer import Tokenizer
+
+
+class Completion:
+    """One sequence's tokens, logprobs and text."""
+
+    def __init__(self, index: int, sequence: Sequence, request: Request, tokenizer: Tokenizer) -> None:
+        self.index = index
+        self.sequence = sequence
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: int | str | None = None
+        self.token_count = 0
+        self._params = request.params
+        self._tokenizer = tokenizer
+        # Made for the first token, so that waiting costs little.
+        self._output_text: OutputText | None = None
+        # In a stream of deltas, these three hold only what has not been reported yet.
+        self._token_ids: list[int] = []
+        self._text_parts: list[str] = []
+        self._logprobs: SampleLogprobs = []
+        self._cumulative_logprob = 0.0
+
+    def extend(self, update: SequenceUpdate) -> None:
+        """Take in a step's tokens. Those after a stop string are dropped."""
+        end_token_position = len(update.token_ids) - 1 if update.finish_reason == "stop" else -1
+        for position, token_id in enumerate(update.token_ids):
+            if update.logprobs is not None:
+                self._add_logprobs(token_id, update.logprobs[position])
+            self._token_ids.append(token_id)
+            self.token_count += 1
+            if position == end_token_position and not self._params.include_stop_str_in_output:
+                break
+            stop_string = self._add_text(token_id)
+            if stop_string is not None:
+                self.finish("stop", stop_string)
+                return
+        if update.finish_reason == "stop" and update.token_ids[-1] in (self._params.stop_token_ids or ()):
+            self.finish("stop", update.token_ids[-1])
+        elif update.finish_reason is not None:
+            self.finish(update.finish_reason, None)
+
+    def finish(self, reason: FinishReason, stop_reason: int | str | None) -> None:
+        # A request that is cut short keeps its held-back text to itself: it may be half of a stop string.
+        if self._output_text is not None and reason in ("stop", "length"):
+            self._output_text.finish()
+            self._text_parts.append(self._output_text.take())
+        self.finish_reason, self.stop_reason = reason, stop_reason
+
+    def report(self) -> CompletionOutput:
+        text, token_ids, logprobs = "".join(self._text_parts), self._token_ids, self._logprobs
+        if self._params.output_kind is RequestOutputKind.DELTA:
+            self._text_parts, self._token_ids, self._logprobs = [], [], []
+        else:
+            self._text_parts = [text]
+            token_ids, logprobs = token_ids.copy(), logprobs.copy()
+        has_logprobs = self._params.logprobs is not None
+        return CompletionOutput(
+            self.index,
+            text,
+            token_ids,
+            self._cumulative_logprob if has_logprobs else None,
+            logprobs if has_logprobs else None,
+            self.finish_reason,
+            self.stop_reason,
+        )
+
+    def _add_text(self, token_id: int) -> str | None:
+        if self._output_text is None:
+            if not self._params.detokenize:
+                return None
+            prompt_token_ids = self.sequence.admission.prompt_token_ids
+            self._output_text = OutputText(self._tokenizer, prompt_token_ids, self._params)
+        stop_string = self._output_text.append(
+            token_id, check_stop=self.token_count > self._params.min_tokens
+        )
+        self._text_parts.append(self._output_text.take())
+        return stop_string
+
+    def _add_logprobs(self, token_id: int, sampled: TokenLogprobs) -> None:
+        entries = {token_id: Logprob(sampled.logprob, sampled.rank)}
+        likeliest = zip(sampled.top_token_ids, sampled.top_logprobs, strict=True)
+        for rank, (top_token_id, logprob) in enumerate(likeliest, 1):
+            entries[top_token_id] = Logprob(logprob, rank)
+        if self._params.detokenize:
+            for entry_token_id, entry in entries.items():
+                entry.decoded_token = self._tokenizer.token_text(entry_token_id)
+        self._logprobs.append(entries)
+        self._cumulative_logprob += sampled.logprob
+
+
+class RequestProgress:
+    """A request's completions and its timing."""
+
+    def __init__(self, request: Request, sequences: list[Sequence], tokenizer: Tokenizer) -> None:
+        self.request = request
+        self.completions = [
+            Completion(index, sequence, request, tokenizer) for index, sequence in enumerate(sequences)
+        ]
+        self._unfinished_count = len(sequences)
+        self._changed: set[int] = set()
+        self._metrics = RequestStateStats(arrival_time=request.arrival_time, queued_ts=time.monotonic())
+
+    @property
+    def is_finished(self) -> bool:
+        return not self._unfinished_count
+
+    def extend(self, completion: Completion, update: SequenceUpdate, now: float) -> None:
+        metrics, count_before = self._metrics, completion.token_count
+        completion.extend(update)
+        if update.token_ids:
+            if not metrics.num_generation_tokens:
+                metrics.scheduled_ts = self.completions[0].sequence.scheduled_time
+                metrics.first_token_ts = now
+                metrics.first_token_latency = time.time() - metrics.arrival_time
+            metrics.last_token_ts = now
+            metrics.num_generation_tokens += completion.token_count - count_before
+            self._changed.add(completion.index)
+        if completion.finish_reason is not None:
+            self._count_finished(completion)
+
+    def cut_short(self, reason: FinishReason, error: str | None = None) -> None:
+        """End the completions that are still running."""
+        for completion in self.completions:
+            if completion.finish_reason is None:
+                completion.finish(reason, error)
+                self._count_finished(completion)
+
+    def report(self) -> RequestOutput | None:
+        """The output that is due since the last call, if any."""
+        request, kind = self.request, self.request.params.output_kind
+        if not self._changed or (kind is RequestOutputKind.FINAL_ONLY and self._unfinished_count):
+            return None
+        indices = sorted(self._changed) if kind is RequestOutputKind.DELTA else range(len(self.completions))
+        self._changed.clear()
+        return RequestOutput(
+            request.request_id,
+            request.prompt,
+            request.prompt_token_ids,
+            None,
+            [self.completions[index].report() for index in indices],
+            not self._unfinished_count,
+            self._metrics,
+            num_cached_tokens=self.completions[0].sequence.cached_token_count,
+        )
+
+    def _count_finished(self, completion: Completion) -> None:
+        self._unfinished_count -= 1
+        self._metrics.num_preemptions += completion.sequence.preemption_count
+        self._changed.add(completion.index)

@@ -1,0 +1,176 @@
+"""Turns what a caller gives into a request that the engine can trust."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from octavo.config.settings import EngineConfig
+from octavo.errors import InvalidRequestError
+from octavo.inputs import ChatMessage, PromptType
+from octavo.sampling_params import SamplingParams
+from octavo.text.chat_template import ChatTemplate
+from octavo.text.tokenizer import Tokenizer
+
+_PROMPT_FORMS = 'a string, a list of token ids, {"prompt": ...} or {"prompt_token_ids": ...}'
+
+
+@dataclass(frozen=True)
+class Request:
+    """Tokenised and validated. It shares nothing with the caller's objects."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    params: SamplingParams
+    # Prompt and output together: what `max_tokens` allows, cut to the context.
+    max_length: int
+    # On `time.time`'s clock.
+    arrival_time: float
+
+
+@dataclass(frozen=True)
+class ChatOptions:
+    """How a conversation becomes a prompt, under the names of `LLM.chat`'s arguments."""
+
+    chat_template: str | None = None
+    chat_template_content_format: str = "auto"
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    tools: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class RequestBuilder:
+    """Safe to use from any thread. Its methods raise `InvalidRequestError`."""
+
+    config: EngineConfig
+    tokenizer: Tokenizer
+    chat_template: ChatTemplate
+
+    def default_params(self) -> SamplingParams:
+        return SamplingParams.from_optional(**self.config.default_sampling)
+
+    def from_prompt(self, prompt: PromptType, params: SamplingParams | None, request_id: str) -> Request:
+        arrival_time = time.time()
+        text, token_ids = _read_prompt(prompt)
+        if token_ids is None:
+            if text is None:
+                raise InvalidRequestError(f"A prompt must be {_PROMPT_FORMS}.", "prompt")
+            token_ids = self.tokenizer.encode(text)
+        return self._build(request_id, text, token_ids, "prompt", params, arrival_time)
+
+    def from_conversation(
+        self,
+        messages: Sequence[ChatMessage],
+        options: ChatOptions,
+        params: SamplingParams | None,
+        request_id: str,
+    ) -> Request:
+        arrival_time = time.time()
+        text = self.chat_template.render(
+            messages,
+            template=options.chat_template,
+            add_generation_prompt=options.add_generation_prompt,
+            continue_final_message=options.continue_final_message,
+            tools=options.tools,
+            content_format=options.chat_template_content_format,
+            variables=options.chat_template_kwargs,
+        )
+        # The template writes the special tokens itself.
+        token_ids = self.tokenizer.encode(text, add_special_tokens=False)
+        return self._build(request_id, text, token_ids, "messages", params, arrival_time)
+
+    def _build(
+        self,
+        request_id: str,
+        text: str | None,
+        token_ids: list[int],
+        field: str,
+        params: SamplingParams | None,
+        arrival_time: float,
+    ) -> Request:
+        if not isinstance(request_id, str):
+            raise InvalidRequestError(
+                f"request_id must be a string, not {type(request_id).__name__}.", "request_id"
+            )
+        context = self.config.max_model_len
+        if not token_ids:
+            raise InvalidRequestError("The prompt is empty. It needs at least one token.", field)
+        if len(token_ids) >= context:
+            raise InvalidRequestError(
+                f"This model's maximum context length is {context} tokens, but the prompt has "
+                f"{len(token_ids)} and the output needs at least 1. Shorten the prompt, or raise "
+                "max_model_len.",
+                field,
+            )
+        self._check_vocabulary(token_ids, field)
+        params = self._snapshot(params)
+        max_length = min(context, len(token_ids) + (params.max_tokens or context))
+        return Request(request_id, text, token_ids, params, max_length, arrival_time)
+
+    def _snapshot(self, params: SamplingParams | None) -> SamplingParams:
+        if params is not None and not isinstance(params, SamplingParams):
+            raise InvalidRequestError(
+                f"sampling_params must be a SamplingParams, not {type(params).__name__}.", "sampling_params"
+            )
+        params = self.default_params() if params is None else params.clone()
+        if params.stop_token_ids:
+            self._check_vocabulary(params.stop_token_ids, "stop_token_ids")
+        if params.logprobs is not None:
+            size, limit = self.config.vocabulary_size, self.config.arguments.max_logprobs
+            count = size if params.logprobs == -1 else params.logprobs
+            if limit != -1 and count > limit:
+                raise InvalidRequestError(
+                    f"The request asks for {count} logprobs a token, but the limit is {limit}. "
+                    "Ask for fewer, or raise max_logprobs.",
+                    "logprobs",
+                )
+            params.logprobs = min(count, size)
+        return params
+
+    def _check_vocabulary(self, token_ids: list[int], field: str) -> None:
+        size = self.config.vocabulary_size
+        if min(token_ids) >= 0 and max(token_ids) < size:
+            return
+        outlier = next(token_id for token_id in token_ids if not 0 <= token_id < size)
+        shown = f"the token id {outlier}" if abs(outlier) < 2**64 else "a huge token id"
+        raise InvalidRequestError(
+            f"{field} holds {shown}, which is outside the model's vocabulary (0 to {size - 1}).", field
+        )
+
+
+def _read_prompt(prompt: object) -> tuple[str | None, list[int] | None]:
+    """A prompt's text and its token ids, as far as it gives them."""
+    if isinstance(prompt, str):
+        return prompt, None
+    if not isinstance(prompt, Mapping):
+        return None, _read_token_ids(prompt)
+    for key, value in prompt.items():
+        if key not in ("prompt", "prompt_token_ids") and value is not None:
+            raise InvalidRequestError(
+                f"The key {key!r} is not supported in a prompt, which must be {_PROMPT_FORMS}.", "prompt"
+            )
+    text, token_ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
+    if text is not None and not isinstance(text, str):
+        raise InvalidRequestError(f'"prompt" must be a string, not {type(text).__name__}.', "prompt")
+    return text, None if token_ids is None else _read_token_ids(token_ids)
+
+
+def _read_token_ids(value: object) -> list[int]:
+    # An array or a tensor.
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise InvalidRequestError(f"A prompt must be {_PROMPT_FORMS}, not {type(value).__name__}.", "prompt")
+    items = list(value)
+    for kind in set(map(type, items)):
+        if kind is bool or not issubclass(kind, Integral):
+            raise InvalidRequestError(
+                f"A prompt's token ids must be integers, not {kind.__name__}.", "prompt"
+            )
+    return list(map(int, items))

@@ -1,0 +1,29 @@
+"""Wires the parts together."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from octavo.config.arguments import EngineArgs
+from octavo.runtime.request import RequestBuilder
+from octavo.runtime.sync_engine import SyncEngine
+from octavo.text.chat_template import ChatTemplate
+from octavo.text.tokenizer import Tokenizer
+
+
+def start_engine(
+    arguments: EngineArgs, chat_template: str | None = None
+) -> tuple[RequestBuilder, SyncEngine]:
+    """Load a model. Whatever can be refused is refused before its weights are read."""
+    # Imported here because it loads torch.
+    from octavo.executor.startup import plan_model, start_executor
+
+    plan = plan_model(arguments)
+    tokenizer = Tokenizer.load(plan.source.tokenizer_folder)
+    template = ChatTemplate.load(tokenizer, chat_template)
+    config, executor = start_executor(plan)
+    # A fine-tune often ends its turns with a token that only its tokenizer names.
+    eos_token_id = tokenizer.eos_token_id
+    if eos_token_id is not None and eos_token_id < config.vocabulary_size:
+        config = dataclasses.replace(config, end_token_ids=config.end_token_ids | {eos_token_id})
+    return RequestBuilder(config, tokenizer, template), SyncEngine(config, executor, tokenizer)

@@ -1,0 +1,135 @@
+"""The engine in terms of requests and text, driven by its caller one step at a time."""
+
+from __future__ import annotations
+
+import itertools
+import random
+import time
+from collections.abc import Iterable
+
+from octavo.config.settings import EngineConfig
+from octavo.engine.core import EngineCore
+from octavo.engine.scheduler import Scheduler, SchedulerStats
+from octavo.engine.sequence import Sequence
+from octavo.engine.step import Admission, Executor
+from octavo.errors import InvalidRequestError
+from octavo.logs import logger
+from octavo.outputs import FinishReason, RequestOutput
+from octavo.runtime.progress import Completion, RequestProgress
+from octavo.runtime.request import Request
+from octavo.text.tokenizer import Tokenizer
+
+
+class SyncEngine:
+    """For use by one thread at a time, `stats` apart."""
+
+    def __init__(self, config: EngineConfig, executor: Executor, tokenizer: Tokenizer) -> None:
+        self._config = config
+        self._executor = executor
+        self._tokenizer = tokenizer
+        self._scheduler = Scheduler(
+            block_count=config.block_count,
+            block_size=config.block_size,
+            max_num_seqs=config.max_num_seqs,
+            max_num_batched_tokens=config.max_num_batched_tokens,
+            enable_prefix_caching=config.arguments.enable_prefix_caching,
+        )
+        self._core = EngineCore(self._scheduler, executor)
+        self._seeds = random.Random(config.arguments.seed)
+        self._sequence_ids = itertools.count()
+        # Unfinished ones, by request id and by sequence id.
+        self._requests: dict[str, RequestProgress] = {}
+        self._completions: dict[int, tuple[RequestProgress, Completion]] = {}
+
+    @property
+    def has_work(self) -> bool:
+        """Whether `step` has anything to do. That includes tidying up after the last request."""
+        return self._core.has_work
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._requests)
+
+    def stats(self) -> SchedulerStats:
+        return self._scheduler.stats()
+
+    def add_request(self, request: Request) -> None:
+        if request.request_id in self._requests:
+            raise InvalidRequestError(
+                f"A request with the id {request.request_id!r} is still running. Give each its own id.",
+                "request_id",
+            )
+        params = request.params
+        seed = self._seeds.getrandbits(62) if params.seed is None else params.seed
+        end_token_ids = frozenset(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            end_token_ids |= self._config.end_token_ids
+        # The request's own list goes out to the caller with every output.
+        prompt_token_ids = request.prompt_token_ids.copy()
+        sequences = []
+        for index in range(params.n):
+            admission = Admission(
+                next(self._sequence_ids), prompt_token_ids, params, seed + index, end_token_ids
+            )
+            sequences.append(Sequence(admission, request.max_length))
+            self._scheduler.add(sequences[-1])
+        progress = self._requests[request.request_id] = RequestProgress(request, sequences, self._tokenizer)
+        for completion in progress.completions:
+            self._completions[completion.sequence.sequence_id] = (progress, completion)
+
+    def abort_request(self, request_id: str) -> RequestOutput | None:
+        """End a request and return its last output, or None if it is not running."""
+        progress = self._requests.get(request_id)
+        if progress is None:
+            return None
+        self._cut_short(progress, "abort")
+        return self._report([progress])[0]
+
+    def step(self) -> list[RequestOutput]:
+        """Wait for one step, and return at most one output for each request that it advanced."""
+        updates = self._core.step()
+        now = time.monotonic()
+        advanced: dict[RequestProgress, None] = {}
+        for update in updates:
+            if update.sequence_id not in self._completions:
+                # Another of its request's sequences failed in this step.
+                continue
+            progress, completion = self._completions[update.sequence_id]
+            advanced[progress] = None
+            if update.error is not None:
+                logger.error("Request %r failed: %s", progress.request.request_id, update.error)
+                self._cut_short(progress, "error", update.error)
+                continue
+            try:
+                progress.extend(completion, update, now)
+            except Exception as error:
+                logger.exception("Request %r failed while its text was made.", progress.request.request_id)
+                self._cut_short(progress, "error", f"Making the text failed: {type(error).__name__}: {error}")
+            if completion.finish_reason is not None:
+                self._forget(completion)
+        return self._report(advanced)
+
+    def reset_prefix_cache(self) -> None:
+        self._scheduler.pool.withdraw_all()
+
+    def close(self) -> None:
+        self._executor.close()
+
+    def _cut_short(self, progress: RequestProgress, reason: FinishReason, error: str | None = None) -> None:
+        progress.cut_short(reason, error)
+        for completion in progress.completions:
+            self._forget(completion)
+
+    def _forget(self, completion: Completion) -> None:
+        self._completions.pop(completion.sequence.sequence_id, None)
+        # It knows nothing of stop strings.
+        self._scheduler.abort(completion.sequence.sequence_id)
+
+    def _report(self, advanced: Iterable[RequestProgress]) -> list[RequestOutput]:
+        outputs = []
+        for progress in advanced:
+            output = progress.report()
+            if output is not None:
+                outputs.append(output)
+            if progress.is_finished:
+                del self._requests[progress.request.request_id]
+        return outputs

@@ -1,0 +1,233 @@
+import pickle
+from collections import defaultdict
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from octavo.engine.core import EngineCore
+from octavo.engine.scheduler import Scheduler
+from octavo.engine.sequence import Sequence
+from octavo.engine.step import PLACEHOLDER_TOKEN, Admission
+from octavo.errors import EngineDeadError, InvalidRequestError
+from octavo.sampling_params import SamplingParams
+from tests.engine.fake_executor import FakeExecutor, HashModel
+
+
+class Rig:
+    """A scheduler and its loop over the fake executor, with what each sequence has been given."""
+
+    def __init__(self, blocks=64, block_size=4, seqs=8, budget=64, depth=2, caching=True, vocabulary=50):
+        self.scheduler = Scheduler(
+            block_count=blocks,
+            block_size=block_size,
+            max_num_seqs=seqs,
+            max_num_batched_tokens=budget,
+            enable_prefix_caching=caching,
+        )
+        self.executor = FakeExecutor(HashModel(range(vocabulary)), blocks, block_size, depth)
+        self.core = EngineCore(self.scheduler, self.executor)
+        self.sequences = []
+        self.tokens = defaultdict(list)
+        self.endings = {}
+
+    def add(self, prompt, max_tokens, end_tokens=(), seed=0, salt=b""):
+        admission = Admission(
+            len(self.sequences), list(prompt), SamplingParams(), seed, frozenset(end_tokens)
+        )
+        self.sequences.append(Sequence(admission, len(prompt) + max_tokens, salt))
+        self.scheduler.add(self.sequences[-1])
+        return self.sequences[-1]
+
+    def abort(self, sequence_id):
+        self.scheduler.abort(sequence_id)
+        self.endings.setdefault(sequence_id, "abort")
+
+    def step(self):
+        for update in self.core.step():
+            assert update.sequence_id not in self.endings
+            self.tokens[update.sequence_id] += update.token_ids
+            if update.finish_reason:
+                self.endings[update.sequence_id] = update.finish_reason
+
+    def fail_next_step(self):
+        def fail(step):
+            self.executor.before_step = lambda step: None
+            raise RuntimeError("out of memory")
+
+        self.executor.before_step = fail
+
+    def finish(self):
+        """Run to the end, and check everything that must hold then."""
+        for _ in range(5000):
+            if not self.core.has_work:
+                break
+            self.step()
+        assert not self.core.has_work
+        for sequence in self.sequences:
+            expected = self.executor.model.generate(sequence.admission, sequence.max_length)
+            tokens, ending = self.tokens[sequence.sequence_id], self.endings[sequence.sequence_id]
+            if ending in ("abort", "error"):
+                assert tokens == expected[: len(tokens)]
+            else:
+                assert tokens == expected
+                assert (ending == "stop") == (tokens[-1] in sequence.admission.end_token_ids)
+        assert not self.executor.admissions
+        assert self.scheduler.pool.used_count == 0
+
+
+@pytest.fixture(autouse=True)
+def quiet_log(caplog):
+    caplog.set_level("CRITICAL", "octavo")
+
+
+# Few stems and few tokens, so that prompts and outputs often share blocks.
+prompts = st.builds(
+    lambda stem, length, tail: [stem] * length + tail,
+    st.integers(0, 1),
+    st.integers(1, 10),
+    st.lists(st.integers(0, 2), max_size=3),
+)
+additions = st.tuples(st.just("add"), prompts, st.integers(1, 9), st.sets(st.just(2)), st.integers(0, 1))
+steps = st.tuples(st.just("step"), st.integers(1, 3))
+calm_events = [additions, steps, st.tuples(st.just("abort"), st.integers(0, 5))]
+rough_events = [
+    st.tuples(st.just("fail")),
+    st.tuples(st.just("reset")),
+    st.tuples(st.just("outcomes"), st.lists(st.sampled_from([0, 1, 2, 3, "NaN"]), min_size=1, max_size=4)),
+]
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("is_rough", [False, True])
+@settings(max_examples=120, deadline=None, derandomize=True, database=None)
+@given(data=st.data())
+def test_every_request_ends_with_its_own_answer_and_no_block_leaks(depth, is_rough, data):
+    block_size = data.draw(st.integers(1, 4))
+    blocks = -(-21 // block_size) + data.draw(st.integers(0, 4))
+    seqs, budget = data.draw(st.integers(1, 6)), data.draw(st.integers(1, 24))
+    rig = Rig(blocks, block_size, seqs, budget, depth, data.draw(st.integers(0, 5)) < 5, vocabulary=3)
+    events = st.one_of(calm_events + (rough_events if is_rough else []))
+    opening = data.draw(st.lists(additions, min_size=2, max_size=5))
+    for kind, *values in opening + data.draw(st.lists(events, min_size=8, max_size=30)):
+        if kind == "add":
+            rig.add(*values)
+        elif kind == "step":
+            for _ in range(values[0]):
+                rig.step()
+        elif kind == "abort":
+            rig.abort(len(rig.sequences) - 1 - values[0] % len(rig.sequences))
+        elif kind == "fail":
+            rig.fail_next_step()
+        elif kind == "reset":
+            rig.scheduler.pool.withdraw_all()
+        else:
+            rig.executor.outcomes.extend(values[0])
+    rig.finish()
+    assert is_rough or "error" not in rig.endings.values()
+
+    # Whatever is left in the prefix cache must be right, too.
+    for sequence in rig.sequences[::-1]:
+        rig.add([*sequence.admission.prompt_token_ids, *rig.tokens[sequence.sequence_id]][:21], 1)
+    rig.finish()
+    for step in rig.executor.steps:
+        assert sum(len(chunk.token_ids) for chunk in step.chunks) <= budget
+        assert len({chunk.sequence_id for chunk in step.chunks}) == len(step.chunks) <= seqs
+    assert sorted(rig.scheduler.pool.allocate(blocks)) == list(range(blocks))
+
+
+@pytest.mark.parametrize("budget", [5, 64])
+def test_requests_that_arrive_together_compute_their_prefix_once(budget):
+    rig = Rig(budget=budget)
+    sequences = [rig.add([*range(32), 40 + number], 1) for number in range(5)]
+    rig.finish()
+    assert rig.executor.computed_token_count == 32 + 5
+    assert [sequence.cached_token_count for sequence in sequences] == [0, 32, 32, 32, 32]
+    stats = rig.scheduler.stats()
+    assert (stats.prefix_query_count, stats.prefix_hit_count) == (5 * 33, 4 * 32)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_the_next_turn_finds_the_generated_blocks(depth):
+    rig = Rig(depth=depth)
+    rig.add([1, 2, 3], 10)
+    rig.finish()
+    follow_up = rig.add([1, 2, 3, *rig.tokens[0], 4], 2)
+    rig.finish()
+    assert follow_up.cached_token_count == 12
+
+
+def test_a_running_sequence_adopts_blocks_that_appear_later():
+    rig = Rig(budget=4, depth=1)
+    sequence = rig.add(range(17), 1)
+    rig.step()
+    other = rig.scheduler.pool.allocate(1)
+    rig.scheduler.pool.publish(other[0], sequence.block_hash(1, 4))
+    (chunk,) = rig.scheduler.schedule().chunks
+    assert (chunk.start, chunk.block_ids[1]) == (8, other[0])
+
+
+@pytest.mark.parametrize(("caching", "salt"), [(False, b""), (True, b"tenant")])
+def test_nothing_is_shared_without_caching_or_across_salts(caching, salt):
+    rig = Rig(caching=caching)
+    rig.add(range(9), 1)
+    rig.add(range(9), 1, salt=salt)
+    rig.finish()
+    assert rig.executor.computed_token_count == 18
+
+
+def test_decoding_goes_on_in_every_step_of_a_long_prefill():
+    rig = Rig(budget=8)
+    rig.add([1], 30)
+    rig.add(range(2, 49), 1)
+    rig.finish()
+    shapes = [[len(chunk.token_ids) for chunk in step.chunks] for step in rig.executor.steps]
+    assert shapes[:8] == [[1, 7]] * 6 + [[1, 5], [1]]
+    assert rig.executor.steps[1].chunks[0].token_ids == [PLACEHOLDER_TOKEN]
+    assert pickle.loads(pickle.dumps(rig.executor.steps[0])) == rig.executor.steps[0]
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_the_youngest_is_preempted_and_recomputed(depth):
+    rig = Rig(blocks=6, depth=depth)
+    older, younger = rig.add([1, 2], 20), rig.add([3, 4], 20)
+    rig.finish()
+    assert (older.preemption_count, younger.preemption_count, younger.cached_token_count) == (0, 1, 0)
+    assert rig.endings == {0: "length", 1: "length"}
+
+
+def test_a_failed_step_takes_its_dependents_and_no_others():
+    rig = Rig(budget=8)
+    rig.add(range(8), 4)
+    rig.add([*range(8), 9], 4)
+    rig.add([20, 21], 4)
+    rig.fail_next_step()
+    rig.finish()
+    retry = rig.add([*range(8), 9], 4)
+    rig.finish()
+    assert rig.endings == {0: "error", 1: "error", 2: "length", 3: "length"}
+    assert retry.cached_token_count == 0
+
+
+def test_a_step_that_is_refused_fails_like_any_other():
+    rig = Rig()
+    rig.add([1], 1)
+    rig.executor.submit = lambda step: 1 / 0
+    (update,) = rig.core.step()
+    assert (update.finish_reason, "ZeroDivisionError" in update.error) == ("error", True)
+
+
+def test_a_dead_executor_stops_the_loop():
+    def die(step):
+        raise EngineDeadError("a rank was lost")
+
+    rig = Rig()
+    rig.add([1], 1)
+    rig.executor.before_step = die
+    with pytest.raises(EngineDeadError, match="rank"):
+        rig.step()
+
+
+def test_a_sequence_that_can_never_fit_is_refused():
+    with pytest.raises(InvalidRequestError, match=r"10 tokens.*holds 8"):
+        Rig(blocks=2).add(range(9), 1)
