@@ -128,11 +128,8 @@ def _stages_of_class(
     # For other model types, Transformers distrusts these two names and follows the file.
     if name == "GPT2Tokenizer" and model_type in (None, "llama", "gpt2"):
         return _set_gpt2_stages
-    if (
-        name == "LlamaTokenizer"
-        and model_type in (None, "llama")
-        and getattr(backend.model, "byte_fallback", 0)
-    ):
+    has_byte_tokens = getattr(backend.model, "byte_fallback", False)
+    if name == "LlamaTokenizer" and model_type in (None, "llama") and has_byte_tokens:
         return _set_llama_stages
     return None
 

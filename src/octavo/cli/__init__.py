@@ -1,0 +1,1 @@
+"""The `octavo` command. A command's module loads the engine only when it runs."""
