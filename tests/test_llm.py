@@ -31,8 +31,8 @@ def texts(outputs):
     return [output.outputs[0].text for output in outputs]
 
 
-def run_script(script, *arguments):
-    command = [sys.executable, "-c", script, *arguments]
+def run_script(script):
+    command = [sys.executable, "-c", script]
     return subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=120)
 
 
@@ -145,3 +145,20 @@ def test_a_dropped_llm_is_closed_once_its_streams_are_gone(executor):
 def test_importing_loads_no_torch():
     result = run_script("import sys; from octavo import *; print({'torch', 'transformers'} & {*sys.modules})")
     assert result.stdout == "set()\n", result.stderr
+
+
+def test_a_script_may_end_in_the_middle_of_a_stream():
+    result = run_script(
+        """
+import octavo.llm
+from tests.runtime.fake_model import fake_parts
+
+*parts, executor = fake_parts()
+executor.outcomes.extend([1] + [0] * 10**6)
+executor.close = lambda: print("closed")
+octavo.llm.start_engine = lambda *arguments: parts
+stream = octavo.LLM("fake").stream("hi")
+next(stream)
+"""
+    )
+    assert (result.returncode, result.stdout, result.stderr) == (0, "closed\n", "")

@@ -209,6 +209,17 @@ def test_a_failed_step_takes_its_dependents_and_no_others():
     assert retry.cached_token_count == 0
 
 
+def test_a_block_that_a_failed_step_should_have_filled_is_never_cached():
+    rig = Rig()
+    rig.add([1, 2, 3], 2)
+    rig.step()
+    rig.fail_next_step()
+    rig.finish()
+    retry = rig.add([1, 2, 3, *rig.tokens[0], 4], 4)
+    rig.finish()
+    assert (rig.endings[0], retry.cached_token_count) == ("error", 0)
+
+
 def test_a_step_that_is_refused_fails_like_any_other():
     rig = Rig()
     rig.add([1], 1)
