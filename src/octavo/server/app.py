@@ -20,7 +20,12 @@ from octavo.version import __version__
 
 async def _error_response(request: Request, error: Exception) -> Response:
     status, body = describe_error(error)
-    return JsonBody(body, status, error.headers if isinstance(error, HTTPException) else None)
+    if isinstance(error, HTTPException):
+        return JsonBody(body, status, error.headers)
+    if isinstance(error, OctavoError | RequestValidationError):
+        return JsonBody(body, status)
+    # After any other exception uvicorn drops the connection, and the client must know not to reuse it.
+    return JsonBody(body, status, {"connection": "close"})
 
 
 def build_app(engine: AsyncLLM, model_names: Sequence[str]) -> FastAPI:
