@@ -1,0 +1,222 @@
+// Attention over one span of keys. A lane owns a key while scores are made, and a dimension while values
+// are mixed, so each sum has one order. A masked key adds an exact zero. Prefill and decode therefore
+// give the same bits.
+#pragma once
+
+#include "kernels/math.h"
+
+namespace octavo::OCTAVO_ISA {
+
+// Six rows of sums fill three quarters of the registers.
+constexpr int kAttentionRows = 6;
+constexpr int kAttentionVectors = kRegisters / 8;
+constexpr int kAttentionColumns = kAttentionVectors * kLanes;
+
+struct Float32Cache {
+  using Element = float;
+  static OCTAVO_INLINE Floats read(const Element* source) { return load(source); }
+  static OCTAVO_INLINE void write(Element* target, Floats values) { store(target, values); }
+};
+struct Float16Cache {
+  using Element = uint16_t;
+  static OCTAVO_INLINE Floats read(const Element* source) { return load_float16(source); }
+  static OCTAVO_INLINE void write(Element* target, Floats values) {
+    store_float16(target, clamp(values, 65504));
+  }
+};
+
+template <typename Body>
+OCTAVO_INLINE void with_cache(CacheType type, const Body& body) {
+  if (type == CacheType::kFloat32) return body(Float32Cache{});
+  body(Float16Cache{});
+}
+
+inline void write_page(const PageLayout& layout, const float* key, const float* value, int token,
+                       uint8_t* page) {
+  with_cache(layout.type, [&](auto cache) {
+    using Cache = decltype(cache);
+    using Element = typename Cache::Element;
+    Element* keys = reinterpret_cast<Element*>(page) + token;
+    Element* values = reinterpret_cast<Element*>(page + layout.key_bytes) + token * layout.padded_head_size;
+    for (int i = 0; i < layout.head_size; i += kLanes) {
+      const int count = smaller(kLanes, layout.head_size - i);
+      Element lanes[kLanes];
+      Cache::write(lanes, load_up_to(key + i, count));
+      for (int lane = 0; lane < count; ++lane) keys[(i + lane) * kPageTokens] = lanes[lane];
+      Cache::write(values + i, load_up_to(value + i, count));
+    }
+  });
+}
+
+// Memory is read in the order keys, values, the next span's keys. This gives what comes kPagesAhead
+// half-pages after the given one.
+struct ReadAhead {
+  const SpanTask& task;
+  int first_page, end_page;
+
+  OCTAVO_INLINE const uint8_t* after_values(int page) const {
+    page += kPagesAhead;
+    return page < end_page ? task.pages[page] + task.layout.key_bytes
+                           : task.pages[kSpanPages + (page - end_page)];
+  }
+  OCTAVO_INLINE const uint8_t* after_keys(int page) const {
+    page += kPagesAhead;
+    if (page < end_page) return task.pages[page];
+    return task.pages[smaller(first_page + (page - end_page), end_page - 1)] + task.layout.key_bytes;
+  }
+};
+
+// Scores of kAttentionColumns keys from `key` on.
+template <typename Cache, int kRows>
+OCTAVO_NOINLINE void score_keys(const ReadAhead& ahead, const float* queries, int key, float* scores) {
+  using Element = typename Cache::Element;
+  const SpanTask& task = ahead.task;
+  const Element* keys[kAttentionVectors];
+  const Element* later[kAttentionVectors];
+  Floats sums[kRows][kAttentionVectors];
+  OCTAVO_UNROLL for (int v = 0; v < kAttentionVectors; ++v) {
+    const int column = key + v * kLanes;
+    keys[v] = reinterpret_cast<const Element*>(task.pages[column / kPageTokens]) + column % kPageTokens;
+    later[v] = reinterpret_cast<const Element*>(ahead.after_keys(column / kPageTokens));
+    OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) sums[row][v] = splat(0);
+  }
+  const size_t head_size = task.layout.head_size;
+  OCTAVO_KEEP_LOOP for (size_t i = 0; i < head_size; ++i) {
+    Floats column[kAttentionVectors];
+    OCTAVO_UNROLL for (int v = 0; v < kAttentionVectors; ++v) {
+      if (v * kLanes % kPageTokens == 0) prefetch(later[v] + i * kPageTokens);
+      column[v] = Cache::read(keys[v] + i * kPageTokens);
+    }
+    OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
+      const Floats query = splat(queries[row * kQueryStride + i]);
+      OCTAVO_UNROLL for (int v = 0; v < kAttentionVectors; ++v) sums[row][v] =
+          multiply_add(column[v], query, sums[row][v]);
+    }
+  }
+  OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
+    OCTAVO_UNROLL for (int v = 0; v < kAttentionVectors; ++v) {
+      store(scores + row * kSpanTokens + key + v * kLanes, sums[row][v]);
+    }
+  }
+}
+
+// Turns the scores [from, to) into weights, zero outside [first, end). Both `from` and `to` are page borders.
+inline void weigh_keys(float* scores, int from, int to, int first, int end, float cap, float* totals) {
+  if (first >= end) {
+    for (int i = from; i < to; i += kLanes) store(scores + i, splat(0));
+    totals[kPartialMaximum] = -kInfinity;
+    totals[kPartialTotal] = 0;
+    return;
+  }
+  if (cap > 0) {
+    for (int i = from; i < to; i += kLanes) store(scores + i, soft_cap(load(scores + i), cap));
+  }
+  for (int i = from; i < first; ++i) scores[i] = -kInfinity;
+  for (int i = end; i < to; ++i) scores[i] = -kInfinity;
+  Floats best = splat(-kInfinity), sums = splat(0);
+  for (int i = from; i < to; i += kLanes) best = max(best, load(scores + i));
+  const float maximum = max_lane(best);
+  for (int i = from; i < to; i += kLanes) {
+    const Floats weights = exp(load(scores + i) - splat(maximum));
+    store(scores + i, weights);
+    sums = sums + weights;
+  }
+  totals[kPartialMaximum] = maximum;
+  totals[kPartialTotal] = sum_lanes(sums);
+}
+
+// Reads no value outside [first, end): the rest of a page may hold another request's NaN.
+template <typename Cache, int kRows, int kVectors>
+OCTAVO_NOINLINE void mix_values(const ReadAhead& ahead, const float* weights, int first, int end,
+                                int dimension, float* partials) {
+  using Element = typename Cache::Element;
+  const SpanTask& task = ahead.task;
+  const size_t stride = task.layout.padded_head_size;
+  Floats sums[kRows][kVectors];
+  OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
+    OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = splat(0);
+  }
+  for (int key = first; key < end;) {
+    const int page = key / kPageTokens, page_end = smaller(end, (page + 1) * kPageTokens);
+    const size_t offset = key % kPageTokens * stride + dimension;
+    const Element* values =
+        reinterpret_cast<const Element*>(task.pages[page] + task.layout.key_bytes) + offset;
+    const Element* later = reinterpret_cast<const Element*>(ahead.after_values(page)) + offset;
+    OCTAVO_KEEP_LOOP for (; key < page_end; ++key, values += stride, later += stride) {
+      Floats value[kVectors];
+      OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) {
+        if (v * kLanes * sizeof(Element) % 64 == 0) prefetch(later + v * kLanes);
+        value[v] = Cache::read(values + v * kLanes);
+      }
+      OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
+        const Floats weight = splat(weights[row * kSpanTokens + key]);
+        OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] =
+            multiply_add(value[v], weight, sums[row][v]);
+      }
+    }
+  }
+  OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
+    OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) {
+      store(partials + row * (stride + kPartialExtra) + dimension + v * kLanes, sums[row][v]);
+    }
+  }
+}
+
+template <typename Cache, int kRows>
+void attend_rows(const SpanTask& task, int first_row) {
+  const int first = task.first[first_row], end = larger(first, task.end[first_row + kRows - 1]);
+  const ReadAhead ahead{task, first / kPageTokens, (end + kPageTokens - 1) / kPageTokens};
+  const int from = ahead.first_page * kPageTokens, to = ahead.end_page * kPageTokens;
+  const int dimensions = task.layout.padded_head_size, stride = dimensions + kPartialExtra;
+  float* partials = task.partials + size_t(first_row) * stride;
+
+  alignas(64) float scores[kRows * kSpanTokens];
+  for (int key = from - from % kAttentionColumns; key < to && first < end; key += kAttentionColumns) {
+    score_keys<Cache, kRows>(ahead, task.queries + size_t(first_row) * kQueryStride, key, scores);
+  }
+  for (int row = 0; row < kRows; ++row) {
+    weigh_keys(scores + row * kSpanTokens, from, to, task.first[first_row + row], task.end[first_row + row],
+               task.soft_cap, partials + row * stride + dimensions);
+  }
+  int dimension = 0;
+  for (; dimension + kAttentionColumns <= dimensions; dimension += kAttentionColumns) {
+    mix_values<Cache, kRows, kAttentionVectors>(ahead, scores, first, end, dimension, partials);
+  }
+  if constexpr (kAttentionColumns > 16) {
+    for (; dimension < dimensions; dimension += kLanes) {
+      mix_values<Cache, kRows, 1>(ahead, scores, first, end, dimension, partials);
+    }
+  }
+}
+
+inline void attend_span(const SpanTask& task) {
+  const int tiles = (task.rows + kAttentionRows - 1) / kAttentionRows;
+  with_cache(task.layout.type, [&](auto cache) {
+    for (int tile = 0; tile < tiles; ++tile) {
+      const int begin = task.rows * tile / tiles, end = task.rows * (tile + 1) / tiles;
+      with_constant<kAttentionRows>(
+          end - begin, [&](auto rows) { attend_rows<decltype(cache), decltype(rows)::value>(task, begin); });
+    }
+  });
+}
+
+// A state whose total is zero is empty, and its sums are not read.
+inline void merge_partial(const float* partial, int padded_head_size, float* state) {
+  const float* theirs = partial + padded_head_size;
+  float* ours = state + padded_head_size;
+  if (theirs[kPartialTotal] == 0) return;
+  if (ours[kPartialTotal] == 0) {
+    memcpy(state, partial, (padded_head_size + 2) * sizeof(float));
+    return;
+  }
+  const float gap = ours[kPartialMaximum] - theirs[kPartialMaximum], shrink = expf(-fabsf(gap));
+  const float our_factor = gap < 0 ? shrink : 1, their_factor = gap < 0 ? 1 : shrink;
+  for (int i = 0; i < padded_head_size; i += kLanes) {
+    store(state + i,
+          multiply_add(load(partial + i), splat(their_factor), load(state + i) * splat(our_factor)));
+  }
+  ours[kPartialTotal] = ours[kPartialTotal] * our_factor + theirs[kPartialTotal] * their_factor;
+  if (gap < 0) ours[kPartialMaximum] = theirs[kPartialMaximum];
+}
+
+}  // namespace octavo::OCTAVO_ISA

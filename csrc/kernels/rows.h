@@ -1,0 +1,61 @@
+// Work on one row at a time.
+#pragma once
+
+#include "kernels/math.h"
+
+namespace octavo::OCTAVO_ISA {
+
+inline void finish_panel(const float* sums, const float* bias, Activation activation, const float* factors,
+                         const float* factor_bias, int rows, int columns, float* output,
+                         size_t output_stride) {
+  const auto biased = [](const float* values, const float* offsets, int row, int column) {
+    const Floats plain = load(values + row * kPanelWidth + column);
+    return offsets ? plain + load(offsets + column) : plain;
+  };
+  for (int row = 0; row < rows; ++row, output += output_stride) {
+    for (int column = 0; column < columns; column += kLanes) {
+      Floats result = activate(biased(sums, bias, row, column), activation);
+      if (factors) result = result * biased(factors, factor_bias, row, column);
+      store_up_to(output + column, columns - column, result);
+    }
+  }
+}
+
+inline void add(const float* left, const float* right, int width, float* output) {
+  for (int i = 0; i < width; i += kLanes) {
+    store_up_to(output + i, width - i, load_up_to(left + i, width - i) + load_up_to(right + i, width - i));
+  }
+}
+
+inline void scale(const float* input, float factor, int width, float* output) {
+  for (int i = 0; i < width; i += kLanes) {
+    store_up_to(output + i, width - i, load_up_to(input + i, width - i) * splat(factor));
+  }
+}
+
+inline void rms_norm(const float* input, const float* weight, float epsilon, int width, float* output) {
+  Floats squares = splat(0);
+  for (int i = 0; i < width; i += kLanes) {
+    const Floats values = load_up_to(input + i, width - i);
+    squares = multiply_add(values, values, squares);
+  }
+  const Floats factor = splat(1 / sqrtf(sum_lanes(squares) / float(width) + epsilon));
+  for (int i = 0; i < width; i += kLanes) {
+    const int count = width - i;
+    store_up_to(output + i, count, load_up_to(input + i, count) * factor * load_up_to(weight + i, count));
+  }
+}
+
+// Dimension i turns with dimension i + pairs. Any after those are copied.
+inline void rotate(const float* input, const float* angles, int pairs, int width, float* output) {
+  for (int i = 0; i < pairs; i += kLanes) {
+    const int count = pairs - i;
+    const Floats cosine = load_up_to(angles + i, count), sine = load_up_to(angles + pairs + i, count);
+    const Floats first = load_up_to(input + i, count), second = load_up_to(input + pairs + i, count);
+    store_up_to(output + i, count, first * cosine - second * sine);
+    store_up_to(output + pairs + i, count, second * cosine + first * sine);
+  }
+  for (int i = 2 * pairs; i < width; ++i) output[i] = input[i];
+}
+
+}  // namespace octavo::OCTAVO_ISA

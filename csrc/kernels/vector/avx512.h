@@ -1,0 +1,64 @@
+// AVX-512 F, BW, DQ, VL and VNNI: 32 registers of 16 floats. portable.h says what each function means.
+#pragma once
+
+// GCC 12 warns of the undefined vectors in its own header.
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+
+#include "kernels/vector/base.h"
+
+namespace octavo::OCTAVO_ISA {
+
+constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
+
+struct Floats {
+  __m512 raw;
+};
+
+OCTAVO_INLINE void prefetch(const void* address) {
+  _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T0);
+}
+
+OCTAVO_INLINE Floats splat(float value) { return {_mm512_set1_ps(value)}; }
+OCTAVO_INLINE Floats load(const float* source) { return {_mm512_loadu_ps(source)}; }
+OCTAVO_INLINE void store(float* target, Floats a) { _mm512_storeu_ps(target, a.raw); }
+
+OCTAVO_INLINE Floats operator+(Floats a, Floats b) { return {_mm512_add_ps(a.raw, b.raw)}; }
+OCTAVO_INLINE Floats operator-(Floats a, Floats b) { return {_mm512_sub_ps(a.raw, b.raw)}; }
+OCTAVO_INLINE Floats operator*(Floats a, Floats b) { return {_mm512_mul_ps(a.raw, b.raw)}; }
+OCTAVO_INLINE Floats operator/(Floats a, Floats b) { return {_mm512_div_ps(a.raw, b.raw)}; }
+OCTAVO_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return {_mm512_fmadd_ps(a.raw, b.raw, c.raw)};
+}
+OCTAVO_INLINE Floats max(Floats a, Floats b) { return {_mm512_max_ps(a.raw, b.raw)}; }
+OCTAVO_INLINE Floats min(Floats a, Floats b) { return {_mm512_min_ps(a.raw, b.raw)}; }
+OCTAVO_INLINE Floats round_to_even(Floats a) { return {_mm512_roundscale_ps(a.raw, _MM_FROUND_NO_EXC)}; }
+OCTAVO_INLINE Floats power_of_two(Floats whole) {
+  const __m512i biased = _mm512_add_epi32(_mm512_cvtps_epi32(whole.raw), _mm512_set1_epi32(127));
+  return {_mm512_castsi512_ps(_mm512_slli_epi32(biased, 23))};
+}
+
+OCTAVO_INLINE float sum_lanes(Floats a) { return _mm512_reduce_add_ps(a.raw); }
+OCTAVO_INLINE float max_lane(Floats a) { return _mm512_reduce_max_ps(a.raw); }
+OCTAVO_INLINE unsigned lanes_at_least(Floats a, Floats b) {
+  return _mm512_cmp_ps_mask(a.raw, b.raw, _CMP_GE_OQ);
+}
+
+OCTAVO_INLINE Floats load_float16(const void* source) {
+  return {_mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(source)))};
+}
+OCTAVO_INLINE void store_float16(void* target, Floats a) {
+  _mm256_storeu_si256(static_cast<__m256i*>(target), _mm512_cvtps_ph(a.raw, _MM_FROUND_TO_NEAREST_INT));
+}
+OCTAVO_INLINE Floats load_first_bfloat16(const void* pairs) {
+  return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_loadu_si512(pairs), 16))};
+}
+OCTAVO_INLINE Floats load_second_bfloat16(const void* pairs) {
+  return {_mm512_castsi512_ps(_mm512_and_si512(_mm512_loadu_si512(pairs), _mm512_set1_epi32(~0xffff)))};
+}
+
+}  // namespace octavo::OCTAVO_ISA

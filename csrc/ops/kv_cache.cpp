@@ -1,0 +1,79 @@
+#include "ops/kv_cache.h"
+
+namespace octavo {
+namespace {
+
+size_t element_bytes(CacheType type) { return type == CacheType::kFloat32 ? 4 : 2; }
+
+PageLayout page_layout(CacheType type, int head_size) {
+  return {type, head_size, round_up(head_size, 16), element_bytes(type) * head_size * kPageTokens};
+}
+
+class RopeAndCache : public Op {
+ public:
+  RopeAndCache(std::shared_ptr<KvCache> cache, int query_heads)
+      : Op("rope_and_cache", 3, 1), cache_(std::move(cache)), query_heads_(query_heads) {
+    require(query_heads > 0 && query_heads % cache_->heads == 0, "KV heads must divide the query heads");
+  }
+
+  void run(Context& context, const Inputs& inputs, const Outputs& outputs) const override {
+    const Kernels& kernels = context.kernels;
+    const KvCache& cache = *cache_;
+    const int rows = inputs[0]->rows(), head_size = cache.layout.head_size, pairs = inputs[1]->width() / 2;
+    const int width = (query_heads_ + 2 * cache.heads) * head_size, group = query_heads_ / cache.heads;
+    require(inputs[0]->width() == width, "the input's width does not match the heads");
+    require(inputs[1]->rows() == rows && int(inputs[2]->size()) == rows,
+            "each token needs angles and a slot");
+    require(2 * pairs == inputs[1]->width() && 2 * pairs <= head_size, "the angles do not fit a head");
+    const float* input = inputs[0]->floats();
+    const float* all_angles = inputs[1]->floats();
+    const int32_t* slots =
+        inputs[2]->indices(int64_t(cache.block_count()) * cache.block_size, "a slot is outside the cache");
+    float* queries = outputs[0]->resize_floats(rows, query_heads_ * head_size);
+
+    // A page's keys share cache lines, so one task takes a run of tokens for one head.
+    const int runs = ceil_div(rows, kPageTokens);
+    context.pool.for_each(runs * cache.heads, [&](int task, int) {
+      const int head = task % cache.heads, first_row = task / cache.heads * kPageTokens;
+      for (int row = first_row; row < std::min(rows, first_row + kPageTokens); ++row) {
+        const float* heads = input + size_t(row) * width;
+        const float* angles = all_angles + size_t(row) * 2 * pairs;
+        for (int query = head * group; query < (head + 1) * group; ++query) {
+          kernels.rotate(heads + query * head_size, angles, pairs, head_size,
+                         queries + (size_t(row) * query_heads_ + query) * head_size);
+        }
+        float key[kMaxHeadSize];
+        kernels.rotate(heads + (query_heads_ + head) * head_size, angles, pairs, head_size, key);
+        const int token = slots[row] % cache.block_size;
+        kernels.write_page(cache.layout, key, heads + (query_heads_ + cache.heads + head) * head_size,
+                           token % kPageTokens,
+                           cache.page(slots[row] / cache.block_size, head, token / kPageTokens));
+      }
+    });
+  }
+
+ private:
+  const std::shared_ptr<KvCache> cache_;
+  const int query_heads_;
+};
+
+}  // namespace
+
+KvCache::KvCache(CacheType type, int heads, int head_size, int block_size)
+    : heads(heads), block_size(block_size), layout(page_layout(type, head_size)) {
+  require(heads > 0 && head_size > 0 && head_size <= kMaxHeadSize, "unsupported head count or size");
+  require(block_size > 0 && block_size % kPageTokens == 0, "the block size must be a multiple of 16");
+  page_bytes_ = layout.key_bytes + element_bytes(type) * layout.padded_head_size * kPageTokens;
+}
+
+void KvCache::allocate(int block_count) {
+  require(block_count > 0, "a cache needs at least one block");
+  memory_ = reserve_pages(block_bytes() * block_count);
+  block_count_ = block_count;
+}
+
+std::shared_ptr<Op> make_rope_and_cache(std::shared_ptr<KvCache> cache, int query_heads) {
+  return std::make_shared<RopeAndCache>(std::move(cache), query_heads);
+}
+
+}  // namespace octavo

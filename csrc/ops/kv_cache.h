@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+
+#include "runtime/op.h"
+
+namespace octavo {
+
+// One layer's keys and values, as [block][head][page]. Memory is committed as blocks are first written.
+class KvCache {
+ public:
+  KvCache(CacheType type, int heads, int head_size, int block_size);
+
+  void allocate(int block_count);
+
+  size_t block_bytes() const { return page_bytes_ * heads * pages_per_block(); }
+  int block_count() const { return block_count_; }
+  int pages_per_block() const { return block_size / kPageTokens; }
+  uint8_t* page(int block, int head, int page_in_block) const {
+    return memory_.get() + ((size_t(block) * heads + head) * pages_per_block() + page_in_block) * page_bytes_;
+  }
+
+  const int heads, block_size;
+  const PageLayout layout;
+
+ private:
+  size_t page_bytes_;
+  int block_count_ = 0;
+  Bytes memory_;
+};
+
+// (queries, keys and values side by side; rotary angles; cache slots) -> rotated queries.
+// Writes the rotated keys and the values to the cache.
+std::shared_ptr<Op> make_rope_and_cache(std::shared_ptr<KvCache> cache, int query_heads);
+
+}  // namespace octavo

@@ -1,0 +1,220 @@
+// The Python face of the kernels. It takes plain buffers, and never links to PyTorch.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "ops/attention.h"
+#include "ops/linear.h"
+#include "ops/rowwise.h"
+#include "ops/sampler.h"
+#include "runtime/tape.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace octavo {
+namespace {
+
+template <typename T, int kDimensions>
+using Array = nb::ndarray<const T, nb::ndim<kDimensions>, nb::c_contig, nb::device::cpu>;
+using FloatList = Array<float, 1>;
+
+// Native work holds the context and not the GIL.
+class Working {
+ public:
+  explicit Working(Context& context) : lock_(context.in_use) {}
+
+ private:
+  nb::gil_scoped_release release_;
+  std::lock_guard<std::mutex> lock_;
+};
+
+template <typename T>
+std::vector<T> to_vector(const Array<T, 1>& array) {
+  return {array.data(), array.data() + array.size()};
+}
+
+template <typename T>
+std::vector<T> vector_field(nb::handle object, const char* name) {
+  return to_vector(nb::cast<Array<T, 1>>(object.attr(name)));
+}
+
+ByteRows byte_rows(const Array<uint8_t, 2>& array) {
+  return {array.data(), int(array.shape(0)), array.shape(1)};
+}
+
+Draw to_draw(nb::handle object) {
+  Draw draw{};
+  draw.row = nb::cast<int>(object.attr("row"));
+  draw.temperature = nb::cast<float>(object.attr("temperature"));
+  draw.top_k = nb::cast<int>(object.attr("top_k"));
+  draw.top_p = nb::cast<double>(object.attr("top_p"));
+  draw.min_p = nb::cast<double>(object.attr("min_p"));
+  draw.uniform = nb::cast<double>(object.attr("uniform"));
+  if (nb::object bias = object.attr("bias"); !bias.is_none()) {
+    draw.biased_ids = vector_field<int32_t>(bias, "token_ids");
+    draw.biases = vector_field<float>(bias, "values");
+  }
+  if (nb::object penalties = object.attr("penalties"); !penalties.is_none()) {
+    draw.penalised_ids = vector_field<int32_t>(penalties, "token_ids");
+    draw.penalties = vector_field<float>(penalties, "values");
+    draw.repetition_penalty = nb::cast<float>(penalties.attr("repetition"));
+  }
+  if (!object.attr("allowed_bits").is_none())
+    draw.allowed_bits = vector_field<int32_t>(object, "allowed_bits");
+  return draw;
+}
+
+void bind_runtime(nb::module_& module) {
+  module.def("usable_instruction_sets", usable_instruction_sets);
+
+  nb::class_<Context>(module, "Context")
+      .def(nb::init<const std::string&, int>(), "instruction_set"_a, "thread_count"_a)
+      .def("poison", [](Context& context) {
+        Working working(context);
+        context.shared_scratch.poison();
+        for (Scratch& scratch : context.thread_scratch) scratch.poison();
+      });
+
+  nb::class_<Buffer>(module, "Buffer")
+      .def(nb::init<>())
+      .def_prop_ro("rows", &Buffer::rows)
+      .def_prop_ro("width", &Buffer::width)
+      .def("write_integers",
+           [](Buffer& buffer, const Array<int32_t, 1>& values) {
+             std::copy_n(values.data(), values.size(), buffer.resize_integers(int(values.size()), 1));
+           })
+      .def("write_floats",
+           [](Buffer& buffer, const Array<float, 2>& values) {
+             std::copy_n(values.data(), values.size(),
+                         buffer.resize_floats(int(values.shape(0)), int(values.shape(1))));
+           })
+      .def(
+          "read_floats",
+          [](const Buffer& buffer, const nb::ndarray<float, nb::c_contig, nb::device::cpu>& target) {
+            require(target.size() == buffer.size(), "the target does not match the buffer");
+            std::copy_n(buffer.floats(), buffer.size(), target.data());
+          },
+          "target"_a.noconvert());
+
+  nb::class_<Op>(module, "Op")
+      .def_ro("output_count", &Op::output_count)
+      .def("run", [](const Op& op, Context& context, const Inputs& inputs) {
+        require(int(inputs.size()) == op.input_count, "wrong number of inputs for this op");
+        for (const Buffer* input : inputs) require(input != nullptr, "an op's input is missing");
+        std::vector<std::shared_ptr<Buffer>> results;
+        Outputs outputs;
+        for (int i = 0; i < op.output_count; ++i)
+          outputs.push_back(results.emplace_back(std::make_shared<Buffer>()).get());
+        Working working(context);
+        op.run(context, inputs, outputs);
+        return results;
+      });
+
+  nb::class_<Tape>(module, "Tape")
+      .def(nb::init<int, int>(), "input_count"_a, "slot_count"_a)
+      .def("append", &Tape::append)
+      .def("slot", &Tape::slot)
+      .def("seconds_by_op", &Tape::seconds_by_op)
+      .def("poison", &Tape::poison)
+      .def("run", [](Tape& tape, Context& context, const Inputs& inputs) {
+        Working working(context);
+        tape.run(context, inputs);
+      });
+}
+
+void bind_weights(nb::module_& module) {
+  nb::enum_<Encoding>(module, "Encoding")
+      .value("float32", Encoding::kFloat32)
+      .value("float16", Encoding::kFloat16)
+      .value("bfloat16", Encoding::kBfloat16);
+
+  nb::class_<Matrix>(module, "Matrix")
+      .def("__init__",
+           [](Matrix* self, Context& context, Encoding encoding, int inputs, const Array<uint8_t, 2>& codes) {
+             Working working(context);
+             new (self) Matrix(context, encoding, inputs, byte_rows(codes));
+           });
+
+  nb::class_<Projection>(module, "Projection")
+      .def(
+          "__init__",
+          [](Projection* self, std::shared_ptr<const Matrix> matrix, const std::optional<FloatList>& bias) {
+            new (self) Projection{std::move(matrix), bias ? to_vector(*bias) : std::vector<float>{}};
+          },
+          "matrix"_a, "bias"_a.none());
+}
+
+void bind_ops(nb::module_& module) {
+  nb::enum_<Activation>(module, "Activation")
+      .value("identity", Activation::kIdentity)
+      .value("silu", Activation::kSilu)
+      .value("gelu", Activation::kGelu)
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("quick_gelu", Activation::kQuickGelu)
+      .value("relu", Activation::kRelu);
+  nb::enum_<CacheType>(module, "CacheType")
+      .value("float32", CacheType::kFloat32)
+      .value("float16", CacheType::kFloat16);
+
+  nb::class_<KvCache>(module, "KvCache")
+      .def(nb::init<CacheType, int, int, int>(), "type"_a, "heads"_a, "head_size"_a, "block_size"_a)
+      .def_prop_ro("block_bytes", &KvCache::block_bytes)
+      .def("allocate", &KvCache::allocate);
+  module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
+
+  module.def("embedding", make_embedding);
+  module.def("linear", make_linear);
+  module.def("gated_linear", make_gated_linear);
+  module.def("rms_norm", [](const FloatList& weight, float epsilon, bool adds_residual) {
+    return make_rms_norm(to_vector(weight), epsilon, adds_residual);
+  });
+  module.def("rotary_angles", [](const FloatList& frequencies, float scale) {
+    return make_rotary_angles(to_vector(frequencies), scale);
+  });
+  module.def("select_rows", make_select_rows);
+  module.def("rope_and_cache", make_rope_and_cache);
+  module.def("paged_attention", [](std::shared_ptr<const KvCache> cache, int query_heads, float scale,
+                                   int window, float soft_cap) {
+    return make_paged_attention(std::move(cache), {query_heads, scale, window, soft_cap});
+  });
+}
+
+void bind_sampler(nb::module_& module) {
+  module.def("sample", [](Context& context, const Buffer& logits, nb::sequence objects) {
+    std::vector<Draw> draws;
+    for (nb::handle object : objects) draws.push_back(to_draw(object));
+    Working working(context);
+    return sample(context, logits, draws);
+  });
+  module.def("logprobs",
+             [](Context& context, const Buffer& logits, const std::vector<std::tuple<int, int, int>>& asked) {
+               std::vector<LogprobQuery> queries;
+               for (const auto& [row, token_id, top_count] : asked)
+                 queries.push_back({row, token_id, top_count});
+               Working working(context);
+               std::vector<std::tuple<float, int, std::vector<int32_t>, std::vector<float>>> results;
+               for (Logprobs& found : logprobs(context, logits, queries)) {
+                 results.emplace_back(found.logprob, found.rank, std::move(found.top_token_ids),
+                                      std::move(found.top_logprobs));
+               }
+               return results;
+             });
+}
+
+}  // namespace
+}  // namespace octavo
+
+NB_MODULE(_native, module) {
+  // Engines that are still open at exit are not leaks.
+  nb::set_leak_warnings(false);
+  octavo::bind_runtime(module);
+  octavo::bind_weights(module);
+  octavo::bind_ops(module);
+  octavo::bind_sampler(module);
+}

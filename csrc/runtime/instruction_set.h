@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels/table.h"
+
+namespace octavo {
+
+// Those that this build has and this CPU can run, best first.
+std::vector<std::string> usable_instruction_sets();
+
+const Kernels& kernels_for(const std::string& instruction_set);
+
+}  // namespace octavo

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace octavo {
+
+using Bytes = std::shared_ptr<uint8_t>;
+
+// Zeroed memory that the system commits as it is touched, in huge pages where it can.
+Bytes reserve_pages(size_t size);
+
+// Packs many weights into shared mappings, so that small ones sit in huge pages too.
+class Arena {
+ public:
+  // Zeroed, and aligned to a cache line.
+  Bytes allocate(size_t size);
+
+ private:
+  Bytes mapping_;
+  size_t size_ = 0, used_ = 0;
+};
+
+// Working memory that only grows. Growing loses its contents.
+class Scratch {
+ public:
+  template <typename T>
+  T* reserve(size_t count) {
+    if (count * sizeof(T) > size_) grow(count * sizeof(T));
+    return data<T>();
+  }
+  template <typename T>
+  T* data() const {
+    return reinterpret_cast<T*>(memory_.get());
+  }
+  // Fills it with NaN, so that a test sees any read of stale data.
+  void poison();
+
+ private:
+  void grow(size_t size);
+
+  Bytes memory_;
+  size_t size_ = 0;
+};
+
+}  // namespace octavo
