@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import os
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, TypeVar
+
+from octavo.config.validation import check_fields
+from octavo.errors import ConfigurationError
 
 T = TypeVar("T")
 
 
-def option(default: T, description: str) -> T:
-    return field(default=default, metadata={"help": description})
+def option(default: T, description: str, minimum: float | None = None) -> T:
+    return field(default=default, metadata={"help": description, "minimum": minimum})
 
 
 @dataclass
 class EngineArgs:
     model: str = field(metadata={"help": "A Hugging Face name or a folder."})
+    _: KW_ONLY
     tokenizer: str | None = option(None, "Where the tokenizer is, if not with the model.")
     revision: str | None = option(None, "The branch, tag or commit on the Hub.")
     download_dir: str | None = option(None, "Where downloads go. Default: the Hugging Face cache.")
@@ -24,22 +29,40 @@ class EngineArgs:
         "auto", "The type of unquantised weights. auto keeps the checkpoint's."
     )
     max_model_len: int | None = option(
-        None, "The longest prompt plus output. Default: the model's, or as much as the cache holds."
+        None,
+        "The longest prompt plus output. Default: the model's, or as much as the cache holds.",
+        minimum=2,
     )
     seed: int = option(0, "Seeds the requests that bring no seed of their own.")
     backend: Literal["auto", "cpu", "reference"] = option(
         "auto", "The kernels: cpu is Octavo's C++, and reference is plain PyTorch."
     )
-    num_threads: int | None = option(None, "Threads of the cpu back end. Default: one for each usable core.")
+    num_threads: int | None = option(
+        None, "Threads of the cpu back end. Default: one for each usable core.", minimum=1
+    )
     enforce_eager: bool = option(False, "Call the kernels one by one. The results are the same.")
 
     kv_cache_memory_bytes: int | None = option(
-        None, "The KV cache's limit. Default: VLLM_CPU_KVCACHE_SPACE, or half of the memory left."
+        None, "The KV cache's limit. Default: VLLM_CPU_KVCACHE_SPACE, or half of the memory left.", minimum=1
     )
-    num_gpu_blocks_override: int | None = option(None, "The KV cache's limit in blocks, on any device.")
-    block_size: int = option(16, "Tokens in a cache block; a multiple of 16.")
+    num_gpu_blocks_override: int | None = option(
+        None, "The KV cache's limit in blocks, on any device.", minimum=1
+    )
+    block_size: int = option(16, "Tokens in a cache block; a multiple of 16.", minimum=1)
     enable_prefix_caching: bool = option(True, "Compute a prompt prefix once for all requests that share it.")
 
-    max_num_seqs: int = option(128, "The most sequences that run at once.")
-    max_num_batched_tokens: int = option(512, "The most tokens in one step.")
-    max_logprobs: int = option(20, "The most logprobs that a request may ask for; -1 for no limit.")
+    max_num_seqs: int = option(128, "The most sequences that run at once.", minimum=1)
+    max_num_batched_tokens: int = option(512, "The most tokens in one step.", minimum=1)
+    max_logprobs: int = option(
+        20, "The most logprobs that a request may ask for; -1 for no limit.", minimum=-1
+    )
+
+    def __post_init__(self) -> None:
+        for name in ("model", "tokenizer", "download_dir"):
+            if isinstance(getattr(self, name), os.PathLike):
+                setattr(self, name, os.fspath(getattr(self, name)))
+        if self.max_model_len == -1:
+            self.max_model_len = None
+        check_fields(self)
+        if self.block_size % 16:
+            raise ConfigurationError(f"block_size must be a multiple of 16, but is {self.block_size}.")

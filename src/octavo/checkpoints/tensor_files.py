@@ -1,0 +1,97 @@
+"""Reads named tensors from one safetensors file or several."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from octavo.checkpoints.repository import Repository
+from octavo.checkpoints.source import read_json
+from octavo.config.settings import ModelSource
+from octavo.errors import CheckpointError
+
+_INDEX = "model.safetensors.index.json"
+# A mapped file's pages count as ours until it is closed, so it is opened afresh after this many bytes.
+_BYTES_PER_MAPPING = 128 << 20
+
+
+def weight_file_names(source: ModelSource, repository: Repository) -> list[str]:
+    """Only the files that the model needs: a repository may hold the same weights in several forms."""
+    if "model.safetensors" in repository.files:
+        return ["model.safetensors"]
+    if _INDEX in repository.files:
+        names = sorted(set(map(str, read_json(source.folder / _INDEX).get("weight_map", {}).values())))
+        for name in names:
+            if name not in repository.files:
+                raise CheckpointError(f"{source.name} lacks {name}, which {_INDEX} names. Download it again.")
+    else:
+        names = [name for name in repository.files if name.endswith(".safetensors") and "/" not in name]
+    if not names:
+        raise CheckpointError(
+            f"{source.name} has no safetensors weights. Other formats can run code when they are read; "
+            "convert them with Transformers' save_pretrained."
+        )
+    return names
+
+
+class TensorFiles:
+    """Keeps track of what was read, so that a tensor which the model does not know is an error."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._paths: dict[str, Path] = {}
+        for path in paths:
+            for name in _open(path).keys():  # noqa: SIM118 (not a dict)
+                if self._paths.setdefault(name, path) != path:
+                    raise CheckpointError(f"The tensor {name} is in both {self._paths[name]} and {path}.")
+        self.stored_bytes = sum(path.stat().st_size for path in paths)
+        self._folder = paths[0].parent
+        self._unread = set(self._paths)
+        self._open_files: dict[Path, Any] = {}
+        self._mapped_bytes = 0
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._paths
+
+    @property
+    def unread(self) -> Collection[str]:
+        return self._unread
+
+    def read(self, name: str, shape: Sequence[int] | None = None) -> torch.Tensor:
+        """The tensor may lie in the mapped file. Whoever keeps it must copy it."""
+        if name not in self._paths:
+            raise CheckpointError(
+                f"The weights in {self._folder} lack the tensor {name}. Check that config.json belongs to them."
+            )
+        if self._mapped_bytes > _BYTES_PER_MAPPING:
+            self.close()
+        path = self._paths[name]
+        if path not in self._open_files:
+            self._open_files[path] = _open(path)
+        tensor: torch.Tensor = self._open_files[path].get_tensor(name)
+        self._mapped_bytes += tensor.nbytes
+        self._unread.discard(name)
+        if shape is not None and tuple(tensor.shape) != tuple(shape):
+            raise self.fault(
+                name, f"has the shape {list(tensor.shape)}, but the config implies {list(shape)}"
+            )
+        return tensor
+
+    def fault(self, name: str, problem: str) -> CheckpointError:
+        return CheckpointError(
+            f"In {self._paths[name]}, the tensor {name} {problem}. Check that config.json belongs to these weights."
+        )
+
+    def close(self) -> None:
+        self._open_files.clear()
+        self._mapped_bytes = 0
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(str(path), framework="pt")
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"{path} is damaged or cut off ({error}). Download it again.") from None

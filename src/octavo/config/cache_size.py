@@ -1,0 +1,78 @@
+"""How many blocks the KV cache holds, and so how long a sequence can be."""
+
+from __future__ import annotations
+
+import math
+import os
+
+from octavo.config.arguments import EngineArgs
+from octavo.errors import ConfigurationError
+from octavo.logs import logger
+
+GIB = 1 << 30
+# Slots are numbered in 32 bits.
+_MOST_TOKENS = 2**31 - 1
+
+
+def size_cache(
+    arguments: EngineArgs, context_length: int, block_bytes: int, spare_memory: int
+) -> tuple[int, int]:
+    """The block count and the longest sequence. `spare_memory` is what will be left beside the weights."""
+    wanted_length = wanted_model_length(arguments, context_length)
+    limit = _memory_limit(arguments)
+    if arguments.num_gpu_blocks_override is not None:
+        blocks = arguments.num_gpu_blocks_override
+    elif limit is not None:
+        blocks = limit // block_bytes
+    else:
+        useful = arguments.max_num_seqs * math.ceil(wanted_length / arguments.block_size)
+        blocks = min(useful, max(0, spare_memory) // 2 // block_bytes)
+    blocks = min(blocks, _MOST_TOKENS // arguments.block_size)
+
+    capacity = blocks * arguments.block_size
+    if blocks == 0 or (capacity < wanted_length and arguments.max_model_len is not None):
+        needed = math.ceil(wanted_length / arguments.block_size)
+        raise ConfigurationError(
+            f"The KV cache holds {capacity:,} tokens, too few for one sequence of {wanted_length:,}. "
+            f"Lower --max-model-len, or allow the cache {needed:,} blocks (--num-gpu-blocks-override) "
+            f"or {needed * block_bytes:,} bytes (--kv-cache-memory-bytes)."
+        )
+    if blocks * block_bytes > spare_memory:
+        logger.warning(
+            "the KV cache may grow to %.1f GiB, but only %.1f GiB of memory is left beside the weights",
+            blocks * block_bytes / GIB,
+            max(0, spare_memory) / GIB,
+        )
+    if capacity < wanted_length:
+        logger.warning(
+            "sequences are limited to the %d tokens that the KV cache holds; the model could take %d",
+            capacity,
+            wanted_length,
+        )
+    return blocks, min(capacity, wanted_length)
+
+
+def wanted_model_length(arguments: EngineArgs, context_length: int) -> int:
+    length = arguments.max_model_len or context_length
+    if length > context_length and os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") != "1":
+        raise ConfigurationError(
+            f"max_model_len is {length:,}, but the model was made for {context_length:,} tokens. "
+            "Lower it, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to accept poor output past that length."
+        )
+    return length
+
+
+def _memory_limit(arguments: EngineArgs) -> int | None:
+    text = os.environ.get("VLLM_CPU_KVCACHE_SPACE", "").strip()
+    if arguments.kv_cache_memory_bytes is not None or not text:
+        return arguments.kv_cache_memory_bytes
+    try:
+        limit = int(float(text) * GIB)
+    except (ValueError, OverflowError):
+        limit = -1
+    if limit < 0:
+        raise ConfigurationError(
+            f"VLLM_CPU_KVCACHE_SPACE must be a number of GiB, such as 4, but is {text!r}."
+        )
+    # As in vLLM, 0 asks for the default.
+    return limit or None

@@ -1,0 +1,71 @@
+"""Typed access to config.json, in the layouts of Transformers 4 and 5."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from octavo.errors import CheckpointError
+from octavo.ops.interface import Activation
+
+T = TypeVar("T")
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+    "relu": "relu",
+}
+
+
+class ConfigReader:
+    """A value that is missing or null takes the default, which must be Transformers' own for the family."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self._get(key, default)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 1 or value % 1:
+            raise self.fault(key, "a positive integer")
+        return int(value)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._get(key, default)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
+            raise self.fault(key, "a number that is not negative")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self._get(key, default)
+        if value not in (True, False):
+            raise self.fault(key, "true or false")
+        return bool(value)
+
+    def choice(self, key: str, default: str | None, choices: dict[str, T]) -> T:
+        value = self._get(key, default)
+        if not isinstance(value, str) or value not in choices:
+            raise self.fault(key, f"one of {', '.join(choices)}")
+        return choices[value]
+
+    def activation(self, key: str, default: str) -> Activation:
+        return self.choice(key, default, _ACTIVATIONS)
+
+    def section(self, key: str) -> ConfigReader:
+        value = self._get(key, {})
+        if not isinstance(value, dict):
+            raise self.fault(key, "an object")
+        return ConfigReader(value)
+
+    def fault(self, key: str, expected: str) -> CheckpointError:
+        found = repr(self.values[key]) if key in self else "missing"
+        return CheckpointError(f"In the model's config, {key} must be {expected}, but is {found}.")
+
+    def _get(self, key: str, default: Any) -> Any:
+        return self.values[key] if key in self else default

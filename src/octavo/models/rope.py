@@ -1,0 +1,103 @@
+"""Rotary position embeddings: their frequencies under each kind of scaling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from octavo.models.config_reader import ConfigReader
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    # [rotated dimensions / 2] of float32
+    frequencies: torch.Tensor
+    # The longest sequence that these frequencies are meant for.
+    context_length: int
+    # Multiplies the cosines and the sines.
+    scale: float = 1.0
+
+
+def read_rope(
+    config: ConfigReader, head_size: int, context_length: int, default_theta: float = 10_000
+) -> Rope:
+    # Transformers 4 has rope_theta beside rope_scaling; 5 has everything in rope_parameters.
+    shared = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+    values = {key: config.values[key] for key in shared if key in config}
+    for key in ("rope_parameters", "rope_scaling"):
+        section = config.section(key).values
+        values |= section
+        if "type" in section and "rope_type" not in section:
+            values["rope_type"] = section["type"]
+    values.setdefault("rope_theta", default_theta)
+    settings = ConfigReader(values)
+
+    dimensions = int(head_size * settings.number("partial_rotary_factor", 1.0))
+    if dimensions % 2 or not 0 < dimensions <= head_size:
+        raise config.fault("head_dim", f"even where it is rotated ({dimensions} of {head_size} dimensions)")
+    exponents = torch.arange(0, dimensions, 2, dtype=torch.float32) / dimensions
+    plain = Rope(1 / settings.number("rope_theta") ** exponents, context_length)
+    return settings.choice("rope_type", "default", _SCALINGS)(plain, settings)
+
+
+def _unscaled(rope: Rope, settings: ConfigReader) -> Rope:
+    return rope
+
+
+def _linear(rope: Rope, settings: ConfigReader) -> Rope:
+    factor = settings.number("factor")
+    return Rope(rope.frequencies / factor, int(rope.context_length * factor))
+
+
+def _blend(rope: Rope, factor: float, kept: torch.Tensor) -> Rope:
+    """Slow each frequency by `factor`, except for its share in `kept`."""
+    return replace(
+        rope, frequencies=torch.lerp(rope.frequencies / factor, rope.frequencies, kept.clamp(0, 1))
+    )
+
+
+def _llama3(rope: Rope, settings: ConfigReader) -> Rope:
+    trained_length = settings.size("original_max_position_embeddings", rope.context_length)
+    turns = rope.frequencies * trained_length / math.tau
+    low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+    return _blend(rope, settings.number("factor"), (turns - low) / max(high - low, 1e-9))
+
+
+def _yarn(rope: Rope, settings: ConfigReader) -> Rope:
+    trained_length = settings.size("original_max_position_embeddings", rope.context_length)
+    factor = settings.number("factor", rope.context_length / trained_length)
+    pairs = len(rope.frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(trained_length / (times * math.tau), settings.number("rope_theta"))
+
+    fast, slow = (
+        pair_that_turns(settings.number("beta_fast", 32)),
+        pair_that_turns(settings.number("beta_slow", 1)),
+    )
+    if settings.flag("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
+    blended = _blend(rope, factor, 1 - (torch.arange(pairs) - fast) / (slow - fast or 0.001))
+
+    def magnitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    over, under = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
+    scale = settings.number(
+        "attention_factor", magnitude(over) / magnitude(under) if over and under else magnitude(1)
+    )
+    return Rope(blended.frequencies, max(rope.context_length, int(trained_length * factor)), scale)
+
+
+_SCALINGS: dict[str, Callable[[Rope, ConfigReader], Rope]] = {
+    "default": _unscaled,
+    # Changes nothing within max_position_embeddings, which stays the limit.
+    "dynamic": _unscaled,
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

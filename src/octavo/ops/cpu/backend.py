@@ -1,0 +1,169 @@
+"""Binds weights to the native ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from octavo.ops.cpu import _native
+from octavo.ops.cpu.packing import dtype_name, pack
+from octavo.ops.cpu.tape import Symbol, record
+from octavo.ops.draws import Draw
+from octavo.ops.interface import (
+    Activation,
+    AttentionSpec,
+    Batch,
+    CacheSpec,
+    Layer,
+    Ops,
+    PagedAttention,
+    Projection,
+    RowLogprobs,
+    Value,
+)
+from octavo.weights.forms import Weight
+
+
+class NativeLayer:
+    """Runs its op at once on buffers, and records it on symbols."""
+
+    def __init__(self, context: _native.Context, op: _native.Op) -> None:
+        self._context = context
+        self._op = op
+
+    def __call__(self, *inputs: Value) -> Value:
+        outputs: Sequence[Value]
+        if isinstance(inputs[0], Symbol):
+            outputs = inputs[0].recording.append(self._op, inputs)
+        else:
+            outputs = self._op.run(self._context, inputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+class NativeAttention(PagedAttention):
+    def __init__(self, context: _native.Context, spec: AttentionSpec, cache: CacheSpec) -> None:
+        self._cache = _kv_cache(spec, cache)
+        self._rope_and_cache = NativeLayer(context, _native.rope_and_cache(self._cache, spec.query_heads))
+        self._attend = NativeLayer(
+            context,
+            _native.paged_attention(
+                self._cache, spec.query_heads, spec.scale, spec.window or 0, spec.soft_cap or 0
+            ),
+        )
+
+    def allocate(self, block_count: int) -> None:
+        self._cache.allocate(block_count)
+
+    def __call__(self, qkv: Value, angles: Value, batch: Batch) -> Value:
+        queries = self._rope_and_cache(qkv, angles, batch.slots)
+        return self._attend(
+            queries, batch.query_starts, batch.sequence_lengths, batch.block_starts, batch.block_ids
+        )
+
+
+class NativeProgram:
+    def __init__(
+        self, context: _native.Context, forward: Callable[..., Value], input_count: int, eager: bool
+    ) -> None:
+        self._context = context
+        self._forward = forward
+        self._integer_inputs = [_native.Buffer() for _ in range(input_count)]
+        self.tape, self._result = (None, None) if eager else record(forward, input_count)
+
+    def __call__(self, *inputs: Value) -> Value:
+        buffers = []
+        for value, buffer in zip(inputs, self._integer_inputs, strict=True):
+            if isinstance(value, np.ndarray):
+                buffer.write_integers(value)
+                value = buffer
+            buffers.append(value)
+        if self.tape is None:
+            return self._forward(*buffers)
+        self.tape.run(self._context, buffers)
+        return self._result
+
+
+class CpuOps(Ops):
+    def __init__(self, instruction_set: str, thread_count: int, *, eager: bool = False) -> None:
+        self.context = _native.Context(instruction_set, thread_count)
+        self._description = f"cpu ({instruction_set}, {thread_count} thread{'s' * (thread_count > 1)})"
+        self._eager = eager
+        self._select_rows = self._layer(_native.select_rows())
+
+    @property
+    def description(self) -> str:
+        return self._description
+
+    def matrix(self, weight: Weight) -> _native.Matrix:
+        return pack(self.context, weight)
+
+    def embedding(self, matrix: _native.Matrix, scale: float = 1.0) -> Layer:
+        return self._layer(_native.embedding(matrix, scale))
+
+    def linear(self, projections: Sequence[Projection], activation: Activation = "identity") -> Layer:
+        parts = [_projection(projection) for projection in projections]
+        return self._layer(_native.linear(parts, _native.Activation[activation]))
+
+    def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Layer:
+        return self._layer(
+            _native.gated_linear(_projection(gate), _projection(up), _native.Activation[activation])
+        )
+
+    def norm(self, weight: torch.Tensor, epsilon: float) -> Layer:
+        return self._layer(_native.rms_norm(_floats(weight), epsilon, False))
+
+    def add_norm(self, weight: torch.Tensor, epsilon: float) -> Callable[[Value, Value], tuple[Value, Value]]:
+        return self._layer(_native.rms_norm(_floats(weight), epsilon, True))
+
+    def rotary_angles(self, frequencies: torch.Tensor, scale: float) -> Layer:
+        return self._layer(_native.rotary_angles(_floats(frequencies), scale))
+
+    def paged_attention(self, spec: AttentionSpec, cache: CacheSpec) -> PagedAttention:
+        return NativeAttention(self.context, spec, cache)
+
+    def cache_block_bytes(self, spec: AttentionSpec, cache: CacheSpec) -> int:
+        return _kv_cache(spec, cache).block_bytes
+
+    def select_rows(self, table: Value, rows: Value) -> Value:
+        return self._select_rows(table, rows)
+
+    def program(self, forward: Callable[..., Value], input_count: int) -> NativeProgram:
+        return NativeProgram(self.context, forward, input_count, self._eager)
+
+    def from_tensor(self, table: torch.Tensor) -> _native.Buffer:
+        buffer = _native.Buffer()
+        buffer.write_floats(_floats(table))
+        return buffer
+
+    def to_tensor(self, table: _native.Buffer) -> torch.Tensor:
+        values = np.empty((table.rows, table.width), np.float32)
+        table.read_floats(values)
+        return torch.from_numpy(values)
+
+    def sample(self, logits: _native.Buffer, draws: Sequence[Draw]) -> list[int]:
+        return _native.sample(self.context, logits, draws)
+
+    def logprobs(self, logits: _native.Buffer, queries: Sequence[tuple[int, int, int]]) -> list[RowLogprobs]:
+        return _native.logprobs(self.context, logits, queries)
+
+    def _layer(self, op: _native.Op) -> NativeLayer:
+        return NativeLayer(self.context, op)
+
+
+def _floats(tensor: torch.Tensor) -> NDArray[np.float32]:
+    return tensor.detach().float().contiguous().numpy()
+
+
+def _projection(projection: Projection) -> _native.Projection:
+    return _native.Projection(
+        projection.matrix, None if projection.bias is None else _floats(projection.bias)
+    )
+
+
+def _kv_cache(spec: AttentionSpec, cache: CacheSpec) -> _native.KvCache:
+    return _native.KvCache(
+        _native.CacheType[dtype_name(cache.dtype)], spec.kv_heads, spec.head_size, cache.block_size
+    )

@@ -1,0 +1,151 @@
+"""The operations that models are written against.
+
+A back end binds weights into layers when the model loads. The forward pass then calls those layers on
+values, which are opaque: a model may pass them on, and do nothing else with them.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from octavo.ops.draws import Draw
+from octavo.weights.forms import Weight
+
+# A table of activations or a list of integers, in the back end's own form.
+Value: TypeAlias = Any
+# A weight in the back end's own form. Several layers may share one.
+Matrix: TypeAlias = Any
+Integers: TypeAlias = NDArray[np.int32]
+Layer: TypeAlias = Callable[[Value], Value]
+Activation: TypeAlias = Literal["identity", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu"]
+# The logprob and the rank of one token, then the likeliest tokens and their logprobs.
+RowLogprobs: TypeAlias = tuple[float, int, list[int], list[float]]
+
+
+class Batch(NamedTuple):
+    """One step's tokens, packed end to end. Each field is a list of integers."""
+
+    token_ids: Value
+    positions: Value
+    # Where each token goes in the cache: block * block size + offset.
+    slots: Value
+    # Sequence i owns the tokens from query_starts[i] to query_starts[i + 1], and likewise the blocks.
+    query_starts: Value
+    # Counting the tokens of this step.
+    sequence_lengths: Value
+    block_starts: Value
+    block_ids: Value
+    # The tokens whose hidden states are wanted.
+    output_rows: Value
+
+
+@dataclass(frozen=True)
+class Projection:
+    matrix: Matrix
+    bias: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    query_heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    # The keys that a token sees, itself included.
+    window: int | None = None
+    soft_cap: float | None = None
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    dtype: torch.dtype
+    block_size: int
+
+
+class PagedAttention(ABC):
+    """Causal attention over one layer's paged cache."""
+
+    @abstractmethod
+    def allocate(self, block_count: int) -> None:
+        """Make an empty cache."""
+
+    @abstractmethod
+    def __call__(self, qkv: Value, angles: Value, batch: Batch) -> Value:
+        """Rotate the queries and keys, write the whole batch to the cache, and then attend.
+
+        `qkv` is [tokens, (query heads + 2 * KV heads) * head size].
+        """
+
+
+class Ops(ABC):
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """The back end and what it runs on, for the log."""
+
+    @abstractmethod
+    def matrix(self, weight: Weight) -> Matrix:
+        """Take a weight over. It stays packed, and no longer depends on the checkpoint's files."""
+
+    @abstractmethod
+    def embedding(self, matrix: Matrix, scale: float = 1.0) -> Layer:
+        """token ids -> their rows"""
+
+    @abstractmethod
+    def linear(self, projections: Sequence[Projection], activation: Activation = "identity") -> Layer:
+        """x -> the activation of each projection of x, side by side"""
+
+    @abstractmethod
+    def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Layer:
+        """x -> activation(gate(x)) * up(x)"""
+
+    @abstractmethod
+    def norm(self, weight: torch.Tensor, epsilon: float) -> Layer:
+        """x -> its RMS norm"""
+
+    @abstractmethod
+    def add_norm(self, weight: torch.Tensor, epsilon: float) -> Callable[[Value, Value], tuple[Value, Value]]:
+        """x, residual -> norm(x + residual), x + residual"""
+
+    @abstractmethod
+    def rotary_angles(self, frequencies: torch.Tensor, scale: float) -> Layer:
+        """positions -> the cosines, then the sines, of position * frequency, times `scale`"""
+
+    @abstractmethod
+    def paged_attention(self, spec: AttentionSpec, cache: CacheSpec) -> PagedAttention: ...
+
+    @abstractmethod
+    def cache_block_bytes(self, spec: AttentionSpec, cache: CacheSpec) -> int:
+        """The memory that one block of that layer will take."""
+
+    @abstractmethod
+    def select_rows(self, table: Value, rows: Value) -> Value: ...
+
+    @abstractmethod
+    def program(self, forward: Callable[..., Value], input_count: int) -> Callable[..., Value]:
+        """Prepare a function over values to be run many times.
+
+        The program takes values or arrays of int32. Its result is good until its next call.
+        """
+
+    @abstractmethod
+    def from_tensor(self, table: torch.Tensor) -> Value: ...
+
+    @abstractmethod
+    def to_tensor(self, table: Value) -> torch.Tensor:
+        """A copy, in float32."""
+
+    @abstractmethod
+    def sample(self, logits: Value, draws: Sequence[Draw]) -> list[int]:
+        """A token for each draw, or a negative code from `draws`. The logits are left as they are."""
+
+    @abstractmethod
+    def logprobs(self, logits: Value, queries: Sequence[tuple[int, int, int]]) -> list[RowLogprobs]:
+        """For each (row, token, how many of the likeliest). The rank is 0 where logits are not finite."""

@@ -1,0 +1,1 @@
+"""The back end in plain PyTorch: the oracle for the others, and the fallback."""

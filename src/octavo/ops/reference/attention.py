@@ -1,0 +1,59 @@
+"""Paged attention, one sequence at a time."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from octavo.ops.interface import AttentionSpec, Batch, CacheSpec, PagedAttention
+
+
+def rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    """Turn dimension i with dimension i + pairs, for heads [tokens, heads, size] and angles [tokens, 2 * pairs]."""
+    cosine, sine = angles[:, None, :].chunk(2, dim=2)
+    pairs = cosine.shape[2]
+    first, second, rest = heads[..., :pairs], heads[..., pairs : 2 * pairs], heads[..., 2 * pairs :]
+    return torch.cat([first * cosine - second * sine, second * cosine + first * sine, rest], dim=2)
+
+
+class ReferenceAttention(PagedAttention):
+    def __init__(self, spec: AttentionSpec, cache: CacheSpec) -> None:
+        self._spec = spec
+        self._cache_spec = cache
+        self.allocate(0)
+
+    def allocate(self, block_count: int) -> None:
+        shape = (block_count * self._cache_spec.block_size, 2, self._spec.kv_heads, self._spec.head_size)
+        # Not zeroed, so that the system commits it as it is written.
+        self._cache = torch.empty(shape, dtype=self._cache_spec.dtype)
+
+    def __call__(self, qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
+        spec, block_size = self._spec, self._cache_spec.block_size
+        heads = qkv.unflatten(1, (-1, spec.head_size))
+        queries, keys, values = heads.split([spec.query_heads, spec.kv_heads, spec.kv_heads], dim=1)
+        queries = rotate(queries, angles)
+        limit = torch.finfo(self._cache.dtype).max
+        entries = torch.stack([rotate(keys, angles), values], dim=1).clamp(-limit, limit)
+        self._cache[batch.slots.long()] = entries.to(self._cache.dtype)
+
+        query_starts, block_starts = batch.query_starts.tolist(), batch.block_starts.tolist()
+        output = torch.empty_like(queries)
+        for index, length in enumerate(batch.sequence_lengths.tolist()):
+            rows = slice(query_starts[index], query_starts[index + 1])
+            first_query = length - (rows.stop - rows.start)
+            positions = torch.arange(max(0, first_query + 1 - (spec.window or length)), length)
+            blocks = batch.block_ids[block_starts[index] + positions // block_size].long()
+            cached = self._cache[blocks * block_size + positions % block_size].to(queries.dtype)
+            distances = torch.arange(first_query, length)[:, None] - positions
+            visible = (distances >= 0) & (distances < (spec.window or length))
+            output[rows] = attend(spec, queries[rows], cached[:, 0], cached[:, 1], visible)
+        return output.flatten(1)
+
+
+def attend(spec: AttentionSpec, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+    grouped = queries.unflatten(1, (spec.kv_heads, -1))
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * spec.scale
+    if spec.soft_cap:
+        scores = torch.tanh(scores / spec.soft_cap) * spec.soft_cap
+    weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=3)
+    return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2)

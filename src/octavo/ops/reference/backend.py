@@ -1,0 +1,119 @@
+"""Every op, written as plainly as PyTorch allows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from octavo.ops.draws import Draw
+from octavo.ops.interface import (
+    Activation,
+    AttentionSpec,
+    CacheSpec,
+    Layer,
+    Ops,
+    PagedAttention,
+    Projection,
+    RowLogprobs,
+    Value,
+)
+from octavo.ops.reference import sampler
+from octavo.ops.reference.attention import ReferenceAttention
+from octavo.weights.forms import FloatWeight, Weight
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "identity": lambda x: x,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": functional.relu,
+}
+# A weight is widened this many values at a time, so that it is never whole in float32.
+_VALUES_AT_ONCE = 1 << 21
+
+
+class ReferenceOps(Ops):
+    @property
+    def description(self) -> str:
+        return "reference (PyTorch)"
+
+    def matrix(self, weight: Weight) -> Weight:
+        return FloatWeight(weight.values.clone())
+
+    def embedding(self, matrix: Weight, scale: float = 1.0) -> Layer:
+        return lambda token_ids: matrix.dequantize(token_ids.long()) * scale
+
+    def linear(self, projections: Sequence[Projection], activation: Activation = "identity") -> Layer:
+        parts = [_projector(projection) for projection in projections]
+        return lambda x: ACTIVATIONS[activation](torch.cat([part(x) for part in parts], dim=1))
+
+    def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Layer:
+        project_gate, project_up = _projector(gate), _projector(up)
+        return lambda x: ACTIVATIONS[activation](project_gate(x)) * project_up(x)
+
+    def norm(self, weight: Tensor, epsilon: float) -> Layer:
+        weight = weight.to(torch.float32, copy=True)
+        return lambda x: x * torch.rsqrt(x.square().mean(dim=1, keepdim=True) + epsilon) * weight
+
+    def add_norm(self, weight: Tensor, epsilon: float) -> Callable[[Value, Value], tuple[Value, Value]]:
+        norm = self.norm(weight, epsilon)
+
+        def add_norm(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+            total = x + residual
+            return norm(total), total
+
+        return add_norm
+
+    def rotary_angles(self, frequencies: Tensor, scale: float) -> Layer:
+        def rotary_angles(positions: Tensor) -> Tensor:
+            angles = positions.float()[:, None] * frequencies
+            return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
+
+        return rotary_angles
+
+    def paged_attention(self, spec: AttentionSpec, cache: CacheSpec) -> PagedAttention:
+        return ReferenceAttention(spec, cache)
+
+    def cache_block_bytes(self, spec: AttentionSpec, cache: CacheSpec) -> int:
+        return 2 * cache.block_size * spec.kv_heads * spec.head_size * cache.dtype.itemsize
+
+    def select_rows(self, table: Tensor, rows: Tensor) -> Tensor:
+        return table[rows.long()]
+
+    def program(self, forward: Callable[..., Value], input_count: int) -> Callable[..., Value]:
+        def run(*inputs: Value) -> Value:
+            return forward(*(torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in inputs))
+
+        return run
+
+    def from_tensor(self, table: Tensor) -> Tensor:
+        return table.float()
+
+    def to_tensor(self, table: Tensor) -> Tensor:
+        return table.to(torch.float32, copy=True)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return [sampler.sample(logits[draw.row], draw) for draw in draws]
+
+    def logprobs(self, logits: Tensor, queries: Sequence[tuple[int, int, int]]) -> list[RowLogprobs]:
+        return [sampler.logprobs(logits[row], token_id, top_count) for row, token_id, top_count in queries]
+
+
+def _projector(projection: Projection) -> Callable[[Tensor], Tensor]:
+    weight: Weight = projection.matrix
+    bias = None if projection.bias is None else projection.bias.to(torch.float32, copy=True)
+    outputs, inputs = weight.shape
+    step = max(1, _VALUES_AT_ONCE // inputs)
+
+    def project(x: Tensor) -> Tensor:
+        pieces = [x @ weight.dequantize(slice(row, row + step)).T for row in range(0, outputs, step)]
+        product = torch.cat(pieces, dim=1)
+        return product if bias is None else product + bias
+
+    return project

@@ -1,0 +1,63 @@
+"""Sampling from one row of logits, by sorting it."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from octavo.ops.draws import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, Draw
+from octavo.ops.interface import RowLogprobs
+
+
+def sample(logits: Tensor, draw: Draw) -> int:
+    if not logits.isfinite().all():
+        return LOGITS_NOT_FINITE
+    logits = _edit(logits, draw)
+    best = logits.max()
+    if best == -torch.inf:
+        return NO_TOKEN_ALLOWED
+    if draw.temperature == 0:
+        return int(logits.argmax())
+
+    weights = ((logits.double() - best) / draw.temperature).exp()
+    weights[weights < draw.min_p] = 0
+    if 0 < draw.top_k < len(logits):
+        weights[logits < logits.topk(draw.top_k).values[-1]] = 0
+    if draw.top_p < 1:
+        ranked = weights.sort(descending=True).values
+        covered = ranked.cumsum(0)
+        weights[weights < ranked[torch.searchsorted(covered, draw.top_p * covered[-1])]] = 0
+    covered = weights.cumsum(0)
+    return int(torch.searchsorted(covered, draw.uniform * covered[-1], right=True))
+
+
+def _edit(logits: Tensor, draw: Draw) -> Tensor:
+    logits = logits.clone()
+    if draw.bias is not None:
+        logits.index_add_(0, torch.tensor(draw.bias.token_ids), torch.tensor(draw.bias.values))
+    if draw.penalties is not None:
+        token_ids, factor = torch.tensor(draw.penalties.token_ids).long(), draw.penalties.repetition
+        before, limit = logits[token_ids], torch.finfo(torch.float32).max
+        after = torch.where(before > 0, before / factor, before * factor) - torch.tensor(
+            draw.penalties.values
+        )
+        logits[token_ids] = torch.where(before == -torch.inf, before, after.clamp(-limit, limit))
+    if draw.allowed_bits is not None:
+        allowed = (torch.tensor(draw.allowed_bits)[:, None] >> torch.arange(32)) & 1
+        logits[allowed.flatten()[: len(logits)] == 0] = -torch.inf
+    return logits
+
+
+def logprobs(logits: Tensor, token_id: int, top_count: int) -> RowLogprobs:
+    if not logits.isfinite().all():
+        return math.nan, 0, [], []
+    values = logits.log_softmax(0)
+    top = logits.argsort(descending=True, stable=True)[:top_count]
+    return (
+        float(values[token_id]),
+        1 + int((logits > logits[token_id]).sum()),
+        top.tolist(),
+        values[top].tolist(),
+    )

@@ -1,0 +1,40 @@
+"""The repetition, presence and frequency penalties of one sequence."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from octavo.ops.draws import Penalties
+from octavo.sampling_params import SamplingParams
+
+
+class PenaltyTable:
+    """One entry for each distinct token, updated in constant time."""
+
+    def __init__(self, params: SamplingParams, prompt_token_ids: list[int]) -> None:
+        self._presence, self._frequency = params.presence_penalty, params.frequency_penalty
+        # The sampler works in float32, where a smaller factor would be zero.
+        self._repetition = max(params.repetition_penalty, 1e-30)
+        # Only the repetition penalty looks at the prompt.
+        seen = dict.fromkeys(prompt_token_ids) if self._repetition != 1 else {}
+        self._places = {token_id: place for place, token_id in enumerate(seen)}
+        self._counts: dict[int, int] = {}
+        self._token_ids = np.array([*seen, 0], np.int32)
+        self._values = np.zeros(len(self._token_ids), np.float32)
+
+    @staticmethod
+    def is_needed(params: SamplingParams) -> bool:
+        return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
+
+    def add(self, token_id: int) -> None:
+        place = self._places.setdefault(token_id, len(self._places))
+        if place == len(self._token_ids):
+            self._token_ids = np.resize(self._token_ids, 2 * place)
+            self._values = np.resize(self._values, 2 * place)
+        self._counts[token_id] = count = self._counts.get(token_id, 0) + 1
+        self._token_ids[place] = token_id
+        self._values[place] = self._presence + self._frequency * count
+
+    def current(self) -> Penalties:
+        size = len(self._places)
+        return Penalties(self._token_ids[:size], self._values[:size], self._repetition)
