@@ -20,9 +20,7 @@ struct Float32Cache {
 struct Float16Cache {
   using Element = uint16_t;
   static OCTAVO_INLINE Floats read(const Element* source) { return load_float16(source); }
-  static OCTAVO_INLINE void write(Element* target, Floats values) {
-    store_float16(target, clamp(values, 65504));
-  }
+  static OCTAVO_INLINE void write(Element* target, Floats values) { store_float16(target, clamp(values, 65504)); }
 };
 
 template <typename Body>
@@ -31,8 +29,7 @@ OCTAVO_INLINE void with_cache(CacheType type, const Body& body) {
   body(Float16Cache{});
 }
 
-inline void write_page(const PageLayout& layout, const float* key, const float* value, int token,
-                       uint8_t* page) {
+inline void write_page(const PageLayout& layout, const float* key, const float* value, int token, uint8_t* page) {
   with_cache(layout.type, [&](auto cache) {
     using Cache = decltype(cache);
     using Element = typename Cache::Element;
@@ -56,8 +53,7 @@ struct ReadAhead {
 
   OCTAVO_INLINE const uint8_t* after_values(int page) const {
     page += kPagesAhead;
-    return page < end_page ? task.pages[page] + task.layout.key_bytes
-                           : task.pages[kSpanPages + (page - end_page)];
+    return page < end_page ? task.pages[page] + task.layout.key_bytes : task.pages[kSpanPages + (page - end_page)];
   }
   OCTAVO_INLINE const uint8_t* after_keys(int page) const {
     page += kPagesAhead;
@@ -127,8 +123,8 @@ inline void weigh_keys(float* scores, int from, int to, int first, int end, floa
 
 // Reads no value outside [first, end): the rest of a page may hold another request's NaN.
 template <typename Cache, int kRows, int kVectors>
-OCTAVO_NOINLINE void mix_values(const ReadAhead& ahead, const float* weights, int first, int end,
-                                int dimension, float* partials) {
+OCTAVO_NOINLINE void mix_values(const ReadAhead& ahead, const float* weights, int first, int end, int dimension,
+                                float* partials) {
   using Element = typename Cache::Element;
   const SpanTask& task = ahead.task;
   const size_t stride = task.layout.padded_head_size;
@@ -139,8 +135,7 @@ OCTAVO_NOINLINE void mix_values(const ReadAhead& ahead, const float* weights, in
   for (int key = first; key < end;) {
     const int page = key / kPageTokens, page_end = smaller(end, (page + 1) * kPageTokens);
     const size_t offset = key % kPageTokens * stride + dimension;
-    const Element* values =
-        reinterpret_cast<const Element*>(task.pages[page] + task.layout.key_bytes) + offset;
+    const Element* values = reinterpret_cast<const Element*>(task.pages[page] + task.layout.key_bytes) + offset;
     const Element* later = reinterpret_cast<const Element*>(ahead.after_values(page)) + offset;
     OCTAVO_KEEP_LOOP for (; key < page_end; ++key, values += stride, later += stride) {
       Floats value[kVectors];
@@ -150,8 +145,7 @@ OCTAVO_NOINLINE void mix_values(const ReadAhead& ahead, const float* weights, in
       }
       OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
         const Floats weight = splat(weights[row * kSpanTokens + key]);
-        OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] =
-            multiply_add(value[v], weight, sums[row][v]);
+        OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = multiply_add(value[v], weight, sums[row][v]);
       }
     }
   }
@@ -212,8 +206,7 @@ inline void merge_partial(const float* partial, int padded_head_size, float* sta
   const float gap = ours[kPartialMaximum] - theirs[kPartialMaximum], shrink = expf(-fabsf(gap));
   const float our_factor = gap < 0 ? shrink : 1, their_factor = gap < 0 ? 1 : shrink;
   for (int i = 0; i < padded_head_size; i += kLanes) {
-    store(state + i,
-          multiply_add(load(partial + i), splat(their_factor), load(state + i) * splat(our_factor)));
+    store(state + i, multiply_add(load(partial + i), splat(their_factor), load(state + i) * splat(our_factor)));
   }
   ours[kPartialTotal] = ours[kPartialTotal] * our_factor + theirs[kPartialTotal] * their_factor;
   if (gap < 0) ours[kPartialMaximum] = theirs[kPartialMaximum];

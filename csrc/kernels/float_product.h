@@ -52,17 +52,14 @@ OCTAVO_INLINE void with_float_codes(Encoding encoding, const Body& body) {
 }
 
 template <typename Codes, int kRows, int kVectors>
-OCTAVO_NOINLINE void float_tile(const uint8_t* codes, int inputs, int first_output, const float* tile,
-                                float* output) {
+OCTAVO_NOINLINE void float_tile(const uint8_t* codes, int inputs, int first_output, const float* tile, float* output) {
   Floats sums[kRows][kVectors];
   OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
     OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = splat(0);
   }
   for (int line = 0; line < inputs; line += kLineFloats, tile += (kRows - 1) * kLineFloats) {
-    OCTAVO_KEEP_LOOP for (const float* end = tile + kLineFloats; tile < end;
-                          tile += 2, codes += Codes::kPairBytes) {
-      OCTAVO_UNROLL for (int byte = 0; byte < Codes::kPairBytes; byte += 64)
-          prefetch(codes + kPrefetchBytes + byte);
+    OCTAVO_KEEP_LOOP for (const float* end = tile + kLineFloats; tile < end; tile += 2, codes += Codes::kPairBytes) {
+      OCTAVO_UNROLL for (int byte = 0; byte < Codes::kPairBytes; byte += 64) prefetch(codes + kPrefetchBytes + byte);
       OCTAVO_UNROLL for (int which = 0; which < 2; ++which) {
         Floats weights[kVectors];
         OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -70,8 +67,7 @@ OCTAVO_NOINLINE void float_tile(const uint8_t* codes, int inputs, int first_outp
         }
         OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
           const Floats input = splat(tile[row * kLineFloats + which]);
-          OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] =
-              multiply_add(weights[v], input, sums[row][v]);
+          OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = multiply_add(weights[v], input, sums[row][v]);
         }
       }
     }

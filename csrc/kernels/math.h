@@ -21,9 +21,7 @@ OCTAVO_INLINE void store_up_to(float* target, int count, Floats values) {
   for (int i = 0; i < count; ++i) target[i] = lanes[i];
 }
 
-OCTAVO_INLINE Floats clamp(Floats values, float limit) {
-  return min(splat(limit), max(splat(-limit), values));
-}
+OCTAVO_INLINE Floats clamp(Floats values, float limit) { return min(splat(limit), max(splat(-limit), values)); }
 OCTAVO_INLINE Floats abs(Floats values) { return max(splat(0) - values, values); }
 
 // Within 3 units in the last place. Exactly 1 at zero, and exactly 0 from -88 down.

@@ -6,8 +6,7 @@
 namespace octavo::OCTAVO_ISA {
 
 inline void finish_panel(const float* sums, const float* bias, Activation activation, const float* factors,
-                         const float* factor_bias, int rows, int columns, float* output,
-                         size_t output_stride) {
+                         const float* factor_bias, int rows, int columns, float* output, size_t output_stride) {
   const auto biased = [](const float* values, const float* offsets, int row, int column) {
     const Floats plain = load(values + row * kPanelWidth + column);
     return offsets ? plain + load(offsets + column) : plain;

@@ -37,8 +37,7 @@ inline double exponentiate(const float* values, int count, float shift, float fa
   for (int run = 0; run < count; run += kRun) {
     Floats sums = splat(0);
     for (int i = run; i < smaller(count, run + kRun); i += kLanes) {
-      const Floats terms =
-          exp((load_up_to(values + i, count - i, -kInfinity) - splat(shift)) * splat(factor));
+      const Floats terms = exp((load_up_to(values + i, count - i, -kInfinity) - splat(shift)) * splat(factor));
       store_up_to(output + i, count - i, terms);
       sums = sums + terms;
     }

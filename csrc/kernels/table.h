@@ -83,8 +83,7 @@ struct Kernels {
   void (*rotate)(const float* input, const float* angles, int pairs, int width, float* output);
 
   // Attention.
-  void (*write_page)(const PageLayout& layout, const float* key, const float* value, int token,
-                     uint8_t* page);
+  void (*write_page)(const PageLayout& layout, const float* key, const float* value, int token, uint8_t* page);
   void (*attend_span)(const SpanTask& task);
   void (*merge_partial)(const float* partial, int padded_head_size, float* state);
 

@@ -33,9 +33,8 @@ class AttentionRun {
     const int rows = query_count * heads_per_key_;
     for (int head = 0; head < cache_.heads; ++head) {
       for (int row = 0; row < rows; row += kGroupRows) {
-        RowGroup group{
-            head, row, std::min(kGroupRows, rows - row), first_query, length - query_count, length, blocks,
-            0,    0};
+        RowGroup group{head, row, std::min(kGroupRows, rows - row), first_query, length - query_count, length, blocks,
+                       0,    0};
         group.first_span = first_key(position(group, 0)) / kSpanTokens;
         group.end_span = position(group, group.rows - 1) / kSpanTokens + 1;
         groups_.push_back(group);
@@ -46,9 +45,7 @@ class AttentionRun {
   void run() {
     context_.reserve_for_threads(size_t(kGroupRows) * (kQueryStride + 2 * partial_floats_));
     const int threads = context_.pool.thread_count();
-    const auto has_several_spans = [](const RowGroup& group) {
-      return group.end_span - group.first_span > 1;
-    };
+    const auto has_several_spans = [](const RowGroup& group) { return group.end_span - group.first_span > 1; };
     if (threads > 1 && int(groups_.size()) < kGroupsPerThread * threads &&
         std::any_of(groups_.begin(), groups_.end(), has_several_spans)) {
       run_by_span();
@@ -108,9 +105,7 @@ class AttentionRun {
   int position(const RowGroup& group, int row) const {
     return group.first_position + (group.first_row + row) / heads_per_key_;
   }
-  int first_key(int position) const {
-    return options_.window > 0 ? std::max(0, position + 1 - options_.window) : 0;
-  }
+  int first_key(int position) const { return options_.window > 0 ? std::max(0, position + 1 - options_.window) : 0; }
 
   // Where a row lies in the queries, and in the output.
   size_t offset_of(const RowGroup& group, int row) const {
@@ -140,8 +135,7 @@ class AttentionRun {
       first[row] = std::clamp(first_key(own) - span * kSpanTokens, 0, kSpanTokens);
       end[row] = std::clamp(own + 1 - span * kSpanTokens, 0, kSpanTokens);
     }
-    context_.kernels.attend_span(
-        {cache_.layout, pages, group.rows, queries, first, end, options_.soft_cap, partials});
+    context_.kernels.attend_span({cache_.layout, pages, group.rows, queries, first, end, options_.soft_cap, partials});
   }
 
   void merge(const RowGroup& group, const float* partials, float* state) const {
@@ -179,8 +173,7 @@ class PagedAttention : public Op {
   void run(Context& context, const Inputs& inputs, const Outputs& outputs) const override {
     const Buffer& queries = *inputs[0];
     const size_t sequences = inputs[2]->size();
-    require(queries.width() == options_.query_heads * cache_->layout.head_size,
-            "the queries do not match the heads");
+    require(queries.width() == options_.query_heads * cache_->layout.head_size, "the queries do not match the heads");
     require(inputs[1]->size() == sequences + 1 && inputs[3]->size() == sequences + 1,
             "each sequence needs a start and an end");
     const int32_t* query_starts = inputs[1]->indices(queries.rows() + 1, "a query start is out of range");
@@ -208,8 +201,7 @@ class PagedAttention : public Op {
 
 }  // namespace
 
-std::shared_ptr<Op> make_paged_attention(std::shared_ptr<const KvCache> cache,
-                                         const AttentionOptions& options) {
+std::shared_ptr<Op> make_paged_attention(std::shared_ptr<const KvCache> cache, const AttentionOptions& options) {
   return std::make_shared<PagedAttention>(std::move(cache), options);
 }
 

@@ -15,7 +15,6 @@ struct AttentionOptions {
 
 // (queries, query starts, sequence lengths, block starts, block ids) -> causal attention over the cache.
 // Sequence i owns the queries from start i to start i + 1, which are its last tokens; likewise the blocks.
-std::shared_ptr<Op> make_paged_attention(std::shared_ptr<const KvCache> cache,
-                                         const AttentionOptions& options);
+std::shared_ptr<Op> make_paged_attention(std::shared_ptr<const KvCache> cache, const AttentionOptions& options);
 
 }  // namespace octavo

@@ -22,8 +22,7 @@ class RopeAndCache : public Op {
     const int rows = inputs[0]->rows(), head_size = cache.layout.head_size, pairs = inputs[1]->width() / 2;
     const int width = (query_heads_ + 2 * cache.heads) * head_size, group = query_heads_ / cache.heads;
     require(inputs[0]->width() == width, "the input's width does not match the heads");
-    require(inputs[1]->rows() == rows && int(inputs[2]->size()) == rows,
-            "each token needs angles and a slot");
+    require(inputs[1]->rows() == rows && int(inputs[2]->size()) == rows, "each token needs angles and a slot");
     require(2 * pairs == inputs[1]->width() && 2 * pairs <= head_size, "the angles do not fit a head");
     const float* input = inputs[0]->floats();
     const float* all_angles = inputs[1]->floats();
@@ -46,8 +45,7 @@ class RopeAndCache : public Op {
         kernels.rotate(heads + (query_heads_ + head) * head_size, angles, pairs, head_size, key);
         const int token = slots[row] % cache.block_size;
         kernels.write_page(cache.layout, key, heads + (query_heads_ + cache.heads + head) * head_size,
-                           token % kPageTokens,
-                           cache.page(slots[row] / cache.block_size, head, token / kPageTokens));
+                           token % kPageTokens, cache.page(slots[row] / cache.block_size, head, token / kPageTokens));
       }
     });
   }

@@ -66,8 +66,7 @@ class Linear : public Op {
     const int strip_count = int(strips_.size());
     context.pool.for_each(plan.blocks * strip_count, [&](int task, int thread) {
       const Strip& strip = strips_[task % strip_count];
-      const int first_tile = plan.first_tile(task / strip_count),
-                end_tile = plan.first_tile(task / strip_count + 1);
+      const int first_tile = plan.first_tile(task / strip_count), end_tile = plan.first_tile(task / strip_count + 1);
       const int first_row = plan.tile_start(first_tile);
       const auto multiply = [&](const Projection& projection, float* sums) {
         const Panel panel = projection.matrix->panel(strip.panel);
@@ -82,9 +81,8 @@ class Linear : public Op {
       float* factors = gated_ ? sums + sum_count : nullptr;
       const float* bias = multiply(projections_[strip.projection], sums);
       const float* factor_bias = gated_ ? multiply(projections_[1], factors) : nullptr;
-      kernels.finish_panel(sums, bias, activation_, factors, factor_bias,
-                           plan.tile_start(end_tile) - first_row, strip.columns,
-                           output + size_t(first_row) * width_ + strip.first_column, width_);
+      kernels.finish_panel(sums, bias, activation_, factors, factor_bias, plan.tile_start(end_tile) - first_row,
+                           strip.columns, output + size_t(first_row) * width_ + strip.first_column, width_);
     });
   }
 
@@ -115,8 +113,8 @@ class Embedding : public Op {
     // A row is spread over its whole panel, so it costs many times its width.
     context.for_each_row(rows, width * 8, [&](size_t row) {
       float* target = output + row * width;
-      context.kernels.unpack_row(matrix_->panel(token_ids[row] / kPanelWidth), token_ids[row] % kPanelWidth,
-                                 width, target);
+      context.kernels.unpack_row(matrix_->panel(token_ids[row] / kPanelWidth), token_ids[row] % kPanelWidth, width,
+                                 target);
       context.kernels.scale(target, scale_, width, target);
     });
   }

@@ -17,8 +17,7 @@ void interleave_panel(const ByteRows& source, int panel, uint8_t* target) {
     for (int lane = 0; lane < lanes; ++lane) {
       const uint8_t* row = first + lane * source.row_bytes;
       for (size_t i = block; i < std::min(whole, block + kBlock); ++i) {
-        std::memcpy(target + (i * kPanelWidth + lane) * kElementBytes, row + i * kElementBytes,
-                    kElementBytes);
+        std::memcpy(target + (i * kPanelWidth + lane) * kElementBytes, row + i * kElementBytes, kElementBytes);
       }
     }
   }
@@ -38,8 +37,8 @@ Matrix::Matrix(Context& context, Encoding encoding, int inputs, const ByteRows& 
   panel_bytes_ = padded_inputs() * value_bytes * kPanelWidth;
   codes_ = context.weights.allocate(panel_bytes_ * panel_count());
   const auto interleave = encoding == Encoding::kFloat16 ? interleave_panel<2> : interleave_panel<4>;
-  context.pool.for_each(
-      panel_count(), [&](int panel, int) { interleave(codes, panel, codes_.get() + panel * panel_bytes_); });
+  context.pool.for_each(panel_count(),
+                        [&](int panel, int) { interleave(codes, panel, codes_.get() + panel * panel_bytes_); });
 }
 
 }  // namespace octavo

@@ -22,8 +22,7 @@ class RmsNorm : public Op {
     context.for_each_row(rows, width, [&](size_t row) {
       const size_t offset = row * width;
       if (sum) context.kernels.add(input + offset, residual + offset, width, sum + offset);
-      context.kernels.rms_norm((sum ? sum : input) + offset, weight_.data(), epsilon_, width,
-                               normed + offset);
+      context.kernels.rms_norm((sum ? sum : input) + offset, weight_.data(), epsilon_, width, normed + offset);
     });
   }
 

@@ -60,9 +60,8 @@ class RowSampler {
     result.rank = 1 + kernels_.select_at_least(logits_, size_, std::nextafter(own, HUGE_VALF), 0, ids_);
     const int top_count = int(result.top_token_ids.size());
     if (top_count == 0) return;
-    std::partial_sort(
-        ids_, ids_ + top_count, ids_ + select_top(top_count, -FLT_MAX),
-        [&](int32_t a, int32_t b) { return logits_[a] != logits_[b] ? logits_[a] > logits_[b] : a < b; });
+    std::partial_sort(ids_, ids_ + top_count, ids_ + select_top(top_count, -FLT_MAX),
+                      [&](int32_t a, int32_t b) { return logits_[a] != logits_[b] ? logits_[a] > logits_[b] : a < b; });
     for (int i = 0; i < top_count; ++i) {
       result.top_token_ids[i] = ids_[i];
       result.top_logprobs[i] = float(logits_[ids_[i]] - log_total);
@@ -101,8 +100,7 @@ class RowSampler {
     int count = 0;
     int64_t prune_at = 2 * int64_t(wanted);
     for (int start = 0; start < size_; start += kStride) {
-      count += kernels_.select_at_least(logits_ + start, std::min(kStride, size_ - start), floor, start,
-                                        ids_ + count);
+      count += kernels_.select_at_least(logits_ + start, std::min(kStride, size_ - start), floor, start, ids_ + count);
       if (count <= (start + kStride < size_ ? prune_at : wanted)) continue;
       for (int i = 0; i < count; ++i) spare_[i] = logits_[ids_[i]];
       std::nth_element(spare_, spare_ + wanted - 1, spare_ + count, std::greater<float>());
@@ -156,8 +154,7 @@ class RowSampler {
 
 void check(const Draw& draw, int rows, int size) {
   require(draw.row >= 0 && draw.row < rows, "a draw's row is out of range");
-  require(draw.temperature == 0 || (draw.temperature >= FLT_MIN && draw.temperature <= FLT_MAX),
-          "bad temperature");
+  require(draw.temperature == 0 || (draw.temperature >= FLT_MIN && draw.temperature <= FLT_MAX), "bad temperature");
   require(draw.top_p > 0 && draw.top_p <= 1 && draw.min_p >= 0 && draw.min_p <= 1, "bad top_p or min_p");
   require(draw.repetition_penalty > 0 && draw.repetition_penalty <= FLT_MAX, "bad repetition penalty");
   require(draw.biased_ids.size() == draw.biases.size() && draw.penalised_ids.size() == draw.penalties.size(),
@@ -186,8 +183,7 @@ std::vector<int> sample(Context& context, const Buffer& logits, const std::vecto
   return token_ids;
 }
 
-std::vector<Logprobs> logprobs(Context& context, const Buffer& logits,
-                               const std::vector<LogprobQuery>& queries) {
+std::vector<Logprobs> logprobs(Context& context, const Buffer& logits, const std::vector<LogprobQuery>& queries) {
   const float* rows = logits.floats();
   const int size = logits.width();
   std::vector<Logprobs> results;
@@ -200,8 +196,7 @@ std::vector<Logprobs> logprobs(Context& context, const Buffer& logits,
   context.reserve_for_threads(RowSampler::kArrays * size);
   context.pool.for_each(int(queries.size()), [&](int index, int thread) {
     const LogprobQuery& query = queries[index];
-    RowSampler(context, thread, rows + size_t(query.row) * size, size)
-        .describe(query.token_id, results[index]);
+    RowSampler(context, thread, rows + size_t(query.row) * size, size).describe(query.token_id, results[index]);
   });
   return results;
 }

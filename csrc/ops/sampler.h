@@ -38,7 +38,6 @@ struct Logprobs {
 };
 
 // The rank is 0 where the logits are not finite.
-std::vector<Logprobs> logprobs(Context& context, const Buffer& logits,
-                               const std::vector<LogprobQuery>& queries);
+std::vector<Logprobs> logprobs(Context& context, const Buffer& logits, const std::vector<LogprobQuery>& queries);
 
 }  // namespace octavo

@@ -44,9 +44,7 @@ std::vector<T> vector_field(nb::handle object, const char* name) {
   return to_vector(nb::cast<Array<T, 1>>(object.attr(name)));
 }
 
-ByteRows byte_rows(const Array<uint8_t, 2>& array) {
-  return {array.data(), int(array.shape(0)), array.shape(1)};
-}
+ByteRows byte_rows(const Array<uint8_t, 2>& array) { return {array.data(), int(array.shape(0)), array.shape(1)}; }
 
 Draw to_draw(nb::handle object) {
   Draw draw{};
@@ -65,8 +63,7 @@ Draw to_draw(nb::handle object) {
     draw.penalties = vector_field<float>(penalties, "values");
     draw.repetition_penalty = nb::cast<float>(penalties.attr("repetition"));
   }
-  if (!object.attr("allowed_bits").is_none())
-    draw.allowed_bits = vector_field<int32_t>(object, "allowed_bits");
+  if (!object.attr("allowed_bits").is_none()) draw.allowed_bits = vector_field<int32_t>(object, "allowed_bits");
   return draw;
 }
 
@@ -158,9 +155,7 @@ void bind_ops(nb::module_& module) {
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("quick_gelu", Activation::kQuickGelu)
       .value("relu", Activation::kRelu);
-  nb::enum_<CacheType>(module, "CacheType")
-      .value("float32", CacheType::kFloat32)
-      .value("float16", CacheType::kFloat16);
+  nb::enum_<CacheType>(module, "CacheType").value("float32", CacheType::kFloat32).value("float16", CacheType::kFloat16);
 
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<CacheType, int, int, int>(), "type"_a, "heads"_a, "head_size"_a, "block_size"_a)
@@ -179,10 +174,10 @@ void bind_ops(nb::module_& module) {
   });
   module.def("select_rows", make_select_rows);
   module.def("rope_and_cache", make_rope_and_cache);
-  module.def("paged_attention", [](std::shared_ptr<const KvCache> cache, int query_heads, float scale,
-                                   int window, float soft_cap) {
-    return make_paged_attention(std::move(cache), {query_heads, scale, window, soft_cap});
-  });
+  module.def("paged_attention",
+             [](std::shared_ptr<const KvCache> cache, int query_heads, float scale, int window, float soft_cap) {
+               return make_paged_attention(std::move(cache), {query_heads, scale, window, soft_cap});
+             });
 }
 
 void bind_sampler(nb::module_& module) {
@@ -192,19 +187,17 @@ void bind_sampler(nb::module_& module) {
     Working working(context);
     return sample(context, logits, draws);
   });
-  module.def("logprobs",
-             [](Context& context, const Buffer& logits, const std::vector<std::tuple<int, int, int>>& asked) {
-               std::vector<LogprobQuery> queries;
-               for (const auto& [row, token_id, top_count] : asked)
-                 queries.push_back({row, token_id, top_count});
-               Working working(context);
-               std::vector<std::tuple<float, int, std::vector<int32_t>, std::vector<float>>> results;
-               for (Logprobs& found : logprobs(context, logits, queries)) {
-                 results.emplace_back(found.logprob, found.rank, std::move(found.top_token_ids),
-                                      std::move(found.top_logprobs));
-               }
-               return results;
-             });
+  module.def("logprobs", [](Context& context, const Buffer& logits,
+                            const std::vector<std::tuple<int, int, int>>& asked) {
+    std::vector<LogprobQuery> queries;
+    for (const auto& [row, token_id, top_count] : asked) queries.push_back({row, token_id, top_count});
+    Working working(context);
+    std::vector<std::tuple<float, int, std::vector<int32_t>, std::vector<float>>> results;
+    for (Logprobs& found : logprobs(context, logits, queries)) {
+      results.emplace_back(found.logprob, found.rank, std::move(found.top_token_ids), std::move(found.top_logprobs));
+    }
+    return results;
+  });
 }
 
 }  // namespace

@@ -65,8 +65,8 @@ bool has_avx2() {
 
 bool has_avx512() {
   constexpr unsigned kF = 1u << 16, kDq = 1u << 17, kBw = 1u << 30, kVl = 1u << 31, kVnni = 1u << 11;
-  return has_avx2() && has_all(saved_registers(), 0xe6) &&
-         has_all(cpu_features(7).ebx, kF | kDq | kBw | kVl) && has_all(cpu_features(7).ecx, kVnni);
+  return has_avx2() && has_all(saved_registers(), 0xe6) && has_all(cpu_features(7).ebx, kF | kDq | kBw | kVl) &&
+         has_all(cpu_features(7).ecx, kVnni);
 }
 #endif
 

@@ -20,9 +20,7 @@ constexpr size_t kCacheLine = 64;
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kArenaMapping = size_t{128} << 20;
 
-constexpr size_t align_up(size_t value, size_t alignment) {
-  return (value + alignment - 1) & ~(alignment - 1);
-}
+constexpr size_t align_up(size_t value, size_t alignment) { return (value + alignment - 1) & ~(alignment - 1); }
 
 }  // namespace
 
@@ -35,8 +33,7 @@ Bytes reserve_pages(size_t size) {
 #else
   const bool huge = size >= kHugePage;
   const size_t mapped = huge ? size + kHugePage : size;
-  void* start =
-      mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) throw std::bad_alloc();
   auto* data = reinterpret_cast<uint8_t*>(align_up(reinterpret_cast<uintptr_t>(start), huge ? kHugePage : 1));
 #ifdef MADV_HUGEPAGE

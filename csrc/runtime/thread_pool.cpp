@@ -50,8 +50,7 @@ ThreadPool::ThreadPool(int thread_count) : thread_count_(thread_count) {
   require(thread_count >= 1, "a pool needs at least one thread");
   ranges_ = std::make_unique<Range[]>(thread_count);
   try {
-    for (int thread = 1; thread < thread_count; ++thread)
-      workers_.emplace_back(&ThreadPool::work, this, thread);
+    for (int thread = 1; thread < thread_count; ++thread) workers_.emplace_back(&ThreadPool::work, this, thread);
   } catch (...) {
     stop();
     throw;

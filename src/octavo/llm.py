@@ -129,12 +129,8 @@ class LLM:
         is_conversation = isinstance(prompt, list | tuple) and any(isinstance(m, Mapping) for m in prompt[:1])
         if chat_options and not is_conversation:
             name = next(iter(chat_options))
-            raise InvalidRequestError(
-                f"{name} is not an argument for a prompt that is no conversation.", name
-            )
-        request = self._prepare(
-            prompt, sampling_params, ChatOptions(**chat_options) if is_conversation else None
-        )
+            raise InvalidRequestError(f"{name} is not an argument for a prompt that is no conversation.", name)
+        request = self._prepare(prompt, sampling_params, ChatOptions(**chat_options) if is_conversation else None)
         request.params.output_kind = RequestOutputKind.DELTA
         return self._stream(request)
 
@@ -198,9 +194,7 @@ class LLM:
             for output in outputs:
                 results[output.request_id] = output
                 token_count += sum(len(completion.token_ids) for completion in output.outputs)
-                bar.set_postfix_str(
-                    f"{token_count / (time.perf_counter() - start):.1f} tokens/s", refresh=False
-                )
+                bar.set_postfix_str(f"{token_count / (time.perf_counter() - start):.1f} tokens/s", refresh=False)
                 bar.update()
         return [results[request.request_id] for request in requests]
 

@@ -32,9 +32,7 @@ class Rig:
         self.endings = {}
 
     def add(self, prompt, max_tokens, end_tokens=(), seed=0, salt=b""):
-        admission = Admission(
-            len(self.sequences), list(prompt), SamplingParams(), seed, frozenset(end_tokens)
-        )
+        admission = Admission(len(self.sequences), list(prompt), SamplingParams(), seed, frozenset(end_tokens))
         self.sequences.append(Sequence(admission, len(prompt) + max_tokens, salt))
         self.scheduler.add(self.sequences[-1])
         return self.sequences[-1]

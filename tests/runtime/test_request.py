@@ -57,9 +57,7 @@ def test_a_bad_prompt_is_refused(prompt, message):
     assert caught.value.field == "prompt"
 
 
-@pytest.mark.parametrize(
-    "values", [{"stop_token_ids": [VOCABULARY_SIZE]}, {"logprobs": 21}, {"logprobs": -1}]
-)
+@pytest.mark.parametrize("values", [{"stop_token_ids": [VOCABULARY_SIZE]}, {"logprobs": 21}, {"logprobs": -1}])
 def test_params_are_checked_against_the_model(values):
     with pytest.raises(InvalidRequestError) as caught:
         build("hi", SamplingParams(**values))

@@ -74,9 +74,7 @@ def test_client_that_leaves_aborts_its_request_running_or_queued(served, monkeyp
     def start(choices):
         connection = http.client.HTTPConnection(served.url.removeprefix("http://"))
         body = {"messages": HELLO, "ignore_eos": True, "stream": stream, "n": choices}
-        connection.request(
-            "POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"}
-        )
+        connection.request("POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
         return closing(connection)
 
     finished = []
@@ -105,9 +103,7 @@ def test_unset_fields_take_the_models_defaults(served):
 def test_template_options_reach_the_template(served):
     def prompt(**fields):
         body = {"return_token_ids": True, **fields}
-        reply = served.client.chat.completions.create(
-            model="tiny", messages=HELLO, max_tokens=1, extra_body=body
-        )
+        reply = served.client.chat.completions.create(model="tiny", messages=HELLO, max_tokens=1, extra_body=body)
         return served.engine.tokenizer.decode(reply.prompt_token_ids)
 
     assert prompt() == "Hello!"

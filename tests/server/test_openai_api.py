@@ -27,9 +27,7 @@ def complete(server, prompt=COUNTING, stream=False, **fields):
 
 def chat(server, messages=QUESTION, stream=False, **fields):
     body = {"temperature": 0, **fields}
-    reply = server.client.chat.completions.create(
-        model="smol", messages=messages, stream=stream, extra_body=body
-    )
+    reply = server.client.chat.completions.create(model="smol", messages=messages, stream=stream, extra_body=body)
     return list(reply) if stream else reply
 
 
@@ -173,9 +171,7 @@ def test_context_limit(server, stream):
 
 def test_default_length_is_16_and_is_cut_to_the_context(server):
     for length, made in [(4, 16), (125, 3)]:
-        reply = server.client.completions.create(
-            model="smol", prompt=[500] * length, extra_body={"ignore_eos": True}
-        )
+        reply = server.client.completions.create(model="smol", prompt=[500] * length, extra_body={"ignore_eos": True})
         assert reply.usage.completion_tokens == made
 
 

@@ -14,12 +14,8 @@ struct Floats {
   __m256 raw;
 };
 
-OCTAVO_INLINE void prefetch(const void* address) {
-  _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T0);
-}
-OCTAVO_INLINE __m256i load_bits(const void* source) {
-  return _mm256_loadu_si256(static_cast<const __m256i*>(source));
-}
+OCTAVO_INLINE void prefetch(const void* address) { _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T0); }
+OCTAVO_INLINE __m256i load_bits(const void* source) { return _mm256_loadu_si256(static_cast<const __m256i*>(source)); }
 
 OCTAVO_INLINE Floats splat(float value) { return {_mm256_set1_ps(value)}; }
 OCTAVO_INLINE Floats load(const float* source) { return {_mm256_loadu_ps(source)}; }
@@ -29,9 +25,7 @@ OCTAVO_INLINE Floats operator+(Floats a, Floats b) { return {_mm256_add_ps(a.raw
 OCTAVO_INLINE Floats operator-(Floats a, Floats b) { return {_mm256_sub_ps(a.raw, b.raw)}; }
 OCTAVO_INLINE Floats operator*(Floats a, Floats b) { return {_mm256_mul_ps(a.raw, b.raw)}; }
 OCTAVO_INLINE Floats operator/(Floats a, Floats b) { return {_mm256_div_ps(a.raw, b.raw)}; }
-OCTAVO_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
-  return {_mm256_fmadd_ps(a.raw, b.raw, c.raw)};
-}
+OCTAVO_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return {_mm256_fmadd_ps(a.raw, b.raw, c.raw)}; }
 OCTAVO_INLINE Floats max(Floats a, Floats b) { return {_mm256_max_ps(a.raw, b.raw)}; }
 OCTAVO_INLINE Floats min(Floats a, Floats b) { return {_mm256_min_ps(a.raw, b.raw)}; }
 OCTAVO_INLINE Floats round_to_even(Floats a) { return {_mm256_round_ps(a.raw, _MM_FROUND_NO_EXC)}; }

@@ -19,9 +19,7 @@ struct Floats {
   __m512 raw;
 };
 
-OCTAVO_INLINE void prefetch(const void* address) {
-  _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T0);
-}
+OCTAVO_INLINE void prefetch(const void* address) { _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T0); }
 
 OCTAVO_INLINE Floats splat(float value) { return {_mm512_set1_ps(value)}; }
 OCTAVO_INLINE Floats load(const float* source) { return {_mm512_loadu_ps(source)}; }
@@ -31,9 +29,7 @@ OCTAVO_INLINE Floats operator+(Floats a, Floats b) { return {_mm512_add_ps(a.raw
 OCTAVO_INLINE Floats operator-(Floats a, Floats b) { return {_mm512_sub_ps(a.raw, b.raw)}; }
 OCTAVO_INLINE Floats operator*(Floats a, Floats b) { return {_mm512_mul_ps(a.raw, b.raw)}; }
 OCTAVO_INLINE Floats operator/(Floats a, Floats b) { return {_mm512_div_ps(a.raw, b.raw)}; }
-OCTAVO_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
-  return {_mm512_fmadd_ps(a.raw, b.raw, c.raw)};
-}
+OCTAVO_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return {_mm512_fmadd_ps(a.raw, b.raw, c.raw)}; }
 OCTAVO_INLINE Floats max(Floats a, Floats b) { return {_mm512_max_ps(a.raw, b.raw)}; }
 OCTAVO_INLINE Floats min(Floats a, Floats b) { return {_mm512_min_ps(a.raw, b.raw)}; }
 OCTAVO_INLINE Floats round_to_even(Floats a) { return {_mm512_roundscale_ps(a.raw, _MM_FROUND_NO_EXC)}; }
@@ -44,9 +40,7 @@ OCTAVO_INLINE Floats power_of_two(Floats whole) {
 
 OCTAVO_INLINE float sum_lanes(Floats a) { return _mm512_reduce_add_ps(a.raw); }
 OCTAVO_INLINE float max_lane(Floats a) { return _mm512_reduce_max_ps(a.raw); }
-OCTAVO_INLINE unsigned lanes_at_least(Floats a, Floats b) {
-  return _mm512_cmp_ps_mask(a.raw, b.raw, _CMP_GE_OQ);
-}
+OCTAVO_INLINE unsigned lanes_at_least(Floats a, Floats b) { return _mm512_cmp_ps_mask(a.raw, b.raw, _CMP_GE_OQ); }
 
 OCTAVO_INLINE Floats load_float16(const void* source) {
   return {_mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(source)))};

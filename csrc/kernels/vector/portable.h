@@ -60,14 +60,11 @@ constexpr float kRounder = 0x1.8p23f;
 OCTAVO_INLINE Floats round_to_even(Floats a) { return (a + splat(kRounder)) - splat(kRounder); }
 // For whole numbers in [-127, 127]. The lowest gives zero.
 OCTAVO_INLINE Floats power_of_two(Floats whole) {
-  return each_lane(
-      [&](int i) { return bit_cast<float>((bit_cast<uint32_t>(whole.lane[i] + kRounder) + 127) << 23); });
+  return each_lane([&](int i) { return bit_cast<float>((bit_cast<uint32_t>(whole.lane[i] + kRounder) + 127) << 23); });
 }
 
 OCTAVO_INLINE float sum_lanes(Floats a) { return (a.lane[0] + a.lane[2]) + (a.lane[1] + a.lane[3]); }
-OCTAVO_INLINE float max_lane(Floats a) {
-  return fmaxf(fmaxf(a.lane[0], a.lane[1]), fmaxf(a.lane[2], a.lane[3]));
-}
+OCTAVO_INLINE float max_lane(Floats a) { return fmaxf(fmaxf(a.lane[0], a.lane[1]), fmaxf(a.lane[2], a.lane[3])); }
 // A bit for each lane where a >= b.
 OCTAVO_INLINE unsigned lanes_at_least(Floats a, Floats b) {
   unsigned bits = 0;
@@ -79,8 +76,7 @@ OCTAVO_INLINE float from_float16(uint16_t half) {
   // Moved into a float's fields, the number is too small by the difference of the exponent biases.
   const uint32_t magnitude = uint32_t(half & 0x7fff) << 13;
   const uint32_t rescaled = bit_cast<uint32_t>(bit_cast<float>(magnitude) * 0x1p112f);
-  return bit_cast<float>(uint32_t(half & 0x8000) << 16 | rescaled |
-                         (magnitude >= 0x0f800000 ? 0x7f800000 : 0));
+  return bit_cast<float>(uint32_t(half & 0x8000) << 16 | rescaled | (magnitude >= 0x0f800000 ? 0x7f800000 : 0));
 }
 // For NaN and for magnitudes up to 65504.
 OCTAVO_INLINE uint16_t to_float16(float value) {

@@ -28,9 +28,7 @@ class Checkpoint:
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         tensor = self._files.read(name, shape)
         if tensor.dtype not in _FLOAT_TYPES:
-            raise self._files.fault(
-                name, f"holds {tensor.dtype}, but the config implies 16- or 32-bit floats"
-            )
+            raise self._files.fault(name, f"holds {tensor.dtype}, but the config implies 16- or 32-bit floats")
         return tensor
 
     def finish(self) -> None:

@@ -31,9 +31,7 @@ def open_repository(name: str, arguments: EngineArgs, revision: str | None) -> R
     if path.is_file():
         raise CheckpointError(f"{name} is a file. Give the folder that holds config.json and the weights.")
     if not name or path.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1:
-        raise CheckpointError(
-            f"The folder {name!r} does not exist. Give a model's folder, or its Hugging Face name."
-        )
+        raise CheckpointError(f"The folder {name!r} does not exist. Give a model's folder, or its Hugging Face name.")
     return HubRepository(name, revision, arguments.download_dir, arguments.hf_token)
 
 

@@ -33,9 +33,7 @@ _VOCABULARY_FILES = {
 
 def read_source(arguments: EngineArgs, repository: Repository) -> ModelSource:
     if "config.json" not in repository.files:
-        raise CheckpointError(
-            f"{arguments.model} has no config.json. Give a model in the Hugging Face layout."
-        )
+        raise CheckpointError(f"{arguments.model} has no config.json. Give a model in the Hugging Face layout.")
     wanted = [name for name in repository.files if name in _MODEL_FILES]
     if arguments.tokenizer in (None, arguments.model):
         folder = tokenizer_folder = repository.fetch(wanted + _tokenizer_files(repository))
@@ -54,12 +52,8 @@ def read_source(arguments: EngineArgs, repository: Repository) -> ModelSource:
 
 
 def _tokenizer_files(repository: Repository) -> list[str]:
-    wanted = (
-        _TOKENIZER_FILES if "tokenizer.json" in repository.files else _TOKENIZER_FILES | _VOCABULARY_FILES
-    )
-    return [
-        name for name in repository.files if name in wanted or name.startswith("additional_chat_templates/")
-    ]
+    wanted = _TOKENIZER_FILES if "tokenizer.json" in repository.files else _TOKENIZER_FILES | _VOCABULARY_FILES
+    return [name for name in repository.files if name in wanted or name.startswith("additional_chat_templates/")]
 
 
 def override(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -76,9 +70,7 @@ def read_json(path: Path) -> dict[str, Any]:
         # From bytes, the parser takes a byte-order mark and UTF-16 too.
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise CheckpointError(
-            f"Cannot read {path}: {error}. Repair the file, or download it again."
-        ) from None
+        raise CheckpointError(f"Cannot read {path}: {error}. Repair the file, or download it again.") from None
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} must hold a JSON object. Repair the file, or download it again.")
     return content

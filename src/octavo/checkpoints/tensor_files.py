@@ -75,9 +75,7 @@ class TensorFiles:
         self._mapped_bytes += tensor.nbytes
         self._unread.discard(name)
         if shape is not None and tuple(tensor.shape) != tuple(shape):
-            raise self.fault(
-                name, f"has the shape {list(tensor.shape)}, but the config implies {list(shape)}"
-            )
+            raise self.fault(name, f"has the shape {list(tensor.shape)}, but the config implies {list(shape)}")
         return tensor
 
     def fault(self, name: str, problem: str) -> CheckpointError:

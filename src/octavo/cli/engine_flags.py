@@ -107,18 +107,9 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 def engine_keywords(options: argparse.Namespace) -> dict[str, Any]:
     """The fields of `EngineArgs` that the command line set."""
     given = vars(options)
-    keywords = {
-        field.name: given[field.name] for field in dataclasses.fields(EngineArgs) if field.name in given
-    }
-    if (
-        options.model_name is not None
-        and keywords.setdefault("model", options.model_name) != options.model_name
-    ):
-        raise ConfigurationError(
-            f"Two models are named, {options.model_name} and {keywords['model']}. Give one."
-        )
+    keywords = {field.name: given[field.name] for field in dataclasses.fields(EngineArgs) if field.name in given}
+    if options.model_name is not None and keywords.setdefault("model", options.model_name) != options.model_name:
+        raise ConfigurationError(f"Two models are named, {options.model_name} and {keywords['model']}. Give one.")
     if not keywords.get("model"):
-        raise ConfigurationError(
-            f"Name a model, as in: octavo {options.command} HuggingFaceTB/SmolLM2-360M-Instruct"
-        )
+        raise ConfigurationError(f"Name a model, as in: octavo {options.command} HuggingFaceTB/SmolLM2-360M-Instruct")
     return keywords

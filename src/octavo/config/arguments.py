@@ -37,25 +37,19 @@ class EngineArgs:
     backend: Literal["auto", "cpu", "reference"] = option(
         "auto", "The kernels: cpu is Octavo's C++, and reference is plain PyTorch."
     )
-    num_threads: int | None = option(
-        None, "Threads of the cpu back end. Default: one for each usable core.", minimum=1
-    )
+    num_threads: int | None = option(None, "Threads of the cpu back end. Default: one for each usable core.", minimum=1)
     enforce_eager: bool = option(False, "Call the kernels one by one. The results are the same.")
 
     kv_cache_memory_bytes: int | None = option(
         None, "The KV cache's limit. Default: VLLM_CPU_KVCACHE_SPACE, or half of the memory left.", minimum=1
     )
-    num_gpu_blocks_override: int | None = option(
-        None, "The KV cache's limit in blocks, on any device.", minimum=1
-    )
+    num_gpu_blocks_override: int | None = option(None, "The KV cache's limit in blocks, on any device.", minimum=1)
     block_size: int = option(16, "Tokens in a cache block; a multiple of 16.", minimum=1)
     enable_prefix_caching: bool = option(True, "Compute a prompt prefix once for all requests that share it.")
 
     max_num_seqs: int = option(128, "The most sequences that run at once.", minimum=1)
     max_num_batched_tokens: int = option(512, "The most tokens in one step.", minimum=1)
-    max_logprobs: int = option(
-        20, "The most logprobs that a request may ask for; -1 for no limit.", minimum=-1
-    )
+    max_logprobs: int = option(20, "The most logprobs that a request may ask for; -1 for no limit.", minimum=-1)
 
     def __post_init__(self) -> None:
         for name in ("model", "tokenizer", "download_dir"):

@@ -14,9 +14,7 @@ GIB = 1 << 30
 _MOST_TOKENS = 2**31 - 1
 
 
-def size_cache(
-    arguments: EngineArgs, context_length: int, block_bytes: int, spare_memory: int
-) -> tuple[int, int]:
+def size_cache(arguments: EngineArgs, context_length: int, block_bytes: int, spare_memory: int) -> tuple[int, int]:
     """The block count and the longest sequence. `spare_memory` is what will be left beside the weights."""
     wanted_length = wanted_model_length(arguments, context_length)
     limit = _memory_limit(arguments)
@@ -71,8 +69,6 @@ def _memory_limit(arguments: EngineArgs) -> int | None:
     except (ValueError, OverflowError):
         limit = -1
     if limit < 0:
-        raise ConfigurationError(
-            f"VLLM_CPU_KVCACHE_SPACE must be a number of GiB, such as 4, but is {text!r}."
-        )
+        raise ConfigurationError(f"VLLM_CPU_KVCACHE_SPACE must be a number of GiB, such as 4, but is {text!r}.")
     # As in vLLM, 0 asks for the default.
     return limit or None

@@ -30,9 +30,7 @@ def end_token_ids(source: ModelSource, vocabulary_size: int) -> frozenset[int]:
 
 def default_sampling(source: ModelSource) -> dict[str, Any]:
     stored = source.generation_config
-    defaults = {
-        ours: stored[theirs] for theirs, ours in _SAMPLING_NAMES.items() if stored.get(theirs) is not None
-    }
+    defaults = {ours: stored[theirs] for theirs, ours in _SAMPLING_NAMES.items() if stored.get(theirs) is not None}
     try:
         SamplingParams(**defaults)
     except InvalidRequestError as error:

@@ -15,10 +15,7 @@ def usable_cores(root: Path = Path("/")) -> int:
     if hasattr(os, "sched_getaffinity"):
         topology = root / "sys/devices/system/cpu"
         cores = len(
-            {
-                _read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu
-                for cpu in os.sched_getaffinity(0)
-            }
+            {_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in os.sched_getaffinity(0)}
         )
     else:
         cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
@@ -42,9 +39,7 @@ def available_memory(root: Path = Path("/")) -> int:
         if limit.isdigit() and usage.isdigit():
             counts = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
             # Cached files count as usage, and are given up on demand.
-            cached = sum(
-                int(counts.get(f"total_{k}", counts.get(k, 0))) for k in ("active_file", "inactive_file")
-            )
+            cached = sum(int(counts.get(f"total_{k}", counts.get(k, 0))) for k in ("active_file", "inactive_file"))
             available = min(available, max(0, int(limit) - int(usage) + cached))
     return available
 

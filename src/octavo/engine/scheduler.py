@@ -208,9 +208,7 @@ class Scheduler:
         sequence.block_ids = sequence.block_ids + array("i", block_ids)
         token_count = len(block_ids) * self._block_size
         sequence.computed_count += token_count
-        if not sequence.preemption_count and len(sequence.token_ids) == len(
-            sequence.admission.prompt_token_ids
-        ):
+        if not sequence.preemption_count and len(sequence.token_ids) == len(sequence.admission.prompt_token_ids):
             sequence.cached_token_count += token_count
             self._prefix_hit_count += token_count
 

@@ -46,9 +46,7 @@ class Sequence:
         """The hash of a block that `token_ids` fills."""
         hashes = self._hashes
         for block in range(len(hashes) - 1, index + 1):
-            hashes.append(
-                hash_block(hashes[-1], self.token_ids[block * block_size : (block + 1) * block_size])
-            )
+            hashes.append(hash_block(hashes[-1], self.token_ids[block * block_size : (block + 1) * block_size]))
         return hashes[index + 1]
 
 

@@ -55,9 +55,7 @@ class Runner:
         return results
 
     def _sample(self, logits: Value, sampled: list[tuple[SequenceSampler, ChunkResult]]) -> None:
-        token_ids = self._ops.sample(
-            logits, [sampler.next_draw(row) for row, (sampler, _) in enumerate(sampled)]
-        )
+        token_ids = self._ops.sample(logits, [sampler.next_draw(row) for row, (sampler, _) in enumerate(sampled)])
         queries = []
         for row, ((sampler, result), token_id) in enumerate(zip(sampled, token_ids, strict=True)):
             if token_id < 0:

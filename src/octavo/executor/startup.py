@@ -59,13 +59,17 @@ def plan_model(arguments: EngineArgs) -> ModelPlan:
 
 
 def start_executor(plan: ModelPlan) -> tuple[EngineConfig, Executor]:
+    config, model = load_model(plan)
+    runner = Runner(model, plan.ops, config.vocabulary_size, config.block_size)
+    return config, InProcessExecutor(runner, config.block_count)
+
+
+def load_model(plan: ModelPlan) -> tuple[EngineConfig, Decoder]:
     arguments, source, spec, ops = plan.arguments, plan.source, plan.spec, plan.ops
     folder = plan.repository.fetch(plan.weight_files)
     files = TensorFiles([folder / name for name in plan.weight_files])
 
-    stored_dtype = _DTYPES.get(
-        str(source.config.get("dtype") or source.config.get("torch_dtype")), torch.float32
-    )
+    stored_dtype = _DTYPES.get(str(source.config.get("dtype") or source.config.get("torch_dtype")), torch.float32)
     dtype = _DTYPES.get(arguments.dtype, stored_dtype)
     weight_bytes = files.stored_bytes * dtype.itemsize // stored_dtype.itemsize
     # float16 has three more bits than bfloat16, and keys and values do not need the range.
@@ -107,4 +111,4 @@ def start_executor(plan: ModelPlan) -> tuple[EngineConfig, Executor]:
     checkpoint.finish()
     for layer in builder.attention_layers:
         layer.allocate(block_count)
-    return config, InProcessExecutor(Runner(model, ops, spec.vocabulary_size, cache.block_size), block_count)
+    return config, model

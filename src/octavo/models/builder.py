@@ -29,9 +29,7 @@ class LayerBuilder:
 
     def linear(self, outputs: Mapping[str, int], inputs: int, *, bias: bool) -> Layer:
         """One op over several modules that take the same input. `outputs` gives each one's width."""
-        return self.ops.linear(
-            [self._projection(module, width, inputs, bias) for module, width in outputs.items()]
-        )
+        return self.ops.linear([self._projection(module, width, inputs, bias) for module, width in outputs.items()])
 
     def gated_linear(
         self, gate: str, up: str, outputs: int, inputs: int, activation: Activation, *, bias: bool
@@ -42,9 +40,7 @@ class LayerBuilder:
     def norm(self, module: str, width: int, epsilon: float) -> Layer:
         return self.ops.norm(self._checkpoint.tensor(f"{module}.weight", width), epsilon)
 
-    def add_norm(
-        self, module: str, width: int, epsilon: float
-    ) -> Callable[[Value, Value], tuple[Value, Value]]:
+    def add_norm(self, module: str, width: int, epsilon: float) -> Callable[[Value, Value], tuple[Value, Value]]:
         return self.ops.add_norm(self._checkpoint.tensor(f"{module}.weight", width), epsilon)
 
     def attention(self, spec: AttentionSpec) -> PagedAttention:
@@ -71,6 +67,4 @@ class LayerBuilder:
 
 def _are_equal(first: Weight, second: Weight) -> bool:
     pieces = (slice(row, row + 1024) for row in range(0, first.shape[0], 1024))
-    return first is second or all(
-        torch.equal(first.dequantize(rows), second.dequantize(rows)) for rows in pieces
-    )
+    return first is second or all(torch.equal(first.dequantize(rows), second.dequantize(rows)) for rows in pieces)

@@ -21,9 +21,7 @@ class Rope:
     scale: float = 1.0
 
 
-def read_rope(
-    config: ConfigReader, head_size: int, context_length: int, default_theta: float = 10_000
-) -> Rope:
+def read_rope(config: ConfigReader, head_size: int, context_length: int, default_theta: float = 10_000) -> Rope:
     # Transformers 4 has rope_theta beside rope_scaling; 5 has everything in rope_parameters.
     shared = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
     values = {key: config.values[key] for key in shared if key in config}
@@ -54,9 +52,7 @@ def _linear(rope: Rope, settings: ConfigReader) -> Rope:
 
 def _blend(rope: Rope, factor: float, kept: torch.Tensor) -> Rope:
     """Slow each frequency by `factor`, except for its share in `kept`."""
-    return replace(
-        rope, frequencies=torch.lerp(rope.frequencies / factor, rope.frequencies, kept.clamp(0, 1))
-    )
+    return replace(rope, frequencies=torch.lerp(rope.frequencies / factor, rope.frequencies, kept.clamp(0, 1)))
 
 
 def _llama3(rope: Rope, settings: ConfigReader) -> Rope:
@@ -87,9 +83,7 @@ def _yarn(rope: Rope, settings: ConfigReader) -> Rope:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
     over, under = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
-    scale = settings.number(
-        "attention_factor", magnitude(over) / magnitude(under) if over and under else magnitude(1)
-    )
+    scale = settings.number("attention_factor", magnitude(over) / magnitude(under) if over and under else magnitude(1))
     return Rope(blended.frequencies, max(rope.context_length, int(trained_length * factor)), scale)
 
 

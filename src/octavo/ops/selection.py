@@ -21,9 +21,7 @@ def select_ops(arguments: EngineArgs, layers: Sequence[AttentionSpec]) -> Ops:
         if obstacle is None:
             from octavo.ops.cpu.backend import CpuOps
 
-            return CpuOps(
-                _instruction_set(), arguments.num_threads or usable_cores(), eager=arguments.enforce_eager
-            )
+            return CpuOps(_instruction_set(), arguments.num_threads or usable_cores(), eager=arguments.enforce_eager)
         if arguments.backend == "cpu":
             raise ConfigurationError(f"The cpu back end cannot run: {obstacle}. Or pass --backend reference.")
         logger.warning("using the slow reference back end, because %s", obstacle)

@@ -89,9 +89,7 @@ class Completion:
                 return None
             prompt_token_ids = self.sequence.admission.prompt_token_ids
             self._output_text = OutputText(self._tokenizer, prompt_token_ids, self._params)
-        stop_string = self._output_text.append(
-            token_id, check_stop=self.token_count > self._params.min_tokens
-        )
+        stop_string = self._output_text.append(token_id, check_stop=self.token_count > self._params.min_tokens)
         self._text_parts.append(self._output_text.take())
         return stop_string
 
@@ -112,9 +110,7 @@ class RequestProgress:
 
     def __init__(self, request: Request, sequences: list[Sequence], tokenizer: Tokenizer) -> None:
         self.request = request
-        self.completions = [
-            Completion(index, sequence, request, tokenizer) for index, sequence in enumerate(sequences)
-        ]
+        self.completions = [Completion(index, sequence, request, tokenizer) for index, sequence in enumerate(sequences)]
         self._unfinished_count = len(sequences)
         self._changed: set[int] = set()
         self._metrics = RequestStateStats(arrival_time=request.arrival_time, queued_ts=time.monotonic())

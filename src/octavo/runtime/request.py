@@ -95,9 +95,7 @@ class RequestBuilder:
         arrival_time: float,
     ) -> Request:
         if not isinstance(request_id, str):
-            raise InvalidRequestError(
-                f"request_id must be a string, not {type(request_id).__name__}.", "request_id"
-            )
+            raise InvalidRequestError(f"request_id must be a string, not {type(request_id).__name__}.", "request_id")
         context = self.config.max_model_len
         if not token_ids:
             raise InvalidRequestError("The prompt is empty. It needs at least one token.", field)
@@ -170,7 +168,5 @@ def _read_token_ids(value: object) -> list[int]:
     items = list(value)
     for kind in set(map(type, items)):
         if kind is bool or not issubclass(kind, Integral):
-            raise InvalidRequestError(
-                f"A prompt's token ids must be integers, not {kind.__name__}.", "prompt"
-            )
+            raise InvalidRequestError(f"A prompt's token ids must be integers, not {kind.__name__}.", "prompt")
     return list(map(int, items))

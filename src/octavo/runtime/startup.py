@@ -11,9 +11,7 @@ from octavo.text.chat_template import ChatTemplate
 from octavo.text.tokenizer import Tokenizer
 
 
-def start_engine(
-    arguments: EngineArgs, chat_template: str | None = None
-) -> tuple[RequestBuilder, SyncEngine]:
+def start_engine(arguments: EngineArgs, chat_template: str | None = None) -> tuple[RequestBuilder, SyncEngine]:
     """Load a model. Whatever can be refused is refused before its weights are read."""
     # Imported here because it loads torch.
     from octavo.executor.startup import plan_model, start_executor

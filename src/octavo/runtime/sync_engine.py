@@ -67,9 +67,7 @@ class SyncEngine:
         prompt_token_ids = request.prompt_token_ids.copy()
         sequences = []
         for index in range(params.n):
-            admission = Admission(
-                next(self._sequence_ids), prompt_token_ids, params, seed + index, end_token_ids
-            )
+            admission = Admission(next(self._sequence_ids), prompt_token_ids, params, seed + index, end_token_ids)
             sequences.append(Sequence(admission, request.max_length))
             self._scheduler.add(sequences[-1])
         progress = self._requests[request.request_id] = RequestProgress(request, sequences, self._tokenizer)

@@ -56,8 +56,7 @@ class ModelService:
     async def prepare(self, call: ChatCall | CompletionCall) -> Generation:
         if call.model and call.model not in self.names:
             raise UnknownModelError(
-                f"The model {reprlib.repr(call.model)} does not exist. "
-                f"This server has: {', '.join(self.names)}.",
+                f"The model {reprlib.repr(call.model)} does not exist. This server has: {', '.join(self.names)}.",
                 "model",
             )
         await self.engine.check_health()

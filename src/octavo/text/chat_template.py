@@ -48,9 +48,7 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
 @lru_cache(maxsize=16)
@@ -115,9 +113,7 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise InvalidRequestError(_syntax_message(error), "chat_template") from error
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise InvalidRequestError(
-                f"The chat template failed on these messages: {error}", "messages"
-            ) from error
+            raise InvalidRequestError(f"The chat template failed on these messages: {error}", "messages") from error
         require_unicode(prompt, "messages")
         return _cut_at_mark(prompt) if continue_final_message else prompt
 

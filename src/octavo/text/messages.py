@@ -61,13 +61,9 @@ def _read_message(message: object, field: str) -> Message:
         message.setdefault("content", "")
     content = message.get("content")
     if isinstance(content, list):
-        message["content"] = [
-            _read_part(part, f"{field}.content[{index}]") for index, part in enumerate(content)
-        ]
+        message["content"] = [_read_part(part, f"{field}.content[{index}]") for index, part in enumerate(content)]
     elif not isinstance(content, str):
-        raise InvalidRequestError(
-            f"`{field}.content` must be a string or a list of text parts.", f"{field}.content"
-        )
+        raise InvalidRequestError(f"`{field}.content` must be a string or a list of text parts.", f"{field}.content")
     if "reasoning" in message:
         # Clients send the first name, and templates read the second.
         message.setdefault("reasoning_content", message["reasoning"])

@@ -47,9 +47,7 @@ def require_unicode(text: str, field: str) -> None:
 class Tokenizer:
     """Safe to share between threads."""
 
-    def __init__(
-        self, backend: tokenizers.Tokenizer, settings: dict[str, Any], folder: Path | None = None
-    ) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, settings: dict[str, Any], folder: Path | None = None) -> None:
         """`settings` has the shape of tokenizer_config.json. `backend` is taken over and changed."""
         # The library's thread pool would spin on the cores that the kernels need.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -143,9 +143,7 @@ def _set_gpt2_stages(backend: tokenizers.Tokenizer, settings: dict[str, Any]) ->
 def _set_qwen2_stages(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> dict[str, str]:
     backend.normalizer = normalizers.NFC()
     words = pre_tokenizers.Split(tokenizers.Regex(_QWEN2_WORDS), behavior="isolated")
-    to_bytes = pre_tokenizers.ByteLevel(
-        add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False
-    )
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
     backend.decoder = decoders.ByteLevel()
     return dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT)

@@ -18,8 +18,7 @@ def describe(config: ConfigReader, default_context_length: int = 2048) -> Decode
         vocabulary_size=config.size("vocab_size"),
         hidden_size=hidden_size,
         intermediate_size=config.size("intermediate_size"),
-        attention=(AttentionSpec(heads, kv_heads, head_size, head_size**-0.5),)
-        * config.size("num_hidden_layers"),
+        attention=(AttentionSpec(heads, kv_heads, head_size, head_size**-0.5),) * config.size("num_hidden_layers"),
         rope=read_rope(config, head_size, config.size("max_position_embeddings", default_context_length)),
         activation=config.activation("hidden_act", "silu"),
         norm_epsilon=config.number("rms_norm_eps", 1e-6),

@@ -49,9 +49,7 @@ class NativeAttention(PagedAttention):
         self._rope_and_cache = NativeLayer(context, _native.rope_and_cache(self._cache, spec.query_heads))
         self._attend = NativeLayer(
             context,
-            _native.paged_attention(
-                self._cache, spec.query_heads, spec.scale, spec.window or 0, spec.soft_cap or 0
-            ),
+            _native.paged_attention(self._cache, spec.query_heads, spec.scale, spec.window or 0, spec.soft_cap or 0),
         )
 
     def allocate(self, block_count: int) -> None:
@@ -59,15 +57,11 @@ class NativeAttention(PagedAttention):
 
     def __call__(self, qkv: Value, angles: Value, batch: Batch) -> Value:
         queries = self._rope_and_cache(qkv, angles, batch.slots)
-        return self._attend(
-            queries, batch.query_starts, batch.sequence_lengths, batch.block_starts, batch.block_ids
-        )
+        return self._attend(queries, batch.query_starts, batch.sequence_lengths, batch.block_starts, batch.block_ids)
 
 
 class NativeProgram:
-    def __init__(
-        self, context: _native.Context, forward: Callable[..., Value], input_count: int, eager: bool
-    ) -> None:
+    def __init__(self, context: _native.Context, forward: Callable[..., Value], input_count: int, eager: bool) -> None:
         self._context = context
         self._forward = forward
         self._integer_inputs = [_native.Buffer() for _ in range(input_count)]
@@ -108,9 +102,7 @@ class CpuOps(Ops):
         return self._layer(_native.linear(parts, _native.Activation[activation]))
 
     def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Layer:
-        return self._layer(
-            _native.gated_linear(_projection(gate), _projection(up), _native.Activation[activation])
-        )
+        return self._layer(_native.gated_linear(_projection(gate), _projection(up), _native.Activation[activation]))
 
     def norm(self, weight: torch.Tensor, epsilon: float) -> Layer:
         return self._layer(_native.rms_norm(_floats(weight), epsilon, False))
@@ -158,12 +150,8 @@ def _floats(tensor: torch.Tensor) -> NDArray[np.float32]:
 
 
 def _projection(projection: Projection) -> _native.Projection:
-    return _native.Projection(
-        projection.matrix, None if projection.bias is None else _floats(projection.bias)
-    )
+    return _native.Projection(projection.matrix, None if projection.bias is None else _floats(projection.bias))
 
 
 def _kv_cache(spec: AttentionSpec, cache: CacheSpec) -> _native.KvCache:
-    return _native.KvCache(
-        _native.CacheType[dtype_name(cache.dtype)], spec.kv_heads, spec.head_size, cache.block_size
-    )
+    return _native.KvCache(_native.CacheType[dtype_name(cache.dtype)], spec.kv_heads, spec.head_size, cache.block_size)

@@ -53,9 +53,7 @@ def record(forward: Callable[..., Value], input_count: int) -> tuple[_native.Tap
 def _assign_slots(recording: Recording, inputs: list[Symbol], result: Symbol) -> dict[Symbol, int]:
     """A slot is used again once its value is dead, so a whole model works in a handful of warm buffers."""
     last_use = {
-        symbol: index
-        for index, (_, reads, writes) in enumerate(recording.entries)
-        for symbol in (*reads, *writes)
+        symbol: index for index, (_, reads, writes) in enumerate(recording.entries) for symbol in (*reads, *writes)
     }
     for symbol in (*inputs, result):
         last_use.pop(symbol, None)

@@ -40,9 +40,7 @@ def _edit(logits: Tensor, draw: Draw) -> Tensor:
     if draw.penalties is not None:
         token_ids, factor = torch.tensor(draw.penalties.token_ids).long(), draw.penalties.repetition
         before, limit = logits[token_ids], torch.finfo(torch.float32).max
-        after = torch.where(before > 0, before / factor, before * factor) - torch.tensor(
-            draw.penalties.values
-        )
+        after = torch.where(before > 0, before / factor, before * factor) - torch.tensor(draw.penalties.values)
         logits[token_ids] = torch.where(before == -torch.inf, before, after.clamp(-limit, limit))
     if draw.allowed_bits is not None:
         allowed = (torch.tensor(draw.allowed_bits)[:, None] >> torch.arange(32)) & 1

@@ -1,0 +1,13 @@
+from transformers import AutoTokenizer
+
+from tests.support.logits import mean_kl, octavo_logprobs, transformers_logprobs
+from tests.support.text import english_text
+
+
+def test_smollm2_matches_transformers(smollm2):
+    token_ids = AutoTokenizer.from_pretrained(smollm2).encode(english_text())[:2000]
+    assert len(token_ids) == 2000
+    actual = octavo_logprobs(smollm2, token_ids, decoded=100, backend="cpu")
+    divergence = mean_kl(transformers_logprobs(smollm2, token_ids), actual)
+    print(f"mean KL {divergence:.2e}")
+    assert divergence < 0.001

@@ -1,0 +1,109 @@
+import random
+from array import array
+
+import numpy as np
+import pytest
+import torch
+
+from octavo.engine.step import Chunk
+from octavo.executor.batch import pack_batch
+from octavo.ops.interface import AttentionSpec, Batch, CacheSpec
+from octavo.ops.reference.backend import ReferenceOps
+
+BLOCKS = 120
+SPECS = [
+    AttentionSpec(6, 2, 64, 0.3),
+    AttentionSpec(7, 1, 10, 0.5),
+    AttentionSpec(3, 3, 80, 0.2, window=40),
+    AttentionSpec(4, 2, 256, 0.2, window=300, soft_cap=5.0),
+    AttentionSpec(50, 1, 18, 0.4, window=1),
+]
+
+
+class Layer:
+    """One attention layer and the block tables of its sequences."""
+
+    def __init__(self, ops, spec, cache):
+        self.ops, self.cache, self.tables = ops, cache, {}
+        self.free = random.Random(0).sample(range(BLOCKS), BLOCKS)
+        attention = ops.paged_attention(spec, cache)
+        attention.allocate(BLOCKS)
+        # Rotates all but the last two dimensions.
+        angles = ops.rotary_angles(100 ** -torch.linspace(0, 1, spec.head_size // 2 - 1), 1.0)
+        self.program = ops.program(
+            lambda qkv, *batch: attention(qkv, angles(Batch(*batch).positions), Batch(*batch)), 1 + len(Batch._fields)
+        )
+
+    def step(self, sequences, spans):
+        """`spans` maps a sequence's index to the start and the end of the tokens to compute."""
+        chunks = []
+        for index, (start, end) in spans.items():
+            table = self.tables.setdefault(index, array("i"))
+            while len(table) * self.cache.block_size < end:
+                table.append(self.free.pop())
+            chunks.append(Chunk(index, start, [0] * (end - start), table, False))
+        qkv = self.ops.from_tensor(torch.cat([sequences[index][slice(*span)] for index, span in spans.items()]))
+        return self.ops.to_tensor(self.program(qkv, *pack_batch(chunks, [], self.cache.block_size)))
+
+
+def random_sequences(spec, *lengths):
+    return [torch.randn(length, (spec.query_heads + 2 * spec.kv_heads) * spec.head_size) for length in lengths]
+
+
+@pytest.mark.parametrize("spec", SPECS, ids=lambda spec: f"{spec.query_heads}x{spec.head_size}")
+@pytest.mark.parametrize(
+    ("cache", "tolerance"), [(CacheSpec(torch.float32, 16), 3e-5), (CacheSpec(torch.float16, 48), 3e-3)]
+)
+def test_mixed_prefill_and_decode(cpu, spec, cache, tolerance):
+    sequences = random_sequences(spec, 600, 258, 3)
+    ours, reference = Layer(cpu, spec, cache), Layer(ReferenceOps(), spec, cache)
+    for spans in (
+        {0: (0, 250), 1: (0, 255), 2: (0, 1)},
+        {0: (250, 598), 1: (255, 256), 2: (1, 2)},
+        {1: (256, 257), 0: (598, 599)},
+        {0: (599, 600)},
+    ):
+        torch.testing.assert_close(
+            ours.step(sequences, spans), reference.step(sequences, spans), atol=tolerance, rtol=0
+        )
+
+
+@pytest.mark.parametrize("spec", SPECS[:4], ids=lambda spec: f"{spec.query_heads}x{spec.head_size}")
+def test_decode_has_the_bits_of_prefill_even_over_stale_nans(cpu, spec):
+    cache = CacheSpec(torch.float16, 16)
+    sequences = random_sequences(spec, 530)
+    whole = Layer(cpu, spec, cache).step(sequences, {0: (0, 530)})
+
+    layer = Layer(cpu, spec, cache)
+    layer.step([sequences[0] * torch.nan], {0: (0, 530)})
+    borders = [0, 1, 2, 45, 255, 256, 257, 505, 514, 529, 530]
+    pieces = [layer.step(sequences, {0: span}) for span in zip(borders, borders[1:], strict=False)]
+    assert torch.equal(torch.cat(pieces), whole)
+
+
+def test_a_float16_cache_rounds_as_torch_does_and_saturates(cpu):
+    values = torch.cat([torch.randn(58) * torch.logspace(-9, 4, 58), torch.tensor([1e9, -1e9, 65519, 0, 2049, 2051])])
+    sequences = [torch.cat([torch.zeros(128), values])[None]]
+    output = Layer(cpu, AttentionSpec(1, 1, 64, 1.0), CacheSpec(torch.float16, 16)).step(sequences, {0: (0, 1)})
+    assert torch.equal(output[0], values.clamp(-65504, 65504).half().float())
+
+
+@pytest.mark.parametrize(
+    ("field", "values"),
+    [
+        ("slots", [0, BLOCKS * 16]),
+        ("block_ids", [BLOCKS]),
+        ("block_ids", [-1]),
+        ("sequence_lengths", [17]),
+        ("sequence_lengths", [1]),
+        ("query_starts", [0, 3]),
+        ("block_starts", [0, 2]),
+    ],
+)
+def test_a_bad_batch_raises(cpu, field, values):
+    layer = Layer(cpu, SPECS[0], CacheSpec(torch.float16, 16))
+    batch = pack_batch([Chunk(0, 0, [0, 0], array("i", [5]), False)], [], 16)
+    with pytest.raises(ValueError, match=r"outside|out of range|sequence has"):
+        layer.program(
+            cpu.from_tensor(*random_sequences(SPECS[0], 2)), *batch._replace(**{field: np.array(values, np.int32)})
+        )

@@ -1,0 +1,43 @@
+from array import array
+
+import numpy as np
+import pytest
+import torch
+
+from octavo.config.arguments import EngineArgs
+from octavo.engine.step import Chunk
+from octavo.executor.batch import pack_batch
+from octavo.executor.startup import load_model, plan_model
+from octavo.ops.interface import Batch
+
+
+@pytest.mark.parametrize("misuse", [lambda x: x + x, bool, lambda x: x == 0, torch.relu, np.asarray, lambda x: x[0]])
+def test_a_stray_operation_cannot_be_recorded(cpu, misuse):
+    with pytest.raises(TypeError):
+        cpu.program(misuse, 1)
+
+
+def test_a_value_from_outside_cannot_be_recorded(cpu):
+    constant = cpu.from_tensor(torch.zeros(1, 4))
+    with pytest.raises(TypeError, match="only the program's inputs"):
+        cpu.program(lambda x: cpu.add_norm(torch.ones(4), 0.1)(x, constant)[0], 1)
+
+
+def test_no_step_reads_what_another_left_behind(tiny_llama):
+    plan = plan_model(EngineArgs(tiny_llama, backend="cpu"))
+    _, model = load_model(plan)
+    program = plan.ops.program(lambda *inputs: model.head(model.forward(Batch(*inputs))), len(Batch._fields))
+
+    def logits(length):
+        chunk = Chunk(0, 0, list(range(length)), array("i", range(20)), True)
+        return plan.ops.to_tensor(program(*pack_batch([chunk], [length - 1], 16)))
+
+    expected = {length: logits(length) for length in (1, 13, 300)}
+    for length in (13, 300, 1):
+        program.tape.poison()
+        plan.ops.context.poison()
+        assert torch.equal(logits(length), expected[length])
+    assert all(seconds > 0 for seconds in program.tape.seconds_by_op().values())
+    # A few slots serve every layer.
+    with pytest.raises(ValueError, match="no such slot"):
+        program.tape.slot(len(Batch._fields) + 6)

@@ -1,0 +1,52 @@
+"""A model's logprobs at every position of a given text, from Octavo and from Transformers."""
+
+from array import array
+
+import torch
+
+from octavo.config.arguments import EngineArgs
+from octavo.engine.step import Chunk
+from octavo.executor.batch import pack_batch
+from octavo.executor.startup import load_model, plan_model
+from octavo.ops.interface import Batch
+
+
+def octavo_logprobs(model, token_ids, *, decoded=8, chunk_size=200, **arguments):
+    """Prefills in chunks, then feeds the last `decoded` tokens one by one, over blocks that are out of order."""
+    plan = plan_model(EngineArgs(str(model), **arguments))
+    config, decoder = load_model(plan)
+    program = plan.ops.program(lambda *inputs: decoder.head(decoder.forward(Batch(*inputs))), len(Batch._fields))
+    blocks = array("i", reversed(range(-(-len(token_ids) // config.block_size))))
+    prefilled = len(token_ids) - decoded
+    starts = [*range(0, prefilled, chunk_size), *range(prefilled, len(token_ids))]
+    rows = []
+    for start, end in zip(starts, [*starts[1:], len(token_ids)], strict=True):
+        chunk = Chunk(0, start, token_ids[start:end], blocks, True)
+        logits = program(*pack_batch([chunk], range(end - start), config.block_size))
+        rows.append(plan.ops.to_tensor(logits).log_softmax(1))
+    return torch.cat(rows)
+
+
+def transformers_logprobs(model, token_ids):
+    """`model` is a name, a folder or a loaded model."""
+    if not isinstance(model, torch.nn.Module):
+        from transformers import AutoModelForCausalLM
+
+        model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+    with torch.no_grad():
+        return model.eval()(torch.tensor([token_ids])).logits[0].log_softmax(1)
+
+
+def mean_kl(expected, actual):
+    return float((expected.exp() * (expected - actual)).sum(1).mean())
+
+
+def random_token_ids(count, vocabulary_size=509, seed=0):
+    return torch.randint(vocabulary_size, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def assert_matches_transformers(model, *, length=300, tolerance=2e-4, expected_model=None, **arguments):
+    token_ids = random_token_ids(length)
+    expected = transformers_logprobs(expected_model or model, token_ids)
+    assert expected.std(1).min() > 0.5, "near-uniform logits would match anything"
+    torch.testing.assert_close(octavo_logprobs(model, token_ids, **arguments), expected, atol=tolerance, rtol=0)

@@ -1,0 +1,65 @@
+"""Checks that a request's tokens and logprobs do not depend on anything around it."""
+
+import random
+
+from octavo import LLM, SamplingParams
+
+
+def answers(llm, prompts, params):
+    results = llm.generate(prompts, params, use_tqdm=False)
+    return results, [
+        (
+            list(result.outputs[0].token_ids),
+            [{token: entry.logprob for token, entry in position.items()} for position in result.outputs[0].logprobs],
+        )
+        for result in results
+    ]
+
+
+def assert_same_answer(model, *, vocabulary_size=509, prompt_length=250, max_tokens=20, **arguments):
+    """The prompt ends just before a span of keys does, so that the output crosses into the next."""
+    rng = random.Random(0)
+    prompt = [rng.randrange(vocabulary_size) for _ in range(prompt_length)]
+    common = {"max_tokens": max_tokens, "logprobs": 5, "ignore_eos": True}
+    ours = [
+        SamplingParams(temperature=0, **common),
+        SamplingParams(temperature=0.9, seed=11, top_p=0.95, repetition_penalty=1.1, **common),
+    ]
+    others = [[rng.randrange(vocabulary_size) for _ in range(rng.randint(1, 40))] for _ in range(15)]
+    other_params = [SamplingParams(**{**common, "max_tokens": rng.randint(4, max_tokens)}) for _ in others]
+
+    def start(**settings):
+        return LLM(model, **{"backend": "cpu", "num_threads": 2, **arguments, **settings})
+
+    with start() as llm:
+        expected = []
+        for params in ours:
+            llm.reset_prefix_cache()
+            results, found = answers(llm, [prompt], params)
+            assert results[0].num_cached_tokens == 0
+            expected += found
+        assert expected[0][0] != expected[1][0]
+
+        results, found = answers(llm, [prompt] * 2, ours)
+        assert all(result.num_cached_tokens >= prompt_length - 16 for result in results)
+        assert found == expected, "on a warm cache"
+
+        llm.reset_prefix_cache()
+        mixed = [*other_params[:7], *ours, *other_params[7:]]
+        assert answers(llm, [*others[:7], prompt, prompt, *others[7:]], mixed)[1][7:9] == expected, "among others"
+
+    for settings in (
+        {"max_num_batched_tokens": 37, "enable_prefix_caching": False},
+        {"enforce_eager": True, "block_size": 48},
+        {"num_threads": 1},
+    ):
+        with start(**settings) as llm:
+            assert answers(llm, [prompt] * 2, ours)[1] == expected, settings
+
+    # Room for an older request and our prompt, but not for both outputs.
+    blocks = -(-prompt_length // 16) + 1
+    with start(num_gpu_blocks_override=blocks, enable_prefix_caching=False) as llm:
+        for params, answer in zip(ours, expected, strict=True):
+            results, found = answers(llm, [prompt[:3], prompt], [SamplingParams(**common), params])
+            assert results[1].metrics.num_preemptions > 0
+            assert found[1] == answer, "after preemption"
