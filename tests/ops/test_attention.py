@@ -1,5 +1,6 @@
 import random
 from array import array
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -77,7 +78,7 @@ def test_decode_has_the_bits_of_prefill_even_over_stale_nans(cpu, spec):
     layer = Layer(cpu, spec, cache)
     layer.step([sequences[0] * torch.nan], {0: (0, 530)})
     borders = [0, 1, 2, 45, 255, 256, 257, 505, 514, 529, 530]
-    pieces = [layer.step(sequences, {0: span}) for span in zip(borders, borders[1:], strict=False)]
+    pieces = [layer.step(sequences, {0: span}) for span in pairwise(borders)]
     assert torch.equal(torch.cat(pieces), whole)
 
 

@@ -33,7 +33,7 @@ class SequenceSampler:
             params.min_p,
             uniform(self._seed, made) if params.temperature else 0.0,
             self._ban_on_ending if made < params.min_tokens else None,
-            self._penalties and self._penalties.current(),
+            None if self._penalties is None else self._penalties.current(),
         )
 
     def accept(self, token_id: int) -> None:

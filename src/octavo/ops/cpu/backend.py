@@ -65,7 +65,9 @@ class NativeProgram:
         self._context = context
         self._forward = forward
         self._integer_inputs = [_native.Buffer() for _ in range(input_count)]
-        self.tape, self._result = (None, None) if eager else record(forward, input_count)
+        self.tape: _native.Tape | None = None
+        if not eager:
+            self.tape, self._result = record(forward, input_count)
 
     def __call__(self, *inputs: Value) -> Value:
         buffers = []
