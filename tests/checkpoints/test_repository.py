@@ -9,7 +9,6 @@ from octavo.executor.startup import plan_model
 
 def test_only_the_needed_files_are_downloaded_and_the_weights_last(smollm2, tmp_path):
     plan = plan_model(EngineArgs(smollm2, download_dir=tmp_path))
-    assert plan.weight_files == ["model.safetensors"]
     assert tmp_path in plan.source.folder.parents
     assert {path.name for path in plan.source.folder.iterdir()} == {
         "config.json",

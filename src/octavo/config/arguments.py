@@ -12,8 +12,8 @@ from octavo.errors import ConfigurationError
 T = TypeVar("T")
 
 
-def option(default: T, description: str, minimum: float | None = None) -> T:
-    return field(default=default, metadata={"help": description, "minimum": minimum})
+def option(default: T, description: str, minimum: float | None = None, aliases: tuple[str, ...] = ()) -> T:
+    return field(default=default, metadata={"help": description, "minimum": minimum, "aliases": aliases})
 
 
 @dataclass
@@ -27,6 +27,12 @@ class EngineArgs:
     hf_overrides: dict[str, Any] | None = option(None, "Values that replace those of config.json.")
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = option(
         "auto", "The type of unquantised weights. auto keeps the checkpoint's."
+    )
+    quantization: str | None = option(
+        None, "Quantise floats while loading: bitsandbytes (NF4), fp8, int8 or int4.", aliases=("-q",)
+    )
+    load_format: Literal["auto", "safetensors", "hf", "gguf", "bitsandbytes"] = option(
+        "auto", "The kind of files to read, where a repository has several. bitsandbytes implies that quantization."
     )
     max_model_len: int | None = option(
         None,
@@ -44,6 +50,9 @@ class EngineArgs:
         None, "The KV cache's limit. Default: VLLM_CPU_KVCACHE_SPACE, or half of the memory left.", minimum=1
     )
     num_gpu_blocks_override: int | None = option(None, "The KV cache's limit in blocks, on any device.", minimum=1)
+    kv_cache_dtype: Literal["auto", "float16", "float32", "fp8", "fp8_e4m3", "fp8_e5m2"] = option(
+        "auto", "The cache's type. auto is float16, or float32 for a float32 model; fp8 is fp8_e4m3."
+    )
     block_size: int = option(16, "Tokens in a cache block; a multiple of 16.", minimum=1)
     enable_prefix_caching: bool = option(True, "Compute a prompt prefix once for all requests that share it.")
 

@@ -6,17 +6,15 @@ from dataclasses import dataclass
 
 import torch
 
-from octavo.checkpoints.checkpoint import Checkpoint
-from octavo.checkpoints.repository import Repository, open_repository
-from octavo.checkpoints.source import read_source
-from octavo.checkpoints.tensor_files import TensorFiles, weight_file_names
+from octavo.checkpoints.checkpoint import FoundModel
+from octavo.checkpoints.conversion import Conversion, plan_conversion
+from octavo.checkpoints.discovery import find_model
 from octavo.config import generation
 from octavo.config.arguments import EngineArgs
 from octavo.config.cache_size import GIB, size_cache, wanted_model_length
 from octavo.config.machine import available_memory
 from octavo.config.settings import EngineConfig, ModelSource
 from octavo.engine.step import Executor
-from octavo.errors import CheckpointError
 from octavo.executor.in_process import InProcessExecutor
 from octavo.executor.runner import Runner
 from octavo.logs import logger
@@ -27,35 +25,39 @@ from octavo.models.spec import DecoderSpec
 from octavo.ops.interface import CacheSpec, Ops
 from octavo.ops.selection import select_ops
 
-_DTYPES = {
-    "bfloat16": torch.bfloat16,
+_CACHE_DTYPES = {
     "float16": torch.float16,
-    "half": torch.float16,
     "float32": torch.float32,
-    "float": torch.float32,
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
 }
 
 
 @dataclass(frozen=True)
 class ModelPlan:
     arguments: EngineArgs
-    source: ModelSource
+    model: FoundModel
     spec: DecoderSpec
-    repository: Repository
-    weight_files: list[str]
+    conversion: Conversion
+    cache: CacheSpec
     ops: Ops
+
+    @property
+    def source(self) -> ModelSource:
+        return self.model.source
 
 
 def plan_model(arguments: EngineArgs) -> ModelPlan:
-    """Reads the small files only."""
-    repository = open_repository(arguments.model, arguments, arguments.revision)
-    source = read_source(arguments, repository)
-    spec = describe_model(source.config)
-    if source.config.get("quantization_config"):
-        raise CheckpointError(f"{source.name} is quantised. Give a checkpoint of 16- or 32-bit floats.")
+    """Reads no weights."""
+    model = find_model(arguments)
+    spec = describe_model(model.source.config)
+    conversion = plan_conversion(arguments, model)
     wanted_model_length(arguments, spec.context_length)
-    weight_files = weight_file_names(source, repository)
-    return ModelPlan(arguments, source, spec, repository, weight_files, select_ops(arguments, spec.attention))
+    # float16 has three more bits than bfloat16, and keys and values do not need the range.
+    plain_dtype = torch.float32 if conversion.dtype == torch.float32 else torch.float16
+    cache = CacheSpec(_CACHE_DTYPES.get(arguments.kv_cache_dtype, plain_dtype), arguments.block_size)
+    return ModelPlan(arguments, model, spec, conversion, cache, select_ops(arguments, spec.attention))
 
 
 def start_executor(plan: ModelPlan) -> tuple[EngineConfig, Executor]:
@@ -65,15 +67,9 @@ def start_executor(plan: ModelPlan) -> tuple[EngineConfig, Executor]:
 
 
 def load_model(plan: ModelPlan) -> tuple[EngineConfig, Decoder]:
-    arguments, source, spec, ops = plan.arguments, plan.source, plan.spec, plan.ops
-    folder = plan.repository.fetch(plan.weight_files)
-    files = TensorFiles([folder / name for name in plan.weight_files])
-
-    stored_dtype = _DTYPES.get(str(source.config.get("dtype") or source.config.get("torch_dtype")), torch.float32)
-    dtype = _DTYPES.get(arguments.dtype, stored_dtype)
-    weight_bytes = files.stored_bytes * dtype.itemsize // stored_dtype.itemsize
-    # float16 has three more bits than bfloat16, and keys and values do not need the range.
-    cache = CacheSpec(torch.float32 if dtype == torch.float32 else torch.float16, arguments.block_size)
+    arguments, source, spec, cache, ops = plan.arguments, plan.source, plan.spec, plan.cache, plan.ops
+    checkpoint = plan.model.open_checkpoint()
+    weight_bytes = plan.conversion.estimate_bytes(checkpoint.stored_bytes)
     block_bytes = sum(ops.cache_block_bytes(layer, cache) for layer in spec.attention)
     block_count, max_model_len = size_cache(
         arguments, spec.context_length, block_bytes, available_memory() - weight_bytes
@@ -90,13 +86,7 @@ def load_model(plan: ModelPlan) -> tuple[EngineConfig, Decoder]:
         end_token_ids=generation.end_token_ids(source, spec.vocabulary_size),
         default_sampling=generation.default_sampling(source),
     )
-    logger.info(
-        "model %s (%s, %s, %.2f GiB)",
-        source.name,
-        source.config["model_type"],
-        str(dtype).removeprefix("torch."),
-        weight_bytes / GIB,
-    )
+    logger.info("model %s (%s, %s)", source.name, source.config["model_type"], plan.conversion.description)
     logger.info("back end %s", ops.description)
     logger.info(
         "KV cache of %s tokens (up to %.2f GiB, taken as used); sequences of up to %s",
@@ -105,8 +95,7 @@ def load_model(plan: ModelPlan) -> tuple[EngineConfig, Decoder]:
         f"{max_model_len:,}",
     )
 
-    checkpoint = Checkpoint(files, _DTYPES.get(arguments.dtype))
-    builder = LayerBuilder(checkpoint, ops, cache)
+    builder = LayerBuilder(checkpoint, plan.conversion, ops, cache)
     model = Decoder(builder, spec)
     checkpoint.finish()
     for layer in builder.attention_layers:

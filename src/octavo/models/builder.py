@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import torch
 
 from octavo.checkpoints.checkpoint import Checkpoint
+from octavo.checkpoints.conversion import Conversion
 from octavo.ops.interface import (
     Activation,
     AttentionSpec,
@@ -18,12 +20,14 @@ from octavo.ops.interface import (
     Value,
 )
 from octavo.weights.forms import Weight
+from octavo.weights.rows import row_slices
 
 
 class LayerBuilder:
-    def __init__(self, checkpoint: Checkpoint, ops: Ops, cache: CacheSpec) -> None:
+    def __init__(self, checkpoint: Checkpoint, conversion: Conversion, ops: Ops, cache: CacheSpec) -> None:
         self.ops = ops
         self._checkpoint = checkpoint
+        self._conversion = conversion
         self._cache = cache
         self.attention_layers: list[PagedAttention] = []
 
@@ -43,8 +47,11 @@ class LayerBuilder:
     def add_norm(self, module: str, width: int, epsilon: float) -> Callable[[Value, Value], tuple[Value, Value]]:
         return self.ops.add_norm(self._checkpoint.tensor(f"{module}.weight", width), epsilon)
 
-    def attention(self, spec: AttentionSpec) -> PagedAttention:
-        self.attention_layers.append(self.ops.paged_attention(spec, self._cache))
+    def attention(self, module: str, spec: AttentionSpec) -> PagedAttention:
+        cache, (key_scale, value_scale) = self._cache, self._checkpoint.cache_scales(module)
+        if cache.dtype.itemsize == 1:
+            cache = replace(cache, key_scale=key_scale, value_scale=value_scale)
+        self.attention_layers.append(self.ops.paged_attention(spec, cache))
         return self.attention_layers[-1]
 
     def embedding_and_head(
@@ -57,14 +64,16 @@ class LayerBuilder:
         weights = [self._checkpoint.matrix(module, rows, width) for module in modules]
         if tied and _are_equal(weights[0], weights[-1]):
             del weights[1:]
-        matrices = [self.ops.matrix(weights.pop(0)) for _ in range(len(weights))]
+        matrices = []
+        while weights:
+            matrices.append(self.ops.matrix(self._conversion.convert(weights.pop(0), is_vocabulary=True)))
         return self.ops.embedding(matrices[0]), self.ops.linear([Projection(matrices[-1])])
 
     def _projection(self, module: str, outputs: int, inputs: int, bias: bool) -> Projection:
-        matrix = self.ops.matrix(self._checkpoint.matrix(module, outputs, inputs))
+        matrix = self.ops.matrix(self._conversion.convert(self._checkpoint.matrix(module, outputs, inputs)))
         return Projection(matrix, self._checkpoint.tensor(f"{module}.bias", outputs) if bias else None)
 
 
 def _are_equal(first: Weight, second: Weight) -> bool:
-    pieces = (slice(row, row + 1024) for row in range(0, first.shape[0], 1024))
+    pieces = row_slices(*first.shape)
     return first is second or all(torch.equal(first.dequantize(rows), second.dequantize(rows)) for rows in pieces)

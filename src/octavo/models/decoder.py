@@ -20,7 +20,7 @@ class Block:
             width,
             bias=spec.qkv_bias,
         )
-        self.attention = build.attention(attention)
+        self.attention = build.attention(f"{name}.self_attn", attention)
         self.output = build.linear({f"{name}.self_attn.o_proj": width}, queries, bias=spec.output_bias)
         self.mlp_norm = build.add_norm(f"{name}.post_attention_layernorm", width, spec.norm_epsilon)
         self.gate_up = build.gated_linear(

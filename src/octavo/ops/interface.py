@@ -67,6 +67,9 @@ class AttentionSpec:
 class CacheSpec:
     dtype: torch.dtype
     block_size: int
+    # The cache holds keys and values divided by these.
+    key_scale: float = 1.0
+    value_scale: float = 1.0
 
 
 class PagedAttention(ABC):

@@ -1,25 +1,180 @@
-"""The forms that a matrix of [outputs, inputs] takes in memory. Checkpoint formats end here."""
+"""The forms that a matrix of [outputs, inputs] takes in memory. Checkpoint formats end here, without loss."""
 
 from __future__ import annotations
 
+import dataclasses
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
+from torch import Tensor
+
+from octavo.weights.codes import BIT_WIDTHS, UNIT, unpack_codes
+
+FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+SMALLEST_GROUP = 16
+Rows: TypeAlias = slice | Tensor
+Form = TypeVar("Form", bound="Weight")
+
+
+class Weight(ABC):
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int]: ...
+
+    @abstractmethod
+    def dequantize(self, rows: Rows = slice(None)) -> Tensor:
+        """Those rows, in float32."""
+
+    def map_tensors(self: Form, convert: Callable[[Tensor], Tensor]) -> Form:
+        """The same weight over converted tensors, such as copies."""
+        converted: Form = _map_tensors(self, convert)
+        return converted
 
 
 @dataclass(frozen=True)
-class FloatWeight:
+class FloatWeight(Weight):
     # [outputs, inputs] of float32, float16 or bfloat16
-    values: torch.Tensor
+    values: Tensor
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.values.shape[0], self.values.shape[1]
 
-    def dequantize(self, rows: slice | torch.Tensor = slice(None)) -> torch.Tensor:
-        """Those rows, in float32."""
+    def dequantize(self, rows: Rows = slice(None)) -> Tensor:
         return self.values[rows].float()
 
 
-Weight: TypeAlias = FloatWeight
+@dataclass(frozen=True)
+class Groups:
+    """A number for each output and each run of `size` stored columns."""
+
+    # [outputs, groups] of a float type, int8 or uint8
+    values: Tensor
+    # A multiple of 16, unless one group covers the row. The last group may be short.
+    size: int
+
+    def expand(self, rows: Rows, columns: int) -> Tensor:
+        values = self.values[rows].float()
+        return values if values.shape[1] == 1 else values.repeat_interleave(self.size, dim=1)[:, :columns]
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizedWeight(Weight):
+    """Each stored column is its code's value, times the product of the `scales`."""
+
+    codes: Tensor
+    inputs: int
+    # One level, or two where the scales are themselves quantised.
+    scales: tuple[Groups, ...]
+    # [stored columns] of int32: the input that each one multiplies, or -1 for none. An input may be named twice.
+    # None stores the inputs in order.
+    input_order: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        if self.codes.shape[1] != self._row_width():
+            raise ValueError(f"rows of {self.codes.shape[1]} do not hold {self.columns} codes")
+        for groups in self.all_groups():
+            expected = (len(self.codes), math.ceil(self.columns / groups.size))
+            if groups.values.shape != expected:
+                raise ValueError(f"groups have the shape {list(groups.values.shape)}, and not {list(expected)}")
+            if groups.size % SMALLEST_GROUP and expected[1] > 1:
+                raise ValueError(f"the group size {groups.size} is no multiple of {SMALLEST_GROUP}")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.inputs
+
+    @property
+    def columns(self) -> int:
+        return self.inputs if self.input_order is None else len(self.input_order)
+
+    def all_groups(self) -> Iterator[Groups]:
+        yield from self.scales
+
+    def dequantize(self, rows: Rows = slice(None)) -> Tensor:
+        stored = self._stored_values(rows)
+        if self.input_order is None:
+            return stored
+        # Column 0 collects the padding.
+        return stored.new_zeros(len(stored), 1 + self.inputs).index_add_(1, self.input_order + 1, stored)[:, 1:]
+
+    @abstractmethod
+    def _row_width(self) -> int: ...
+
+    @abstractmethod
+    def _stored_values(self, rows: Rows) -> Tensor: ...
+
+    def _product(self, levels: tuple[Groups, ...], rows: Rows) -> Tensor:
+        first, *others = (level.expand(rows, self.columns) for level in levels)
+        for other in others:
+            first = first * other
+        return first
+
+
+@dataclass(frozen=True, kw_only=True)
+class IntegerWeight(QuantizedWeight):
+    """(code - zero point) * scales + offsets. The codes are unsigned, from `pack_codes`."""
+
+    bits: int
+    zero_points: Groups | int
+    # Levels to be multiplied, like the scales; none for no offset.
+    offsets: tuple[Groups, ...] = ()
+
+    def all_groups(self) -> Iterator[Groups]:
+        yield from (*self.scales, *self.offsets)
+        if isinstance(self.zero_points, Groups):
+            yield self.zero_points
+
+    def _row_width(self) -> int:
+        if self.bits not in BIT_WIDTHS:
+            raise ValueError(f"codes of {self.bits} bits are not supported")
+        return math.ceil(self.columns / UNIT) * UNIT * self.bits // 8
+
+    def _stored_values(self, rows: Rows) -> Tensor:
+        codes = unpack_codes(self.codes[rows], self.bits)[:, : self.columns].float()
+        zero = self.zero_points
+        codes -= zero.expand(rows, self.columns) if isinstance(zero, Groups) else zero
+        values = codes * self._product(self.scales, rows)
+        return values + self._product(self.offsets, rows) if self.offsets else values
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableWeight(QuantizedWeight):
+    """table[code] * scales. The codes have 4 bits, from `pack_codes`."""
+
+    # [16] of float32
+    table: Tensor
+
+    def _row_width(self) -> int:
+        return math.ceil(self.columns / UNIT) * UNIT // 2
+
+    def _stored_values(self, rows: Rows) -> Tensor:
+        codes = unpack_codes(self.codes[rows], 4)[:, : self.columns]
+        return self.table[codes.int()] * self._product(self.scales, rows)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Float8Weight(QuantizedWeight):
+    """code * scales. The codes are [outputs, columns] of float8_e4m3fn."""
+
+    def _row_width(self) -> int:
+        return self.columns
+
+    def _stored_values(self, rows: Rows) -> Tensor:
+        # Not every release of PyTorch can index float8.
+        return self.codes.view(torch.uint8)[rows].view(self.codes.dtype).float() * self._product(self.scales, rows)
+
+
+def _map_tensors(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        return convert(value)
+    if isinstance(value, tuple):
+        return tuple(_map_tensors(item, convert) for item in value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: _map_tensors(getattr(value, field.name), convert) for field in dataclasses.fields(value)}
+        return dataclasses.replace(value, **fields)
+    return value

@@ -20,21 +20,24 @@ class ReferenceAttention(PagedAttention):
     def __init__(self, spec: AttentionSpec, cache: CacheSpec) -> None:
         self._spec = spec
         self._cache_spec = cache
+        self._scales = torch.tensor([cache.key_scale, cache.value_scale])[:, None, None]
         self.allocate(0)
 
     def allocate(self, block_count: int) -> None:
         shape = (block_count * self._cache_spec.block_size, 2, self._spec.kv_heads, self._spec.head_size)
         # Not zeroed, so that the system commits it as it is written.
-        self._cache = torch.empty(shape, dtype=self._cache_spec.dtype)
+        cache = torch.empty(shape, dtype=self._cache_spec.dtype)
+        # As bytes, because not every release of PyTorch can index float8.
+        self._cache = cache.view(torch.uint8)
 
     def __call__(self, qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
-        spec, block_size = self._spec, self._cache_spec.block_size
+        spec, block_size, dtype = self._spec, self._cache_spec.block_size, self._cache_spec.dtype
         heads = qkv.unflatten(1, (-1, spec.head_size))
         queries, keys, values = heads.split([spec.query_heads, spec.kv_heads, spec.kv_heads], dim=1)
         queries = rotate(queries, angles)
-        limit = torch.finfo(self._cache.dtype).max
-        entries = torch.stack([rotate(keys, angles), values], dim=1).clamp(-limit, limit)
-        self._cache[batch.slots.long()] = entries.to(self._cache.dtype)
+        limit = torch.finfo(dtype).max
+        entries = (torch.stack([rotate(keys, angles), values], dim=1) / self._scales).clamp(-limit, limit)
+        self._cache[batch.slots.long()] = entries.to(dtype).view(torch.uint8)
 
         query_starts, block_starts = batch.query_starts.tolist(), batch.block_starts.tolist()
         output = torch.empty_like(queries)
@@ -43,7 +46,7 @@ class ReferenceAttention(PagedAttention):
             first_query = length - (rows.stop - rows.start)
             positions = torch.arange(max(0, first_query + 1 - (spec.window or length)), length)
             blocks = batch.block_ids[block_starts[index] + positions // block_size].long()
-            cached = self._cache[blocks * block_size + positions % block_size].to(queries.dtype)
+            cached = self._cache[blocks * block_size + positions % block_size].view(dtype).float() * self._scales
             distances = torch.arange(first_query, length)[:, None] - positions
             visible = (distances >= 0) & (distances < (spec.window or length))
             output[rows] = attend(spec, queries[rows], cached[:, 0], cached[:, 1], visible)

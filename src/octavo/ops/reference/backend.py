@@ -24,7 +24,8 @@ from octavo.ops.interface import (
 )
 from octavo.ops.reference import sampler
 from octavo.ops.reference.attention import ReferenceAttention
-from octavo.weights.forms import FloatWeight, Weight
+from octavo.weights.forms import Weight
+from octavo.weights.rows import row_slices
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
@@ -34,8 +35,6 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "relu": functional.relu,
 }
-# A weight is widened this many values at a time, so that it is never whole in float32.
-_VALUES_AT_ONCE = 1 << 21
 
 
 class ReferenceOps(Ops):
@@ -44,7 +43,7 @@ class ReferenceOps(Ops):
         return "reference (PyTorch)"
 
     def matrix(self, weight: Weight) -> Weight:
-        return FloatWeight(weight.values.clone())
+        return weight.map_tensors(torch.clone)
 
     def embedding(self, matrix: Weight, scale: float = 1.0) -> Layer:
         return lambda token_ids: matrix.dequantize(token_ids.long()) * scale
@@ -108,12 +107,9 @@ class ReferenceOps(Ops):
 def _projector(projection: Projection) -> Callable[[Tensor], Tensor]:
     weight: Weight = projection.matrix
     bias = None if projection.bias is None else projection.bias.to(torch.float32, copy=True)
-    outputs, inputs = weight.shape
-    step = max(1, _VALUES_AT_ONCE // inputs)
 
     def project(x: Tensor) -> Tensor:
-        pieces = [x @ weight.dequantize(slice(row, row + step)).T for row in range(0, outputs, step)]
-        product = torch.cat(pieces, dim=1)
+        product = torch.cat([x @ weight.dequantize(rows).T for rows in row_slices(*weight.shape)], dim=1)
         return product if bias is None else product + bias
 
     return project

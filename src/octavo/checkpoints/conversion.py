@@ -1,0 +1,77 @@
+"""Converts a checkpoint's float matrices as they are read, for `--dtype` and `--quantization`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from octavo.checkpoints.checkpoint import FoundModel
+from octavo.config.arguments import EngineArgs
+from octavo.errors import ConfigurationError
+from octavo.weights.forms import FloatWeight, Weight
+from octavo.weights.quantize import QUANTIZERS, Quantizer
+
+_DTYPES = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "half": torch.float16,
+    "float32": torch.float32,
+    "float": torch.float32,
+}
+
+
+@dataclass(frozen=True)
+class Conversion:
+    # What the config says that the floats are.
+    stored_dtype: torch.dtype
+    # None keeps each matrix in its own type.
+    asked_dtype: torch.dtype | None
+    stored_scheme: str | None
+    # A key of `QUANTIZERS`.
+    asked_scheme: str | None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.asked_dtype or self.stored_dtype
+
+    @property
+    def description(self) -> str:
+        if self.asked_scheme:
+            return f"quantised to {self.asked_scheme} while loading"
+        return self.stored_scheme or str(self.dtype).removeprefix("torch.")
+
+    def estimate_bytes(self, stored_bytes: int) -> int:
+        if self.stored_scheme:
+            return stored_bytes
+        bits = self._quantizer.layer_bits if self._quantizer else 8 * self.dtype.itemsize
+        return int(stored_bytes * bits / 8 / self.stored_dtype.itemsize)
+
+    def convert(self, weight: Weight, *, is_vocabulary: bool = False) -> Weight:
+        if not isinstance(weight, FloatWeight):
+            return weight
+        if self._quantizer and (quantize := self._quantizer.vocabulary if is_vocabulary else self._quantizer.layers):
+            return quantize(weight)
+        return FloatWeight(weight.values.to(self.asked_dtype or weight.values.dtype))
+
+    @property
+    def _quantizer(self) -> Quantizer | None:
+        return QUANTIZERS.get(self.asked_scheme or "")
+
+
+def plan_conversion(arguments: EngineArgs, model: FoundModel) -> Conversion:
+    config, name = model.source.config, model.source.name
+    asked = arguments.quantization or ("bitsandbytes" if arguments.load_format == "bitsandbytes" else None)
+    if arguments.load_format == "bitsandbytes" and asked != "bitsandbytes":
+        raise ConfigurationError(f"load_format is bitsandbytes, but quantization is {asked}. Drop one of them.")
+    if asked in model.scheme_names:
+        asked = None
+    if asked is not None and model.scheme is not None:
+        raise ConfigurationError(f"{name} is already quantised ({model.scheme}). Drop --quantization {asked}.")
+    if asked is not None and asked not in QUANTIZERS:
+        raise ConfigurationError(
+            f"{name} holds floats, which Octavo cannot quantise to {asked!r}. While loading, it quantises to "
+            f"{', '.join(QUANTIZERS)}. A checkpoint that is already quantised needs no flag."
+        )
+    stored_dtype = _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), torch.float32)
+    return Conversion(stored_dtype, _DTYPES.get(arguments.dtype), model.scheme, asked)
