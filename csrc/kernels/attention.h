@@ -22,10 +22,24 @@ struct Float16Cache {
   static OCTAVO_INLINE Floats read(const Element* source) { return load_float16(source); }
   static OCTAVO_INLINE void write(Element* target, Floats values) { store_float16(target, clamp(values, 65504)); }
 };
+template <int kExponentBits, int kLimit>
+struct Float8Cache {
+  using Element = uint8_t;
+  static OCTAVO_INLINE Floats read(const Element* source) {
+    return kExponentBits == 4 ? load_e4m3(source) : load_e5m2(source);
+  }
+  static OCTAVO_INLINE void write(Element* target, Floats values) {
+    float lanes[kLanes];
+    store(lanes, clamp(values, kLimit));
+    for (int i = 0; i < kLanes; ++i) target[i] = Element(narrow_float<kExponentBits, 7 - kExponentBits>(lanes[i]));
+  }
+};
 
 template <typename Body>
 OCTAVO_INLINE void with_cache(CacheType type, const Body& body) {
   if (type == CacheType::kFloat32) return body(Float32Cache{});
+  if (type == CacheType::kFloat8E4m3) return body(Float8Cache<4, 448>{});
+  if (type == CacheType::kFloat8E5m2) return body(Float8Cache<5, 57344>{});
   body(Float16Cache{});
 }
 
@@ -38,9 +52,9 @@ inline void write_page(const PageLayout& layout, const float* key, const float* 
     for (int i = 0; i < layout.head_size; i += kLanes) {
       const int count = smaller(kLanes, layout.head_size - i);
       Element lanes[kLanes];
-      Cache::write(lanes, load_up_to(key + i, count));
+      Cache::write(lanes, load_up_to(key + i, count) / splat(layout.key_scale));
       for (int lane = 0; lane < count; ++lane) keys[(i + lane) * kPageTokens] = lanes[lane];
-      Cache::write(values + i, load_up_to(value + i, count));
+      Cache::write(values + i, load_up_to(value + i, count) / splat(layout.value_scale));
     }
   });
 }

@@ -6,6 +6,8 @@
 
 namespace octavo::OCTAVO_ISA {
 
+constexpr int kPanelVectors = kPanelWidth / kLanes;
+
 // Reads min(count, kLanes) values. A row's tail takes the same arithmetic as the rest of it.
 OCTAVO_INLINE Floats load_up_to(const float* source, int count, float fill = 0) {
   if (count >= kLanes) return load(source);

@@ -3,6 +3,8 @@
 
 #include "kernels/attention.h"
 #include "kernels/float_product.h"
+#include "kernels/groups.h"
+#include "kernels/integer_product.h"
 #include "kernels/rows.h"
 #include "kernels/sampling.h"
 
@@ -11,11 +13,10 @@ namespace octavo::OCTAVO_ISA {
 const Kernels& kernels() {
   static const Kernels table = [] {
     Kernels made{};
-    made.float_tile_rows = kFloatTileRows;
-    made.pack_float_tile = pack_float_tile;
-    made.multiply_floats = multiply_floats;
+    made.floats = {kFloatTileRows, float_row_bytes, prepare_floats, multiply_floats, unpack_floats};
+    made.integers = {kIntegerTileRows, integer_row_bytes, prepare_integers, multiply_integers, unpack_integers};
+    made.decode_groups = decode_groups;
     made.finish_panel = finish_panel;
-    made.unpack_row = unpack_row;
     made.add = add;
     made.scale = scale;
     made.rms_norm = rms_norm;

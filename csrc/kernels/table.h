@@ -20,12 +20,68 @@ enum class Encoding {
   kFloat32,   // [input][output]
   kFloat16,   // [input][output]
   kBfloat16,  // [input / 2][output][2]: a shift widens the first of a pair, and a mask the second
+  kFloat8,    // [input][output] of e4m3
+  // These multiply activations that are rounded to int8. [word][output], in the words of weights/codes.py.
+  kInt4,
+  kInt5,
+  kInt6,
+  kInt8,
+  kTable4,
+};
+
+enum class ScalarType { kFloat32, kFloat16, kBfloat16, kInt8, kUint8 };
+enum class Role { kScale, kOffset, kZeroPoint };
+
+// A number for each output and each group of inputs, stored in the panel as [column][output].
+struct Plane {
+  Role role;
+  ScalarType type;
+  int columns;
+  int groups_per_column;
+  size_t start;
+};
+
+// A panel holds its planes and then its codes, so that a product reads one stream of memory.
+// A weight is (code - zero_point) * scale + offset, where `decode_groups` makes the last two from the planes.
+struct PanelLayout {
+  Encoding encoding;
+  int inputs;       // with the padding
+  int group_size;   // 16, or a multiple of the input unit
+  int group_count;  // 0 for plain floats
+  int zero_point;
+  bool has_offsets;
+  float scale_factor;
+  uint8_t table[16];
+  int plane_count;
+  Plane planes[5];  // in the order of their roles
+  size_t codes_start, bytes;
 };
 
 struct Panel {
-  Encoding encoding;
-  int inputs;
+  const PanelLayout& layout;
   const uint8_t* codes;
+  // [group][output]
+  const float* scales;
+  const float* offsets;
+};
+
+// What a product prefetches: for each 64 bytes of codes that it reads, it moves `step` bytes on.
+struct Prefetch {
+  const uint8_t* address;
+  size_t step;
+};
+// How far one pass through memory looks ahead.
+constexpr int kPrefetchBytes = 4096;
+
+// One family of products. Rows of input are prepared in tiles once, and each tile then meets each panel.
+struct Product {
+  int tile_rows;
+  size_t (*row_bytes)(const PanelLayout& layout);
+  void (*prepare_tile)(const PanelLayout& layout, const float* input, int rows, int width, uint8_t* tile);
+  // Writes sums[rows][kPanelWidth].
+  void (*multiply)(const Panel& panel, const uint8_t* tile, int rows, Prefetch ahead, float* sums);
+  // Writes the first `width` weights of one output.
+  void (*unpack_row)(const Panel& panel, int lane, int width, float* output);
 };
 
 // The cache is stored as pages of 16 tokens of one head: keys as [dimension][token], then values as
@@ -40,12 +96,17 @@ constexpr int kMaxHeadSize = 512;
 // A constant, so that a tile of queries needs one address register.
 constexpr int kQueryStride = kMaxHeadSize + 16;
 
-enum class CacheType { kFloat32, kFloat16 };
+enum class CacheType { kFloat32, kFloat16, kFloat8E4m3, kFloat8E5m2 };
+
+// `load_e4m3` gives numbers that are too small by this factor. Scales make up for it.
+constexpr float kE4m3Factor = 256;
 
 struct PageLayout {
   CacheType type;
   int head_size, padded_head_size;
   size_t key_bytes;
+  // Keys and values are stored divided by these.
+  float key_scale, value_scale;
 };
 
 // An unfinished softmax row: `padded_head_size` weighted sums of values, then these.
@@ -65,15 +126,12 @@ struct SpanTask {
 };
 
 struct Kernels {
-  // Matrix products. Rows of input are copied into tiles once, and each tile then meets each panel.
-  int float_tile_rows;
-  void (*pack_float_tile)(const float* input, int rows, int width, int padded_width, float* tile);
-  void (*multiply_floats)(const Panel& panel, const float* tile, int rows, float* sums);
+  Product floats, integers;
+  void (*decode_groups)(const PanelLayout& layout, const uint8_t* panel, float* scales, float* offsets);
   // output = activation(sums + bias) * (factors + factor_bias), for sums and factors of [rows][kPanelWidth].
   // All but the sums may be null.
   void (*finish_panel)(const float* sums, const float* bias, Activation activation, const float* factors,
                        const float* factor_bias, int rows, int columns, float* output, size_t output_stride);
-  void (*unpack_row)(const Panel& panel, int lane, int width, float* output);
 
   // Single rows.
   void (*add)(const float* left, const float* right, int width, float* output);

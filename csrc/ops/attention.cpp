@@ -117,8 +117,8 @@ class AttentionRun {
 
   void gather_queries(const RowGroup& group, float* queries) const {
     for (int row = 0; row < group.rows; ++row) {
-      context_.kernels.scale(queries_ + offset_of(group, row), options_.scale, cache_.layout.head_size,
-                             queries + row * kQueryStride);
+      context_.kernels.scale(queries_ + offset_of(group, row), options_.scale * cache_.key_factor(),
+                             cache_.layout.head_size, queries + row * kQueryStride);
     }
   }
 
@@ -148,7 +148,8 @@ class AttentionRun {
   void finish(const RowGroup& group, const float* state) const {
     for (int row = 0; row < group.rows; ++row, state += partial_floats_) {
       const float total = state[cache_.layout.padded_head_size + kPartialTotal];
-      context_.kernels.scale(state, 1 / total, cache_.layout.head_size, output_ + offset_of(group, row));
+      context_.kernels.scale(state, cache_.value_factor() / total, cache_.layout.head_size,
+                             output_ + offset_of(group, row));
     }
   }
 

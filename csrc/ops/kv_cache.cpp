@@ -3,11 +3,7 @@
 namespace octavo {
 namespace {
 
-size_t element_bytes(CacheType type) { return type == CacheType::kFloat32 ? 4 : 2; }
-
-PageLayout page_layout(CacheType type, int head_size) {
-  return {type, head_size, round_up(head_size, 16), element_bytes(type) * head_size * kPageTokens};
-}
+size_t element_bytes(CacheType type) { return type == CacheType::kFloat32 ? 4 : type == CacheType::kFloat16 ? 2 : 1; }
 
 class RopeAndCache : public Op {
  public:
@@ -57,8 +53,12 @@ class RopeAndCache : public Op {
 
 }  // namespace
 
-KvCache::KvCache(CacheType type, int heads, int head_size, int block_size)
-    : heads(heads), block_size(block_size), layout(page_layout(type, head_size)) {
+KvCache::KvCache(CacheType type, int heads, int head_size, int block_size, float key_scale, float value_scale)
+    : heads(heads),
+      block_size(block_size),
+      layout{type,      head_size,  round_up(head_size, 16), element_bytes(type) * head_size * kPageTokens,
+             key_scale, value_scale} {
+  require(key_scale > 0 && value_scale > 0, "a cache's scales must be positive");
   require(heads > 0 && head_size > 0 && head_size <= kMaxHeadSize, "unsupported head count or size");
   require(block_size > 0 && block_size % kPageTokens == 0, "the block size must be a multiple of 16");
   page_bytes_ = layout.key_bytes + element_bytes(type) * layout.padded_head_size * kPageTokens;

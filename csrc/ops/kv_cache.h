@@ -9,13 +9,16 @@ namespace octavo {
 // One layer's keys and values, as [block][head][page]. Memory is committed as blocks are first written.
 class KvCache {
  public:
-  KvCache(CacheType type, int heads, int head_size, int block_size);
+  KvCache(CacheType type, int heads, int head_size, int block_size, float key_scale, float value_scale);
 
   void allocate(int block_count);
 
   size_t block_bytes() const { return page_bytes_ * heads * pages_per_block(); }
   int block_count() const { return block_count_; }
   int pages_per_block() const { return block_size / kPageTokens; }
+  // What turns the keys and the values, as the kernels read them, into the true ones.
+  float key_factor() const { return layout.key_scale * read_factor(); }
+  float value_factor() const { return layout.value_scale * read_factor(); }
   uint8_t* page(int block, int head, int page_in_block) const {
     return memory_.get() + ((size_t(block) * heads + head) * pages_per_block() + page_in_block) * page_bytes_;
   }
@@ -24,6 +27,8 @@ class KvCache {
   const PageLayout layout;
 
  private:
+  float read_factor() const { return layout.type == CacheType::kFloat8E4m3 ? kE4m3Factor : 1; }
+
   size_t page_bytes_;
   int block_count_ = 0;
   Bytes memory_;

@@ -1,5 +1,7 @@
 #include "ops/linear.h"
 
+#include <climits>
+
 namespace octavo {
 namespace {
 
@@ -35,6 +37,13 @@ class Linear : public Op {
       require(int(projection.bias.size()) == matrix.outputs(), "a bias must have a value for each output");
       projection.bias.resize(size_t(matrix.panel_count()) * kPanelWidth);
     }
+    for (const Projection& projection : projections_) {
+      const auto same = std::find_if(formats_.begin(), formats_.end(),
+                                     [&](const Matrix* other) { return other->takes_same_tiles(*projection.matrix); });
+      format_of_.push_back(int(same - formats_.begin()));
+      if (same == formats_.end()) formats_.push_back(projection.matrix.get());
+      group_floats_ = std::max(group_floats_, projection.matrix->group_floats());
+    }
     for (int index = 0; index < (gated ? 1 : int(projections_.size())); ++index) {
       const Matrix& matrix = *projections_[index].matrix;
       for (int panel = 0; panel < matrix.panel_count(); ++panel) {
@@ -47,40 +56,46 @@ class Linear : public Op {
 
   void run(Context& context, const Inputs& inputs, const Outputs& outputs) const override {
     const Kernels& kernels = context.kernels;
-    const int rows = inputs[0]->rows(), width = first().inputs(), padded = first().padded_inputs();
-    require(inputs[0]->width() == width, "the input's width does not match the matrix");
+    const int rows = inputs[0]->rows();
+    require(inputs[0]->width() == first().inputs(), "the input's width does not match the matrix");
     const float* input = inputs[0]->floats();
     float* output = outputs[0]->resize_floats(rows, width_);
     if (rows == 0) return;
 
-    const RowPlan plan(rows, kernels.float_tile_rows, padded * sizeof(float));
-    float* tiles = context.shared_scratch.reserve<float>(size_t(rows) * padded);
-    context.pool.for_each(plan.tiles, [&](int tile, int) {
-      const size_t start = plan.tile_start(tile);
-      kernels.pack_float_tile(input + start * width, int(plan.tile_start(tile + 1) - start), width, padded,
-                              tiles + start * padded);
-    });
+    int tile_rows = INT_MAX;
+    size_t row_bytes = 0;
+    for (const Matrix* format : formats_) {
+      tile_rows = std::min(tile_rows, format->product().tile_rows);
+      row_bytes += format->row_bytes();
+    }
+    const RowPlan plan(rows, tile_rows, row_bytes);
+    const std::vector<uint8_t*> tiles = prepare(context, plan, input, row_bytes);
 
     const size_t sum_count = size_t(plan.most_block_rows) * kPanelWidth;
-    context.reserve_for_threads(2 * sum_count);
+    context.reserve_for_threads(2 * sum_count + group_floats_);
     const int strip_count = int(strips_.size());
     context.pool.for_each(plan.blocks * strip_count, [&](int task, int thread) {
       const Strip& strip = strips_[task % strip_count];
-      const int first_tile = plan.first_tile(task / strip_count), end_tile = plan.first_tile(task / strip_count + 1);
+      const int block = task / strip_count, first_tile = plan.first_tile(block), end_tile = plan.first_tile(block + 1);
       const int first_row = plan.tile_start(first_tile);
-      const auto multiply = [&](const Projection& projection, float* sums) {
-        const Panel panel = projection.matrix->panel(strip.panel);
-        for (int tile = first_tile; tile < end_tile; ++tile) {
-          const int start = plan.tile_start(tile);
-          kernels.multiply_floats(panel, tiles + size_t(start) * padded, plan.tile_start(tile + 1) - start,
-                                  sums + (start - first_row) * kPanelWidth);
-        }
-        return projection.bias.empty() ? nullptr : projection.bias.data() + strip.panel * kPanelWidth;
-      };
       float* sums = context.floats_of(thread);
       float* factors = gated_ ? sums + sum_count : nullptr;
-      const float* bias = multiply(projections_[strip.projection], sums);
-      const float* factor_bias = gated_ ? multiply(projections_[1], factors) : nullptr;
+
+      // Returns the strip's bias.
+      const auto multiply = [&](int index, float* target) {
+        const auto& [matrix, bias] = projections_[index];
+        const Panel panel = matrix->open_panel(strip.panel, sums + 2 * sum_count);
+        for (int tile = first_tile; tile < end_tile; ++tile) {
+          const int start = plan.tile_start(tile);
+          matrix->product().multiply(panel, tiles[format_of_[index]] + start * matrix->row_bytes(),
+                                     plan.tile_start(tile + 1) - start,
+                                     matrix->prefetch(strip.panel, tile - first_tile, end_tile - first_tile),
+                                     target + (start - first_row) * kPanelWidth);
+        }
+        return bias.empty() ? nullptr : bias.data() + strip.panel * kPanelWidth;
+      };
+      const float* bias = multiply(strip.projection, sums);
+      const float* factor_bias = gated_ ? multiply(1, factors) : nullptr;
       kernels.finish_panel(sums, bias, activation_, factors, factor_bias, plan.tile_start(end_tile) - first_row,
                            strip.columns, output + size_t(first_row) * width_ + strip.first_column, width_);
     });
@@ -92,11 +107,34 @@ class Linear : public Op {
     int projection, panel, first_column, columns;
   };
 
+  // Returns the tiles of each format.
+  std::vector<uint8_t*> prepare(Context& context, const RowPlan& plan, const float* input, size_t row_bytes) const {
+    std::vector<uint8_t*> tiles;
+    uint8_t* next = context.shared_scratch.reserve<uint8_t>(plan.rows * row_bytes);
+    for (const Matrix* format : formats_) {
+      tiles.push_back(next);
+      next += plan.rows * format->row_bytes();
+      context.reserve_for_threads(format->ordering_floats());
+    }
+    context.pool.for_each(plan.tiles, [&](int tile, int thread) {
+      const size_t start = plan.tile_start(tile);
+      for (size_t i = 0; i < formats_.size(); ++i) {
+        formats_[i]->prepare_tile(input + start * first().inputs(), int(plan.tile_start(tile + 1) - start),
+                                  context.floats_of(thread), tiles[i] + start * formats_[i]->row_bytes());
+      }
+    });
+    return tiles;
+  }
+
   const Matrix& first() const { return *projections_[0].matrix; }
 
   std::vector<Projection> projections_;
   const Activation activation_;
   const bool gated_;
+  // Matrices that take the same tiles share them. The first of each kind stands for it.
+  std::vector<const Matrix*> formats_;
+  std::vector<int> format_of_;
+  size_t group_floats_ = 0;
   std::vector<Strip> strips_;
   int width_ = 0;
 };
@@ -110,11 +148,10 @@ class Embedding : public Op {
     const int32_t* token_ids = inputs[0]->indices(matrix_->outputs(), "a token id is outside the vocabulary");
     const int rows = int(inputs[0]->size()), width = matrix_->inputs();
     float* output = outputs[0]->resize_floats(rows, width);
-    // A row is spread over its whole panel, so it costs many times its width.
-    context.for_each_row(rows, width * 8, [&](size_t row) {
-      float* target = output + row * width;
-      context.kernels.unpack_row(matrix_->panel(token_ids[row] / kPanelWidth), token_ids[row] % kPanelWidth, width,
-                                 target);
+    context.reserve_for_threads(matrix_->group_floats() + matrix_->ordering_floats());
+    context.pool.for_each(rows, [&](int row, int thread) {
+      float* target = output + size_t(row) * width;
+      matrix_->read_row(token_ids[row], context.floats_of(thread), target);
       context.kernels.scale(target, scale_, width, target);
     });
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "runtime/context.h"
 
 namespace octavo {
@@ -11,22 +13,61 @@ struct ByteRows {
   size_t row_bytes;
 };
 
+struct PlaneSource {
+  Role role;
+  ScalarType type;
+  int group_size;
+  ByteRows values;
+};
+
+// A weight in one of the forms of weights/forms.py.
+struct MatrixSource {
+  Encoding encoding;
+  int inputs;
+  ByteRows codes;
+  std::vector<PlaneSource> planes;
+  int zero_point;
+  std::vector<float> table;
+  std::vector<int32_t> input_order;
+};
+
 // A weight of [outputs][inputs], repacked into panels. It keeps nothing of the caller's.
 class Matrix {
  public:
-  Matrix(Context& context, Encoding encoding, int inputs, const ByteRows& codes);
+  Matrix(Context& context, MatrixSource source);
 
   int outputs() const { return outputs_; }
   int inputs() const { return inputs_; }
-  int padded_inputs() const { return round_up(inputs_, kInputUnit); }
   int panel_count() const { return ceil_div(outputs_, kPanelWidth); }
-  Panel panel(int index) const { return {encoding_, padded_inputs(), codes_.get() + index * panel_bytes_}; }
+  const Product& product() const { return product_; }
+
+  // The size of a prepared row of input.
+  size_t row_bytes() const { return row_bytes_; }
+  bool takes_same_tiles(const Matrix& other) const;
+  // `scratch` holds ordering_floats().
+  void prepare_tile(const float* input, int rows, float* scratch, uint8_t* tile) const;
+  size_t ordering_floats() const { return input_order_.size() * product_.tile_rows; }
+
+  // `scratch` holds group_floats(), and must outlive the result.
+  Panel open_panel(int index, float* scratch) const;
+  size_t group_floats() const { return size_t(2) * layout_.group_count * kPanelWidth; }
+  // What to prefetch during one of several passes over a panel.
+  Prefetch prefetch(int index, int pass, int pass_count) const;
+
+  // `scratch` holds group_floats() + ordering_floats().
+  void read_row(int row, float* scratch, float* output) const;
 
  private:
-  Encoding encoding_;
-  int outputs_, inputs_;
-  size_t panel_bytes_;
-  Bytes codes_;
+  const uint8_t* panel_start(int index) const { return memory_.get() + index * layout_.bytes; }
+
+  const Kernels& kernels_;
+  const Product& product_;
+  const int outputs_, inputs_;
+  const std::vector<int32_t> input_order_;
+  const int columns_;
+  const PanelLayout layout_;
+  const size_t row_bytes_;
+  Bytes memory_;
 };
 
 }  // namespace octavo

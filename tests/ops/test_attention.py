@@ -82,11 +82,23 @@ def test_decode_has_the_bits_of_prefill_even_over_stale_nans(cpu, spec):
     assert torch.equal(torch.cat(pieces), whole)
 
 
-def test_a_float16_cache_rounds_as_torch_does_and_saturates(cpu):
-    values = torch.cat([torch.randn(58) * torch.logspace(-9, 4, 58), torch.tensor([1e9, -1e9, 65519, 0, 2049, 2051])])
-    sequences = [torch.cat([torch.zeros(128), values])[None]]
-    output = Layer(cpu, AttentionSpec(1, 1, 64, 1.0), CacheSpec(torch.float16, 16)).step(sequences, {0: (0, 1)})
-    assert torch.equal(output[0], values.clamp(-65504, 65504).half().float())
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_the_cache_rounds_as_torch_does_and_saturates(cpu, dtype):
+    ties_and_limits = torch.tensor([1e9, -1e9, 65519, 0, 2049, 2051, 17, 19, 9, 11, 2**-10, 3 * 2**-10])
+    values, limit = torch.cat([torch.randn(500) * torch.logspace(-9, 4, 500), ties_and_limits]), torch.finfo(dtype).max
+    sequences = [torch.cat([torch.zeros(1024), values])[None]]
+    output = Layer(cpu, AttentionSpec(1, 1, 512, 1.0), CacheSpec(dtype, 16)).step(sequences, {0: (0, 1)})
+    assert torch.equal(output[0], values.clamp(-limit, limit).to(dtype).float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_an_8_bit_cache_with_scales(cpu, dtype):
+    spec, cache = SPECS[0], CacheSpec(dtype, 16, key_scale=0.007, value_scale=0.3)
+    assert 2 * cpu.cache_block_bytes(spec, cache) == cpu.cache_block_bytes(spec, CacheSpec(torch.float16, 16))
+    sequences = random_sequences(spec, 300)
+    ours, reference = Layer(cpu, spec, cache), Layer(ReferenceOps(), spec, cache)
+    for spans in ({0: (0, 299)}, {0: (299, 300)}):
+        torch.testing.assert_close(ours.step(sequences, spans), reference.step(sequences, spans), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -61,4 +61,98 @@ OCTAVO_INLINE Floats load_second_bfloat16(const void* pairs) {
   return {_mm256_castsi256_ps(_mm256_and_si256(load_bits(pairs), _mm256_set1_epi32(~0xffff)))};
 }
 
+OCTAVO_INLINE __m128i load_bytes(const void* source) { return _mm_loadl_epi64(static_cast<const __m128i*>(source)); }
+OCTAVO_INLINE Floats load_bfloat16(const void* source) {
+  const __m256i wide = _mm256_cvtepu16_epi32(_mm_loadu_si128(static_cast<const __m128i*>(source)));
+  return {_mm256_castsi256_ps(_mm256_slli_epi32(wide, 16))};
+}
+OCTAVO_INLINE Floats load_int8(const void* source) {
+  return {_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load_bytes(source)))};
+}
+OCTAVO_INLINE Floats load_uint8(const void* source) {
+  return {_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(load_bytes(source)))};
+}
+OCTAVO_INLINE Floats load_e4m3(const void* source) {
+  const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(load_bytes(source)), 7);
+  return {_mm256_cvtph_ps(_mm_and_si128(shifted, _mm_set1_epi16(~0x4000)))};
+}
+OCTAVO_INLINE Floats load_e5m2(const void* source) {
+  return {_mm256_cvtph_ps(_mm_unpacklo_epi8(_mm_setzero_si128(), load_bytes(source)))};
+}
+OCTAVO_INLINE void store_int8(void* target, Floats whole) {
+  const __m256i words = _mm256_cvtps_epi32(whole.raw);
+  const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+  _mm_storel_epi64(static_cast<__m128i*>(target), _mm_packs_epi16(halves, halves));
+}
+
+struct Words {
+  __m256i raw;
+};
+
+OCTAVO_INLINE Words load_words(const void* source) { return {load_bits(source)}; }
+OCTAVO_INLINE void store_words(void* target, Words a) { _mm256_storeu_si256(static_cast<__m256i*>(target), a.raw); }
+OCTAVO_INLINE Words splat_word(uint32_t word) { return {_mm256_set1_epi32(int(word))}; }
+OCTAVO_INLINE Words operator&(Words a, Words b) { return {_mm256_and_si256(a.raw, b.raw)}; }
+OCTAVO_INLINE Words operator|(Words a, Words b) { return {_mm256_or_si256(a.raw, b.raw)}; }
+OCTAVO_INLINE Words operator<<(Words a, int bits) { return {_mm256_slli_epi32(a.raw, bits)}; }
+OCTAVO_INLINE Words operator>>(Words a, int bits) { return {_mm256_srli_epi32(a.raw, bits)}; }
+OCTAVO_INLINE Words look_up(const uint8_t* table, Words indices) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return {_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), indices.raw)};
+}
+
+OCTAVO_INLINE __m256i widen_pairs(__m256i halves) { return _mm256_madd_epi16(halves, _mm256_set1_epi16(1)); }
+
+// Makes the compiler finish a sum here. It would otherwise gather all products first, and spill them.
+OCTAVO_INLINE Words settled(__m256i sums) {
+#ifdef __GNUC__
+  __asm__("" : "+x"(sums));
+#endif
+  return {sums};
+}
+
+// vpmaddubsw saturates the sum of two products to 16 bits. Codes of up to 7 bits cannot reach that.
+template <int kBits>
+struct Dot {
+  static constexpr int kOrigin = 0;
+  using Codes = Words;
+
+  static OCTAVO_INLINE Codes prepare(Words codes) { return codes; }
+  static OCTAVO_INLINE Words begin(Words start) { return start; }
+  static OCTAVO_INLINE Words add(Words sums, Codes codes, Words activations) {
+    return settled(_mm256_add_epi32(sums.raw, widen_pairs(_mm256_maddubs_epi16(codes.raw, activations.raw))));
+  }
+  static OCTAVO_INLINE Floats end(Words sums, Words /*start*/) { return {_mm256_cvtepi32_ps(sums.raw)}; }
+};
+
+// All eight steps fit in 16 bits: 8 * 2 * 15 * 127 = 30,480.
+template <>
+struct Dot<4> : Dot<5> {
+  static OCTAVO_INLINE Words begin(Words /*start*/) { return {_mm256_setzero_si256()}; }
+  static OCTAVO_INLINE Words add(Words sums, Codes codes, Words activations) {
+    return settled(_mm256_add_epi16(sums.raw, _mm256_maddubs_epi16(codes.raw, activations.raw)));
+  }
+  static OCTAVO_INLINE Floats end(Words sums, Words start) {
+    return {_mm256_cvtepi32_ps(_mm256_add_epi32(widen_pairs(sums.raw), start.raw))};
+  }
+};
+
+// Unsigned bytes would saturate. So the codes are centred, and their signs moved onto the activations:
+// 2 * 128 * 127 = 32,512.
+template <>
+struct Dot<8> : Dot<5> {
+  static constexpr int kOrigin = 128;
+  struct Codes {
+    __m256i centred, magnitudes;
+  };
+
+  static OCTAVO_INLINE Codes prepare(Words codes) {
+    const __m256i centred = _mm256_xor_si256(codes.raw, _mm256_set1_epi8(-128));
+    return {centred, _mm256_abs_epi8(centred)};
+  }
+  static OCTAVO_INLINE Words add(Words sums, const Codes& codes, Words activations) {
+    return Dot<5>::add(sums, {codes.magnitudes}, {_mm256_sign_epi8(activations.raw, codes.centred)});
+  }
+};
+
 }  // namespace octavo::OCTAVO_ISA

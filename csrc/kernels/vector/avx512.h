@@ -55,4 +55,62 @@ OCTAVO_INLINE Floats load_second_bfloat16(const void* pairs) {
   return {_mm512_castsi512_ps(_mm512_and_si512(_mm512_loadu_si512(pairs), _mm512_set1_epi32(~0xffff)))};
 }
 
+OCTAVO_INLINE __m128i load_bytes(const void* source) { return _mm_loadu_si128(static_cast<const __m128i*>(source)); }
+OCTAVO_INLINE Floats load_bfloat16(const void* source) {
+  const __m512i wide = _mm512_cvtepu16_epi32(_mm256_loadu_si256(static_cast<const __m256i*>(source)));
+  return {_mm512_castsi512_ps(_mm512_slli_epi32(wide, 16))};
+}
+OCTAVO_INLINE Floats load_int8(const void* source) {
+  return {_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_bytes(source)))};
+}
+OCTAVO_INLINE Floats load_uint8(const void* source) {
+  return {_mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(load_bytes(source)))};
+}
+OCTAVO_INLINE Floats load_e4m3(const void* source) {
+  const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_bytes(source)), 7);
+  return {_mm512_cvtph_ps(_mm256_and_si256(shifted, _mm256_set1_epi16(~0x4000)))};
+}
+OCTAVO_INLINE Floats load_e5m2(const void* source) {
+  return {_mm512_cvtph_ps(_mm256_slli_epi16(_mm256_cvtepu8_epi16(load_bytes(source)), 8))};
+}
+OCTAVO_INLINE void store_int8(void* target, Floats whole) {
+  _mm_storeu_si128(static_cast<__m128i*>(target), _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(whole.raw)));
+}
+
+struct Words {
+  __m512i raw;
+};
+
+OCTAVO_INLINE Words load_words(const void* source) { return {_mm512_loadu_si512(source)}; }
+OCTAVO_INLINE void store_words(void* target, Words a) { _mm512_storeu_si512(target, a.raw); }
+OCTAVO_INLINE Words splat_word(uint32_t word) { return {_mm512_set1_epi32(int(word))}; }
+OCTAVO_INLINE Words operator&(Words a, Words b) { return {_mm512_and_si512(a.raw, b.raw)}; }
+OCTAVO_INLINE Words operator|(Words a, Words b) { return {_mm512_or_si512(a.raw, b.raw)}; }
+OCTAVO_INLINE Words operator<<(Words a, int bits) { return {_mm512_slli_epi32(a.raw, bits)}; }
+OCTAVO_INLINE Words operator>>(Words a, int bits) { return {_mm512_srli_epi32(a.raw, bits)}; }
+OCTAVO_INLINE Words look_up(const uint8_t* table, Words indices) {
+  return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_bytes(table)), indices.raw)};
+}
+
+// VNNI adds in 32 bits, so nothing saturates.
+template <int kBits>
+struct Dot {
+  static constexpr int kOrigin = 0;
+  using Codes = Words;
+
+  static OCTAVO_INLINE Codes prepare(Words codes) { return codes; }
+  static OCTAVO_INLINE Words begin(Words start) { return start; }
+  static OCTAVO_INLINE Words add(Words sums, Codes codes, Words activations) {
+#if defined(__GNUC__) && !defined(__clang__)
+    // GCC copies the sums before and after the intrinsic, and then runs out of registers.
+    __m512i raw = sums.raw;
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(raw) : "v"(codes.raw), "v"(activations.raw));
+    return {raw};
+#else
+    return {_mm512_dpbusd_epi32(sums.raw, codes.raw, activations.raw)};
+#endif
+  }
+  static OCTAVO_INLINE Floats end(Words sums, Words /*start*/) { return {_mm512_cvtepi32_ps(sums.raw)}; }
+};
+
 }  // namespace octavo::OCTAVO_ISA

@@ -27,11 +27,29 @@ constexpr float kInfinity = HUGE_VALF;
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 constexpr int larger(int a, int b) { return a > b ? a : b; }
 
+constexpr size_t share_of(size_t total, size_t parts) { return (total + parts - 1) / parts; }
+
 template <typename To, typename From>
 OCTAVO_INLINE To bit_cast(From from) {
   To to;
   memcpy(&to, &from, sizeof to);
   return to;
+}
+
+// Rounds to a float with fewer bits, ties to even. The magnitude must be NaN, or within the new range.
+template <int kExponentBits, int kMantissaBits>
+OCTAVO_INLINE uint32_t narrow_float(float value) {
+  constexpr uint32_t kWidth = kExponentBits + kMantissaBits, kAllOnes = (1u << kWidth) - 1;
+  constexpr uint32_t kDropped = 23 - kMantissaBits, kRebias = 128 - (1u << (kExponentBits - 1));
+  const uint32_t bits = bit_cast<uint32_t>(value), magnitude = bits & 0x7fffffff, sign = bits >> 31 << kWidth;
+  if (magnitude > 0x7f800000) return kAllOnes;
+  if (magnitude < (kRebias + 1) << 23) {
+    // Beside this number, a float's last bit is worth the narrow type's smallest step.
+    const float anchor = bit_cast<float>((kRebias + 1 + kDropped) << 23);
+    return sign | (bit_cast<uint32_t>(fabsf(value) + anchor) & kAllOnes);
+  }
+  const uint32_t half_step = (1u << (kDropped - 1)) - 1 + (magnitude >> kDropped & 1);
+  return sign | (magnitude - (kRebias << 23) + half_step) >> kDropped;
 }
 
 template <int kValue>

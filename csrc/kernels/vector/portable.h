@@ -78,21 +78,13 @@ OCTAVO_INLINE float from_float16(uint16_t half) {
   const uint32_t rescaled = bit_cast<uint32_t>(bit_cast<float>(magnitude) * 0x1p112f);
   return bit_cast<float>(uint32_t(half & 0x8000) << 16 | rescaled | (magnitude >= 0x0f800000 ? 0x7f800000 : 0));
 }
-// For NaN and for magnitudes up to 65504.
-OCTAVO_INLINE uint16_t to_float16(float value) {
-  const uint32_t bits = bit_cast<uint32_t>(value), magnitude = bits & 0x7fffffff, sign = bits >> 16 & 0x8000;
-  if (magnitude > 0x7f800000) return 0x7e00;
-  // Beside 0.5, a float's last bit is worth float16's smallest step.
-  if (magnitude < 0x38800000) return uint16_t(sign | (bit_cast<uint32_t>(fabsf(value) + 0.5f) & 0x7ff));
-  return uint16_t(sign | (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13);
-}
 
 OCTAVO_INLINE Floats load_float16(const void* source) {
   return each_lane([&](int i) { return from_float16(element<uint16_t>(source, i)); });
 }
 OCTAVO_INLINE void store_float16(void* target, Floats a) {
   uint16_t halves[kLanes];
-  for (int i = 0; i < kLanes; ++i) halves[i] = to_float16(a.lane[i]);
+  for (int i = 0; i < kLanes; ++i) halves[i] = uint16_t(narrow_float<5, 10>(a.lane[i]));
   memcpy(target, halves, sizeof halves);
 }
 // Each lane has a pair of bfloat16.
@@ -102,5 +94,81 @@ OCTAVO_INLINE Floats load_first_bfloat16(const void* pairs) {
 OCTAVO_INLINE Floats load_second_bfloat16(const void* pairs) {
   return each_lane([&](int i) { return bit_cast<float>(element<uint32_t>(pairs, i) & 0xffff0000); });
 }
+
+OCTAVO_INLINE Floats load_bfloat16(const void* source) {
+  return each_lane([&](int i) { return bit_cast<float>(uint32_t(element<uint16_t>(source, i)) << 16); });
+}
+OCTAVO_INLINE Floats load_int8(const void* source) {
+  return each_lane([&](int i) { return float(element<int8_t>(source, i)); });
+}
+OCTAVO_INLINE Floats load_uint8(const void* source) {
+  return each_lane([&](int i) { return float(element<uint8_t>(source, i)); });
+}
+// Both move the bits into a float16. For e4m3, that leaves the number too small by kE4m3Factor.
+OCTAVO_INLINE Floats load_e4m3(const void* source) {
+  return each_lane([&](int i) { return from_float16(uint16_t(element<int8_t>(source, i) * 128) & 0xbf80); });
+}
+OCTAVO_INLINE Floats load_e5m2(const void* source) {
+  return each_lane([&](int i) { return from_float16(uint16_t(element<uint8_t>(source, i) << 8)); });
+}
+// For whole numbers in [-127, 127]. Anything else stores some byte.
+OCTAVO_INLINE void store_int8(void* target, Floats whole) {
+  for (int i = 0; i < kLanes; ++i)
+    static_cast<uint8_t*>(target)[i] = uint8_t(bit_cast<uint32_t>(whole.lane[i] + kRounder));
+}
+
+// A lane is four bytes, or one int32.
+struct Words {
+  uint32_t lane[kLanes];
+};
+
+template <typename Make>
+OCTAVO_INLINE Words each_word(const Make& make) {
+  return {{uint32_t(make(0)), uint32_t(make(1)), uint32_t(make(2)), uint32_t(make(3))}};
+}
+
+OCTAVO_INLINE Words load_words(const void* source) { return element<Words>(source, 0); }
+OCTAVO_INLINE void store_words(void* target, Words a) { memcpy(target, &a, sizeof a); }
+OCTAVO_INLINE Words splat_word(uint32_t word) { return {{word, word, word, word}}; }
+OCTAVO_INLINE Words operator&(Words a, Words b) {
+  return each_word([&](int i) { return a.lane[i] & b.lane[i]; });
+}
+OCTAVO_INLINE Words operator|(Words a, Words b) {
+  return each_word([&](int i) { return a.lane[i] | b.lane[i]; });
+}
+OCTAVO_INLINE Words operator<<(Words a, int bits) {
+  return each_word([&](int i) { return a.lane[i] << bits; });
+}
+OCTAVO_INLINE Words operator>>(Words a, int bits) {
+  return each_word([&](int i) { return a.lane[i] >> bits; });
+}
+// Replaces each byte, which is under 16, with its entry of the table.
+OCTAVO_INLINE Words look_up(const uint8_t* table, Words indices) {
+  uint8_t bytes[sizeof(Words)];
+  store_words(bytes, indices);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load_words(bytes);
+}
+
+// In each lane, `start` plus the exact sum of up to eight products of four unsigned codes with four signed
+// activations in [-127, 127]. Each code counts as itself less kOrigin, which suits the instruction set.
+template <int kBits>
+struct Dot {
+  static constexpr int kOrigin = 0;
+  using Codes = Words;
+
+  static OCTAVO_INLINE Codes prepare(Words codes) { return codes; }
+  static OCTAVO_INLINE Words begin(Words start) { return start; }
+  static OCTAVO_INLINE Words add(Words sums, Codes codes, Words activations) {
+    return each_word([&](int i) {
+      int sum = 0;
+      for (int bit = 0; bit < 32; bit += 8) sum += uint8_t(codes.lane[i] >> bit) * int8_t(activations.lane[i] >> bit);
+      return sums.lane[i] + uint32_t(sum);
+    });
+  }
+  static OCTAVO_INLINE Floats end(Words sums, Words /*start*/) {
+    return each_lane([&](int i) { return float(int32_t(sums.lane[i])); });
+  }
+};
 
 }  // namespace octavo::OCTAVO_ISA

@@ -156,4 +156,7 @@ def _projection(projection: Projection) -> _native.Projection:
 
 
 def _kv_cache(spec: AttentionSpec, cache: CacheSpec) -> _native.KvCache:
-    return _native.KvCache(_native.CacheType[dtype_name(cache.dtype)], spec.kv_heads, spec.head_size, cache.block_size)
+    cache_type = _native.CacheType[dtype_name(cache.dtype)]
+    return _native.KvCache(
+        cache_type, spec.kv_heads, spec.head_size, cache.block_size, cache.key_scale, cache.value_scale
+    )
