@@ -1,4 +1,9 @@
+import signal
+
 import pytest
+
+# A background job inherits Ctrl-C as ignored, and would pass that on to the programs under test.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
