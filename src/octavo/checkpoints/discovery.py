@@ -2,11 +2,79 @@
 
 from __future__ import annotations
 
+import os
+import re
+from pathlib import Path
+
 from octavo.checkpoints.checkpoint import FoundModel
-from octavo.checkpoints.repository import open_repository
+from octavo.checkpoints.gguf.header import MAGIC
+from octavo.checkpoints.gguf.model import find_gguf_model
+from octavo.checkpoints.gguf.naming import choose_file, is_gguf_name, model_files
+from octavo.checkpoints.repository import Folder, Repository, is_local_name, open_repository
 from octavo.checkpoints.safetensors_model import find_safetensors_model
 from octavo.config.arguments import EngineArgs
+from octavo.errors import CheckpointError, ConfigurationError
+
+# One letter before the colon is a drive.
+_TAGGED = re.compile(r"(..+):([\w.-]+)")
+_FILE_ON_HUB = re.compile(r"([^/]+/[^/]+)/(.+)")
 
 
 def find_model(arguments: EngineArgs) -> FoundModel:
-    return find_safetensors_model(arguments, open_repository(arguments.model, arguments, arguments.revision))
+    name = arguments.model
+    if located := _locate_gguf(name, arguments):
+        return find_gguf_model(arguments, *located)
+    repository = open_repository(name, arguments, arguments.revision)
+    if _prefers_gguf(arguments, repository):
+        return find_gguf_model(arguments, repository, choose_file(name, repository.files, None))
+    return find_safetensors_model(arguments, repository)
+
+
+def _locate_gguf(name: str, arguments: EngineArgs) -> tuple[Repository, str] | None:
+    """The file, if the name itself says that the model is a GGUF one."""
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        return None
+    if os.path.isfile(path):
+        folder = Folder(path.parent)
+        # Ollama's files have no extension.
+        with folder.open(path.name, 0, len(MAGIC)) as file:
+            if not is_gguf_name(name) and file.read(len(MAGIC)) != MAGIC:
+                return None
+        _require_gguf_allowed(arguments)
+        return folder, path.name
+    if tagged := _TAGGED.fullmatch(name):
+        _require_gguf_allowed(arguments)
+        repository = open_repository(tagged[1], arguments, arguments.revision)
+        return repository, choose_file(tagged[1], repository.files, tagged[2])
+    if not is_gguf_name(name):
+        return None
+    if is_local_name(name) or os.path.isdir(path.parent):
+        raise CheckpointError(f"The file {name!r} does not exist. For one on the Hub, give OWNER/MODEL/FILE.gguf.")
+    # With a single slash, it is the repository's name that ends so.
+    on_hub = _FILE_ON_HUB.fullmatch(name)
+    if on_hub is None:
+        return None
+    _require_gguf_allowed(arguments)
+    repository = open_repository(on_hub[1], arguments, arguments.revision)
+    is_listed = on_hub[2] in repository.files
+    return repository, on_hub[2] if is_listed else choose_file(on_hub[1], repository.files, on_hub[2])
+
+
+def _require_gguf_allowed(arguments: EngineArgs) -> None:
+    if arguments.load_format in ("safetensors", "hf"):
+        raise ConfigurationError(
+            f"{arguments.model} is a GGUF model, but load_format is {arguments.load_format}. Drop load_format."
+        )
+
+
+def _prefers_gguf(arguments: EngineArgs, repository: Repository) -> bool:
+    if arguments.load_format == "gguf":
+        return True
+    if not model_files(repository.files):
+        return False
+    # Many GGUF repositories have a config.json too.
+    if "config.json" in repository.files and any(name.endswith(".safetensors") for name in repository.files):
+        return arguments.quantization == "gguf" and arguments.load_format == "auto"
+    _require_gguf_allowed(arguments)
+    return True

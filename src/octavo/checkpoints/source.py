@@ -33,22 +33,28 @@ _VOCABULARY_FILES = {
 
 def read_source(arguments: EngineArgs, repository: Repository) -> ModelSource:
     if "config.json" not in repository.files:
-        raise CheckpointError(f"{arguments.model} has no config.json. Give a model in the Hugging Face layout.")
+        raise CheckpointError(
+            f"{arguments.model} has no config.json. Give a model in the Hugging Face layout, or a GGUF file."
+        )
     wanted = [name for name in repository.files if name in _MODEL_FILES]
-    if arguments.tokenizer in (None, arguments.model):
-        folder = tokenizer_folder = repository.fetch(wanted + _tokenizer_files(repository))
-    else:
-        folder = repository.fetch(wanted)
-        tokenizer_repository = open_repository(str(arguments.tokenizer), arguments, None)
-        tokenizer_folder = tokenizer_repository.fetch(_tokenizer_files(tokenizer_repository))
+    other_tokenizer = fetch_other_tokenizer(arguments)
+    folder = repository.fetch(wanted if other_tokenizer else wanted + _tokenizer_files(repository))
     generation_config = folder / "generation_config.json"
     return ModelSource(
         name=arguments.model,
         folder=folder,
-        tokenizer_folder=tokenizer_folder,
+        tokenizer=other_tokenizer or folder,
         config=override(read_json(folder / "config.json"), arguments.hf_overrides or {}),
         generation_config=read_json(generation_config) if generation_config.is_file() else {},
     )
+
+
+def fetch_other_tokenizer(arguments: EngineArgs) -> Path | None:
+    """The folder of the tokenizer that the user gave, unless that is the model's own."""
+    if arguments.tokenizer in (None, arguments.model):
+        return None
+    repository = open_repository(str(arguments.tokenizer), arguments, None)
+    return repository.fetch(_tokenizer_files(repository))
 
 
 def _tokenizer_files(repository: Repository) -> list[str]:

@@ -4,9 +4,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from octavo.config.arguments import EngineArgs
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+
+@dataclass(frozen=True)
+class EmbeddedTokenizer:
+    """A tokenizer that came from inside a model's file."""
+
+    backend: Tokenizer
+    # In the shape of tokenizer_config.json.
+    settings: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -16,8 +28,9 @@ class ModelSource:
     # As the user gave it.
     name: str
     folder: Path
-    tokenizer_folder: Path
-    # config.json, with `hf_overrides` applied.
+    # Or the folder that holds its files.
+    tokenizer: EmbeddedTokenizer | Path
+    # config.json or its equivalent, with `hf_overrides` applied.
     config: dict[str, Any]
     # generation_config.json; empty if there is none.
     generation_config: dict[str, Any]

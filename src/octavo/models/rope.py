@@ -37,8 +37,18 @@ def read_rope(config: ConfigReader, head_size: int, context_length: int, default
     if dimensions % 2 or not 0 < dimensions <= head_size:
         raise config.fault("head_dim", f"even where it is rotated ({dimensions} of {head_size} dimensions)")
     exponents = torch.arange(0, dimensions, 2, dtype=torch.float32) / dimensions
-    plain = Rope(1 / settings.number("rope_theta") ** exponents, context_length)
+    frequencies = 1 / settings.number("rope_theta") ** exponents
+    plain = Rope(frequencies / _frequency_divisors(settings, len(frequencies)), context_length)
     return settings.choice("rope_type", "default", _SCALINGS)(plain, settings)
+
+
+def _frequency_divisors(settings: ConfigReader, count: int) -> torch.Tensor:
+    """A scaling that was worked out when the model was converted, as in a GGUF file."""
+    divisors = settings.values.get("frequency_divisors", [1.0] * count)
+    is_valid = isinstance(divisors, list) and all(isinstance(value, int | float) and value > 0 for value in divisors)
+    if not is_valid or len(divisors) != count:
+        raise settings.fault("frequency_divisors", f"a list of {count} positive numbers")
+    return torch.tensor(divisors, dtype=torch.float32)
 
 
 def _unscaled(rope: Rope, settings: ConfigReader) -> Rope:

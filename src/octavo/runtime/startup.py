@@ -17,7 +17,7 @@ def start_engine(arguments: EngineArgs, chat_template: str | None = None) -> tup
     from octavo.executor.startup import plan_model, start_executor
 
     plan = plan_model(arguments)
-    tokenizer = Tokenizer.load(plan.source.tokenizer_folder)
+    tokenizer = Tokenizer.load(plan.source.tokenizer)
     template = ChatTemplate.load(tokenizer, chat_template)
     config, executor = start_executor(plan)
     # A fine-tune often ends its turns with a token that only its tokenizer names.

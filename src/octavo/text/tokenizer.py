@@ -10,6 +10,7 @@ from typing import Any
 
 import tokenizers
 
+from octavo.config.settings import EmbeddedTokenizer
 from octavo.errors import InvalidRequestError
 from octavo.text.tokenizer_files import (
     add_declared_tokens,
@@ -72,8 +73,10 @@ class Tokenizer:
         self._transformers_tokenizer: Any = None
 
     @classmethod
-    def load(cls, folder: Path) -> Tokenizer:
-        return cls(*read_tokenizer(folder), folder)
+    def load(cls, source: EmbeddedTokenizer | Path) -> Tokenizer:
+        if isinstance(source, EmbeddedTokenizer):
+            return cls(source.backend, source.settings)
+        return cls(*read_tokenizer(source), source)
 
     @property
     def eos_token_id(self) -> int | None:

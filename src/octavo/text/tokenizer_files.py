@@ -10,12 +10,9 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers
 
+from octavo.checkpoints.word_splitting import QWEN2_WORDS, byte_level_words
 from octavo.errors import CheckpointError
 
-_QWEN2_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 _END_OF_TEXT = "<|endoftext|>"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -142,9 +139,7 @@ def _set_gpt2_stages(backend: tokenizers.Tokenizer, settings: dict[str, Any]) ->
 
 def _set_qwen2_stages(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> dict[str, str]:
     backend.normalizer = normalizers.NFC()
-    words = pre_tokenizers.Split(tokenizers.Regex(_QWEN2_WORDS), behavior="isolated")
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
+    backend.pre_tokenizer = byte_level_words(QWEN2_WORDS, bool(settings.get("add_prefix_space")))
     backend.decoder = decoders.ByteLevel()
     return dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT)
 

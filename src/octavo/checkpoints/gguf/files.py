@@ -1,0 +1,127 @@
+"""The tensors of a GGUF model, in one file or split over several. No file is ever mapped."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+
+from octavo.checkpoints.gguf.blocks import TYPES, UNSUPPORTED_TYPES, DamagedTensorError, TensorType
+from octavo.checkpoints.gguf.header import Metadata, StoredTensor, damaged, read_header
+from octavo.checkpoints.repository import Repository
+from octavo.errors import CheckpointError
+from octavo.weights.forms import Weight
+
+
+class GgufFiles:
+    def __init__(self, repository: Repository, file_names: Sequence[str]) -> None:
+        self._repository, self._file_names = repository, file_names
+        self.tensors: dict[str, StoredTensor] = {}
+        self._file_of: dict[str, str] = {}
+
+    @classmethod
+    def open(cls, repository: Repository, file_names: Sequence[str]) -> tuple[GgufFiles, Metadata]:
+        """Reads the headers alone, wherever they are. The metadata is large: do not keep it."""
+        files = cls(repository, file_names)
+        metadata, *_ = (files._add(name) for name in file_names)
+        return files, metadata
+
+    @property
+    def label(self) -> str:
+        return self._repository.label(self._file_names[0])
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(map(_stored_bytes, self.tensors.values()))
+
+    def matrix_types(self) -> list[TensorType]:
+        """The type that holds the most values comes first."""
+        counts: Counter[int] = Counter()
+        for tensor in self.tensors.values():
+            if len(tensor.shape) > 1:
+                counts[tensor.type_id] += math.prod(tensor.shape)
+        return [TYPES[type_id] for type_id, _ in counts.most_common()]
+
+    def check_types(self) -> None:
+        for name, tensor in self.tensors.items():
+            if tensor.type_id not in TYPES:
+                found = UNSUPPORTED_TYPES.get(tensor.type_id, f"number {tensor.type_id}")
+                raise CheckpointError(
+                    f"In {self._label_of(name)}, the tensor {name} has the type {found}, which Octavo cannot run. "
+                    f"It runs {', '.join(kind.name for kind in TYPES.values())}. "
+                    "Choose another file, such as Q4_K_M or Q8_0."
+                )
+            kind = TYPES[tensor.type_id]
+            if 0 in tensor.shape or tensor.shape[-1] % kind.block_size:
+                raise self._damaged(name, f"has the shape {list(tensor.shape)}, which {kind.name} cannot hold")
+
+    def download(self) -> GgufFiles:
+        """The same files on this machine, each known to be whole."""
+        was_local = all((self._repository.folder / name).is_file() for name in self._file_names)
+        folder = self._repository.fetch(self._file_names)
+        files = self
+        if not was_local:
+            # The repository may have changed since its headers were read.
+            files, _ = self.open(self._repository, self._file_names)
+            files.check_types()
+        for name in self._file_names:
+            files._check_extents(name, (folder / name).stat().st_size)
+        return files
+
+    def read(self, name: str) -> Weight:
+        """A vector comes as a matrix of one row."""
+        tensor = self.tensors[name]
+        try:
+            with self._repository.open(self._file_of[name], tensor.offset, _stored_bytes(tensor)) as file:
+                return TYPES[tensor.type_id].read(file, math.prod(tensor.shape[:-1]), tensor.shape[-1])
+        except DamagedTensorError as error:
+            raise self._damaged(name, str(error)) from None
+
+    def fault(self, name: str, problem: str) -> CheckpointError:
+        return CheckpointError(
+            f"In {self._label_of(name)}, the tensor {name} {problem}. "
+            "Check hf_overrides if you gave any, or download the file again."
+        )
+
+    def _add(self, file_name: str) -> Metadata:
+        label = self._repository.label(file_name)
+        metadata, tensors = read_header(label, partial(self._read_bytes, file_name))
+        count = metadata.get("split.count", int, 1) or 1
+        if count != len(self._file_names):
+            raise CheckpointError(
+                f"{label} is one of {count} parts, but its name implies {len(self._file_names)}. "
+                f"Keep the parts together, under names that end like -00001-of-{count:05}.gguf."
+            )
+        for tensor in tensors:
+            if tensor.name in self.tensors:
+                raise damaged(label, f"the tensor {tensor.name} is already in {self._label_of(tensor.name)}")
+            self.tensors[tensor.name], self._file_of[tensor.name] = tensor, file_name
+        return metadata
+
+    def _read_bytes(self, file_name: str, start: int, size: int) -> bytes:
+        with self._repository.open(file_name, start, size) as file:
+            return file.read(size)
+
+    def _check_extents(self, file_name: str, file_size: int) -> None:
+        tensors = [tensor for name, tensor in self.tensors.items() if self._file_of[name] == file_name]
+        tensors.sort(key=lambda tensor: tensor.offset)
+        for index, tensor in enumerate(tensors, 1):
+            end = min(file_size, tensors[index].offset) if index < len(tensors) else file_size
+            needed, room = _stored_bytes(tensor), max(0, end - tensor.offset)
+            if needed > room:
+                raise self._damaged(
+                    tensor.name,
+                    f"needs {needed:,} bytes for {list(tensor.shape)} of {TYPES[tensor.type_id].name}, "
+                    f"but the file has {room:,} for it",
+                )
+
+    def _damaged(self, name: str, problem: str) -> CheckpointError:
+        return damaged(self._label_of(name), f"the tensor {name} {problem}")
+
+    def _label_of(self, name: str) -> str:
+        return self._repository.label(self._file_of.get(name, self._file_names[0]))
+
+
+def _stored_bytes(tensor: StoredTensor) -> int:
+    return TYPES[tensor.type_id].stored_bytes(tensor.shape)

@@ -1,0 +1,105 @@
+"""A GGUF model, as the rest of Octavo sees it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from octavo.checkpoints.checkpoint import Checkpoint, FoundModel
+from octavo.checkpoints.gguf.architectures import Architecture, find_architecture
+from octavo.checkpoints.gguf.blocks import FloatType
+from octavo.checkpoints.gguf.config import ROPE_DIVISORS, read_config, read_generation_config
+from octavo.checkpoints.gguf.files import GgufFiles
+from octavo.checkpoints.gguf.header import damaged
+from octavo.checkpoints.gguf.naming import all_parts
+from octavo.checkpoints.gguf.vocabulary import read_end_token_ids, read_tokenizer
+from octavo.checkpoints.repository import Repository
+from octavo.checkpoints.source import fetch_other_tokenizer, override
+from octavo.config.arguments import EngineArgs
+from octavo.config.settings import ModelSource
+from octavo.weights.forms import Weight
+
+_UNEXPECTED = "is not part of the model that the config describes"
+_ROTATED = ("self_attn.q_proj", "self_attn.k_proj")
+
+
+def find_gguf_model(arguments: EngineArgs, repository: Repository, file_name: str) -> FoundModel:
+    files, metadata = GgufFiles.open(repository, all_parts(file_name))
+    architecture = find_architecture(metadata)
+    files.check_types()
+    for name in files.tensors:
+        if name != ROPE_DIVISORS and not architecture.knows(name):
+            raise files.fault(name, _UNEXPECTED)
+    config = read_config(metadata, architecture, files)
+
+    types = files.matrix_types()
+    dtypes = [kind.dtype for kind in types if isinstance(kind, FloatType)]
+    is_quantized = len(dtypes) < len(types)
+    config["dtype"] = str(dtypes[0]).removeprefix("torch.") if dtypes and not is_quantized else "float16"
+    config["eos_token_id"] = read_end_token_ids(metadata)
+    source = ModelSource(
+        name=arguments.model,
+        folder=repository.folder,
+        tokenizer=fetch_other_tokenizer(arguments) or read_tokenizer(metadata),
+        config=override(config, arguments.hf_overrides or {}),
+        generation_config=read_generation_config(metadata),
+    )
+
+    def open_checkpoint() -> Checkpoint:
+        return GgufCheckpoint(files.download(), architecture, config)
+
+    scheme = f"GGUF {' + '.join(kind.name for kind in types)}" if is_quantized else None
+    return FoundModel(source, scheme, frozenset({"gguf"}), open_checkpoint)
+
+
+class GgufCheckpoint:
+    def __init__(self, files: GgufFiles, architecture: Architecture, config: dict[str, Any]) -> None:
+        """`config` is the file's own, since the order of its rows follows no override."""
+        self._files, self._architecture = files, architecture
+        self._head_size: int = config["head_dim"]
+        self._rotated_size: int = min(self._head_size, round(self._head_size * config["partial_rotary_factor"]))
+        self._unread = set(files.tensors) - {ROPE_DIVISORS}
+        self.stored_bytes = files.stored_bytes
+
+    def has_matrix(self, module: str) -> bool:
+        return self.has_tensor(f"{module}.weight")
+
+    def matrix(self, module: str, outputs: int, inputs: int) -> Weight:
+        weight = self._read(f"{module}.weight", (outputs, inputs))
+        return weight.map_tensors(self._restore_rows) if self._is_interleaved(module) else weight
+
+    def has_tensor(self, name: str) -> bool:
+        return self._architecture.stored_name(name) in self._files.tensors
+
+    def tensor(self, name: str, *shape: int) -> torch.Tensor:
+        values = self._read(name, shape).dequantize().view(shape)
+        return self._restore_rows(values) if self._is_interleaved(name.rpartition(".")[0]) else values
+
+    def cache_scales(self, attention: str) -> tuple[float, float]:
+        return 1.0, 1.0
+
+    def finish(self) -> None:
+        if self._unread:
+            raise self._files.fault(min(self._unread), _UNEXPECTED)
+
+    def _read(self, name: str, shape: tuple[int, ...]) -> Weight:
+        name = self._architecture.stored_name(name) or name
+        stored = self._files.tensors.get(name)
+        if stored is None:
+            raise self._files.fault(name, "is missing")
+        if stored.shape != shape:
+            raise self._files.fault(name, f"has the shape {list(stored.shape)}, but the config implies {list(shape)}")
+        self._unread.discard(name)
+        return self._files.read(name)
+
+    def _is_interleaved(self, module: str) -> bool:
+        return self._architecture.interleaves_rotary_pairs and module.endswith(_ROTATED)
+
+    def _restore_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        """In each head, the file has the two rows of a rotary pair side by side. Ours are half a head apart."""
+        size, rotated = self._head_size, self._rotated_size
+        if len(rows) % size:
+            raise damaged(self._files.label, f"its heads of {size} do not divide a tensor's {len(rows)} rows")
+        order = torch.tensor([*range(0, rotated, 2), *range(1, rotated, 2), *range(rotated, size)])
+        return rows.index_select(0, (torch.arange(0, len(rows), size)[:, None] + order).flatten())
