@@ -3,10 +3,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from octavo import LLM
 from octavo.errors import CheckpointError
+from tests.support.checkpoint_files import edit_tensors
 from tests.support.logits import assert_matches_transformers
 from tests.support.tiny_models import edit_json, save_tiny_model
 
@@ -14,14 +15,6 @@ from tests.support.tiny_models import edit_json, save_tiny_model
 @pytest.fixture
 def model(tiny_llama, tmp_path):
     return Path(shutil.copytree(tiny_llama, tmp_path / "model"))
-
-
-def edit_tensors(model, changes):
-    """None removes a tensor."""
-    tensors = {**load_file(model / "model.safetensors"), **changes}
-    kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
-    (model / "model.safetensors").unlink()
-    save_file(kept, model / "model.safetensors", metadata={"format": "pt"})
 
 
 def test_shards(tmp_path):

@@ -6,55 +6,91 @@ import torch
 
 from octavo.checkpoints.checkpoint import Checkpoint, FoundModel
 from octavo.checkpoints.repository import Repository
+from octavo.checkpoints.schemes.groups import read_floats
+from octavo.checkpoints.schemes.registry import find_scheme
+from octavo.checkpoints.schemes.scheme import Scheme
 from octavo.checkpoints.source import read_source
 from octavo.checkpoints.tensor_files import TensorFiles, weight_file_names
 from octavo.config.arguments import EngineArgs
-from octavo.errors import CheckpointError
 from octavo.weights.forms import FLOAT_TYPES, FloatWeight, Weight
 
 # Old checkpoints store tables that follow from the config.
 _DERIVED_SUFFIXES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+# The kernels scale activations as they run, so those from a calibration have no use.
+_ACTIVATION_SUFFIXES = (
+    *("input_scale", "input_scale_ub", "input_zero_point", "activation_scale", "output_scale", "output_zero_point"),
+    *("q_scale", "prob_scale", "q_zero_point", "k_zero_point", "v_zero_point"),
+)
+# Quantisers write these even where the model has none, and fill them with zeros.
+_NEUTRAL_SUFFIXES = ("bias", "weight_zero_point")
+# Below the attention module; {0} is k or v.
+_CACHE_SCALE_NAMES = ("{0}_scale", "attn.{0}_scale", "{0}_proj.{0}_scale", "{0}_proj.output_scale", "kv_scale")
 
 
 def find_safetensors_model(arguments: EngineArgs, repository: Repository) -> FoundModel:
     source = read_source(arguments, repository)
-    if source.config.get("quantization_config"):
-        raise CheckpointError(f"{source.name} is quantised. Give a checkpoint of 16- or 32-bit floats.")
+    scheme = find_scheme(source, repository)
     names = weight_file_names(source, repository)
 
     def open_checkpoint() -> Checkpoint:
         folder = repository.fetch(names)
-        return SafetensorsCheckpoint(TensorFiles([folder / name for name in names]))
+        return SafetensorsCheckpoint(TensorFiles([folder / name for name in names]), scheme)
 
-    return FoundModel(source, None, frozenset(), open_checkpoint)
+    if scheme is None:
+        return FoundModel(source, None, frozenset(), open_checkpoint)
+    return FoundModel(source, scheme.description, scheme.names, open_checkpoint)
 
 
 class SafetensorsCheckpoint:
-    def __init__(self, files: TensorFiles) -> None:
+    def __init__(self, files: TensorFiles, scheme: Scheme | None = None) -> None:
         self._files = files
+        self._scheme = scheme
+        # The modules that the model has read.
+        self._modules: set[str] = set()
         self.stored_bytes = files.stored_bytes
 
     def has_matrix(self, module: str) -> bool:
-        return f"{module}.weight" in self._files
+        return f"{module}.weight" in self._files or self._scheme_of(module) is not None
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Weight:
+        self._modules.add(module)
+        if scheme := self._scheme_of(module):
+            return scheme.read(self._files, module, outputs, inputs)
         return FloatWeight(self.tensor(f"{module}.weight", outputs, inputs))
 
     def has_tensor(self, name: str) -> bool:
         return name in self._files
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
-        tensor = self._files.read(name, shape)
-        if tensor.dtype not in FLOAT_TYPES:
-            raise self._files.fault(name, f"holds {tensor.dtype}, but the config implies 16- or 32-bit floats")
-        return tensor
+        return self._files.read(name, shape, FLOAT_TYPES)
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
-        return 1.0, 1.0
+        self._modules.update((attention, f"{attention}.attn"))
+        return self._cache_scale(attention, "k"), self._cache_scale(attention, "v")
 
     def finish(self) -> None:
+        left = [name for name in sorted(self._files.unread) if not self._is_needless(name)]
         self._files.close()
-        left = sorted(name for name in self._files.unread if not name.endswith(_DERIVED_SUFFIXES))
         if left:
             others = f", nor are {len(left) - 1} others" if len(left) > 1 else ""
             raise self._files.fault(left[0], f"is not part of the model that the config describes{others}")
+
+    def _scheme_of(self, module: str) -> Scheme | None:
+        return self._scheme if self._scheme and self._scheme.is_quantized(self._files, module) else None
+
+    def _cache_scale(self, attention: str, part: str) -> float:
+        names = [f"{attention}.{name.format(part)}" for name in _CACHE_SCALE_NAMES]
+        found = [read_floats(self._files, name, None).flatten().tolist() for name in names if name in self._files]
+        # Of scales for each head, the largest clips none. One that was never calibrated is 0 or -1.
+        scale = max(found[0], default=0.0) if found else 0.0
+        return scale if scale > 0 else 1.0
+
+    def _is_needless(self, name: str) -> bool:
+        if name.endswith(_DERIVED_SUFFIXES):
+            return True
+        module, _, suffix = name.rpartition(".")
+        if self._scheme is None or module not in self._modules:
+            return False
+        if suffix in _NEUTRAL_SUFFIXES:
+            return not self._files.read(name).float().any()
+        return suffix in _ACTIVATION_SUFFIXES

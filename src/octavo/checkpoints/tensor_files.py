@@ -60,7 +60,13 @@ class TensorFiles:
     def unread(self) -> Collection[str]:
         return self._unread
 
-    def read(self, name: str, shape: Sequence[int] | None = None) -> torch.Tensor:
+    def holds_codes(self, name: str) -> bool:
+        """Whether there is such a tensor, of another type than the floats of 16 bits or more."""
+        return name in self and self._file(name).get_slice(name).get_dtype() not in ("F16", "BF16", "F32", "F64")
+
+    def read(
+        self, name: str, shape: Sequence[int] | None = None, dtypes: Collection[torch.dtype] | None = None
+    ) -> torch.Tensor:
         """The tensor may lie in the mapped file. Whoever keeps it must copy it."""
         if name not in self._paths:
             raise CheckpointError(
@@ -68,24 +74,36 @@ class TensorFiles:
             )
         if self._mapped_bytes > _BYTES_PER_MAPPING:
             self.close()
-        path = self._paths[name]
-        if path not in self._open_files:
-            self._open_files[path] = _open(path)
-        tensor: torch.Tensor = self._open_files[path].get_tensor(name)
+        tensor: torch.Tensor = self._file(name).get_tensor(name)
         self._mapped_bytes += tensor.nbytes
         self._unread.discard(name)
         if shape is not None and tuple(tensor.shape) != tuple(shape):
-            raise self.fault(name, f"has the shape {list(tensor.shape)}, but the config implies {list(shape)}")
+            raise self.wrong_shape(name, tensor.shape, shape)
+        if dtypes is not None and tensor.dtype not in dtypes:
+            raise self.fault(name, f"holds {tensor.dtype}, but the config implies {' or '.join(map(str, dtypes))}")
         return tensor
+
+    def wrong_shape(self, name: str, found: Sequence[int], expected: Sequence[int]) -> CheckpointError:
+        return self.fault(name, f"has the shape {list(found)}, but the config implies {list(expected)}")
 
     def fault(self, name: str, problem: str) -> CheckpointError:
         return CheckpointError(
-            f"In {self._paths[name]}, the tensor {name} {problem}. Check that config.json belongs to these weights."
+            f"In {self._paths.get(name, self._folder)}, the tensor {name} {problem}. "
+            "Check that config.json belongs to these weights."
         )
+
+    def damaged(self, name: str, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self._paths[name]} is damaged: the tensor {name} {problem}. Download it again.")
 
     def close(self) -> None:
         self._open_files.clear()
         self._mapped_bytes = 0
+
+    def _file(self, name: str) -> Any:
+        path = self._paths[name]
+        if path not in self._open_files:
+            self._open_files[path] = _open(path)
+        return self._open_files[path]
 
 
 def _open(path: Path) -> Any:

@@ -1,0 +1,1 @@
+"""Reads the matrices of quantised safetensors checkpoints: a file for each format."""

@@ -1,0 +1,159 @@
+"""compressed-tensors, as llm-compressor writes it: [outputs, inputs] of FP8, int8 or packed integers."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from octavo.checkpoints.schemes.groups import Grid, sort_by_group, zero_points
+from octavo.checkpoints.schemes.scheme import Settings
+from octavo.checkpoints.schemes.words import read_words, reorder, unpack_words, word_count
+from octavo.checkpoints.tensor_files import TensorFiles
+from octavo.weights.codes import pack_codes
+from octavo.weights.forms import Float8Weight, Groups, IntegerWeight, Weight
+from octavo.weights.rows import convert_rows
+
+_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_INDEX_TYPES = (torch.int32, torch.int64)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    is_float: bool
+    bits: int
+    grid: Grid
+    is_symmetric: bool
+    is_reordered: bool
+
+
+class CompressedTensors:
+    def __init__(self, settings: Settings) -> None:
+        _refuse_extensions(settings)
+        groups = settings.part("config_groups")
+        layouts: dict[str, _Layout] = {}
+        for group in map(groups.part, groups.values):
+            if group.values.get("weights") is not None:
+                (group if group.values.get("format") else settings).choice("format", among=_FORMATS)
+                layouts |= dict.fromkeys(group.strings("targets"), _read_layout(group.part("weights")))
+        self._layouts = layouts
+        self._patterns = {
+            target: settings.compile(target[3:]) if target.startswith("re:") else re.compile(re.escape(target) + "$")
+            for target in (*layouts, *settings.strings("ignore"))
+        }
+        self._ignored = settings.strings("ignore")
+        kinds = sorted({"fp8" if layout.is_float else f"int{layout.bits}" for layout in layouts.values()})
+        self.description = f"compressed-tensors {' and '.join(kinds)}" if kinds else None
+        self.names = frozenset({"compressed-tensors", "compressed_tensors", *(kinds if kinds == ["fp8"] else ())})
+
+    def is_quantized(self, files: TensorFiles, module: str) -> bool:
+        is_packed = f"{module}.weight_packed" in files or f"{module}.weight_shape" in files
+        return is_packed or files.holds_codes(f"{module}.weight")
+
+    def read(self, files: TensorFiles, module: str, outputs: int, inputs: int) -> Weight:
+        is_packed = not files.holds_codes(f"{module}.weight")
+        name = f"{module}.weight_packed" if is_packed else f"{module}.weight"
+        layout = self._layout_of(module)
+        if layout is None or (layout.is_float and is_packed):
+            raise files.fault(name, "is quantised in a way that the config does not give for it")
+        if is_packed:
+            stored = files.read(name, (outputs, word_count(inputs, layout.bits)), [torch.int32])
+        else:
+            stored = files.read(name, (outputs, inputs), [torch.float8_e4m3fn if layout.is_float else torch.int8])
+        if (shape_name := f"{module}.weight_shape") in files:
+            shape = files.read(shape_name, (2,), _INDEX_TYPES).tolist()
+            if shape != [outputs, inputs]:
+                raise files.wrong_shape(name, shape, (outputs, inputs))
+        scales = layout.grid.read_scales(files, f"{module}.weight_scale", outputs, inputs)
+        order = _read_order(files, f"{module}.weight_g_idx", layout, inputs)
+        if layout.is_float:
+            codes = stored if order is None else reorder(stored.view(torch.uint8), order).view(stored.dtype)
+            return Float8Weight(codes=codes, inputs=inputs, scales=(scales,), input_order=order)
+
+        def convert(rows: slice) -> list[Tensor]:
+            codes = _unsigned(files, name, stored[rows], layout.bits)
+            return [pack_codes(codes if order is None else reorder(codes, order), layout.bits)]
+
+        return IntegerWeight(
+            codes=read_words(stored, layout.bits, order) if is_packed else convert_rows(outputs, inputs, convert)[0],
+            bits=layout.bits,
+            inputs=inputs,
+            scales=(scales,),
+            zero_points=_read_zero_points(files, f"{module}.weight_zero_point", layout, outputs, inputs),
+            input_order=order,
+        )
+
+    def _layout_of(self, module: str) -> _Layout | None:
+        """The format's order: `ignore`, then exact names, patterns by the alphabet, and the module's class."""
+        kind = "Embedding" if "embed" in module.rpartition(".")[2] else "Linear"
+        if any(target == kind or self._patterns[target].match(module) for target in self._ignored):
+            return None
+        for target in sorted(self._layouts, key=lambda target: (target.startswith("re:"), target)):
+            if self._patterns[target].match(module):
+                return self._layouts[target]
+        # Transformers renames some models' modules as it saves them, and the targets keep the other names.
+        distinct = set(self._layouts.values())
+        return distinct.pop() if len(distinct) == 1 else self._layouts.get(kind)
+
+
+def _refuse_extensions(settings: Settings) -> None:
+    # Many checkpoints merely note how sparse their dense weights happen to be.
+    sparsity = settings.part("sparsity_config")
+    if sparsity.values.get("format", "dense") != "dense":
+        raise sparsity.refuse("format", "sparsity is supported only where it is stored dense")
+    if settings.part("transform_config").values:
+        raise settings.refuse("transform_config", "transforms are not supported")
+    cache = settings.part("kv_cache_scheme").values
+    if cache and (cache.get("type"), cache.get("num_bits", 8)) != ("float", 8):
+        raise settings.refuse("kv_cache_scheme", "a quantised cache must hold 8-bit floats")
+
+
+def _read_layout(weights: Settings) -> _Layout:
+    is_float = weights.choice("type", among=["int", "float"], default="int") == "float"
+    bits = weights.choice("num_bits", among=[8] if is_float else [4, 8], default=8)
+    is_symmetric = weights.choice("symmetric", among=[True] if is_float else [True, False], default=True)
+    implied = {"None": "tensor", "-1": "channel"}.get(str(weights.values.get("group_size")), "group")
+    strategy = weights.choice("strategy", among=["tensor", "channel", "group", "block"], default=implied)
+    if "e8m0" in (scale_type := str(weights.values.get("scale_dtype"))) or "int" in scale_type:
+        raise weights.refuse("scale_dtype", "scales must be floats of 16 or 32 bits")
+    if strategy == "block":
+        grid = Grid(*weights.block_shape("block_structure"))
+    elif strategy == "group":
+        grid = Grid(1, weights.group_size("group_size"))
+    else:
+        grid = Grid(1 if strategy == "channel" else None, None)
+    is_reordered = strategy == "group" and weights.values.get("actorder") in ("group", "dynamic", True)
+    return _Layout(is_float, bits, grid, is_symmetric, is_reordered)
+
+
+def _read_order(files: TensorFiles, name: str, layout: _Layout, inputs: int) -> Tensor | None:
+    if name not in files and not layout.is_reordered:
+        return None
+    group_of_input = files.read(name, (inputs,), _INDEX_TYPES)
+    # A module that was never reordered keeps its initial -1.
+    if group_of_input.eq(-1).all():
+        return None
+    return sort_by_group(files, name, group_of_input, layout.grid.columns or inputs)
+
+
+def _read_zero_points(files: TensorFiles, name: str, layout: _Layout, outputs: int, inputs: int) -> Groups | int:
+    if layout.is_symmetric:
+        return 1 << layout.bits - 1
+    if files.read(name).dtype == torch.int32:
+        # Packed along the outputs, unlike the codes.
+        words = files.read(name, (word_count(outputs, layout.bits), layout.grid.shape(outputs, inputs)[1]))
+        values = unpack_words(words.T, layout.bits)[:, :outputs].T
+    else:
+        values = _unsigned(
+            files, name, layout.grid.read(files, name, outputs, inputs, [torch.int8]).values, layout.bits
+        )
+    return zero_points(values, layout.grid.columns or inputs)
+
+
+def _unsigned(files: TensorFiles, name: str, signed: Tensor, bits: int) -> Tensor:
+    codes = signed.view(torch.uint8) + (1 << bits - 1)
+    if bits < 8 and codes.max() >> bits:
+        raise files.fault(name, f"holds values that do not fit in {bits} bits")
+    return codes
