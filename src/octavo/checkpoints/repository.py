@@ -140,7 +140,7 @@ class HubRepository:
 
     def _download_range(self, file: str, start: int, size: int) -> bytes:
         from huggingface_hub import constants, get_session, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
         url = hf_hub_url(self._name, file, revision=self._commit)
         headers = build_hf_headers(token=self._token)

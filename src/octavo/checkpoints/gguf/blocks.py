@@ -119,7 +119,8 @@ def _nibbles(blocks: Array) -> Array:
 
 def _nibbles_and_bit_string(blocks: Array) -> Array:
     high = np.unpackbits(blocks["high"].copy().view(np.uint8), bitorder="little")
-    return _nibbles(blocks) | _words(high) << np.uint64(4)
+    codes: Array = _nibbles(blocks) | _words(high) << np.uint64(4)
+    return codes
 
 
 def _nibbles_and_fields(width: int) -> Callable[[Array], Array]:
