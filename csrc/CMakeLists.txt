@@ -11,6 +11,10 @@ if(NOT MSVC)
   # token's logits depend on its batch.
   add_compile_options(-ffp-contract=off -fno-strict-aliasing -Wall -Wextra)
 endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # It would keep a second copy of the sums that a tile leaves in memory on purpose.
+  add_compile_options(-fno-predictive-commoning)
+endif()
 
 file(GLOB sources CONFIGURE_DEPENDS ops/*.cpp runtime/*.cpp)
 add_library(octavo_core STATIC ${sources})

@@ -18,7 +18,9 @@ def option(default: T, description: str, minimum: float | None = None, aliases: 
 
 @dataclass
 class EngineArgs:
-    model: str = field(metadata={"help": "A Hugging Face name or a folder."})
+    model: str = field(
+        metadata={"help": "A Hugging Face name, a folder, a GGUF file, or NAME:Q4_K_M for a GGUF on the Hub."}
+    )
     _: KW_ONLY
     tokenizer: str | None = option(None, "Where the tokenizer is, if not with the model.")
     revision: str | None = option(None, "The branch, tag or commit on the Hub.")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -42,6 +44,12 @@ def available_memory(root: Path = Path("/")) -> int:
             cached = sum(int(counts.get(f"total_{k}", counts.get(k, 0))) for k in ("active_file", "inactive_file"))
             available = min(available, max(0, int(limit) - int(usage) + cached))
     return available
+
+
+def release_free_memory() -> None:
+    """Give back what loading has left free in the middle of the heap, which glibc would keep for good."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:

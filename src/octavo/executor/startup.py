@@ -12,7 +12,7 @@ from octavo.checkpoints.discovery import find_model
 from octavo.config import generation
 from octavo.config.arguments import EngineArgs
 from octavo.config.cache_size import GIB, size_cache, wanted_model_length
-from octavo.config.machine import available_memory
+from octavo.config.machine import available_memory, release_free_memory
 from octavo.config.settings import EngineConfig, ModelSource
 from octavo.engine.step import Executor
 from octavo.executor.in_process import InProcessExecutor
@@ -98,6 +98,7 @@ def load_model(plan: ModelPlan) -> tuple[EngineConfig, Decoder]:
     builder = LayerBuilder(checkpoint, plan.conversion, ops, cache)
     model = Decoder(builder, spec)
     checkpoint.finish()
+    release_free_memory()
     for layer in builder.attention_layers:
         layer.allocate(block_count)
     return config, model

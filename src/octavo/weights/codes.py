@@ -53,4 +53,5 @@ def _pack_fields(quartets: Tensor, width: int) -> Tensor:
 
 def _unpack_fields(words: Tensor, width: int) -> Tensor:
     mask = 0x01010101 * (2**width - 1)
-    return torch.stack([words >> shift & mask for shift in range(0, 8, width)], dim=3).flatten(2)
+    fields: Tensor = torch.stack([words >> shift & mask for shift in range(0, 8, width)], dim=3)
+    return fields.flatten(2)

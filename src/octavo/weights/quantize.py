@@ -108,7 +108,7 @@ def _grouped(weight: Weight, rows: slice, size: int) -> Tensor:
     values = weight.dequantize(rows)
     if values.shape[1] % size:
         values = functional.pad(values, (0, -values.shape[1] % size))
-    return values.unflatten(1, (-1, size))
+    return values.reshape(len(values), -1, size)
 
 
 def _as_half(scales: Tensor) -> Tensor:
