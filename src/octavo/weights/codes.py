@@ -44,7 +44,7 @@ def unpack_codes(packed: Tensor, bits: int) -> Tensor:
 
 
 def _pack_fields(quartets: Tensor, width: int) -> Tensor:
-    fields = quartets.unflatten(2, (-1, 8 // width)).unbind(3)
+    fields = quartets.reshape(*quartets.shape[:2], -1, 8 // width).unbind(3)
     words = fields[0].clone()
     for index, field in enumerate(fields[1:], 1):
         words |= field << index * width
