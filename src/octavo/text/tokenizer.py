@@ -106,6 +106,10 @@ class Tokenizer:
             piece = self._bytes[token_id] = self._find_bytes(token_id)
         return piece
 
+    def to_json(self) -> str:
+        """The text of a tokenizer.json for the tokenizer as it runs, with its added tokens."""
+        return str(self.backend.to_str())
+
     def to_transformers(self) -> Any:
         """The same tokenizer as a Transformers object. The first call imports Transformers."""
         if self._transformers_tokenizer is None:
