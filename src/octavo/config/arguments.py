@@ -60,6 +60,10 @@ class EngineArgs:
 
     max_num_seqs: int = option(128, "The most sequences that run at once.", minimum=1)
     max_num_batched_tokens: int = option(512, "The most tokens in one step.", minimum=1)
+    scheduling_policy: Literal["fcfs", "priority"] = option(
+        "fcfs", "The order of requests: by arrival, or by priority (lowest first) and then arrival."
+    )
+    long_prefill_token_threshold: int = option(0, "The most tokens of one prompt in a step; 0 for no limit.", minimum=0)
     max_logprobs: int = option(20, "The most logprobs that a request may ask for; -1 for no limit.", minimum=-1)
 
     def __post_init__(self) -> None:

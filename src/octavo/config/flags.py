@@ -1,0 +1,93 @@
+"""Makes a flag of each field of a dataclass, from its type, its default and its metadata."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import re
+import types
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+_SIZE_FIELD_ENDINGS = ("_len", "_tokens", "_bytes")
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgt])", re.IGNORECASE)
+
+
+def parse_size(text: str) -> int:
+    """As vLLM reads sizes: k, m, g and t are powers of 1000, and K, M, G and T powers of 1024."""
+    if match := _SIZE.fullmatch(text.strip()):
+        number, unit = match.groups()
+        return int(Decimal(number) * (1000 if unit.islower() else 1024) ** ("kmgt".index(unit.lower()) + 1))
+    try:
+        return int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a size. Write it as 4000, 4k (4000), 4K (4096) or 2G."
+        ) from None
+
+
+def _parse_size_or_auto(text: str) -> int | None:
+    return None if text in ("auto", "-1") else parse_size(text)
+
+
+def _parse_json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f'{text!r} must be a JSON object, such as {{"key": 1}}.')
+    return value
+
+
+def _reading(name: str, annotation: Any) -> dict[str, Any]:
+    """The keywords of `add_argument` that read a value of this type."""
+    is_union = get_origin(annotation) in (Union, types.UnionType)
+    members = get_args(annotation) if is_union else (annotation,)
+    kinds = [member for member in members if member is not types.NoneType]
+    if kinds == [bool]:
+        return {"action": argparse.BooleanOptionalAction}
+    if bool in kinds:
+        # Given with no value, the flag means true.
+        return {
+            **_reading(name, next(kind for kind in kinds if kind is not bool)),
+            "nargs": "?",
+            "const": True,
+        }
+    if all(get_origin(kind) is Literal for kind in kinds):
+        choices = [choice for kind in kinds for choice in get_args(kind)]
+        return {"choices": choices, "type": type(choices[0])}
+    for kind in kinds:
+        if (get_origin(kind) or kind) is dict:
+            return {"type": _parse_json_object, "metavar": "JSON"}
+        if get_origin(kind) is list:
+            return {**_reading(name, get_args(kind)[0]), "nargs": "+"}
+    if kinds == [int] and name.endswith(_SIZE_FIELD_ENDINGS):
+        return {"type": _parse_size_or_auto if is_union else parse_size, "metavar": "SIZE"}
+    scalars: tuple[tuple[Callable[[str], Any], str], ...] = ((str, "TEXT"), (float, "NUMBER"), (int, "N"))
+    for scalar, metavar in scalars:
+        if scalar in kinds:
+            return {"type": scalar, "metavar": metavar}
+    raise TypeError(f"No flag can read the field {name} of type {annotation}.")
+
+
+def add_field_flags(parser: argparse.ArgumentParser, arguments_class: type[Any], title: str) -> None:
+    """A flag that is not given sets nothing. A field's metadata holds its `help`, and may hold `aliases`."""
+    group = parser.add_argument_group(title)
+    annotations = get_type_hints(arguments_class)
+    for field in dataclasses.fields(arguments_class):
+        if not field.init:
+            continue
+        description = field.metadata.get("help", "")
+        if field.default not in (None, dataclasses.MISSING):
+            shown = ("off", "on")[field.default] if isinstance(field.default, bool) else field.default
+            description += f" Default: {shown}."
+        group.add_argument(
+            "--" + field.name.replace("_", "-"),
+            *field.metadata.get("aliases", ()),
+            default=argparse.SUPPRESS,
+            help=description.replace("%", "%%"),
+            **_reading(field.name, annotations[field.name]),
+        )
