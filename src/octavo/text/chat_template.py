@@ -6,7 +6,6 @@ import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -14,6 +13,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from octavo.config.text_files import read_text
 from octavo.errors import CheckpointError, ConfigurationError, InvalidRequestError
 from octavo.text.messages import Message, plain_data, read_messages, with_content_format
 from octavo.text.tokenizer import Tokenizer, require_unicode
@@ -212,7 +212,7 @@ def _model_templates(tokenizer: Tokenizer) -> dict[str, str]:
             paths["default"] = folder / "chat_template.jinja"
         if paths:
             try:
-                return {name: path.read_text(encoding="utf-8-sig") for name, path in paths.items()}
+                return {name: read_text(path) for name, path in paths.items()}
             except (OSError, ValueError) as error:
                 raise CheckpointError(
                     f"Cannot read the chat template in {folder}: {error}. Repair it or download it again."
@@ -229,7 +229,7 @@ def _read_override(override: str) -> str:
     source = str(override)
     if "{{" not in source and "{%" not in source:
         try:
-            source = Path(source).expanduser().read_text(encoding="utf-8-sig")
+            source = read_text(source)
         except (OSError, ValueError) as error:
             raise ConfigurationError(
                 f"The chat template {source!r} is neither Jinja text nor a file that can be read: {error}"
