@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from octavo.checkpoints.repository import Repository, open_repository
+from octavo.config import generation
 from octavo.config.arguments import EngineArgs
 from octavo.config.settings import ModelSource
-from octavo.errors import CheckpointError
+from octavo.errors import CheckpointError, ConfigurationError
 
 _MODEL_FILES = {"config.json", "generation_config.json", "model.safetensors.index.json"}
 _TOKENIZER_FILES = {
@@ -40,20 +41,35 @@ def read_source(arguments: EngineArgs, repository: Repository) -> ModelSource:
     other_tokenizer = fetch_other_tokenizer(arguments)
     folder = repository.fetch(wanted if other_tokenizer else wanted + _tokenizer_files(repository))
     generation_config = folder / "generation_config.json"
+    stored = read_json(generation_config) if generation_config.is_file() else {}
     return ModelSource(
         name=arguments.model,
         folder=folder,
         tokenizer=other_tokenizer or folder,
         config=override(read_json(folder / "config.json"), arguments.hf_overrides or {}),
-        generation_config=read_json(generation_config) if generation_config.is_file() else {},
+        generation_config=choose_generation_config(arguments, stored),
     )
+
+
+def choose_generation_config(arguments: EngineArgs, stored: dict[str, Any]) -> dict[str, Any]:
+    """The generation config to run with, where `stored` is the model's own."""
+    if arguments.generation_config not in ("auto", "vllm"):
+        path = Path(arguments.generation_config).expanduser() / "generation_config.json"
+        if not path.is_file():
+            raise ConfigurationError(
+                f"generation_config must be auto, vllm or a folder with a {path.name}, but {path} does not exist."
+            )
+        # The model's end tokens stay, unless that file names others.
+        stored = {"eos_token_id": stored.get("eos_token_id"), **read_json(path)}
+    return generation.apply_arguments(stored, arguments)
 
 
 def fetch_other_tokenizer(arguments: EngineArgs) -> Path | None:
     """The folder of the tokenizer that the user gave, unless that is the model's own."""
-    if arguments.tokenizer in (None, arguments.model):
+    revision = arguments.tokenizer_revision
+    if arguments.tokenizer in (None, arguments.model) and revision in (None, arguments.revision):
         return None
-    repository = open_repository(str(arguments.tokenizer), arguments, None)
+    repository = open_repository(arguments.tokenizer or arguments.model, arguments, revision)
     return repository.fetch(_tokenizer_files(repository))
 
 
@@ -65,6 +81,9 @@ def _tokenizer_files(repository: Repository) -> list[str]:
 def override(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """The config of a part, such as `text_config`, is merged. Any other value is replaced."""
     merged = dict(config)
+    # Transformers 5 keeps the base inside this section, where it would win over the override.
+    if "rope_theta" in overrides and isinstance(config.get("rope_parameters"), dict):
+        merged["rope_parameters"] = {**config["rope_parameters"], "rope_theta": overrides["rope_theta"]}
     for key, value in overrides.items():
         nested = key.endswith("_config") and isinstance(value, dict) and isinstance(config.get(key), dict)
         merged[key] = override(config[key], value) if nested else value

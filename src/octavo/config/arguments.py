@@ -2,28 +2,54 @@
 
 from __future__ import annotations
 
+import argparse
+import functools
 import os
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
+from octavo.config.flags import add_field_flags, add_old_flags
+from octavo.config.old_names import OLD_NAMES, resolve
 from octavo.config.validation import check_fields
 from octavo.errors import ConfigurationError
 
 T = TypeVar("T")
+Arguments = TypeVar("Arguments", bound="EngineArgs")
+Parser = TypeVar("Parser", bound=argparse.ArgumentParser)
 
 
 def option(default: T, description: str, minimum: float | None = None, aliases: tuple[str, ...] = ()) -> T:
     return field(default=default, metadata={"help": description, "minimum": minimum, "aliases": aliases})
 
 
+def _taking_old_names(cls: type[T]) -> type[T]:
+    """Lets a dataclass's constructor take vLLM's other names too, and None for a default."""
+    initialize = cls.__init__
+
+    @functools.wraps(initialize)
+    def initialize_resolved(self: Any, *positional: Any, **values: Any) -> None:
+        resolved = resolve(values, [entry.name for entry in fields(self)])
+        if not positional and resolved.get("model") is None:
+            raise ConfigurationError("Name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct.")
+        initialize(self, *positional, **{name: value for name, value in resolved.items() if value is not None})
+
+    cls.__init__ = initialize_resolved  # type: ignore[method-assign]
+    return cls
+
+
+@_taking_old_names
 @dataclass
 class EngineArgs:
+    """An engine's settings. None selects a default, and the names in `OLD_NAMES` are taken too."""
+
     model: str = field(
         metadata={"help": "A Hugging Face name, a folder, a GGUF file, or NAME:Q4_K_M for a GGUF on the Hub."}
     )
     _: KW_ONLY
     tokenizer: str | None = option(None, "Where the tokenizer is, if not with the model.")
     revision: str | None = option(None, "The branch, tag or commit on the Hub.")
+    tokenizer_revision: str | None = option(None, "The tokenizer's branch, tag or commit, if not the model's.")
+    trust_remote_code: bool = option(False, "Permit code from the model's repository. No supported model runs any.")
     download_dir: str | None = option(None, "Where downloads go. Default: the Hugging Face cache.")
     hf_token: str | bool | None = option(None, "The token for a gated model. Default: the saved login.")
     hf_overrides: dict[str, Any] | None = option(None, "Values that replace those of config.json.")
@@ -42,12 +68,17 @@ class EngineArgs:
         minimum=2,
     )
     seed: int = option(0, "Seeds the requests that bring no seed of their own.")
+    generation_config: str = option(
+        "auto", "Where sampling defaults come from: auto (the model), vllm (nowhere), or a folder with such a file."
+    )
+    override_generation_config: dict[str, Any] | None = option(None, "Values that replace those sampling defaults.")
     backend: Literal["auto", "cpu", "reference"] = option(
         "auto", "The kernels: cpu is Octavo's C++, and reference is plain PyTorch."
     )
     num_threads: int | None = option(None, "Threads of the cpu back end. Default: one for each usable core.", minimum=1)
     enforce_eager: bool = option(False, "Call the kernels one by one. The results are the same.")
 
+    gpu_memory_utilization: float | None = option(None, "The share of a GPU's memory to use. Not used on a CPU.")
     kv_cache_memory_bytes: int | None = option(
         None, "The KV cache's limit. Default: VLLM_CPU_KVCACHE_SPACE, or half of the memory left.", minimum=1
     )
@@ -67,11 +98,39 @@ class EngineArgs:
     max_logprobs: int = option(20, "The most logprobs that a request may ask for; -1 for no limit.", minimum=-1)
 
     def __post_init__(self) -> None:
-        for name in ("model", "tokenizer", "download_dir"):
+        for name in ("model", "tokenizer", "download_dir", "generation_config"):
             if isinstance(getattr(self, name), os.PathLike):
                 setattr(self, name, os.fspath(getattr(self, name)))
-        if self.max_model_len == -1:
+        if self.max_model_len in (-1, "auto"):
             self.max_model_len = None
+        if type(self.dtype).__module__ == "torch":
+            self.dtype = str(self.dtype).removeprefix("torch.")  # type: ignore[assignment]
         check_fields(self)
         if self.block_size % 16:
             raise ConfigurationError(f"block_size must be a multiple of 16, but is {self.block_size}.")
+        if self.gpu_memory_utilization is not None and not 0 < self.gpu_memory_utilization <= 1:
+            raise ConfigurationError(
+                f"gpu_memory_utilization must be above 0 and at most 1, but is {self.gpu_memory_utilization}."
+            )
+
+    @classmethod
+    def add_cli_args(cls, parser: Parser) -> Parser:
+        """Add a flag for each argument to a script's own parser. Each has a value in the parsed namespace."""
+        add_field_flags(parser, cls, "engine")
+        defaults = {entry.name: None if entry.default is MISSING else entry.default for entry in fields(cls)}
+        for name in add_old_flags(parser, is_server=False):
+            defaults[name] = next(iter(OLD_NAMES[name].neutral), None)
+        # Those that the script has set stay.
+        parser.set_defaults(**(defaults | parser._defaults))
+        return parser
+
+    @classmethod
+    def from_cli_args(cls: type[Arguments], args: argparse.Namespace) -> Arguments:
+        """The engine's share of a namespace. A script's own flags are passed over."""
+        names = {entry.name for entry in fields(cls)}
+        names.update(name for name, entry in OLD_NAMES.items() if not entry.is_server_only)
+        return cls(**{name: value for name, value in vars(args).items() if name in names})
+
+
+class AsyncEngineArgs(EngineArgs):
+    """The same settings, under the name that vLLM gives them for its asynchronous engine."""

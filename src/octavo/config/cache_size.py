@@ -17,6 +17,8 @@ _MOST_TOKENS = 2**31 - 1
 def size_cache(arguments: EngineArgs, context_length: int, block_bytes: int, spare_memory: int) -> tuple[int, int]:
     """The block count and the longest sequence. `spare_memory` is what will be left beside the weights."""
     wanted_length = wanted_model_length(arguments, context_length)
+    if arguments.gpu_memory_utilization is not None:
+        logger.info("gpu_memory_utilization does not apply on a CPU; kv_cache_memory_bytes limits the cache")
     limit = _memory_limit(arguments)
     if arguments.num_gpu_blocks_override is not None:
         blocks = arguments.num_gpu_blocks_override

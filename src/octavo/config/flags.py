@@ -1,17 +1,21 @@
-"""Makes a flag of each field of a dataclass, from its type, its default and its metadata."""
+"""Makes a flag of each field of a dataclass, and of each of vLLM's old names."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import re
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from octavo.config.old_names import OLD_NAMES
+
 _SIZE_FIELD_ENDINGS = ("_len", "_tokens", "_bytes")
+_FLAG_NAME = re.compile(r"^--[\w-]+(?==|$)")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgt])", re.IGNORECASE)
 
 
@@ -91,3 +95,41 @@ def add_field_flags(parser: argparse.ArgumentParser, arguments_class: type[Any],
             help=description.replace("%", "%%"),
             **_reading(field.name, annotations[field.name]),
         )
+
+
+def _parse_json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _parse_switch(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"takes true, false or no value, not {text!r}. Put the model before it.")
+    return text.lower() == "true"
+
+
+def add_old_flags(parser: argparse.ArgumentParser, *, is_server: bool) -> list[str]:
+    """Hidden flags for the old names that the parser lacks, so add them last. Returns those names."""
+    added = []
+    for name, entry in OLD_NAMES.items():
+        if entry.is_server_only and not is_server:
+            continue
+        reading: dict[str, Any] = {"type": _parse_json_or_text, "nargs": "+" if entry.takes_many else None}
+        if not entry.takes_value:
+            # Old versions also took `--switch False`.
+            reading = {"type": _parse_switch, "nargs": "?", "const": True}
+        flag = name.replace("_", "-")
+        hidden: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+        with contextlib.suppress(argparse.ArgumentError):
+            parser.add_argument(f"--{flag}", *entry.aliases, **hidden, **reading)
+            added.append(name)
+            if not entry.takes_value:
+                parser.add_argument(f"--no-{flag}", action="store_false", **hidden)
+    return added
+
+
+def with_dashes(arguments: Iterable[str]) -> list[str]:
+    """The command line with dashes for the underscores in its flags' names."""
+    return [_FLAG_NAME.sub(lambda flag: flag[0].replace("_", "-"), argument) for argument in arguments]

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from octavo.config.arguments import EngineArgs
 from octavo.config.settings import ModelSource
-from octavo.errors import CheckpointError, InvalidRequestError
+from octavo.errors import CheckpointError, ConfigurationError, InvalidRequestError
+from octavo.logs import logger
 from octavo.sampling_params import SamplingParams
+from octavo.suggestions import did_you_mean
 
 _SAMPLING_NAMES = {
     "temperature": "temperature",
@@ -28,9 +31,28 @@ def end_token_ids(source: ModelSource, vocabulary_size: int) -> frozenset[int]:
     return frozenset(found)
 
 
+def apply_arguments(stored: dict[str, Any], arguments: EngineArgs) -> dict[str, Any]:
+    """A generation config as `generation_config="vllm"` and `override_generation_config` leave it."""
+    if arguments.generation_config == "vllm":
+        stored = {name: value for name, value in stored.items() if name not in _SAMPLING_NAMES}
+    overrides = arguments.override_generation_config or {}
+    known = [*_SAMPLING_NAMES, "eos_token_id"]
+    for name in overrides:
+        if name not in known:
+            logger.warning("%r in override_generation_config has no effect.%s", name, did_you_mean(str(name), known))
+    try:
+        SamplingParams(**_sampling_values(overrides))
+    except InvalidRequestError as error:
+        raise ConfigurationError(f"In override_generation_config, {error}") from None
+    return stored | overrides
+
+
+def _sampling_values(stored: dict[str, Any]) -> dict[str, Any]:
+    return {ours: stored[theirs] for theirs, ours in _SAMPLING_NAMES.items() if stored.get(theirs) is not None}
+
+
 def default_sampling(source: ModelSource) -> dict[str, Any]:
-    stored = source.generation_config
-    defaults = {ours: stored[theirs] for theirs, ours in _SAMPLING_NAMES.items() if stored.get(theirs) is not None}
+    defaults = _sampling_values(source.generation_config)
     try:
         SamplingParams(**defaults)
     except InvalidRequestError as error:

@@ -15,7 +15,7 @@ from octavo.checkpoints.gguf.header import damaged
 from octavo.checkpoints.gguf.naming import all_parts
 from octavo.checkpoints.gguf.vocabulary import read_end_token_ids, read_tokenizer
 from octavo.checkpoints.repository import Repository
-from octavo.checkpoints.source import fetch_other_tokenizer, override
+from octavo.checkpoints.source import choose_generation_config, fetch_other_tokenizer, override
 from octavo.config.arguments import EngineArgs
 from octavo.config.settings import ModelSource
 from octavo.weights.forms import Weight
@@ -43,7 +43,7 @@ def find_gguf_model(arguments: EngineArgs, repository: Repository, file_name: st
         folder=repository.folder,
         tokenizer=fetch_other_tokenizer(arguments) or read_tokenizer(metadata),
         config=override(config, arguments.hf_overrides or {}),
-        generation_config=read_generation_config(metadata),
+        generation_config=choose_generation_config(arguments, read_generation_config(metadata)),
     )
 
     def open_checkpoint() -> Checkpoint:
