@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncGenerator, Iterable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
+from typing import Any
 
 from octavo.config.arguments import EngineArgs
 from octavo.engine.scheduler import SchedulerStats
+from octavo.errors import InvalidRequestError
 from octavo.inputs import PromptType
 from octavo.outputs import RequestOutput
 from octavo.runtime.engine_thread import EngineThread
 from octavo.runtime.mailbox import raise_if_failed
-from octavo.runtime.request import Request, RequestBuilder
+from octavo.runtime.observer import EngineObserver
+from octavo.runtime.request import Request, RequestBuilder, RequestOptions
 from octavo.runtime.startup import start_engine
 from octavo.runtime.sync_engine import SyncEngine
 from octavo.sampling_params import SamplingParams
@@ -25,17 +29,31 @@ class AsyncLLM:
         self.tokenizer = builder.tokenizer
         self.chat_template = builder.chat_template
         self._builder = builder
+        self._observers = engine.observers
         self._thread = EngineThread(engine)
         self._thread.close_with(self)
 
     @classmethod
-    def from_engine_args(cls, arguments: EngineArgs, chat_template: str | None = None) -> AsyncLLM:
-        """Load a model. This blocks until it is ready."""
-        return cls(*start_engine(arguments, chat_template))
+    def from_engine_args(
+        cls,
+        engine_args: EngineArgs,
+        chat_template: str | None = None,
+        *,
+        start_engine_loop: bool = True,
+        usage_context: object = None,
+    ) -> AsyncLLM:
+        """Load a model. This blocks until it is ready. The last two arguments are vLLM's, and change nothing."""
+        builder, engine = start_engine(engine_args, chat_template)
+        # Later it would hold up the running streams. A model that cannot be constrained says so when it is asked.
+        with suppress(InvalidRequestError):
+            builder.grammars.index_vocabulary()
+        return cls(builder, engine)
 
-    def prepare(self, prompt: PromptType, params: SamplingParams | None, request_id: str) -> Request:
-        """Tokenise and validate, on any thread. Raises `InvalidRequestError`."""
-        return self._builder.from_prompt(prompt, params, request_id)
+    def prepare(
+        self, prompt: PromptType, params: SamplingParams | None, request_id: str, options: RequestOptions | None = None
+    ) -> Request:
+        """Tokenise, validate and compile, on any thread. Raises `InvalidRequestError`."""
+        return self._builder.from_prompt(prompt, params, request_id, options or RequestOptions())
 
     async def run(self, requests: Sequence[Request]) -> AsyncGenerator[RequestOutput, None]:
         """Submit requests together and yield all their outputs. Closing or cancelling this aborts them.
@@ -51,10 +69,28 @@ class AsyncLLM:
                 yield output
 
     async def generate(
-        self, prompt: PromptType, sampling_params: SamplingParams | None, request_id: str
+        self,
+        prompt: PromptType | None = None,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        lora_request: None = None,
+        *,
+        priority: int = 0,
+        trace_headers: None = None,
+        inputs: PromptType | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Run one prompt, and yield outputs of the kind that `sampling_params.output_kind` names."""
-        async with aclosing(self.run([self.prepare(prompt, sampling_params, request_id)])) as outputs:
+        """Run one prompt, and yield outputs of the kind that `sampling_params.output_kind` names.
+
+        `inputs` is the old name of `prompt`.
+        """
+        for name, value in (("lora_request", lora_request), ("trace_headers", trace_headers)):
+            if value is not None:
+                raise InvalidRequestError(f"Octavo does not support {name}. Leave it out.", name)
+        given = inputs if prompt is None else prompt
+        if given is None or request_id is None:
+            raise InvalidRequestError("generate needs a prompt and a request_id.", "prompt")
+        request = await asyncio.to_thread(self.prepare, given, sampling_params, request_id, RequestOptions(priority))
+        async with aclosing(self.run([request])) as outputs:
             async for output in outputs:
                 yield output
 
@@ -65,6 +101,17 @@ class AsyncLLM:
     async def check_health(self) -> None:
         """Raises `EngineDeadError` if the engine has stopped."""
         self._thread.check_health()
+
+    async def get_tokenizer(self) -> Any:
+        """The model's tokenizer as Transformers loads it."""
+        return await asyncio.to_thread(self.tokenizer.to_transformers)
+
+    async def reset_prefix_cache(self) -> bool:
+        self._thread.reset_prefix_cache()
+        return True
+
+    def observe(self, observer: EngineObserver) -> None:
+        self._observers.append(observer)
 
     def stats(self) -> SchedulerStats:
         """The present load, and totals since the start."""

@@ -6,13 +6,18 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias, TypedDict
 
 
-class TextPrompt(TypedDict):
+class _PromptOptions(TypedDict, total=False):
+    # Only prompts with the same salt share cached prefixes.
+    cache_salt: str
+
+
+class TextPrompt(_PromptOptions):
     """Text, which the model's tokenizer encodes."""
 
     prompt: str
 
 
-class _TokenIds(TypedDict):
+class _TokenIds(_PromptOptions):
     prompt_token_ids: list[int]
 
 

@@ -37,6 +37,27 @@ class RequestStateStats:
     # Seconds from arrival to the first token.
     first_token_latency: float = 0.0
     num_preemptions: int = 0
+    # On `time.time`'s clock, like the other names of vLLM's old `RequestMetrics` below. None until then.
+    finished_time: float | None = None
+
+    @property
+    def first_scheduled_time(self) -> float | None:
+        return self._wall_time(self.scheduled_ts)
+
+    @property
+    def first_token_time(self) -> float | None:
+        return self._wall_time(self.first_token_ts)
+
+    @property
+    def last_token_time(self) -> float | None:
+        return self._wall_time(self.last_token_ts)
+
+    @property
+    def time_in_queue(self) -> float | None:
+        return self.scheduled_ts - self.queued_ts if self.scheduled_ts else None
+
+    def _wall_time(self, moment: float) -> float | None:
+        return self.arrival_time + self.first_token_latency + (moment - self.first_token_ts) if moment else None
 
 
 @dataclass
@@ -53,6 +74,7 @@ class CompletionOutput:
     # The stop string or stop token id that ended it; None for the model's own end token.
     # With the finish reason "error", the error's message.
     stop_reason: int | str | None = None
+    lora_request: object = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -66,11 +88,13 @@ class RequestOutput:
     # None if the prompt was given as token ids.
     prompt: str | None
     prompt_token_ids: list[int]
+    # None for the first token. In a stream of deltas, only the first output has them.
     prompt_logprobs: PromptLogprobs | None
     # In order of index. A delta holds only the completions that have news.
     outputs: list[CompletionOutput]
     finished: bool
     metrics: RequestStateStats | None = None
+    lora_request: object = None
     _: KW_ONLY
     # How many of the prompt's tokens came from the prefix cache.
     num_cached_tokens: int = 0

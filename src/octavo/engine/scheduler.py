@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import time
 from array import array
-from collections import OrderedDict
 from dataclasses import dataclass
 
 from octavo.engine.block_pool import BlockPool
 from octavo.engine.sequence import Sequence, SequenceUpdate
 from octavo.engine.step import PLACEHOLDER_TOKEN, Chunk, ChunkResult, Step
+from octavo.engine.waiting_queue import WaitingQueue
 from octavo.errors import InvalidRequestError
 
 
@@ -31,7 +31,7 @@ class SchedulerStats:
 
 
 class Scheduler:
-    """First come, first served. Each step from `schedule` must be passed, in order, to `land` or `fail`."""
+    """Serves sequences by their rank. Each step from `schedule` must be passed, in order, to `land` or `fail`."""
 
     def __init__(
         self,
@@ -41,15 +41,17 @@ class Scheduler:
         max_num_seqs: int,
         max_num_batched_tokens: int,
         enable_prefix_caching: bool = True,
+        long_prefill_token_threshold: int = 0,
     ) -> None:
         self.pool = BlockPool(block_count)
         self._block_size = block_size
         self._token_budget = max_num_batched_tokens
+        self._longest_chunk = long_prefill_token_threshold or max_num_batched_tokens
         # Every running sequence is sure of one token a step.
         self._max_running = min(max_num_seqs, max_num_batched_tokens)
         self._caches_prefixes = enable_prefix_caching
-        # Both oldest first. All that run are older than all that wait.
-        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._waiting = WaitingQueue()
+        # In order of rank.
         self._running: dict[int, Sequence] = {}
         # Finished, but a step in flight still uses their blocks.
         self._draining: dict[int, Sequence] = {}
@@ -74,14 +76,14 @@ class Scheduler:
         )
 
     def add(self, sequence: Sequence) -> None:
-        # The last token is never computed. Whatever fits alone will finish, since the oldest always wins.
+        # The last token is never computed. Whatever fits alone will finish, since the first in rank always wins.
         if self._blocks_for(sequence.max_length - 1) > self.pool.block_count:
             raise InvalidRequestError(
                 f"The request may reach {sequence.max_length} tokens, but the KV cache holds "
                 f"{self.pool.block_count * self._block_size}. Lower max_tokens, or enlarge the cache.",
                 "max_tokens",
             )
-        self._waiting[sequence.sequence_id] = sequence
+        self._waiting.add(sequence)
 
     def abort(self, sequence_id: int) -> None:
         """End a sequence with no further update. One that has already ended is left alone."""
@@ -106,6 +108,7 @@ class Scheduler:
                 self._drain(chunk.sequence_id)
                 continue
             sequence.steps_in_flight -= 1
+            sequence.prompt_logprobs += result.prompt_logprobs
             if sequence.stale_steps:
                 sequence.stale_steps -= 1
             elif result.error is not None:
@@ -139,12 +142,12 @@ class Scheduler:
                 continue
             if known_count - sequence.computed_count > self._block_size:
                 self._adopt(sequence, self._find_cached(sequence))
-            count = min(known_count - sequence.computed_count, 1 + spare_tokens)
+            count = min(known_count - sequence.computed_count, 1 + spare_tokens, self._longest_chunk)
             missing_blocks = self._blocks_for(sequence.computed_count + count) - len(sequence.block_ids)
             if missing_blocks > 0 and missing_blocks > self.pool.free_count:
                 is_crowded = True
                 if not self._make_room(sequence, missing_blocks):
-                    # Younger sequences rest too, so that their steps land and they can be preempted.
+                    # Those of lower rank rest too, so that their steps land and they can be preempted.
                     break
             self._add_chunk(step, sequence, count)
             spare_tokens -= count - 1
@@ -152,13 +155,13 @@ class Scheduler:
 
     def _admit_waiting(self, step: Step, spare_tokens: int) -> None:
         while self._waiting and spare_tokens > 0 and len(self._running) < self._max_running:
-            sequence = next(iter(self._waiting.values()))
+            sequence = self._waiting.first()
             cached = self._find_cached(sequence)
             # Starting on a prompt that does not fit whole would only lead to its preemption.
             needed = self._blocks_for(len(sequence.token_ids)) - sum(map(self.pool.is_held, cached))
             if needed > self.pool.free_count:
                 return
-            self._running[sequence.sequence_id] = self._waiting.pop(sequence.sequence_id)
+            self._start_running(sequence)
             if not sequence.is_admitted:
                 sequence.is_admitted = True
                 sequence.token_ids = list(sequence.token_ids)
@@ -167,9 +170,16 @@ class Scheduler:
                 if self._caches_prefixes:
                     self._prefix_query_count += len(sequence.token_ids)
             self._adopt(sequence, cached)
-            count = min(len(sequence.token_ids) - sequence.computed_count, spare_tokens)
+            count = min(len(sequence.token_ids) - sequence.computed_count, spare_tokens, self._longest_chunk)
             self._add_chunk(step, sequence, count)
             spare_tokens -= count
+
+    def _start_running(self, sequence: Sequence) -> None:
+        self._waiting.discard(sequence)
+        last = next(reversed(self._running.values()), sequence)
+        self._running[sequence.sequence_id] = sequence
+        if sequence.rank < last.rank:
+            self._running = dict(sorted(self._running.items(), key=lambda entry: entry[1].rank))
 
     def _add_chunk(self, step: Step, sequence: Sequence, count: int) -> None:
         start = sequence.computed_count
@@ -192,7 +202,8 @@ class Scheduler:
         """The cached blocks that continue a sequence which stands at the end of its own."""
         found: list[int] = []
         first = len(sequence.block_ids)
-        if self._caches_prefixes and sequence.computed_count == first * self._block_size:
+        is_aligned = sequence.computed_count == first * self._block_size
+        if self._caches_prefixes and is_aligned and not sequence.is_scoring_prompt:
             # The last token is always computed, for its logits.
             for index in range(first, (len(sequence.token_ids) - 1) // self._block_size):
                 block_id = self.pool.find(sequence.block_hash(index, self._block_size))
@@ -222,14 +233,13 @@ class Scheduler:
             sequence.published_count = index + 1
 
     def _make_room(self, sequence: Sequence, block_count: int) -> bool:
-        """Preempt the youngest until the blocks are free. False if `sequence` must wait, or was preempted."""
+        """Preempt the last in rank until the blocks are free. False if `sequence` must wait, or was preempted."""
         while self.pool.free_count < block_count:
             victim = next(reversed(self._running.values()))
             if victim.steps_in_flight or self._draining:
                 return False
             self._free_blocks(victim)
-            self._waiting[victim.sequence_id] = self._running.pop(victim.sequence_id)
-            self._waiting.move_to_end(victim.sequence_id, last=False)
+            self._waiting.add(self._running.pop(victim.sequence_id))
             victim.preemption_count += 1
             self._preemption_count += 1
             if victim is sequence:
@@ -285,7 +295,7 @@ class Scheduler:
     def _finish(self, sequence: Sequence) -> None:
         sequence.is_finished = True
         self._running.pop(sequence.sequence_id, None)
-        self._waiting.pop(sequence.sequence_id, None)
+        self._waiting.discard(sequence)
         if sequence.steps_in_flight:
             self._draining[sequence.sequence_id] = sequence
         else:

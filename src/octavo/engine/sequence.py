@@ -13,8 +13,10 @@ from octavo.outputs import FinishReason
 class Sequence:
     """Its known tokens are `token_ids` and the placeholders. Steps bring `computed_count` up to them."""
 
-    def __init__(self, admission: Admission, max_length: int, cache_salt: bytes = b"") -> None:
+    def __init__(self, admission: Admission, max_length: int, cache_salt: bytes = b"", priority: int = 0) -> None:
         self.sequence_id = admission.sequence_id
+        # Lower runs first. Ids rise with time, so equals run in order of arrival.
+        self.rank = (priority, self.sequence_id)
         self.admission = admission
         self.is_admitted = False
         # Prompt and output together.
@@ -36,11 +38,19 @@ class Sequence:
         self.published_count = 0
         self._hashes = [root_hash(cache_salt)]
 
+        # For the prompt's tokens from the second on, as far as they have landed.
+        self.prompt_logprobs: list[TokenLogprobs] = []
         # Prompt tokens that came from the prefix cache, before any preemption.
         self.cached_token_count = 0
         self.preemption_count = 0
         # When it first ran, on `time.monotonic`'s clock.
         self.scheduled_time = 0.0
+
+    @property
+    def is_scoring_prompt(self) -> bool:
+        """Such a sequence must compute every position, because the cache holds no logits."""
+        wants_logprobs = self.admission.params.prompt_logprobs is not None
+        return wants_logprobs and len(self.prompt_logprobs) < len(self.admission.prompt_token_ids) - 1
 
     def block_hash(self, index: int, block_size: int) -> bytes:
         """The hash of a block that `token_ids` fills."""

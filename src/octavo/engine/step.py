@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from octavo.sampling.rules import TokenRules
 from octavo.sampling_params import SamplingParams
 
 # Stands, as the last of a chunk's tokens, for the token that the step before is still sampling.
@@ -24,6 +25,7 @@ class Admission:
     seed: int
     # Every token that ends the sequence. They are banned until `params.min_tokens` are made.
     end_token_ids: frozenset[int]
+    rules: TokenRules = field(default_factory=TokenRules)
 
 
 @dataclass(slots=True)
@@ -68,6 +70,8 @@ class ChunkResult:
     # One for each token, if the sequence asked for them.
     logprobs: list[TokenLogprobs] | None = None
     error: str | None = None
+    # For the prompt tokens that this chunk is the first to predict, if the sequence asked for them.
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
 
 
 class Executor(Protocol):

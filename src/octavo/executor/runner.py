@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
+import numpy as np
+
 from octavo.engine.step import PLACEHOLDER_TOKEN, Chunk, ChunkResult, Step, TokenLogprobs
 from octavo.executor.batch import pack_batch
+from octavo.executor.choosing import FAILURES, choose_tokens
 from octavo.models.decoder import Decoder
-from octavo.ops.draws import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED
+from octavo.ops.draws import LOGITS_NOT_FINITE
 from octavo.ops.interface import Batch, Ops, Value
 from octavo.sampling.sequence_sampler import SequenceSampler
 
-_FAILURES = {
-    LOGITS_NOT_FINITE: "The model's logits are not finite. Its weights may be damaged, or too large for their type.",
-    NO_TOKEN_ALLOWED: "The request's sampling parameters leave no token to choose.",
-}
+# A prompt's logits exist only for this many positions at a time.
+_SCORED_ROWS_AT_ONCE = 48
+
+
+@dataclass(slots=True)
+class _Scored:
+    """A row of the step whose logits score the prompt's next token."""
+
+    row: int
+    token_id: int
+    top_count: int
+    result: ChunkResult
 
 
 class Runner:
@@ -21,53 +34,69 @@ class Runner:
         self._vocabulary_size = vocabulary_size
         self._block_size = block_size
         self._body = ops.program(lambda *inputs: model.forward(Batch(*inputs)), len(Batch._fields))
-        self._head = ops.program(model.head, 1)
+        self._head = ops.program(lambda hidden, rows: model.head(ops.select_rows(hidden, rows)), 2)
         self._samplers: dict[int, SequenceSampler] = {}
+        # For sequences that want prompt logprobs: the positions done. Recomputed ones are not scored again.
+        self._scored_counts: dict[int, int] = {}
 
     def run(self, step: Step) -> list[ChunkResult]:
         for new in step.admitted:
             self._samplers[new.sequence_id] = SequenceSampler(
-                new.params, new.prompt_token_ids, new.seed, new.end_token_ids
+                new.params, new.rules, new.prompt_token_ids, new.seed, new.end_token_ids, self._vocabulary_size
             )
+            if new.params.prompt_logprobs is not None:
+                self._scored_counts[new.sequence_id] = 0
         try:
             return self._compute(step.chunks) if step.chunks else []
         finally:
             for sequence_id in step.released:
                 self._samplers.pop(sequence_id, None)
+                self._scored_counts.pop(sequence_id, None)
 
     def _compute(self, chunks: list[Chunk]) -> list[ChunkResult]:
         results = [ChunkResult() for _ in chunks]
-        output_rows: list[int] = []
+        sampled_rows: list[int] = []
         sampled: list[tuple[SequenceSampler, ChunkResult]] = []
-        last_row = -1
+        scored: list[_Scored] = []
+        row = 0
         for chunk, result in zip(chunks, results, strict=True):
             sampler = self._samplers[chunk.sequence_id]
             if chunk.token_ids[-1] == PLACEHOLDER_TOKEN:
                 # There is none if the step before failed this sequence; this result will be dropped too.
                 chunk.token_ids[-1] = sampler.output_token_ids[-1] if sampler.output_token_ids else 0
-            last_row += len(chunk.token_ids)
+            if chunk.sequence_id in self._scored_counts:
+                scored += self._rows_to_score(chunk, row, result)
+            row += len(chunk.token_ids)
             if chunk.samples:
-                output_rows.append(last_row)
+                sampled_rows.append(row - 1)
                 sampled.append((sampler, result))
-        hidden = self._body(*pack_batch(chunks, output_rows, self._block_size))
+
+        hidden = self._body(*pack_batch(chunks, sampled_rows + [entry.row for entry in scored], self._block_size))
         if sampled:
-            self._sample(self._head(hidden), sampled)
+            choose_tokens(self._ops, self._logits(hidden, 0, len(sampled)), sampled)
+        for start in range(0, len(scored), _SCORED_ROWS_AT_ONCE):
+            piece = scored[start : start + _SCORED_ROWS_AT_ONCE]
+            self._score(self._logits(hidden, len(sampled) + start, len(piece)), piece)
         return results
 
-    def _sample(self, logits: Value, sampled: list[tuple[SequenceSampler, ChunkResult]]) -> None:
-        token_ids = self._ops.sample(logits, [sampler.next_draw(row) for row, (sampler, _) in enumerate(sampled)])
-        queries = []
-        for row, ((sampler, result), token_id) in enumerate(zip(sampled, token_ids, strict=True)):
-            if token_id < 0:
-                result.error = _FAILURES[token_id]
-                continue
-            sampler.accept(token_id)
-            result.token_ids.append(token_id)
-            if sampler.params.logprobs is not None:
-                queries.append((row, token_id, self._top_count(sampler.params.logprobs)))
-        if queries:
-            for (row, _, _), found in zip(queries, self._ops.logprobs(logits, queries), strict=True):
-                sampled[row][1].logprobs = [TokenLogprobs(*found)]
+    def _logits(self, hidden: Value, first_row: int, count: int) -> Value:
+        return self._head(hidden, np.arange(first_row, first_row + count, dtype=np.int32))
 
-    def _top_count(self, asked: int) -> int:
-        return self._vocabulary_size if asked < 0 else min(asked, self._vocabulary_size)
+    def _rows_to_score(self, chunk: Chunk, first_row: int, result: ChunkResult) -> list[_Scored]:
+        sampler = self._samplers[chunk.sequence_id]
+        prompt, top_count = sampler.prompt_token_ids, sampler.params.prompt_logprobs or 0
+        first = max(chunk.start, self._scored_counts[chunk.sequence_id])
+        positions = range(first, min(chunk.start + len(chunk.token_ids), len(prompt) - 1))
+        self._scored_counts[chunk.sequence_id] += len(positions)
+        return [
+            _Scored(first_row + position - chunk.start, prompt[position + 1], top_count, result)
+            for position in positions
+        ]
+
+    def _score(self, logits: Value, entries: list[_Scored]) -> None:
+        queries = [(row, entry.token_id, entry.top_count) for row, entry in enumerate(entries)]
+        for entry, found in zip(entries, self._ops.logprobs(logits, queries), strict=True):
+            logprobs = TokenLogprobs(*found)
+            entry.result.prompt_logprobs.append(logprobs)
+            if logprobs.rank == 0:
+                entry.result.error = FAILURES[LOGITS_NOT_FINITE]

@@ -80,4 +80,4 @@ def _merge(deltas: list[RequestOutput]) -> RequestOutput:
         if completion.logprobs is not None:
             completion.logprobs = [entries for part in parts for entries in part.logprobs or ()]
         completions.append(completion)
-    return dataclasses.replace(deltas[-1], outputs=completions)
+    return dataclasses.replace(deltas[-1], outputs=completions, prompt_logprobs=deltas[0].prompt_logprobs)

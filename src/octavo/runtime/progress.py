@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 
 from octavo.engine.sequence import Sequence, SequenceUpdate
 from octavo.engine.step import TokenLogprobs
@@ -10,12 +11,14 @@ from octavo.outputs import (
     CompletionOutput,
     FinishReason,
     Logprob,
+    PromptLogprobs,
     RequestOutput,
     RequestStateStats,
     SampleLogprobs,
 )
+from octavo.runtime.observer import RequestRecord, StepRecord
 from octavo.runtime.request import Request
-from octavo.sampling_params import RequestOutputKind
+from octavo.sampling_params import RequestOutputKind, SamplingParams
 from octavo.text.output_text import OutputText
 from octavo.text.tokenizer import Tokenizer
 
@@ -29,6 +32,8 @@ class Completion:
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
         self.token_count = 0
+        self.cumulative_logprob = 0.0
+        self.last_token_time = 0.0
         self._params = request.params
         self._tokenizer = tokenizer
         # Made for the first token, so that waiting costs little.
@@ -37,10 +42,13 @@ class Completion:
         self._token_ids: list[int] = []
         self._text_parts: list[str] = []
         self._logprobs: SampleLogprobs = []
-        self._cumulative_logprob = 0.0
 
     def extend(self, update: SequenceUpdate) -> None:
         """Take in a step's tokens. Those after a stop string are dropped."""
+        if self._params.max_tokens == 0:
+            # The scheduler ends a sequence on a token, so one was made.
+            self.finish("length", None)
+            return
         end_token_position = len(update.token_ids) - 1 if update.finish_reason == "stop" else -1
         for position, token_id in enumerate(update.token_ids):
             if update.logprobs is not None:
@@ -77,7 +85,7 @@ class Completion:
             self.index,
             text,
             token_ids,
-            self._cumulative_logprob if has_logprobs else None,
+            self.cumulative_logprob if has_logprobs or _picks_best(self._params) else None,
             logprobs if has_logprobs else None,
             self.finish_reason,
             self.stop_reason,
@@ -94,15 +102,19 @@ class Completion:
         return stop_string
 
     def _add_logprobs(self, token_id: int, sampled: TokenLogprobs) -> None:
-        entries = {token_id: Logprob(sampled.logprob, sampled.rank)}
-        likeliest = zip(sampled.top_token_ids, sampled.top_logprobs, strict=True)
+        self.cumulative_logprob += sampled.logprob
+        if self._params.logprobs is not None:
+            self._logprobs.append(self.describe(token_id, sampled))
+
+    def describe(self, token_id: int, position: TokenLogprobs) -> dict[int, Logprob]:
+        entries = {token_id: Logprob(position.logprob, position.rank)}
+        likeliest = zip(position.top_token_ids, position.top_logprobs, strict=True)
         for rank, (top_token_id, logprob) in enumerate(likeliest, 1):
             entries[top_token_id] = Logprob(logprob, rank)
         if self._params.detokenize:
             for entry_token_id, entry in entries.items():
                 entry.decoded_token = self._tokenizer.token_text(entry_token_id)
-        self._logprobs.append(entries)
-        self._cumulative_logprob += sampled.logprob
+        return entries
 
 
 class RequestProgress:
@@ -114,21 +126,33 @@ class RequestProgress:
         self._unfinished_count = len(sequences)
         self._changed: set[int] = set()
         self._metrics = RequestStateStats(arrival_time=request.arrival_time, queued_ts=time.monotonic())
+        self._is_scoring_prompt = request.params.prompt_logprobs is not None
+        self._prompt_logprobs: PromptLogprobs | None = None
 
     @property
     def is_finished(self) -> bool:
         return not self._unfinished_count
 
-    def extend(self, completion: Completion, update: SequenceUpdate, now: float) -> None:
+    @property
+    def cached_token_count(self) -> int:
+        return self.completions[0].sequence.cached_token_count
+
+    def extend(self, completion: Completion, update: SequenceUpdate, now: float, record: StepRecord) -> None:
         metrics, count_before = self._metrics, completion.token_count
         completion.extend(update)
         if update.token_ids:
-            if not metrics.num_generation_tokens:
+            if not metrics.first_token_ts:
                 metrics.scheduled_ts = self.completions[0].sequence.scheduled_time
                 metrics.first_token_ts = now
                 metrics.first_token_latency = time.time() - metrics.arrival_time
-            metrics.last_token_ts = now
+                record.first_token_latencies.append(metrics.first_token_latency)
+                record.prompt_tokens += len(self.request.prompt_token_ids)
+                record.cached_prompt_tokens += self.cached_token_count
+            elif completion.last_token_time:
+                record.token_gaps.append(now - completion.last_token_time)
+            metrics.last_token_ts = completion.last_token_time = now
             metrics.num_generation_tokens += completion.token_count - count_before
+            record.generated_tokens += completion.token_count - count_before
             self._changed.add(completion.index)
         if completion.finish_reason is not None:
             self._count_finished(completion)
@@ -143,22 +167,56 @@ class RequestProgress:
     def report(self) -> RequestOutput | None:
         """The output that is due since the last call, if any."""
         request, kind = self.request, self.request.params.output_kind
-        if not self._changed or (kind is RequestOutputKind.FINAL_ONLY and self._unfinished_count):
+        if not self._changed:
             return None
-        indices = sorted(self._changed) if kind is RequestOutputKind.DELTA else range(len(self.completions))
-        self._changed.clear()
+        if self._unfinished_count and (kind is RequestOutputKind.FINAL_ONLY or _picks_best(request.params)):
+            return None
+        if self._is_scoring_prompt and not self._take_prompt_logprobs() and self._unfinished_count:
+            return None
+        prompt_logprobs = self._prompt_logprobs
+        if kind is RequestOutputKind.DELTA:
+            self._prompt_logprobs = None
         return RequestOutput(
             request.request_id,
             request.prompt,
             request.prompt_token_ids,
-            None,
-            [self.completions[index].report() for index in indices],
+            prompt_logprobs,
+            self._report_completions(),
             not self._unfinished_count,
             self._metrics,
-            num_cached_tokens=self.completions[0].sequence.cached_token_count,
+            num_cached_tokens=self.cached_token_count,
         )
+
+    def record(self) -> RequestRecord:
+        ends = [(completion.finish_reason or "abort", completion.token_count) for completion in self.completions]
+        return RequestRecord(self.request, self._metrics, self.cached_token_count, ends)
+
+    def _report_completions(self) -> list[CompletionOutput]:
+        params, changed, self._changed = self.request.params, self._changed, set()
+        if _picks_best(params):
+            # A failure must show, so it ranks first.
+            ranked = sorted(self.completions, key=lambda c: (c.finish_reason != "error", -c.cumulative_logprob))
+            return [replace(completion.report(), index=index) for index, completion in enumerate(ranked[: params.n])]
+        indices = sorted(changed) if params.output_kind is RequestOutputKind.DELTA else range(len(self.completions))
+        return [self.completions[index].report() for index in indices]
+
+    def _take_prompt_logprobs(self) -> bool:
+        """The first sequence scores the prompt for all. False while it has not finished that."""
+        first = self.completions[0]
+        if first.sequence.is_scoring_prompt:
+            return False
+        scores = zip(self.request.prompt_token_ids[1:], first.sequence.prompt_logprobs, strict=True)
+        self._prompt_logprobs = [None, *(first.describe(*score) for score in scores)]
+        self._is_scoring_prompt = False
+        return True
 
     def _count_finished(self, completion: Completion) -> None:
         self._unfinished_count -= 1
         self._metrics.num_preemptions += completion.sequence.preemption_count
         self._changed.add(completion.index)
+        if not self._unfinished_count:
+            self._metrics.finished_time = time.time()
+
+
+def _picks_best(params: SamplingParams) -> bool:
+    return params.best_of is not None and params.best_of > params.n

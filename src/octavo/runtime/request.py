@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 from octavo.config.settings import EngineConfig
 from octavo.errors import InvalidRequestError
 from octavo.inputs import ChatMessage, PromptType
-from octavo.sampling_params import SamplingParams
+from octavo.params import checks
+from octavo.sampling.grammar import GrammarCompiler
+from octavo.sampling.rules import TokenRules
+from octavo.sampling_params import ReasoningSpan, SamplingParams
 from octavo.text.chat_template import ChatTemplate
-from octavo.text.tokenizer import Tokenizer
+from octavo.text.tokenizer import Tokenizer, require_unicode
 
 _PROMPT_FORMS = 'a string, a list of token ids, {"prompt": ...} or {"prompt_token_ids": ...}'
 
@@ -30,6 +34,25 @@ class Request:
     max_length: int
     # On `time.time`'s clock.
     arrival_time: float
+    rules: TokenRules = field(default_factory=TokenRules)
+    priority: int = 0
+    cache_salt: bytes = b""
+
+
+@dataclass(frozen=True)
+class RequestOptions:
+    """What a caller may say of a request beside its prompt and its sampling."""
+
+    # Lower runs first.
+    priority: int = 0
+    # Applies to text. A chat template writes the special tokens itself.
+    add_special_tokens: bool = True
+    # The side from which `truncate_prompt_tokens` cuts.
+    truncation_side: Literal["left", "right"] = "left"
+    reasoning: ReasoningSpan | None = None
+
+
+_PLAIN = RequestOptions()
 
 
 @dataclass(frozen=True)
@@ -55,35 +78,48 @@ class RequestBuilder:
     def default_params(self) -> SamplingParams:
         return SamplingParams.from_optional(**self.config.default_sampling)
 
-    def from_prompt(self, prompt: PromptType, params: SamplingParams | None, request_id: str) -> Request:
+    @cached_property
+    def grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self.tokenizer.to_json, self.config.vocabulary_size, self.config.end_token_ids)
+
+    def from_prompt(
+        self, prompt: PromptType, params: SamplingParams | None, request_id: str, options: RequestOptions = _PLAIN
+    ) -> Request:
         arrival_time = time.time()
         text, token_ids = _read_prompt(prompt)
         if token_ids is None:
             if text is None:
                 raise InvalidRequestError(f"A prompt must be {_PROMPT_FORMS}.", "prompt")
-            token_ids = self.tokenizer.encode(text)
-        return self._build(request_id, text, token_ids, "prompt", params, arrival_time)
+            token_ids = self.tokenizer.encode(text, options.add_special_tokens)
+        request = self._build(request_id, text, token_ids, "prompt", params, options, arrival_time)
+        salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+        if salt is None:
+            return request
+        if not isinstance(salt, str) or not salt:
+            raise checks.refusal("cache_salt", "a string that is not empty", salt)
+        return replace(request, cache_salt=salt.encode(errors="surrogatepass"))
 
     def from_conversation(
         self,
         messages: Sequence[ChatMessage],
-        options: ChatOptions,
+        chat: ChatOptions,
         params: SamplingParams | None,
         request_id: str,
+        options: RequestOptions = _PLAIN,
     ) -> Request:
         arrival_time = time.time()
         text = self.chat_template.render(
             messages,
-            template=options.chat_template,
-            add_generation_prompt=options.add_generation_prompt,
-            continue_final_message=options.continue_final_message,
-            tools=options.tools,
-            content_format=options.chat_template_content_format,
-            variables=options.chat_template_kwargs,
+            template=chat.chat_template,
+            add_generation_prompt=chat.add_generation_prompt,
+            continue_final_message=chat.continue_final_message,
+            tools=chat.tools,
+            content_format=chat.chat_template_content_format,
+            variables=chat.chat_template_kwargs,
         )
         # The template writes the special tokens itself.
         token_ids = self.tokenizer.encode(text, add_special_tokens=False)
-        return self._build(request_id, text, token_ids, "messages", params, arrival_time)
+        return self._build(request_id, text, token_ids, "messages", params, options, arrival_time)
 
     def _build(
         self,
@@ -92,24 +128,44 @@ class RequestBuilder:
         token_ids: list[int],
         field: str,
         params: SamplingParams | None,
+        options: RequestOptions,
         arrival_time: float,
     ) -> Request:
         if not isinstance(request_id, str):
             raise InvalidRequestError(f"request_id must be a string, not {type(request_id).__name__}.", "request_id")
-        context = self.config.max_model_len
+        params, context = self._snapshot(params), self.config.max_model_len
+        token_ids = _truncate(token_ids, params, context, options.truncation_side)
         if not token_ids:
             raise InvalidRequestError("The prompt is empty. It needs at least one token.", field)
-        if len(token_ids) >= context:
+        if len(token_ids) + (params.max_tokens != 0) > context:
             raise InvalidRequestError(
                 f"This model's maximum context length is {context} tokens, but the prompt has "
-                f"{len(token_ids)} and the output needs at least 1. Shorten the prompt, or raise "
+                f"{len(token_ids)}{' and the output needs at least 1' * (params.max_tokens != 0)}. "
+                "Shorten the prompt, or raise "
                 "max_model_len.",
                 field,
             )
         self._check_vocabulary(token_ids, field)
-        params = self._snapshot(params)
-        max_length = min(context, len(token_ids) + (params.max_tokens or context))
-        return Request(request_id, text, token_ids, params, max_length, arrival_time)
+        priority = checks.integer("priority", options.priority, -(2**63), 2**63 - 1)
+        if priority and self.config.arguments.scheduling_policy != "priority":
+            raise InvalidRequestError(
+                "A priority needs an engine started with --scheduling-policy priority.", "priority"
+            )
+        max_length = min(context, len(token_ids) + (context if params.max_tokens is None else params.max_tokens))
+        rules = self._rules(params, options.reasoning)
+        return Request(request_id, text, token_ids, params, max_length, arrival_time, rules, priority)
+
+    def _rules(self, params: SamplingParams, reasoning: ReasoningSpan | None) -> TokenRules:
+        bad_sequences: dict[tuple[int, ...], None] = {}
+        for word in params.bad_words or ():
+            require_unicode(word, "bad_words")
+            for spelling in (word.lstrip() or word, " " + word.lstrip() if word.strip() else word):
+                if token_ids := self.tokenizer.encode(spelling, add_special_tokens=False):
+                    self._check_vocabulary(token_ids, "bad_words")
+                    bad_sequences[tuple(token_ids)] = None
+        constraint = params.structured_outputs
+        grammar = None if constraint is None else self.grammars.compile(constraint, reasoning)
+        return TokenRules(tuple(bad_sequences), grammar)
 
     def _snapshot(self, params: SamplingParams | None) -> SamplingParams:
         if params is not None and not isinstance(params, SamplingParams):
@@ -117,19 +173,25 @@ class RequestBuilder:
                 f"sampling_params must be a SamplingParams, not {type(params).__name__}.", "sampling_params"
             )
         params = self.default_params() if params is None else params.clone()
-        if params.stop_token_ids:
-            self._check_vocabulary(params.stop_token_ids, "stop_token_ids")
-        if params.logprobs is not None:
-            size, limit = self.config.vocabulary_size, self.config.arguments.max_logprobs
-            count = size if params.logprobs == -1 else params.logprobs
-            if limit != -1 and count > limit:
-                raise InvalidRequestError(
-                    f"The request asks for {count} logprobs a token, but the limit is {limit}. "
-                    "Ask for fewer, or raise max_logprobs.",
-                    "logprobs",
-                )
-            params.logprobs = min(count, size)
+        for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
+            if token_ids := getattr(params, name):
+                self._check_vocabulary(list(token_ids), name)
+        params.logprobs = self._logprob_count(params.logprobs, "logprobs")
+        params.prompt_logprobs = self._logprob_count(params.prompt_logprobs, "prompt_logprobs")
         return params
+
+    def _logprob_count(self, asked: int | None, field: str) -> int | None:
+        if asked is None:
+            return None
+        size, limit = self.config.vocabulary_size, self.config.arguments.max_logprobs
+        count = size if asked == -1 else asked
+        if limit != -1 and count > limit:
+            raise InvalidRequestError(
+                f"The request asks for {count} logprobs a token, but the limit is {limit}. "
+                "Ask for fewer, or raise max_logprobs.",
+                field,
+            )
+        return min(count, size)
 
     def _check_vocabulary(self, token_ids: list[int], field: str) -> None:
         size = self.config.vocabulary_size
@@ -142,6 +204,15 @@ class RequestBuilder:
         )
 
 
+def _truncate(token_ids: list[int], params: SamplingParams, context: int, side: str) -> list[int]:
+    count = params.truncate_prompt_tokens
+    if count is None:
+        return token_ids
+    if count == -1:
+        count = max(1, context - (1 if params.max_tokens is None else params.max_tokens))
+    return token_ids[:count] if side == "right" else token_ids[-count:]
+
+
 def _read_prompt(prompt: object) -> tuple[str | None, list[int] | None]:
     """A prompt's text and its token ids, as far as it gives them."""
     if isinstance(prompt, str):
@@ -149,7 +220,7 @@ def _read_prompt(prompt: object) -> tuple[str | None, list[int] | None]:
     if not isinstance(prompt, Mapping):
         return None, _read_token_ids(prompt)
     for key, value in prompt.items():
-        if key not in ("prompt", "prompt_token_ids") and value is not None:
+        if key not in ("prompt", "prompt_token_ids", "cache_salt") and value is not None:
             raise InvalidRequestError(
                 f"The key {key!r} is not supported in a prompt, which must be {_PROMPT_FORMS}.", "prompt"
             )

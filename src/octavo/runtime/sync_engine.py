@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import itertools
 import random
 import time
@@ -15,6 +17,7 @@ from octavo.engine.step import Admission, Executor
 from octavo.errors import InvalidRequestError
 from octavo.logs import logger
 from octavo.outputs import FinishReason, RequestOutput
+from octavo.runtime.observer import EngineObserver, StepRecord
 from octavo.runtime.progress import Completion, RequestProgress
 from octavo.runtime.request import Request
 from octavo.text.tokenizer import Tokenizer
@@ -33,8 +36,10 @@ class SyncEngine:
             max_num_seqs=config.max_num_seqs,
             max_num_batched_tokens=config.max_num_batched_tokens,
             enable_prefix_caching=config.arguments.enable_prefix_caching,
+            long_prefill_token_threshold=config.arguments.long_prefill_token_threshold,
         )
         self._core = EngineCore(self._scheduler, executor)
+        self.observers: list[EngineObserver] = []
         self._seeds = random.Random(config.arguments.seed)
         self._sequence_ids = itertools.count()
         # Unfinished ones, by request id and by sequence id.
@@ -48,6 +53,10 @@ class SyncEngine:
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._requests)
+
+    @property
+    def unfinished_count(self) -> int:
+        return len(self._requests)
 
     def stats(self) -> SchedulerStats:
         return self._scheduler.stats()
@@ -65,10 +74,22 @@ class SyncEngine:
             end_token_ids |= self._config.end_token_ids
         # The request's own list goes out to the caller with every output.
         prompt_token_ids = request.prompt_token_ids.copy()
+        count = params.best_of or params.n
+        if count > params.n:
+            # The best are picked by their logprobs.
+            params = dataclasses.replace(params, logprobs=params.logprobs or 0)
+        later_params = params
+        if count > 1 and params.prompt_logprobs is not None:
+            later_params = copy.copy(params)
+            later_params.prompt_logprobs = None
+        max_length = max(request.max_length, len(prompt_token_ids) + 1)
         sequences = []
-        for index in range(params.n):
-            admission = Admission(next(self._sequence_ids), prompt_token_ids, params, seed + index, end_token_ids)
-            sequences.append(Sequence(admission, request.max_length))
+        for index in range(count):
+            own_params = later_params if index else params
+            admission = Admission(
+                next(self._sequence_ids), prompt_token_ids, own_params, seed + index, end_token_ids, request.rules
+            )
+            sequences.append(Sequence(admission, max_length, request.cache_salt, request.priority))
             self._scheduler.add(sequences[-1])
         progress = self._requests[request.request_id] = RequestProgress(request, sequences, self._tokenizer)
         for completion in progress.completions:
@@ -85,7 +106,7 @@ class SyncEngine:
     def step(self) -> list[RequestOutput]:
         """Wait for one step, and return at most one output for each request that it advanced."""
         updates = self._core.step()
-        now = time.monotonic()
+        now, record = time.monotonic(), StepRecord()
         advanced: dict[RequestProgress, None] = {}
         for update in updates:
             if update.sequence_id not in self._completions:
@@ -98,12 +119,15 @@ class SyncEngine:
                 self._cut_short(progress, "error", update.error)
                 continue
             try:
-                progress.extend(completion, update, now)
+                progress.extend(completion, update, now, record)
             except Exception as error:
                 logger.exception("Request %r failed while its text was made.", progress.request.request_id)
                 self._cut_short(progress, "error", f"Making the text failed: {type(error).__name__}: {error}")
             if completion.finish_reason is not None:
                 self._forget(completion)
+        if record.generated_tokens or record.prompt_tokens:
+            for observer in self.observers:
+                observer.step_ended(record)
         return self._report(advanced)
 
     def reset_prefix_cache(self) -> None:
@@ -130,4 +154,6 @@ class SyncEngine:
                 outputs.append(output)
             if progress.is_finished:
                 del self._requests[progress.request.request_id]
+                for observer in self.observers:
+                    observer.request_ended(progress.record())
         return outputs

@@ -5,38 +5,103 @@ from __future__ import annotations
 from collections.abc import Collection
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
 from octavo.ops.draws import Bias, Draw
 from octavo.sampling.penalties import PenaltyTable
+from octavo.sampling.processors import apply_processors
 from octavo.sampling.random_stream import uniform
+from octavo.sampling.rules import TokenRules
 from octavo.sampling_params import SamplingParams
+
+# What a processor's infinity becomes: it beats any logit, and still leaves room to divide by a temperature.
+_FORCED_LOGIT = 1e30
 
 
 class SequenceSampler:
     def __init__(
-        self, params: SamplingParams, prompt_token_ids: list[int], seed: int, end_token_ids: Collection[int]
+        self,
+        params: SamplingParams,
+        rules: TokenRules,
+        prompt_token_ids: list[int],
+        seed: int,
+        end_token_ids: Collection[int],
+        vocabulary_size: int,
     ) -> None:
         self.params = params
+        self.prompt_token_ids = prompt_token_ids
         self.output_token_ids: list[int] = []
         self._seed = seed
+        self._end_token_ids = end_token_ids
         self._penalties = PenaltyTable(params, prompt_token_ids) if PenaltyTable.is_needed(params) else None
-        banned = np.array(sorted(end_token_ids) if params.min_tokens else [], np.int32)
-        self._ban_on_ending = Bias(banned, np.full(len(banned), -np.inf, np.float32))
+        self._grammar = None if rules.grammar is None else rules.grammar.copy()
+
+        biases = dict(params.logit_bias or {})
+        # For each length, the tokens that each ending of the output bans.
+        self._bans: dict[int, dict[tuple[int, ...], list[int]]] = {}
+        for *before, last in rules.bad_sequences:
+            if before:
+                self._bans.setdefault(len(before), {}).setdefault(tuple(before), []).append(last)
+            else:
+                biases[last] = -np.inf
+        self._bias = Bias(np.array(list(biases), np.int32), np.array(list(biases.values()), np.float32))
+        self._allowed_bits = None
+        if params.allowed_token_ids is not None:
+            allowed = np.zeros(vocabulary_size, bool)
+            allowed[params.allowed_token_ids] = True
+            self._allowed_bits = _pack_bits(allowed)
 
     def next_draw(self, row: int) -> Draw:
-        params, made = self.params, len(self.output_token_ids)
+        params = self.params
+        allowed_bits = self._allowed_bits
+        if self._grammar is not None:
+            allowed_bits = _both(allowed_bits, self._grammar.allowed_bits())
         return Draw(
             row,
             params.temperature,
             params.top_k,
             params.top_p,
             params.min_p,
-            uniform(self._seed, made) if params.temperature else 0.0,
-            self._ban_on_ending if made < params.min_tokens else None,
+            uniform(self._seed, len(self.output_token_ids)) if params.temperature else 0.0,
+            self._next_bias(),
             None if self._penalties is None else self._penalties.current(),
+            allowed_bits,
         )
+
+    def process(self, logits: torch.Tensor, draw: Draw) -> torch.Tensor:
+        """Run the logits processors on one row. The sampler takes finite logits, so bans move to the draw's mask."""
+        processors = self.params.logits_processors or ()
+        logits = apply_processors(processors, self.prompt_token_ids, self.output_token_ids, logits)
+        draw.allowed_bits = _both(draw.allowed_bits, _pack_bits((logits != -torch.inf).cpu().numpy()))
+        return logits.nan_to_num(torch.nan, _FORCED_LOGIT, 0)
 
     def accept(self, token_id: int) -> None:
         self.output_token_ids.append(token_id)
         if self._penalties is not None:
             self._penalties.add(token_id)
+        if self._grammar is not None:
+            self._grammar.accept(token_id)
+
+    def _next_bias(self) -> Bias | None:
+        output = self.output_token_ids
+        banned: list[int] = []
+        for length, bans in self._bans.items():
+            banned += bans.get(tuple(output[-length:]), ())
+        # A finished grammar outranks min_tokens, which could only make it fail.
+        if len(output) < self.params.min_tokens and not (self._grammar is not None and self._grammar.is_complete):
+            banned += self._end_token_ids
+        if not banned:
+            return self._bias if len(self._bias.token_ids) else None
+        return Bias(
+            np.concatenate([self._bias.token_ids, np.array(banned, np.int32)]),
+            np.concatenate([self._bias.values, np.full(len(banned), -np.inf, np.float32)]),
+        )
+
+
+def _pack_bits(allowed: NDArray[np.bool_]) -> NDArray[np.int32]:
+    return np.packbits(np.pad(allowed, (0, -len(allowed) % 32)), bitorder="little").view(np.int32)
+
+
+def _both(first: NDArray[np.int32] | None, second: NDArray[np.int32]) -> NDArray[np.int32]:
+    return second if first is None else first & second

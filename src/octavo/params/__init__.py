@@ -1,0 +1,1 @@
+"""The parts of `SamplingParams`. Import them from `octavo.sampling_params`."""
