@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -10,12 +10,24 @@ from starlette.exceptions import HTTPException
 
 from octavo.async_llm import AsyncLLM
 from octavo.errors import OctavoError
+from octavo.server import messages, metrics, responses
+from octavo.server.answer import CHAT_URL, COMPLETION_URL, prepare_reply, read_body
 from octavo.server.bodies import ChatBody, CompletionBody
-from octavo.server.errors import describe_error
-from octavo.server.replies import ChatReply, CompletionReply
+from octavo.server.errors import ErrorBody, describe_error
+from octavo.server.options import ServerOptions
 from octavo.server.service import ModelService
+from octavo.server.tokenizing import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from octavo.server.transport import GenerationResponse, JsonBody
 from octavo.version import __version__
+
+# For the OpenAPI document. Without "4XX", FastAPI would promise its own 422.
+_FAILURES: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": ErrorBody, "description": "The request is at fault."},
+    "5XX": {"model": ErrorBody, "description": "The request failed while it ran, or the engine has stopped."},
+}
+_BODY_OR_STREAM: dict[int | str, dict[str, Any]] = {
+    200: {"description": "OpenAI's reply, or with `stream` its chunks.", "content": {"text/event-stream": {}}}
+}
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
@@ -28,41 +40,82 @@ async def _error_response(request: Request, error: Exception) -> Response:
     return JsonBody(body, status, {"connection": "close"})
 
 
-def build_app(engine: AsyncLLM, model_names: Sequence[str]) -> FastAPI:
-    service = ModelService(engine, model_names)
-    app = FastAPI(title="Octavo", version=__version__, openapi_url=None)
+def build_app(engine: AsyncLLM, options: ServerOptions) -> FastAPI:
+    service = ModelService(engine, options)
+    app = FastAPI(title="Octavo", version=__version__, redoc_url=None, responses=_FAILURES)
     for kind in (OctavoError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
+    _add_generation_routes(app, service)
+    _add_model_routes(app, service)
+    _add_status_routes(app, engine)
+    for module in (responses, messages, metrics):
+        module.add_routes(app, service)
+    return app
 
-    @app.post("/v1/chat/completions")
-    async def create_chat_completion(body: ChatBody) -> Response:
-        generation = await service.prepare(body.to_call())
-        return GenerationResponse(generation, ChatReply(service, body, generation), body.stream)
 
-    @app.post("/v1/completions")
-    async def create_completion(body: CompletionBody) -> Response:
-        generation = await service.prepare(body.to_call())
-        return GenerationResponse(generation, CompletionReply(service, body, generation), body.stream)
+def _add_generation_routes(app: FastAPI, service: ModelService) -> None:
+    async def generate(body: ChatBody | CompletionBody, request: Request) -> Response:
+        body.request_id = request.headers.get("x-request-id") or body.request_id
+        return GenerationResponse(*await prepare_reply(service, body), body.stream)
+
+    @app.post(CHAT_URL, responses=_BODY_OR_STREAM)
+    async def create_chat_completion(body: ChatBody, request: Request) -> Response:
+        return await generate(body, request)
+
+    @app.post(COMPLETION_URL, responses=_BODY_OR_STREAM)
+    async def create_completion(body: CompletionBody, request: Request) -> Response:
+        return await generate(body, request)
+
+    @app.post("/invocations", responses=_BODY_OR_STREAM)
+    async def invoke(body: dict[str, Any], request: Request) -> Response:
+        """SageMaker's route: a chat completion if the body has `messages`, and otherwise a completion."""
+        return await generate(read_body(CHAT_URL if "messages" in body else COMPLETION_URL, body), request)
+
+
+def _add_model_routes(app: FastAPI, service: ModelService) -> None:
+    card = {
+        "object": "model",
+        "created": service.created,
+        "owned_by": "octavo",
+        "root": service.engine.config.source.name,
+        "parent": None,
+        "max_model_len": service.engine.config.max_model_len,
+    }
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        card = {
-            "object": "model",
-            "created": service.created,
-            "owned_by": "octavo",
-            "root": engine.config.source.name,
-            "parent": None,
-            "max_model_len": engine.config.max_model_len,
-        }
         return JsonBody({"object": "list", "data": [{"id": name, **card} for name in service.names]})
 
-    @app.get("/health")
+    @app.get("/v1/models/{model:path}")
+    async def show_model(model: str) -> Response:
+        if not model:
+            return await list_models()
+        service.check_model(model)
+        return JsonBody({"id": model, **card})
+
+    @app.post("/tokenize")
+    async def tokenize_prompt(body: TokenizeBody) -> Response:
+        return JsonBody(await tokenize(service, body))
+
+    @app.post("/detokenize")
+    async def detokenize_tokens(body: DetokenizeBody) -> Response:
+        return JsonBody(await detokenize(service, body))
+
+
+def _add_status_routes(app: FastAPI, engine: AsyncLLM) -> None:
     async def check_health() -> Response:
         await engine.check_health()
         return Response()
 
+    for method, path in (("GET", "/health"), ("GET", "/ping"), ("POST", "/ping")):
+        app.add_api_route(path, check_health, methods=[method], response_class=Response)
+
+    @app.get("/load")
+    async def show_load() -> Response:
+        """How many sequences are running or waiting."""
+        stats = engine.stats()
+        return JsonBody({"server_load": stats.running_count + stats.waiting_count})
+
     @app.get("/version")
     async def show_version() -> Response:
         return JsonBody({"version": __version__})
-
-    return app

@@ -2,75 +2,27 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-from itertools import islice
-from typing import Any, cast
+from typing import Any, Literal, cast
 
-from pydantic import BaseModel, ConfigDict, StrictInt, model_validator
+from pydantic import BaseModel, Field, StrictInt
 
 from octavo.errors import InvalidRequestError
-from octavo.logs import logger
+from octavo.server.constraints import ConstraintFields
+from octavo.server.fields import Body
 from octavo.server.service import ChatCall, CompletionCall
-
-# Fields of OpenAI and vLLM that would change the result and that Octavo lacks.
-# Each has the values, besides null, that ask for nothing and are therefore accepted.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("echo", "use_beam_search", "watermarking", "return_prompt_text"), (False,)),
-    **dict.fromkeys(("return_tokens_as_token_ids", "return_token_offsets"), (False,)),
-    **dict.fromkeys(("tools", "functions", "documents", "bad_words", "logits_processors"), ([],)),
-    **dict.fromkeys(("logit_bias", "mm_processor_kwargs", "vllm_xargs", "kv_transfer_params"), ({},)),
-    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-    **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_choice"), ()),
-    **dict.fromkeys(("guided_grammar", "allowed_token_ids", "prompt_logprobs", "logprob_token_ids"), ()),
-    **dict.fromkeys(("truncate_prompt_tokens", "prompt_embeds", "chat_template", "cache_salt"), ()),
-    **dict.fromkeys(("reasoning_effort", "thinking_token_budget", "repetition_detection"), ()),
-    **dict.fromkeys(("audio", "web_search_options"), ()),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "suffix": ("",),
-    "best_of": (1,),
-    "length_penalty": (1,),
-    "priority": (0,),
-    "spaces_between_special_tokens": (True,),
-}
-_MAX_WARNINGS_PER_REQUEST = 8
-_MAX_LOGGED_NAME_LENGTH = 64
+from octavo.text.reply_parser import NamedTool
 
 
-@lru_cache(maxsize=256)
-def _warn_once_of_unknown_field(name: str) -> None:
-    logger.warning("A request has the field %r, which Octavo does not know. It has no effect.", name)
-
-
-class _Body(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        """Null means unset, except in `max_tokens`, where it means no limit."""
-        if not isinstance(data, dict):
-            return data
-        return {name: value for name, value in data.items() if value is not None or name == "max_tokens"}
-
-    def check_other_fields(self) -> None:
-        others = self.model_extra or {}
-        for name, value in others.items():
-            if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
-                raise InvalidRequestError(f"Octavo does not support `{name}`. Leave it out.", name)
-        for name in islice((name for name in others if name not in _UNSUPPORTED), _MAX_WARNINGS_PER_REQUEST):
-            _warn_once_of_unknown_field(name[:_MAX_LOGGED_NAME_LENGTH])
-
-
-class StreamOptions(_Body):
+class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class _SamplingFields(_Body):
+class _SamplingFields(Body):
     """These go to `SamplingParams` under the same names, which checks their ranges."""
 
     n: int | None = None
+    best_of: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -84,18 +36,30 @@ class _SamplingFields(_Body):
     max_tokens: int | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[StrictInt] | None = None
+    bad_words: list[str] | None = None
+    prompt_logprobs: int | None = None
+    truncate_prompt_tokens: int | None = None
     skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
 
 
 _SAMPLING_NAMES = frozenset(_SamplingFields.model_fields)
 
 
-class GenerationBody(_SamplingFields):
+class GenerationBody(_SamplingFields, ConstraintFields):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
+    echo: bool = False
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    priority: int = 0
+    cache_salt: str | None = None
+    request_id: str | None = None
     # Names the end user to OpenAI, and has no effect on a result there either.
     user: str | None = None
 
@@ -106,8 +70,22 @@ class GenerationBody(_SamplingFields):
                 raise InvalidRequestError("`stream_options` needs `stream` to be true.", "stream_options")
             self.stream_options.check_other_fields()
 
-    def sampling(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.model_fields_set & _SAMPLING_NAMES}
+    def _call_fields(self, logprobs: int | None, logprobs_name: str) -> dict[str, Any]:
+        """The fields of `Call`, except `add_special_tokens`."""
+        self.check_other_fields()
+        sampling = {name: getattr(self, name) for name in self.model_fields_set & _SAMPLING_NAMES}
+        sampling["logprobs"] = logprobs
+        field_names = {"logprobs": logprobs_name}
+        if self.echo and logprobs is not None and self.prompt_logprobs is None:
+            sampling["prompt_logprobs"] = logprobs
+            field_names["prompt_logprobs"] = logprobs_name
+        if constraint := self.constraint():
+            field_names["structured_outputs"], sampling["structured_outputs"] = constraint
+        return {
+            "sampling": sampling,
+            "field_names": field_names,
+            **self.model_dump(include={"model", "stream", "request_id", "priority", "cache_salt", "truncation_side"}),
+        }
 
 
 class CompletionBody(GenerationBody):
@@ -116,48 +94,113 @@ class CompletionBody(GenerationBody):
     add_special_tokens: bool = True
 
     def to_call(self) -> CompletionCall:
-        self.check_other_fields()
+        fields = self._call_fields(self.logprobs, "logprobs")
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            if not self.echo:
+                raise InvalidRequestError(
+                    "`max_tokens` must be at least 1, unless `echo` or `prompt_logprobs` is set.", "max_tokens"
+                )
+            # The engine runs a prompt without output only to score it.
+            fields["sampling"].setdefault("prompt_logprobs", 0)
         is_single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
         return CompletionCall(
-            model=self.model,
             prompts=cast("list[str | list[int]]", [self.prompt] if is_single else self.prompt),
-            sampling={**self.sampling(), "logprobs": self.logprobs},
-            stream=self.stream,
             add_special_tokens=self.add_special_tokens,
+            **fields,
         )
 
 
-class ChatBody(GenerationBody):
+class ConversationFields(Body):
+    """What decides a conversation's prompt."""
+
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    documents: list[dict[str, Any]] | None = None
+    reasoning_effort: str | None = None
+    # They stay plain data: the template writes them out, in the client's order of keys.
+    tools: list[dict[str, Any]] | None = None
+
+    @property
+    def starts_message(self) -> bool:
+        return not self.continue_final_message if self.add_generation_prompt is None else self.add_generation_prompt
+
+    def conversation_fields(self) -> dict[str, Any]:
+        """Under the names of `ChatCall`."""
+        return {
+            "add_generation_prompt": self.starts_message,
+            "continue_final_message": self.continue_final_message,
+            "template": self.chat_template,
+            "template_variables": self.chat_template_kwargs,
+            "documents": self.documents,
+            "reasoning_effort": self.reasoning_effort,
+            "tools": self.tools,
+        }
+
+
+class FunctionName(BaseModel):
+    name: str
+
+
+class NamedToolChoice(BaseModel):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class ChatBody(GenerationBody, ConversationFields):
     messages: list[dict[str, Any]]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
     # The template writes them itself.
     add_special_tokens: bool = False
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
+    include_reasoning: bool = True
+    tool_choice: Literal["auto", "none", "required"] | NamedToolChoice | None = None
+    parallel_tool_calls: bool = True
+    functions: list[dict[str, Any]] | None = Field(None, description="OpenAI's older form of `tools`.")
+    function_call: Literal["auto", "none"] | FunctionName | None = None
 
     def to_call(self) -> ChatCall:
-        self.check_other_fields()
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
-        sampling = {**self.sampling(), "logprobs": self.top_logprobs if self.logprobs else None}
-        field_names = {"prompt": "messages", "logprobs": "top_logprobs"}
+        fields = self._call_fields(self.top_logprobs if self.logprobs else None, "top_logprobs")
+        fields |= self.conversation_fields()
+        fields["field_names"]["prompt"] = "messages"
         if self.max_completion_tokens is not None:
-            sampling["max_tokens"] = self.max_completion_tokens
-            field_names["max_tokens"] = "max_completion_tokens"
-        starts_message = self.add_generation_prompt
-        if starts_message is None:
-            starts_message = not self.continue_final_message
+            fields["sampling"]["max_tokens"] = self.max_completion_tokens
+            fields["field_names"]["max_tokens"] = "max_completion_tokens"
+        if (self.functions or self.function_call) and (self.tools or self.tool_choice):
+            raise InvalidRequestError(
+                "`functions` and `function_call` are the older form of `tools` and `tool_choice`. Use one form.",
+                "functions" if self.functions else "function_call",
+            )
+        if self.functions or self.function_call:
+            fields["tools"] = [{"type": "function", "function": function} for function in self.functions or ()]
+            fields["field_names"] |= {"tools": "functions", "tool_choice": "function_call"}
+        choice = self.tool_choice or self.function_call or "auto"
+        if isinstance(choice, NamedToolChoice):
+            choice = choice.function
         return ChatCall(
-            model=self.model,
-            messages=self.messages,
-            sampling=sampling,
-            stream=self.stream,
+            messages=with_tool_messages(self.messages),
             add_special_tokens=self.add_special_tokens,
-            add_generation_prompt=starts_message,
-            continue_final_message=self.continue_final_message,
-            template_variables=self.chat_template_kwargs,
-            field_names=field_names,
+            tool_choice=NamedTool(choice.name) if isinstance(choice, FunctionName) else choice,
+            # A reply in the older form has room for one call.
+            parallel_tool_calls=self.parallel_tool_calls and not self.functions,
+            **fields,
         )
+
+
+def with_tool_messages(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Rewrites the older `function_call` and role `function`, which templates do not read, as tool messages."""
+    rewritten, call_id = [], "call00000"
+    for index, message in enumerate(messages):
+        if message.get("function_call") and not message.get("tool_calls"):
+            # Mistral's templates demand nine letters or digits.
+            call_id = f"call{index:05}"
+            call = {"id": call_id, "type": "function", "function": message["function_call"]}
+            message = {**message, "function_call": None, "tool_calls": [call]}
+        elif message.get("role") == "function":
+            message = {**message, "role": "tool", "tool_call_id": call_id}
+        rewritten.append(message)
+    return rewritten

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from octavo.errors import EngineDeadError, GenerationError, InvalidRequestError
@@ -17,9 +20,37 @@ class UnknownModelError(InvalidRequestError):
     """The request names a model that this server does not have."""
 
 
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class ErrorBody(BaseModel):
+    error: ErrorDetail
+
+
+@contextmanager
+def client_field_names(names: Mapping[str, str]) -> Iterator[None]:
+    """Makes a refusal name the field that the client wrote. `names` maps the engine's names to those."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        # A field may be a path, such as tools[0].name.
+        engine_name = re.split(r"[.\[]", error.field or "")[0]
+        name = names.get(engine_name, engine_name)
+        if name != engine_name:
+            error.field = name
+            # A name such as "prompt" is also a plain word, and stays unless it is quoted or leads the message.
+            mention = rf"\b{engine_name}\b(\.\w+)?" if "_" in engine_name else rf"(?:^|(?<=`)){engine_name}\b"
+            error.args = (re.sub(mention, name, str(error)),)
+        raise
+
+
 def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
     status, kind, message, field = _classify(error)
-    return status, {"error": {"message": message, "type": kind, "param": field, "code": status}}
+    return status, {"error": dict(ErrorDetail(message=message, type=kind, param=field, code=status))}
 
 
 def _classify(error: Exception) -> tuple[int, str, str, str | None]:
@@ -48,5 +79,10 @@ def _describe_body_faults(faults: Sequence[Any]) -> tuple[str, str | None]:
         return "The body must be a JSON object, sent with `Content-Type: application/json`.", None
     field = str(first["loc"][1])
     # A field that takes several forms has one fault for each form.
-    reasons = dict.fromkeys(fault["msg"] for fault in faults if fault["loc"][1:2] == (field,))
+    reasons = dict.fromkeys(_reason(fault) for fault in faults if fault["loc"][1:2] == (field,))
     return f"`{field}` is not valid: {'; or '.join(reasons)}.", field
+
+
+def _reason(fault: Mapping[str, Any]) -> str:
+    is_inner_key = fault["type"] == "missing" and len(fault["loc"]) > 2
+    return f"It needs `{fault['loc'][-1]}`" if is_inner_key else str(fault["msg"])

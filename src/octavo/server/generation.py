@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 from octavo.async_llm import AsyncLLM
-from octavo.outputs import FinishReason, SampleLogprobs
+from octavo.outputs import FinishReason, PromptLogprobs, SampleLogprobs
 from octavo.runtime.request import Request
+from octavo.sampling_params import ReasoningSpan
+from octavo.text.reply_parser import ReplyParser, ReplyPlan, ToolCallPiece
+from octavo.text.tokenizer import Tokenizer
 
 
 @dataclass(slots=True)
@@ -16,11 +20,14 @@ class Delta:
     """What is new in one choice. A choice's last delta has the finish reason."""
 
     choice: int
+    # Without the reasoning and the tool calls. The token ids and the logprobs cover all three.
     text: str
     token_ids: list[int]
     logprobs: SampleLogprobs | None
-    finish_reason: FinishReason | None
+    finish_reason: FinishReason | Literal["tool_calls"] | None
     stop_reason: int | str | None
+    reasoning: str = ""
+    tool_calls: list[ToolCallPiece] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -28,34 +35,103 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int = 0
     completion_tokens: int = 0
+    # A part of the completion tokens.
+    reasoning_tokens: int = 0
+
+
+class _ReasoningCounter:
+    """Counts the tokens of the block that begins a reply, with its marks."""
+
+    def __init__(self, span: ReasoningSpan, tokenizer: Tokenizer) -> None:
+        self._start, self._end = span.start.encode(), span.end.encode()
+        self._token_bytes = tokenizer.token_bytes
+        self._is_open = span.is_open
+        self._is_over = False
+        self._recent = b""
+        self._uncounted = 0
+
+    def count(self, token_ids: Sequence[int]) -> int:
+        counted = 0
+        for token_id in token_ids:
+            if self._is_over:
+                break
+            self._uncounted += 1
+            self._recent += self._token_bytes(token_id)
+            if not self._is_open:
+                self._recent = self._recent.lstrip()
+                self._is_open = self._recent.startswith(self._start)
+            if self._is_open:
+                counted += self._uncounted
+                self._is_over = self._end in self._recent
+                self._uncounted, self._recent = 0, self._recent[-len(self._end) :]
+            else:
+                self._is_over = not self._start.startswith(self._recent)
+        return counted
+
+
+@dataclass(slots=True)
+class _ChoiceReader:
+    """Splits one choice's text into content, reasoning and tool calls."""
+
+    parser: ReplyParser
+    counter: _ReasoningCounter | None
+    has_called: bool = False
+
+    def read(self, delta: Delta, usage: Usage) -> None:
+        parsed = self.parser.feed(delta.text, is_last=delta.finish_reason is not None)
+        delta.text, delta.reasoning, delta.tool_calls = parsed.content, parsed.reasoning, parsed.tool_calls
+        self.has_called = self.has_called or bool(parsed.tool_calls)
+        # A call that the length limit cut short keeps "length", so that no client runs half of it.
+        if self.has_called and delta.finish_reason == "stop":
+            delta.finish_reason = "tool_calls"
+        if self.counter is not None:
+            usage.reasoning_tokens += self.counter.count(delta.token_ids)
 
 
 class Generation:
     """Validated prompts, which start when `events` is iterated. Choices are numbered across prompts."""
 
-    def __init__(self, engine: AsyncLLM, requests: list[Request], choices_per_prompt: int) -> None:
+    def __init__(self, engine: AsyncLLM, call_id: str, requests: list[Request], plan: ReplyPlan | None) -> None:
         self._engine = engine
         self._requests = requests
-        self._choices_per_prompt = choices_per_prompt
+        self._plan = plan
+        self._choices_per_prompt = requests[0].params.n
+        self._prompt_logprobs: list[PromptLogprobs | None] = [None] * len(requests)
+        # The client may have chosen it.
+        self.id = call_id
         # Up to date with the last event.
         self.usage = Usage(sum(len(request.prompt_token_ids) for request in requests))
 
     def prompt_token_ids(self, choice: int) -> list[int]:
         return self._requests[choice // self._choices_per_prompt].prompt_token_ids
 
+    def prompt_text(self, choice: int) -> str:
+        """The prompt as the model saw it."""
+        request = self._requests[choice // self._choices_per_prompt]
+        if request.prompt is None or request.params.truncate_prompt_tokens is not None:
+            return self._engine.tokenizer.decode(request.prompt_token_ids)
+        return request.prompt
+
+    def prompt_logprobs(self, choice: int) -> PromptLogprobs | None:
+        """Known from the choice's first event on, if they were asked for."""
+        return self._prompt_logprobs[choice // self._choices_per_prompt]
+
     async def events(self) -> AsyncGenerator[Delta, None]:
         """Closing or cancelling this aborts whatever still runs."""
         places = {request.request_id: place for place, request in enumerate(self._requests)}
         cached = [0] * len(places)
         usage = self.usage
+        readers = self._make_readers()
         async with aclosing(self._engine.run(self._requests)) as outputs:
             async for output in outputs:
                 place = places[output.request_id]
                 usage.cached_tokens += output.num_cached_tokens - cached[place]
                 cached[place] = output.num_cached_tokens
+                if output.prompt_logprobs is not None:
+                    self._prompt_logprobs[place] = output.prompt_logprobs
                 for completion in output.outputs:
                     usage.completion_tokens += len(completion.token_ids)
-                    yield Delta(
+                    delta = Delta(
                         place * self._choices_per_prompt + completion.index,
                         completion.text,
                         completion.token_ids,
@@ -63,10 +139,28 @@ class Generation:
                         completion.finish_reason,
                         completion.stop_reason,
                     )
+                    if readers:
+                        readers[delta.choice].read(delta, usage)
+                    yield delta
+
+    async def choices(self) -> list[Delta]:
+        """Runs to the end, and gives each choice whole."""
+        async with aclosing(self.events()) as events:
+            return join_deltas([delta async for delta in events])
+
+    def _make_readers(self) -> list[_ChoiceReader]:
+        """One for each choice, or none if the text needs no parsing."""
+        readers = []
+        for _ in range(len(self._requests) * self._choices_per_prompt):
+            if self._plan is None or (parser := self._plan.new_parser()) is None:
+                break
+            span = self._plan.reasoning
+            readers.append(_ChoiceReader(parser, span and _ReasoningCounter(span, self._engine.tokenizer)))
+        return readers
 
 
 def join_deltas(deltas: Iterable[Delta]) -> list[Delta]:
-    """One delta for each choice, holding all of it, in the order of the choices."""
+    """One delta for each choice, holding all of it, in the order of the choices. A tool call is one piece."""
     by_choice: dict[int, list[Delta]] = {}
     for delta in deltas:
         by_choice.setdefault(delta.choice, []).append(delta)
@@ -78,6 +172,18 @@ def join_deltas(deltas: Iterable[Delta]) -> list[Delta]:
             [position for part in parts for position in part.logprobs or ()] or None,
             parts[-1].finish_reason,
             parts[-1].stop_reason,
+            "".join(part.reasoning for part in parts),
+            _join_calls(piece for part in parts for piece in part.tool_calls),
         )
         for choice, parts in sorted(by_choice.items())
+    ]
+
+
+def _join_calls(pieces: Iterable[ToolCallPiece]) -> list[ToolCallPiece]:
+    by_call: dict[int, list[ToolCallPiece]] = {}
+    for piece in pieces:
+        by_call.setdefault(piece.index, []).append(piece)
+    return [
+        ToolCallPiece(index, parts[0].id, parts[0].name, "".join(part.arguments for part in parts))
+        for index, parts in by_call.items()
     ]

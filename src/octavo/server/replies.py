@@ -4,48 +4,41 @@ from __future__ import annotations
 
 import json
 import time
-import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from octavo.outputs import Logprob
 from octavo.server.bodies import ChatBody, CompletionBody, GenerationBody
 from octavo.server.errors import describe_error
 from octavo.server.generation import Delta, Generation
+from octavo.server.logprobs import LogprobWriter, write_prompt_logprobs
 from octavo.server.service import ModelService
+from octavo.text.reply_parser import ToolCallPiece
 
-# JSON has no infinity. This is what OpenAI and vLLM write for an impossible token.
-_LOWEST_LOGPROB = -9999.0
 _DONE = "data: [DONE]\n\n"
 
 # ASCII only: some clients also split a stream's lines at U+0085 and U+2028.
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def _finite(logprob: float) -> float:
-    return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
-
-
-def _positions(delta: Delta) -> Iterator[tuple[int, dict[int, Logprob]]]:
-    return zip(delta.token_ids, delta.logprobs or (), strict=False)
-
-
-class _OpenAIReply(ABC):
+class OpenAIReply(ABC):
     id_prefix: ClassVar[str]
     body_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
     def __init__(self, service: ModelService, body: GenerationBody, generation: Generation) -> None:
         self._generation = generation
-        self._tokenizer = service.engine.tokenizer
+        writes_ids = body.return_tokens_as_token_ids
+        if writes_ids is None:
+            writes_ids = service.options.return_tokens_as_token_ids
+        self._logprobs = LogprobWriter(service.engine.tokenizer, writes_ids)
         self._returns_ids = body.return_token_ids
+        self._details_prompt = service.options.enable_prompt_tokens_details
         options = body.stream_options
         self._ends_with_usage = options is not None and options.include_usage
         self._repeats_usage = options is not None and options.include_usage and options.continuous_usage_stats
         self._started_choices: set[int] = set()
         self._head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{self.id_prefix}-{generation.id}",
             "object": self.body_object,
             "created": int(time.time()),
             "model": service.names[0],
@@ -54,27 +47,25 @@ class _OpenAIReply(ABC):
         self._chunk_head = f'data: {_to_json({**self._head, "object": self.chunk_object})[:-1]},"choices":['
 
     @abstractmethod
-    def _opening(self, choice: int) -> str:
-        """The chunk, if any, that comes before a choice's first text."""
+    def _whole_choice(self, delta: Delta) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _content(self, text: str, streamed: bool) -> dict[str, Any]: ...
+    def _first_chunks(self, delta: Delta) -> str: ...
 
     @abstractmethod
-    def _logprobs(self, delta: Delta) -> dict[str, Any]: ...
+    def _streamed_choice(self, delta: Delta) -> dict[str, Any]: ...
 
     def body(self, choices: list[Delta]) -> dict[str, Any]:
-        written = [self._choice(delta, streamed=False) for delta in choices]
-        return {**self._head, "choices": written, "usage": self._usage()}
+        return {**self._head, "choices": list(map(self._whole_choice, choices)), "usage": self._usage()}
 
     def chunk(self, delta: Delta) -> str:
-        if not (delta.text or delta.finish_reason or delta.logprobs or self._returns_ids):
+        has_news = delta.text or delta.reasoning or delta.tool_calls or delta.finish_reason
+        if not (has_news or delta.logprobs or self._returns_ids):
             return ""
-        chunk = self._chunk(_to_json(self._choice(delta, streamed=True)))
         if delta.choice in self._started_choices:
-            return chunk
+            return self._chunk(self._streamed_choice(delta))
         self._started_choices.add(delta.choice)
-        return self._opening(delta.choice) + chunk
+        return self._first_chunks(delta)
 
     def last_chunk(self) -> str:
         if not self._ends_with_usage:
@@ -84,23 +75,26 @@ class _OpenAIReply(ABC):
     def error_chunk(self, error: Exception) -> str:
         return f"data: {_to_json(describe_error(error)[1])}\n\n{_DONE}"
 
-    def _chunk(self, choice: str, more_fields: str = "") -> str:
+    def _chunk(self, choice: dict[str, Any], more_fields: str = "") -> str:
         if self._repeats_usage:
             more_fields += f',"usage":{_to_json(self._usage())}'
-        return f"{self._chunk_head}{choice}]{more_fields}}}\n\n"
+        return f"{self._chunk_head}{_to_json(choice)}]{more_fields}}}\n\n"
 
-    def _choice(self, delta: Delta, streamed: bool) -> dict[str, Any]:
-        choice = {
-            "index": delta.choice,
-            **self._content(delta.text, streamed),
-            "logprobs": self._logprobs(delta) if delta.logprobs else None,
-            "finish_reason": delta.finish_reason,
-        }
+    def _choice(self, delta: Delta, key: str, content: object, logprobs: dict[str, Any] | None) -> dict[str, Any]:
+        choice = {"index": delta.choice, key: content, "logprobs": logprobs, "finish_reason": delta.finish_reason}
         if delta.finish_reason:
             choice["stop_reason"] = delta.stop_reason
         if self._returns_ids:
             choice["token_ids"] = delta.token_ids
         return choice
+
+    def _prompt_fields(self, choice: int, with_logprobs: bool) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        if self._returns_ids:
+            fields["prompt_token_ids"] = self._generation.prompt_token_ids(choice)
+        if with_logprobs:
+            fields["prompt_logprobs"] = write_prompt_logprobs(self._generation.prompt_logprobs(choice))
+        return fields
 
     def _usage(self) -> dict[str, Any]:
         usage = self._generation.usage
@@ -108,54 +102,51 @@ class _OpenAIReply(ABC):
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens} if self._details_prompt else None,
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
 
 
-class CompletionReply(_OpenAIReply):
+class CompletionReply(OpenAIReply):
     id_prefix = "cmpl"
     body_object = chunk_object = "text_completion"
 
     def __init__(self, service: ModelService, body: CompletionBody, generation: Generation) -> None:
         super().__init__(service, body, generation)
+        self._body = body
         self._text_offsets: dict[int, int] = {}
 
-    def _opening(self, choice: int) -> str:
-        return ""
+    def _whole_choice(self, delta: Delta) -> dict[str, Any]:
+        choice = self._echoed_choice(delta) if self._body.echo else self._streamed_choice(delta)
+        return choice | self._prompt_fields(delta.choice, self._body.prompt_logprobs is not None)
 
-    def _content(self, text: str, streamed: bool) -> dict[str, Any]:
-        return {"text": text}
+    def _first_chunks(self, delta: Delta) -> str:
+        return self._chunk(self._whole_choice(delta))
 
-    def _choice(self, delta: Delta, streamed: bool) -> dict[str, Any]:
-        choice = super()._choice(delta, streamed)
-        if self._returns_ids and delta.choice not in self._started_choices:
-            choice["prompt_token_ids"] = self._generation.prompt_token_ids(delta.choice)
+    def _streamed_choice(self, delta: Delta) -> dict[str, Any]:
+        logprobs = None
+        if delta.logprobs:
+            offset = self._text_offsets.get(delta.choice, 0)
+            logprobs = self._logprobs.for_completion(delta.token_ids, delta.logprobs, offset)
+            self._text_offsets[delta.choice] = offset + self._logprobs.width(delta.token_ids)
+        return self._choice(delta, "text", delta.text, logprobs)
+
+    def _echoed_choice(self, delta: Delta) -> dict[str, Any]:
+        prompt = self._generation.prompt_text(delta.choice)
+        self._text_offsets[delta.choice] = len(prompt)
+        choice = self._streamed_choice(delta)
+        choice["text"] = prompt + delta.text
+        if self._body.logprobs is not None:
+            token_ids = self._generation.prompt_token_ids(delta.choice)
+            # The tokenizer may have put a BOS or a space before the text.
+            offset = min(0, len(prompt) - self._logprobs.width(token_ids))
+            positions = self._generation.prompt_logprobs(delta.choice) or ()
+            echoed, made = self._logprobs.for_completion(token_ids, positions, offset), choice["logprobs"] or {}
+            choice["logprobs"] = {key: values + made.get(key, []) for key, values in echoed.items()}
         return choice
 
-    def _logprobs(self, delta: Delta) -> dict[str, Any]:
-        tokens, logprobs, alternatives, offsets = [], [], [], []
-        offset = self._text_offsets.get(delta.choice, 0)
-        for token_id, position in _positions(delta):
-            tokens.append(self._tokenizer.token_text(token_id))
-            logprobs.append(_finite(position[token_id].logprob))
-            by_text: dict[str, float] = {}
-            for other_id, other in position.items():
-                # Parts of characters all read alike. The chosen token comes first, and keeps its place.
-                by_text.setdefault(self._tokenizer.token_text(other_id), _finite(other.logprob))
-            alternatives.append(by_text)
-            offsets.append(offset)
-            # A character that spans tokens counts once, at its first byte.
-            offset += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.token_bytes(token_id))
-        self._text_offsets[delta.choice] = offset
-        return {
-            "tokens": tokens,
-            "token_logprobs": logprobs,
-            "top_logprobs": alternatives,
-            "text_offset": offsets,
-        }
 
-
-class ChatReply(_OpenAIReply):
+class ChatReply(OpenAIReply):
     id_prefix = "chatcmpl"
     body_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -163,38 +154,74 @@ class ChatReply(_OpenAIReply):
     def __init__(self, service: ModelService, body: ChatBody, generation: Generation) -> None:
         super().__init__(service, body, generation)
         self._top_count = None if body.top_logprobs == -1 else body.top_logprobs
+        self._shows_reasoning = body.include_reasoning
+        self._has_functions = bool(body.functions)
+        self._scores_prompt = body.prompt_logprobs is not None or (body.echo and body.logprobs)
+        last = body.messages[-1]
+        self._role = last["role"] if body.continue_final_message else service.options.response_role
+        self._echo = _message_text(last) if body.echo and last["role"] == self._role else ""
 
     def body(self, choices: list[Delta]) -> dict[str, Any]:
-        body = super().body(choices)
-        if self._returns_ids:
-            body["prompt_token_ids"] = self._generation.prompt_token_ids(0)
-        return body
+        return super().body(choices) | self._prompt_fields(0, self._scores_prompt)
 
-    def _opening(self, choice: int) -> str:
-        role = {"role": "assistant", "content": ""}
-        opening = {"index": choice, "delta": role, "logprobs": None, "finish_reason": None}
-        prompt = ""
-        if self._returns_ids:
-            prompt = f',"prompt_token_ids":{_to_json(self._generation.prompt_token_ids(choice))}'
-        return self._chunk(_to_json(opening), prompt)
-
-    def _content(self, text: str, streamed: bool) -> dict[str, Any]:
-        if streamed:
-            return {"delta": {"content": text}}
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
-
-    def _logprobs(self, delta: Delta) -> dict[str, Any]:
-        content = []
-        for token_id, position in _positions(delta):
-            best = sorted(position.items(), key=lambda item: -item[1].logprob)[: self._top_count]
-            entry = self._token_entry(token_id, position[token_id])
-            entry["top_logprobs"] = [self._token_entry(*item) for item in best]
-            content.append(entry)
-        return {"content": content}
-
-    def _token_entry(self, token_id: int, logprob: Logprob) -> dict[str, Any]:
-        return {
-            "token": self._tokenizer.token_text(token_id),
-            "logprob": _finite(logprob.logprob),
-            "bytes": list(self._tokenizer.token_bytes(token_id)),
+    def _whole_choice(self, delta: Delta) -> dict[str, Any]:
+        content = self._echo + delta.text
+        message = {
+            "role": self._role,
+            "content": content if content or not delta.tool_calls else None,
+            "refusal": None,
+            "reasoning": None,
+            "reasoning_content": None,
+            **self._parsed_fields(delta, streamed=False),
         }
+        return self._chat_choice(delta, "message", message)
+
+    def _first_chunks(self, delta: Delta) -> str:
+        role = {"role": self._role, "content": self._echo}
+        opening = {"index": delta.choice, "delta": role, "logprobs": None, "finish_reason": None}
+        prompt = self._prompt_fields(delta.choice, self._scores_prompt)
+        more_fields = "".join(f',"{name}":{_to_json(value)}' for name, value in prompt.items())
+        return self._chunk(opening, more_fields) + self._chunk(self._streamed_choice(delta))
+
+    def _streamed_choice(self, delta: Delta) -> dict[str, Any]:
+        content: dict[str, Any] = {"content": delta.text}
+        if delta.reasoning or delta.tool_calls:
+            # Clients take any content, even empty, for the end of the reasoning.
+            content = (content if delta.text else {}) | self._parsed_fields(delta, streamed=True)
+        return self._chat_choice(delta, "delta", content)
+
+    def _chat_choice(self, delta: Delta, key: str, content: dict[str, Any]) -> dict[str, Any]:
+        logprobs = self._logprobs.for_chat(delta.token_ids, delta.logprobs, self._top_count) if delta.logprobs else None
+        choice = self._choice(delta, key, content, logprobs)
+        if self._has_functions and delta.finish_reason == "tool_calls":
+            choice["finish_reason"] = "function_call"
+        return choice
+
+    def _parsed_fields(self, delta: Delta, streamed: bool) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        if delta.reasoning and self._shows_reasoning:
+            fields["reasoning"] = fields["reasoning_content"] = delta.reasoning
+        if delta.tool_calls and self._has_functions:
+            arguments = "".join(piece.arguments for piece in delta.tool_calls)
+            fields["function_call"] = {**_function(delta.tool_calls[0]), "arguments": arguments}
+        elif delta.tool_calls:
+            fields["tool_calls"] = [_tool_call(piece, streamed) for piece in delta.tool_calls]
+        return fields
+
+
+def _function(piece: ToolCallPiece) -> dict[str, Any]:
+    return {"arguments": piece.arguments} if piece.name is None else {"name": piece.name, "arguments": piece.arguments}
+
+
+def _tool_call(piece: ToolCallPiece, streamed: bool) -> dict[str, Any]:
+    call: dict[str, Any] = {"index": piece.index} if streamed else {}
+    if piece.id is not None:
+        call |= {"id": piece.id, "type": "function"}
+    return call | {"function": _function(piece)}
+
+
+def _message_text(message: dict[str, Any]) -> str:
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part if isinstance(part, str) else part.get("text", "") for part in content)

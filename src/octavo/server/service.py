@@ -8,14 +8,19 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import lru_cache
+from typing import Any, Literal
 
 from octavo.async_llm import AsyncLLM
 from octavo.errors import InvalidRequestError
-from octavo.inputs import ChatMessage, PromptType
+from octavo.inputs import ChatMessage
+from octavo.logs import logger
+from octavo.runtime.request import Request, RequestOptions
 from octavo.sampling_params import RequestOutputKind, SamplingParams
-from octavo.server.errors import UnknownModelError
+from octavo.server.errors import UnknownModelError, client_field_names
 from octavo.server.generation import Generation
+from octavo.server.options import ServerOptions
+from octavo.text.reply_parser import NamedTool, ParserChoice, ReplyPlan
 
 _COMPLETION_MAX_TOKENS = 16
 
@@ -27,6 +32,10 @@ class Call:
     sampling: dict[str, Any]
     stream: bool
     add_special_tokens: bool
+    request_id: str | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+    truncation_side: Literal["left", "right"] = "left"
     # The protocol's name for a field, where it differs from the engine's. Errors use it.
     field_names: Mapping[str, str] = field(default_factory=dict)
 
@@ -41,75 +50,183 @@ class ChatCall(Call):
     messages: Sequence[ChatMessage]
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    template: str | None = None
     template_variables: Mapping[str, Any] | None = None
+    documents: list[dict[str, Any]] | None = None
+    reasoning_effort: str | None = None
+    # In the shape of OpenAI's chat tools.
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+
+
+@lru_cache(maxsize=16)
+def _warn_once(message: str) -> None:
+    logger.warning(message)
 
 
 class ModelService:
     """The served model. Everything that can refuse a call happens before its generation is returned."""
 
-    def __init__(self, engine: AsyncLLM, names: Sequence[str]) -> None:
+    def __init__(self, engine: AsyncLLM, options: ServerOptions) -> None:
         self.engine = engine
+        self.options = options
         # Replies carry the first.
-        self.names = list(names)
+        self.names = list(options.served_model_name or [engine.config.arguments.model])
         self.created = int(time.time())
+        self._parsers = ParserChoice.detect(
+            engine.chat_template,
+            engine.tokenizer,
+            tool_call_parser=options.tool_call_parser,
+            reasoning_parser=options.reasoning_parser,
+        )
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.names:
+            raise UnknownModelError(
+                f"The model {reprlib.repr(name)} does not exist. This server has: {', '.join(self.names)}.", "model"
+            )
 
     async def prepare(self, call: ChatCall | CompletionCall) -> Generation:
-        if call.model and call.model not in self.names:
-            raise UnknownModelError(
-                f"The model {reprlib.repr(call.model)} does not exist. This server has: {', '.join(self.names)}.",
-                "model",
-            )
+        self.check_model(call.model)
         await self.engine.check_health()
-        try:
-            # Templates and tokenising can take long, and must not hold up the streams.
+        with client_field_names(call.field_names):
+            # Templates, tokenising and grammars can take long, and must not hold up the streams.
             return await asyncio.to_thread(self._validate, call)
-        except InvalidRequestError as error:
-            if error.field is not None and error.field in call.field_names:
-                error.field = call.field_names[error.field]
-            raise
+
+    async def tokenize(self, call: ChatCall | CompletionCall) -> list[int]:
+        """The ids of the call's first prompt, whether or not they fit the context."""
+
+        def encode() -> list[int]:
+            prompt = self._render(call) if isinstance(call, ChatCall) else call.prompts[0]
+            return self.engine.tokenizer.encode(prompt, call.add_special_tokens) if isinstance(prompt, str) else prompt
+
+        self.check_model(call.model)
+        with client_field_names(call.field_names):
+            return await asyncio.to_thread(encode)
+
+    async def count_tokens(self, call: ChatCall | CompletionCall) -> int:
+        return len(await self.tokenize(call))
 
     def _validate(self, call: ChatCall | CompletionCall) -> Generation:
-        is_chat = isinstance(call, ChatCall)
         settings: dict[str, Any] = {
-            "max_tokens": None if is_chat else _COMPLETION_MAX_TOKENS,
+            "max_tokens": None if isinstance(call, ChatCall) else _COMPLETION_MAX_TOKENS,
             **self.engine.config.default_sampling,
             **call.sampling,
             # One output at the end spares the event loop a wake-up on each step.
             "output_kind": RequestOutputKind.DELTA if call.stream else RequestOutputKind.FINAL_ONLY,
         }
-        params = SamplingParams(**settings)
-        prompts = [self._render(call)] if isinstance(call, ChatCall) else call.prompts
-        call_id = uuid.uuid4().hex
+        plan, field_names = None, {}
+        if isinstance(call, ChatCall):
+            text = self._render(call)
+            prompts: Sequence[str | list[int]] = [text]
+            plan = self._plan_reply(call, text)
+            if plan.structured_outputs is not None:
+                settings["structured_outputs"] = plan.structured_outputs
+                field_names["structured_outputs"] = "tools"
+            if plan.keeps_special_tokens:
+                settings["skip_special_tokens"] = False
+        else:
+            prompts = call.prompts
+        options = RequestOptions(
+            priority=call.priority,
+            add_special_tokens=call.add_special_tokens,
+            truncation_side=call.truncation_side,
+            reasoning=None if plan is None else plan.reasoning,
+        )
+        # The engine's ids are always our own, so that two clients may choose the same one.
+        unique_id = uuid.uuid4().hex
         requests = []
-        for index, prompt in enumerate(prompts):
-            request = self.engine.prepare(self._engine_prompt(prompt, call), params, f"{call_id}-{index}")
-            self._check_room(len(request.prompt_token_ids), call)
-            requests.append(request)
-        return Generation(self.engine, requests, params.n)
+        with client_field_names(field_names):
+            params = SamplingParams.from_optional(**settings)
+            for index, prompt in enumerate(prompts):
+                form: Any = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+                if call.cache_salt is not None:
+                    form["cache_salt"] = call.cache_salt
+                requests.append(self.engine.prepare(form, params, f"{unique_id}-{index}", options))
+                self._check_room(len(requests[-1].prompt_token_ids), call)
+        call_id = call.request_id or unique_id
+        if self.options.enable_log_requests:
+            _log_call(call_id, call, requests)
+        return Generation(self.engine, call_id, requests, plan)
 
     def _render(self, call: ChatCall) -> str:
+        if call.template is not None and not self.options.trust_request_chat_template:
+            raise InvalidRequestError(
+                "This server takes no `chat_template` from a request. Leave it out, or start the server with "
+                "--trust-request-chat-template.",
+                "chat_template",
+            )
         return self.engine.chat_template.render(
             call.messages,
+            template=call.template,
             add_generation_prompt=call.add_generation_prompt,
             continue_final_message=call.continue_final_message,
-            variables=call.template_variables,
+            tools=call.tools or None,
+            content_format=self.options.chat_template_content_format,
+            variables=self._template_variables(call),
         )
 
-    def _engine_prompt(self, prompt: str | list[int], call: Call) -> PromptType:
-        if isinstance(prompt, str) and not call.add_special_tokens:
-            return self.engine.tokenizer.encode(prompt, add_special_tokens=False)
-        return prompt
+    def _template_variables(self, call: ChatCall) -> dict[str, Any]:
+        sources = self.engine.chat_template.sources
+
+        def is_read(name: str) -> bool:
+            used = sources.values() if call.template is None else [sources.get(call.template, call.template)]
+            return any(name in source for source in used)
+
+        variables = dict(self.options.default_chat_template_kwargs or {})
+        if call.documents:
+            if not is_read("documents"):
+                raise InvalidRequestError(
+                    "The chat template does not read `documents`, so the model would not see them. "
+                    "Put their text in a message.",
+                    "documents",
+                )
+            variables["documents"] = call.documents
+        if call.reasoning_effort is not None:
+            if not is_read("reasoning_effort") and not is_read("enable_thinking"):
+                _warn_once("A request sets `reasoning_effort`, which the chat template does not read.")
+            variables["reasoning_effort"] = call.reasoning_effort
+            variables["enable_thinking"] = call.reasoning_effort != "none"
+        return {**variables, **(call.template_variables or {})}
+
+    def _plan_reply(self, call: ChatCall, prompt: str) -> ReplyPlan:
+        choice = call.tool_choice
+        if call.tools and choice != "none" and call.sampling.get("structured_outputs") is not None:
+            name = call.field_names.get("structured_outputs", "structured_outputs")
+            if choice != "auto":
+                raise InvalidRequestError(
+                    f"`tool_choice` demands a tool call, and `{name}` demands another form. Leave one out.",
+                    "tool_choice",
+                )
+            _warn_once(f"A request has both `tools` and `{name}`. Its reply follows `{name}`, and calls no tool.")
+            choice = "none"
+        if call.tools and choice == "auto" and not self.options.enable_auto_tool_choice:
+            raise InvalidRequestError(
+                'This server was started with --no-enable-auto-tool-choice. Set `tool_choice` to "required", '
+                '"none" or one tool.',
+                "tool_choice",
+            )
+        return self._parsers.plan(prompt, call.tools or None, choice, call.parallel_tool_calls)
 
     def _check_room(self, prompt_length: int, call: Call) -> None:
         """A default length is cut to fit the context. A length that the client asked for never is."""
         wanted = call.sampling.get("max_tokens")
         limit = self.engine.config.max_model_len
         if wanted is not None and prompt_length + wanted > limit:
-            name = call.field_names.get("max_tokens", "max_tokens")
             # Clients that shorten their history look for OpenAI's words "maximum context length".
             raise InvalidRequestError(
                 f"This model's maximum context length is {limit} tokens, but the request needs "
-                f"{prompt_length + wanted}: {prompt_length} in the prompt and {wanted} for `{name}`. "
-                f"Shorten the prompt, or set `{name}` to at most {limit - prompt_length}.",
+                f"{prompt_length + wanted}: {prompt_length} in the prompt and {wanted} for `max_tokens`. "
+                f"Shorten the prompt, or set `max_tokens` to at most {limit - prompt_length}.",
                 "max_tokens",
             )
+
+
+def _log_call(call_id: str, call: Call, requests: list[Request]) -> None:
+    """`repr` escapes line breaks and control characters, so that a client cannot forge a line."""
+    parameters = {name: value for name, value in call.sampling.items() if value is not None}
+    count = sum(len(request.prompt_token_ids) for request in requests)
+    logger.info("request %.200r: %d prompt tokens, parameters %.2000r", call_id, count, parameters)
+    for request in requests:
+        logger.debug("request %.200r: prompt %r", call_id, request.prompt or request.prompt_token_ids)

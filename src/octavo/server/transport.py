@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from octavo.server.generation import Delta, Generation, join_deltas
+from octavo.server.generation import Delta, Generation
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -63,8 +63,7 @@ class GenerationResponse(Response):
             sending.result()
 
     async def _send_body(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._generation.events()) as events:
-            choices = join_deltas([delta async for delta in events])
+        choices = await self._generation.choices()
         await JsonBody(self._reply.body(choices))(scope, receive, send)
 
     async def _send_stream(self, send: Send) -> None:

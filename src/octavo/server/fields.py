@@ -1,0 +1,63 @@
+"""What every request body shares: nulls, and the fields that it does not declare."""
+
+from __future__ import annotations
+
+import reprlib
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from octavo.errors import InvalidRequestError
+from octavo.logs import logger
+from octavo.suggestions import did_you_mean
+
+# Fields of OpenAI and vLLM that would change the result, and are refused by a body that does not declare them.
+# Each has the values, besides null, that ask for nothing and are therefore accepted.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("use_beam_search", "watermarking", "return_prompt_text", "return_token_offsets"), (False,)),
+    **dict.fromkeys(("tools", "functions", "documents", "logits_processors"), ([],)),
+    **dict.fromkeys(("mm_processor_kwargs", "vllm_xargs", "kv_transfer_params"), ({},)),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    **dict.fromkeys(("logprob_token_ids", "prompt_embeds", "chat_template", "reasoning_effort"), ()),
+    **dict.fromkeys(("thinking_token_budget", "repetition_detection", "audio", "web_search_options"), ()),
+    "modalities": (["text"],),
+    "suffix": ("",),
+    "length_penalty": (1,),
+}
+# With any name that starts with "guided_". The last four are those of other servers.
+_OTHER_CONSTRAINTS = ("structural_tag", "structured_output", "json_schema", "regex", "grammar", "ebnf")
+_MAX_WARNINGS_PER_REQUEST = 8
+_MAX_LOGGED_NAME_LENGTH = 64
+
+
+@lru_cache(maxsize=256)
+def _warn_once_of_unknown_field(name: str, known: tuple[str, ...]) -> None:
+    logger.warning(
+        "A request has the field %r, which Octavo does not know. It has no effect.%s", name, did_you_mean(name, known)
+    )
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        """Null means unset, except in `max_tokens`, where it means no limit."""
+        if not isinstance(data, dict):
+            return data
+        return {name: value for name, value in data.items() if value is not None or name == "max_tokens"}
+
+    def check_other_fields(self) -> None:
+        others = self.model_extra or {}
+        for name, value in others.items():
+            if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
+                raise InvalidRequestError(f"Octavo does not support `{name}` on this route. Leave it out.", name)
+            if name in _OTHER_CONSTRAINTS or name.startswith("guided_"):
+                raise InvalidRequestError(
+                    f"Octavo cannot enforce {reprlib.repr(name)}. Use `response_format` or `structured_outputs`.", name
+                )
+        for name in islice((name for name in others if name not in _UNSUPPORTED), _MAX_WARNINGS_PER_REQUEST):
+            _warn_once_of_unknown_field(name[:_MAX_LOGGED_NAME_LENGTH], tuple(type(self).model_fields))

@@ -1,0 +1,37 @@
+"""How the server presents its model. The command line takes these as flags."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from octavo.config.arguments import option
+from octavo.config.validation import check_fields
+
+
+@dataclass(kw_only=True)
+class ServerOptions:
+    served_model_name: list[str] | None = option(
+        None, "The model's names in the API. Replies carry the first. Default: MODEL."
+    )
+    # The engine reads this one as it starts, so that a bad template is refused before the weights load.
+    chat_template: str | None = option(None, "A Jinja template or its file, in place of the model's.")
+    chat_template_content_format: Literal["auto", "string", "openai"] = option(
+        "auto", "How the template gets a message's content: as a string, or as OpenAI's list of parts."
+    )
+    default_chat_template_kwargs: dict[str, Any] | None = option(
+        None, "Variables for the template. A request's chat_template_kwargs override them."
+    )
+    trust_request_chat_template: bool = option(False, "Let a request bring its own chat template, which is a program.")
+    response_role: str = option("assistant", "The role of a new message in a chat reply.")
+    enable_auto_tool_choice: bool = option(True, "Let the model decide whether to call a tool.")
+    tool_call_parser: str | None = option(None, "The format of the model's tool calls. Default: from the template.")
+    reasoning_parser: str | None = option(None, "The format of the model's reasoning. Default: from the template.")
+    enable_prompt_tokens_details: bool = option(True, "Report cached prompt tokens in a reply's usage.")
+    return_tokens_as_token_ids: bool = option(False, "Write the tokens in logprobs as token_id:N.")
+    enable_log_requests: bool = option(False, "Log each request's id and parameters, and at level DEBUG its prompt.")
+
+    def __post_init__(self) -> None:
+        if isinstance(self.served_model_name, str):
+            self.served_model_name = [self.served_model_name]
+        check_fields(self)
