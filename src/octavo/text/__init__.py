@@ -1,1 +1,1 @@
-"""Text in and out: tokenizers, chat templates, detokenising and stop strings."""
+"""Text in and out: tokenizers, chat templates, detokenising, stop strings, tool calls and reasoning."""

@@ -18,6 +18,7 @@ from octavo.errors import CheckpointError, ConfigurationError, InvalidRequestErr
 from octavo.text.messages import Message, plain_data, read_messages, with_content_format
 from octavo.text.tokenizer import Tokenizer, require_unicode
 from octavo.text.tokenizer_files import read_settings
+from octavo.text.tool_prompts import TemplateTraits, fit_to_template, probe_template
 
 _CONTENT_FORMATS = ("auto", "string", "openai")
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
@@ -70,6 +71,7 @@ class ChatTemplate:
         self.sources = dict(sources)
         self._special_tokens = dict(special_tokens)
         self._detect_format = lru_cache(maxsize=16)(self._probe_format)
+        self.traits = lru_cache(maxsize=16)(self._probe_traits)
 
     @classmethod
     def load(cls, tokenizer: Tokenizer, override: str | None = None) -> ChatTemplate:
@@ -91,20 +93,25 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         _check_options(add_generation_prompt, continue_final_message, content_format, variables or {})
-        source = self._choose(template, has_tools=tools is not None)
+        tool_list = plain_data(tools, "tools") or None
+        if not isinstance(tool_list, list | None):
+            raise InvalidRequestError("`tools` must be a list.", "tools")
+        source = self._choose(template, has_tools=tool_list is not None)
         conversation = read_messages(messages)
         if "developer" not in source:
             # OpenAI's newer name for the system role.
             for message in conversation:
                 if message["role"] == "developer":
                     message["role"] = "system"
+        if tool_list or any("tool_calls" in message for message in conversation):
+            conversation = fit_to_template(conversation, tool_list, self.traits(source))
         if content_format == "auto":
             content_format = self._detect_format(source)
         conversation = with_content_format(conversation, content_format)
         if continue_final_message:
             _mark_end(conversation[-1])
         context = {
-            "tools": plain_data(tools, "tools"),
+            "tools": tool_list,
             "add_generation_prompt": add_generation_prompt,
             **plain_data(variables or {}, "chat_template_kwargs"),
         }
@@ -116,6 +123,13 @@ class ChatTemplate:
             raise InvalidRequestError(f"The chat template failed on these messages: {error}", "messages") from error
         require_unicode(prompt, "messages")
         return _cut_at_mark(prompt) if continue_final_message else prompt
+
+    def source(self, template: str | None, *, has_tools: bool) -> str:
+        """The text of the template that `render` would use. Empty, if it would find none."""
+        try:
+            return self._choose(template, has_tools)
+        except InvalidRequestError:
+            return ""
 
     def _choose(self, template: str | None, has_tools: bool) -> str:
         if template is not None:
@@ -140,6 +154,16 @@ class ChatTemplate:
         return _compile(source).render(
             {**self._special_tokens, "tools": None, "documents": None, **context, "messages": messages}
         )
+
+    def _probe_traits(self, source: str) -> TemplateTraits:
+        def render(messages: list[Message], tools: list[Any] | None) -> str | None:
+            conversation = with_content_format(messages, self._detect_format(source))
+            try:
+                return self._run(source, conversation, {"tools": tools, "add_generation_prompt": True})
+            except Exception:
+                return None
+
+        return probe_template(source, render)
 
     def _probe_format(self, source: str) -> str:
         """Whether a template reads content as a string, as a list of parts, or as either."""

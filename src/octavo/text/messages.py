@@ -64,10 +64,37 @@ def _read_message(message: object, field: str) -> Message:
         message["content"] = [_read_part(part, f"{field}.content[{index}]") for index, part in enumerate(content)]
     elif not isinstance(content, str):
         raise InvalidRequestError(f"`{field}.content` must be a string or a list of text parts.", f"{field}.content")
-    if "reasoning" in message:
-        # Clients send the first name, and templates read the second.
-        message.setdefault("reasoning_content", message["reasoning"])
+    # Clients and templates use either name.
+    for name, other in (("reasoning", "reasoning_content"), ("reasoning_content", "reasoning")):
+        if name in message:
+            if not isinstance(message[name], str):
+                raise InvalidRequestError(f"`{field}.{name}` must be a string.", f"{field}.{name}")
+            message.setdefault(other, message[name])
+    calls = message.pop("tool_calls", [])
+    if not isinstance(calls, list):
+        raise InvalidRequestError(f"`{field}.tool_calls` must be a list.", f"{field}.tool_calls")
+    if calls:
+        message["tool_calls"] = [_read_call(call, f"{field}.tool_calls[{index}]") for index, call in enumerate(calls)]
     return message
+
+
+def _read_call(call: Any, field: str) -> dict[str, Any]:
+    """Clients send the arguments as JSON text, and templates expect an object."""
+    function = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise InvalidRequestError(f"`{field}.function` must be an object with `name` and `arguments`.", field)
+    field += ".function.arguments"
+    arguments = function.get("arguments")
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments.strip() or "{}")
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequestError(
+                f"`{field}` is not valid JSON: {error}. Repair it, or leave the call out.", field
+            ) from error
+    if not isinstance(arguments, dict | None):
+        raise InvalidRequestError(f"`{field}` must hold a JSON object.", field)
+    return {"type": "function", **call, "function": {**function, "arguments": arguments or {}}}
 
 
 def _read_part(part: object, field: str) -> dict[str, Any]:

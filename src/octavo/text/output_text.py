@@ -19,6 +19,9 @@ class OutputText:
     def __init__(self, tokenizer: Tokenizer, prompt_token_ids: Sequence[int], params: SamplingParams) -> None:
         self._token_bytes = tokenizer.token_bytes
         self._skipped_ids = tokenizer.special_token_ids if params.skip_special_tokens else frozenset()
+        is_spaced = params.skip_special_tokens or params.spaces_between_special_tokens
+        self._unspaced_tokens = {} if is_spaced else tokenizer.added_tokens
+        self._follows_added_token = False
         self._stops = [params.stop] if isinstance(params.stop, str) else list(params.stop or ())
         self._stop_initials = {stop[0] for stop in self._stops}
         self._shows_stop = params.include_stop_str_in_output
@@ -37,7 +40,14 @@ class OutputText:
         """Add a token. Returns the stop string that it completes, after which nothing more is added."""
         if self._ended or token_id in self._skipped_ids:
             return None
-        data = self._partial_character + self._token_bytes(token_id)
+        piece = self._token_bytes(token_id)
+        if self._unspaced_tokens:
+            # As in vLLM, no space is ever added. Only one that the decoder puts between added tokens is left out.
+            added = self._unspaced_tokens.get(token_id)
+            if added is not None and self._follows_added_token:
+                piece = added.encode()
+            self._follows_added_token = added is not None
+        data = self._partial_character + piece
         text, used = utf_8_decode(data, "replace", False)
         self._partial_character = data[used:]
         if self._drops_space and text:

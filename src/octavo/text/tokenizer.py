@@ -64,6 +64,7 @@ class Tokenizer:
             self._set_framing_tokens()
 
         added = backend.get_added_tokens_decoder()
+        self.added_tokens: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
         self.special_token_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self._is_byte_level = self._join(["Ã©"]) == "é"
         self._has_byte_tokens = self._join(["<0x41>"]) == "A"

@@ -1,0 +1,103 @@
+"""Reads text that arrives in pieces, as if it were whole.
+
+A reader is a generator that yields when it needs more text. No step looks at where a piece ends, and none
+goes back, so the result is the same for any cut and the time is linear.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Generator, Iterable
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
+Reading = Generator[None, None, _Result]
+Sink = Callable[[str], None]
+
+_SPACE = re.compile(r"\s*")
+
+
+class Markers:
+    """Strings to look for. Of two that start at one place, the longer wins."""
+
+    def __init__(self, markers: Iterable[str]) -> None:
+        ordered = sorted(filter(None, markers), key=len, reverse=True)
+        self.pattern = re.compile("|".join(map(re.escape, ordered)) or "(?!)")
+        self._beginnings = {marker[:length] for marker in ordered for length in range(1, len(marker))}
+        self._longest = len(ordered[0]) if ordered else 0
+
+    def undecided_from(self, text: str, start: int) -> int:
+        """Where the longest end of the text that could still become a marker starts."""
+        for position in range(max(start, len(text) - self._longest + 1), len(text)):
+            if text[position:] in self._beginnings:
+                return position
+        return len(text)
+
+
+class Cursor:
+    """Text that is read without a sink is held, until the reader knows what it is and calls `take`."""
+
+    def __init__(self) -> None:
+        self._text = ""
+        self._position = 0
+        self._has_ended = False
+        self._held: list[str] = []
+
+    def add(self, text: str, is_last: bool) -> None:
+        self._text = self._text[self._position :] + text
+        self._position = 0
+        self._has_ended = is_last
+
+    def hold(self, text: str) -> None:
+        self._held.append(text)
+
+    def take(self) -> str:
+        text = "".join(self._held)
+        self._held.clear()
+        return text
+
+    def peek(self) -> Reading[str]:
+        """The next character, or nothing at the end."""
+        while self._position == len(self._text) and not self._has_ended:
+            yield
+        return self._text[self._position : self._position + 1]
+
+    def accept(self, literal: str, sink: Sink | None = None) -> Reading[bool]:
+        """Reads `literal` if it comes next."""
+        while (ahead := self._text[self._position : self._position + len(literal)]) != literal:
+            if self._has_ended or not literal.startswith(ahead):
+                return False
+            yield
+        self._advance(self._position + len(literal), sink)
+        return True
+
+    def run(self, characters: re.Pattern[str], sink: Sink | None = None) -> Reading[None]:
+        """Reads as far as a pattern of the form `[...]*` matches."""
+        while True:
+            if match := characters.match(self._text, self._position):
+                self._advance(match.end(), sink)
+            if self._position < len(self._text) or self._has_ended:
+                return
+            yield
+
+    def space(self) -> Reading[None]:
+        return self.run(_SPACE)
+
+    def until(self, markers: Markers, sink: Sink) -> Reading[str]:
+        """Sinks the text before the next marker, and returns that marker, or nothing at the end."""
+        while True:
+            undecided = len(self._text) if self._has_ended else markers.undecided_from(self._text, self._position)
+            match = markers.pattern.search(self._text, self._position)
+            if match and match.start() < undecided:
+                self._advance(match.start(), sink)
+                self._position = match.end()
+                return match[0]
+            self._advance(undecided, sink)
+            if self._has_ended:
+                return ""
+            yield
+
+    def _advance(self, end: int, sink: Sink | None) -> None:
+        if end > self._position:
+            (sink or self.hold)(self._text[self._position : end])
+            self._position = end

@@ -1,0 +1,115 @@
+"""Checks a request's tools, and writes the JSON schema that forces a call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from octavo.errors import InvalidRequestError
+from octavo.text.messages import plain_data
+
+Schema = dict[str, Any]
+
+# Under these keywords the keys are the user's names, and under the next the values are data.
+_SCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
+_DATA_KEYWORDS = ("const", "enum", "default", "examples")
+_ADDS_PROPERTIES = {"additionalProperties", "unevaluatedProperties", "patternProperties", "minProperties"}
+_ADDS_PROPERTIES |= {"$ref", "allOf", "anyOf", "oneOf"}
+
+
+def read_tools(tools: object) -> dict[str, Schema]:
+    """The schema of each tool's parameters, by the tool's name."""
+    listed = [] if tools is None else plain_data(tools, "tools")
+    if not isinstance(listed, list):
+        raise _must_be("tools", "a list")
+    schemas: dict[str, Schema] = {}
+    for index, tool in enumerate(listed):
+        field = f"tools[{index}]"
+        if not isinstance(tool, dict):
+            raise _must_be(field, "an object with `type` and `function`")
+        if tool.get("type", "function") != "function":
+            raise _must_be(f"{field}.type", '"function", the only kind of tool that Octavo has')
+        field += ".function"
+        if not isinstance(function := tool.get("function"), dict):
+            raise _must_be(field, "an object with `name` and `parameters`")
+        if not isinstance(name := function.get("name"), str) or not name or not name.isprintable():
+            raise _must_be(f"{field}.name", "a string of printable characters, not empty")
+        if name in schemas:
+            raise _must_be(f"{field}.name", f"unique, and an earlier tool is also named {name!r}")
+        if not isinstance(function.get("description"), str | None):
+            raise _must_be(f"{field}.description", "a string")
+        schemas[name] = _read_parameters(function.get("parameters"), f"{field}.parameters")
+    return schemas
+
+
+def call_schema(schemas: Mapping[str, Schema], *, allows_several: bool) -> Schema:
+    """The schema of one `{"name": ..., "arguments": ...}` object, or of a list of them."""
+    definitions, calls = {}, []
+    for index, (name, parameters) in enumerate(schemas.items()):
+        # Each tool keeps its own definitions, since two tools may use one name for different things.
+        key = f"tool_{index}"
+        try:
+            definitions[key] = _moved(_closed(parameters), key, str(parameters.get("$id", "")).rstrip("#"))
+        except RecursionError:
+            raise InvalidRequestError(f"The parameters of the tool {name!r} are nested too deeply.", "tools") from None
+        calls.append(
+            {
+                "type": "object",
+                "properties": {"name": {"const": name}, "arguments": {"$ref": f"#/$defs/{key}"}},
+                "required": ["name", "arguments"],
+                "additionalProperties": False,
+            }
+        )
+    call = calls[0] if len(calls) == 1 else {"anyOf": calls}
+    return {**({"type": "array", "items": call, "minItems": 1} if allows_several else call), "$defs": definitions}
+
+
+def _must_be(field: str, expected: str) -> InvalidRequestError:
+    return InvalidRequestError(f"`{field}` must be {expected}.", field)
+
+
+def _read_parameters(parameters: object, field: str) -> Schema:
+    if parameters is None or parameters == {}:
+        return {"properties": {}}
+    if not isinstance(parameters, dict):
+        raise _must_be(field, "a JSON schema, as an object")
+    kind = parameters.get("type", "object")
+    if "object" not in (kind if isinstance(kind, list) else [kind]):
+        raise _must_be(f"{field}.type", '"object", since arguments have names')
+    if not isinstance(parameters.get("properties"), dict | None):
+        raise _must_be(f"{field}.properties", "an object")
+    required = parameters.get("required") or []
+    if not isinstance(required, list) or not all(isinstance(name, str) for name in required):
+        raise _must_be(f"{field}.required", "a list of names")
+    return {key: value for key, value in parameters.items() if value is not None}
+
+
+def _closed(parameters: Schema) -> Schema:
+    """A function takes only the arguments that it lists, unless its schema speaks of others."""
+    schema = {key: value for key, value in parameters.items() if key not in ("$id", "$schema")} | {"type": "object"}
+    lists_all = "properties" in schema and all(name in schema["properties"] for name in schema.get("required") or ())
+    if lists_all and _ADDS_PROPERTIES.isdisjoint(schema):
+        schema["additionalProperties"] = False
+    return schema
+
+
+def _moved(schema: Any, key: str, address: str) -> Any:
+    """The schema, with its references to itself made right for its place at `#/$defs/<key>`."""
+    if isinstance(schema, list):
+        return [_moved(entry, key, address) for entry in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved: Schema = {}
+    for keyword, value in schema.items():
+        if keyword == "$ref" and isinstance(value, str):
+            document, _, place = value.partition("#")
+            if document in ("", address):
+                value = f"#/$defs/{key}{place}" if place[:1] in ("", "/") else f"#{key}_{place}"
+        elif keyword == "$anchor":
+            value = f"{key}_{value}"
+        elif keyword in _SCHEMA_MAPS and isinstance(value, dict):
+            value = {name: _moved(entry, key, address) for name, entry in value.items()}
+        elif keyword not in _DATA_KEYWORDS:
+            value = _moved(value, key, address)
+        moved[keyword] = value
+    return moved
