@@ -46,7 +46,7 @@ def user(content):
     return [{"role": "user", "content": content}]
 
 
-@pytest.mark.parametrize("source", [PLAIN, RICH], ids=["plain", "rich"])
+@pytest.mark.parametrize("source", ["{{ tools }}" + PLAIN, RICH], ids=["plain", "rich"])
 @pytest.mark.parametrize(
     "options",
     [

@@ -1,4 +1,5 @@
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -90,3 +91,12 @@ def test_a_run_of_invalid_bytes_does_not_pile_up(by_style):
     tokenizer = by_style["byte_level"]
     lead_byte = tokenizer.encode("🦜", False)[0]
     assert stream(tokenizer, [lead_byte] * 1000)[0] == ["", *["\ufffd"] * 999, ""]
+
+
+@pytest.mark.parametrize(("is_spaced", "expected"), [(True, " a <x> <y> a"), (False, " a <x><y> a")])
+def test_spaces_between_special_tokens(is_spaced, expected):
+    # With no decoder, the library joins tokens with spaces.
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+    backend.add_special_tokens(["<x>", "<y>"])
+    options = {"skip_special_tokens": False, "spaces_between_special_tokens": is_spaced}
+    assert "".join(stream(Tokenizer(backend, {}), [0, 1, 2, 0], [0], **options)[0]) == expected
