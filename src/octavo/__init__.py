@@ -7,38 +7,48 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from octavo.async_llm import AsyncLLM
-    from octavo.config.arguments import EngineArgs
+    from octavo.async_llm_engine import AsyncLLMEngine
+    from octavo.config.arguments import AsyncEngineArgs, EngineArgs
     from octavo.inputs import PromptType, TextPrompt, TokensPrompt
     from octavo.llm import LLM
+    from octavo.llm_engine import LLMEngine
     from octavo.outputs import CompletionOutput, RequestOutput
     from octavo.sampling_params import SamplingParams
-    from octavo.version import __version__
+    from octavo.version import __version__, __version_tuple__
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
     "AsyncLLM",
+    "AsyncLLMEngine",
     "CompletionOutput",
     "EngineArgs",
+    "LLMEngine",
     "PromptType",
     "RequestOutput",
     "SamplingParams",
     "TextPrompt",
     "TokensPrompt",
     "__version__",
+    "__version_tuple__",
 ]
 
 # Imported on first use, so that `import octavo` is instant.
 _MODULE_OF = {
     "LLM": "llm",
+    "AsyncEngineArgs": "config.arguments",
     "AsyncLLM": "async_llm",
+    "AsyncLLMEngine": "async_llm_engine",
     "CompletionOutput": "outputs",
     "EngineArgs": "config.arguments",
+    "LLMEngine": "llm_engine",
     "PromptType": "inputs",
     "RequestOutput": "outputs",
     "SamplingParams": "sampling_params",
     "TextPrompt": "inputs",
     "TokensPrompt": "inputs",
     "__version__": "version",
+    "__version_tuple__": "version",
 }
 
 

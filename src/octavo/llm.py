@@ -13,15 +13,36 @@ from typing import Any
 
 from tqdm import tqdm
 
+from octavo.beam_search import BeamSearchOutput
 from octavo.config.arguments import EngineArgs
 from octavo.errors import ConfigurationError, InvalidRequestError
 from octavo.inputs import ChatMessage, PromptType
+from octavo.logs import logger
 from octavo.outputs import RequestOutput
+from octavo.runtime.beams import BeamSearch
+from octavo.runtime.call_options import read_call_options, refuse_unsupported
+from octavo.runtime.description import EngineDescription, Metric, read_metrics
 from octavo.runtime.engine_thread import EngineThread
 from octavo.runtime.mailbox import raise_if_failed
 from octavo.runtime.request import ChatOptions, Request
 from octavo.runtime.startup import start_engine
-from octavo.sampling_params import RequestOutputKind, SamplingParams
+from octavo.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+
+# The arguments after `model`, as vLLM took them by position.
+_POSITIONAL_NAMES = (
+    "tokenizer",
+    "tokenizer_mode",
+    "skip_tokenizer_init",
+    "trust_remote_code",
+    "tensor_parallel_size",
+    "dtype",
+    "quantization",
+    "revision",
+    "tokenizer_revision",
+    "seed",
+    "gpu_memory_utilization",
+    "swap_space",
+)
 
 
 class LLM:
@@ -29,33 +50,38 @@ class LLM:
 
     Args:
         model: A Hugging Face name or a folder.
+        *positional: The tokenizer and more, in the order that vLLM 0.5 to 0.7 took them.
         chat_template: A Jinja template, or a file that holds one, to use in place of the model's.
-        **engine_arguments: The fields of `EngineArgs`.
+        **engine_arguments: Whatever `EngineArgs` takes.
     """
 
     def __init__(
-        self, model: str | os.PathLike[str], *, chat_template: str | None = None, **engine_arguments: Any
+        self, model: str | os.PathLike[str], *positional: Any, chat_template: str | None = None, **engine_arguments: Any
     ) -> None:
-        known = [field.name for field in dataclasses.fields(EngineArgs)]
-        unknown = [name for name in engine_arguments if name not in known]
-        if unknown:
-            raise ConfigurationError(
-                f"LLM has no argument {', '.join(unknown)}. It takes: chat_template, {', '.join(known)}."
-            )
-        self._builder, engine = start_engine(EngineArgs(os.fspath(model), **engine_arguments), chat_template)
+        arguments = EngineArgs(os.fspath(model), **_name_positional(positional, engine_arguments))
+        self._builder, engine = start_engine(arguments, chat_template)
+        self.llm_engine = EngineDescription(self._builder)
+        self.model_config = self.llm_engine.model_config
         self._request_numbers = itertools.count()
         self._thread = EngineThread(engine)
         self._thread.close_with(self)
 
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> LLM:
+        return cls(**dataclasses.asdict(engine_args))
+
     def generate(
         self,
-        prompts: PromptType | Sequence[PromptType],
+        prompts: PromptType | Sequence[PromptType] | None = None,
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
-        *,
+        prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: None = None,
-        priority: None = None,
-        tokenization_kwargs: None = None,
+        lora_request: object = None,
+        *,
+        prompt_adapter_request: None = None,
+        guided_options_request: Mapping[str, Any] | None = None,
+        priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: None = None,
     ) -> list[RequestOutput]:
         """Complete one prompt or many, and return their results in order.
@@ -66,15 +92,22 @@ class LLM:
         Args:
             prompts: Strings, lists of token ids, `TextPrompt`s or `TokensPrompt`s.
             sampling_params: One for all prompts, or one for each. None takes the model's defaults.
+            prompt_token_ids: The old way to give token ids. `prompts` is then only reported back.
             use_tqdm: Whether to show a progress bar, or a function that makes one as `tqdm` does.
+            guided_options_request: The old way to give a constraint, such as `{"guided_regex": ...}`.
+            priority: One for each prompt. Under the priority policy, lower values run first.
+            tokenization_kwargs: `add_special_tokens`, `truncate_prompt_tokens`, `truncation_side`, or
+                `truncation` and `max_length`.
         """
-        _refuse_unsupported(
+        refuse_unsupported(
             lora_request=lora_request,
-            priority=priority,
-            tokenization_kwargs=tokenization_kwargs,
+            prompt_adapter_request=prompt_adapter_request,
             mm_processor_kwargs=mm_processor_kwargs,
         )
-        requests = self._prepare_all(_as_batch(prompts, Integral), sampling_params, None)
+        batch = _as_batch(prompts, Integral) if prompt_token_ids is None else _pair(prompts, prompt_token_ids)
+        requests = self._prepare_all(
+            batch, sampling_params, None, priority, tokenization_kwargs, guided_options_request
+        )
         return self._run_all(requests, use_tqdm)
 
     def chat(
@@ -82,24 +115,23 @@ class LLM:
         messages: Sequence[ChatMessage] | Sequence[Sequence[ChatMessage]],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: None = None,
-        priority: None = None,
+        lora_request: object = None,
+        priority: Sequence[int] | None = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
-        tokenization_kwargs: None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: None = None,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them, rendered with the chat template."""
-        _refuse_unsupported(
-            lora_request=lora_request,
-            priority=priority,
-            tokenization_kwargs=tokenization_kwargs,
-            mm_processor_kwargs=mm_processor_kwargs,
-        )
+        refuse_unsupported(lora_request=lora_request, mm_processor_kwargs=mm_processor_kwargs)
+        if isinstance(tokenization_kwargs, Mapping) and tokenization_kwargs.get("add_special_tokens"):
+            raise InvalidRequestError(
+                "A chat template writes the special tokens itself. Leave add_special_tokens out.", "tokenization_kwargs"
+            )
         options = ChatOptions(
             chat_template=chat_template,
             chat_template_content_format=chat_template_content_format,
@@ -108,7 +140,9 @@ class LLM:
             tools=tools,
             chat_template_kwargs=chat_template_kwargs,
         )
-        requests = self._prepare_all(_as_batch(messages, Mapping), sampling_params, options)
+        requests = self._prepare_all(
+            _as_batch(messages, Mapping), sampling_params, options, priority, tokenization_kwargs
+        )
         return self._run_all(requests, use_tqdm)
 
     def stream(
@@ -134,9 +168,47 @@ class LLM:
         request.params.output_kind = RequestOutputKind.DELTA
         return self._stream(request)
 
+    def beam_search(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        params: BeamSearchParams,
+        lora_request: object = None,
+        use_tqdm: bool = False,
+        concurrency_limit: int | None = None,
+    ) -> list[BeamSearchOutput]:
+        """The likeliest continuations of each prompt. Raises `GenerationError` if a step fails.
+
+        Args:
+            concurrency_limit: How many prompts are searched at once. Default: all.
+        """
+        refuse_unsupported(lora_request=lora_request)
+        if not isinstance(params, BeamSearchParams):
+            raise InvalidRequestError(f"params must be a BeamSearchParams, not {type(params).__name__}.", "params")
+        if concurrency_limit is not None and (not isinstance(concurrency_limit, int) or concurrency_limit < 1):
+            raise InvalidRequestError("concurrency_limit must be None or at least 1.", "concurrency_limit")
+        params = dataclasses.replace(params)
+        if params.temperature:
+            logger.info("temperature has no effect on a beam search, which ranks by the model's own logprobs")
+        prepared = self._prepare_all(_as_batch(prompts, Integral), SamplingParams(), None)
+        searches = [BeamSearch(self._builder, prompt, params) for prompt in prepared]
+        with tqdm(total=len(searches), desc="Searching", unit="prompt", disable=not use_tqdm) as bar:
+            while running := [search for search in searches if not search.is_finished][:concurrency_limit]:
+                outputs = self._run_all([request for search in running for request in search.requests()], False)
+                for output in outputs:
+                    raise_if_failed(output)
+                remaining = iter(outputs)
+                for search in running:
+                    search.advance(remaining)
+                bar.update(sum(search.is_finished for search in running))
+        return [search.result() for search in searches]
+
     def get_tokenizer(self) -> Any:
         """The model's tokenizer as Transformers loads it."""
         return self._builder.tokenizer.to_transformers()
+
+    def get_metrics(self) -> list[Metric]:
+        """The present load, and the totals of preemptions and of the prefix cache."""
+        return read_metrics(self.model_config.model, self._thread.stats())
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The defaults from the model's generation_config.json."""
@@ -157,25 +229,23 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _prepare(self, prompt: Any, params: SamplingParams | None, chat: ChatOptions | None) -> Request:
+    def _prepare(self, prompt: Any, params: SamplingParams | None, chat: ChatOptions | None, *call: Any) -> Request:
+        """`call` holds the further arguments of `read_call_options`."""
         request_id = str(next(self._request_numbers))
+        params, options = read_call_options(self._builder.default_params() if params is None else params, *call)
         if chat is None:
-            return self._builder.from_prompt(prompt, params, request_id)
-        return self._builder.from_conversation(prompt, chat, params, request_id)
+            return self._builder.from_prompt(prompt, params, request_id, options)
+        return self._builder.from_conversation(prompt, chat, params, request_id, options)
 
-    def _prepare_all(self, prompts: list[Any], params: Any, chat: ChatOptions | None) -> list[Request]:
-        if not isinstance(params, list | tuple):
-            params = [params] * len(prompts)
-        if len(params) != len(prompts):
-            raise InvalidRequestError(
-                f"There are {len(prompts)} prompts but {len(params)} sampling_params. "
-                "Give one for all, or one for each.",
-                "sampling_params",
-            )
+    def _prepare_all(
+        self, prompts: list[Any], params: Any, chat: ChatOptions | None, priority: Any = None, *call: Any
+    ) -> list[Request]:
+        params = _one_for_each(params, len(prompts), "sampling_params")
+        priorities = _one_for_each(0 if priority is None else priority, len(prompts), "priority")
         requests = []
         for index, prompt in enumerate(prompts):
             try:
-                request = self._prepare(prompt, params[index], chat)
+                request = self._prepare(prompt, params[index], chat, priorities[index], *call)
             except InvalidRequestError as error:
                 if len(prompts) == 1:
                     raise
@@ -215,7 +285,37 @@ def _as_batch(value: Any, part_type: type) -> list[Any]:
     return [items] if items and isinstance(items[0], part_type) else items
 
 
-def _refuse_unsupported(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise InvalidRequestError(f"Octavo does not support {name}. Leave it out.", name)
+def _one_for_each(value: Any, count: int, name: str) -> Sequence[Any]:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if not isinstance(value, list | tuple | range):
+        return [value] * count
+    if len(value) != count:
+        raise InvalidRequestError(
+            f"There are {count} prompts but {len(value)} {name}. Give one for all, or one for each.", name
+        )
+    return value
+
+
+def _pair(prompts: Any, prompt_token_ids: Any) -> list[dict[str, Any]]:
+    batch = _as_batch(prompt_token_ids, Integral)
+    texts = [None] * len(batch) if prompts is None else _as_batch(prompts, Integral)
+    if len(texts) != len(batch):
+        raise InvalidRequestError(
+            f"There are {len(texts)} prompts but {len(batch)} prompt_token_ids. Give only one of the two.",
+            "prompt_token_ids",
+        )
+    return [{"prompt": text, "prompt_token_ids": token_ids} for text, token_ids in zip(texts, batch, strict=True)]
+
+
+def _name_positional(values: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+    names = list(_POSITIONAL_NAMES)
+    # Later versions have a path where the earlier ones have a number.
+    if len(values) > 4 and isinstance(values[4], str):
+        names.insert(4, "allowed_local_media_path")
+    if len(values) > len(names):
+        raise ConfigurationError(f"Give LLM's arguments after {names[-1]} by name.")
+    named = dict(zip(names, values, strict=False))
+    if repeated := sorted(named.keys() & keywords.keys()):
+        raise ConfigurationError(f"{repeated[0]} is given twice, by position and by name.")
+    return named | keywords

@@ -46,6 +46,17 @@ def _parse_json_object(text: str) -> dict[str, Any]:
     return value
 
 
+class _ExtendList(argparse.Action):
+    """Takes the words after each use of the flag, or a JSON list of strings."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if len(values) == 1 and re.match(r'\[\s*["\]]', str(values[0])):
+            values = parse_json_or_text(values[0])
+            if not isinstance(values, list):
+                raise argparse.ArgumentError(self, "this is not a valid JSON list.")
+        setattr(namespace, self.dest, [*(getattr(namespace, self.dest, None) or ()), *values])
+
+
 def _reading(name: str, annotation: Any) -> dict[str, Any]:
     """The keywords of `add_argument` that read a value of this type."""
     is_union = get_origin(annotation) in (Union, types.UnionType)
@@ -62,12 +73,12 @@ def _reading(name: str, annotation: Any) -> dict[str, Any]:
         }
     if all(get_origin(kind) is Literal for kind in kinds):
         choices = [choice for kind in kinds for choice in get_args(kind)]
-        return {"choices": choices, "type": type(choices[0])}
+        return {"choices": choices, "type": str.lower if isinstance(choices[0], str) else type(choices[0])}
     for kind in kinds:
         if (get_origin(kind) or kind) is dict:
             return {"type": _parse_json_object, "metavar": "JSON"}
         if get_origin(kind) is list:
-            return {**_reading(name, get_args(kind)[0]), "nargs": "+"}
+            return {**_reading(name, get_args(kind)[0]), "nargs": "+", "action": _ExtendList}
     if kinds == [int] and name.endswith(_SIZE_FIELD_ENDINGS):
         return {"type": _parse_size_or_auto if is_union else parse_size, "metavar": "SIZE"}
     scalars: tuple[tuple[Callable[[str], Any], str], ...] = ((str, "TEXT"), (float, "NUMBER"), (int, "N"))
@@ -90,14 +101,15 @@ def add_field_flags(parser: argparse.ArgumentParser, arguments_class: type[Any],
             description += f" Default: {shown}."
         group.add_argument(
             "--" + field.name.replace("_", "-"),
-            *field.metadata.get("aliases", ()),
+            # An earlier group keeps its alias, as `octavo chat` keeps -q.
+            *(alias for alias in field.metadata.get("aliases", ()) if alias not in parser._option_string_actions),
             default=argparse.SUPPRESS,
             help=description.replace("%", "%%"),
             **_reading(field.name, annotations[field.name]),
         )
 
 
-def _parse_json_or_text(text: str) -> Any:
+def parse_json_or_text(text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError:
@@ -116,7 +128,7 @@ def add_old_flags(parser: argparse.ArgumentParser, *, is_server: bool) -> list[s
     for name, entry in OLD_NAMES.items():
         if entry.is_server_only and not is_server:
             continue
-        reading: dict[str, Any] = {"type": _parse_json_or_text, "nargs": "+" if entry.takes_many else None}
+        reading: dict[str, Any] = {"type": parse_json_or_text, "nargs": "+" if entry.takes_many else None}
         if not entry.takes_value:
             # Old versions also took `--switch False`.
             reading = {"type": _parse_switch, "nargs": "?", "const": True}
