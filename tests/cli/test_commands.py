@@ -10,6 +10,7 @@ import pytest
 import octavo
 from octavo.cli.main import main, parse
 from octavo.llm import LLM
+from octavo.server.listen_options import ListenOptions
 from tests.support.server import running_server
 
 PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}."
@@ -27,11 +28,11 @@ def test_help_and_version_load_nothing_heavy():
 
 def test_host_comes_from_the_flag_then_the_environment(monkeypatch):
     monkeypatch.delenv("OCTAVO_HOST", raising=False)
-    options = parse(["serve", "m"])
+    options = parse(["serve", "m"]).build(ListenOptions)
     assert (options.host, options.port) == ("127.0.0.1", 8000)
     monkeypatch.setenv("OCTAVO_HOST", "::1")
-    assert parse(["serve", "m"]).host == "::1"
-    assert parse(["serve", "m", "--host", "localhost"]).host == "localhost"
+    assert parse(["serve", "m"]).build(ListenOptions).host == "::1"
+    assert parse(["serve", "m", "--host", "localhost"]).build(ListenOptions).host == "localhost"
 
 
 def test_busy_port_is_reported_before_the_model_is_looked_at(tmp_path, capsys):

@@ -1,120 +1,97 @@
-"""`octavo chat`. Answers go to standard output, and everything else to standard error."""
+"""`octavo chat`."""
 
 from __future__ import annotations
 
-import argparse
 import dataclasses
-import importlib
-import io
-import sys
-from collections.abc import Generator, Iterator
-from contextlib import closing, suppress
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Generator
+from contextlib import closing
 
-from octavo.cli.engine_flags import add_engine_flags, engine_keywords
-from octavo.errors import GenerationError, InvalidRequestError
+from octavo.cli.client import Client, ClientOptions
+from octavo.cli.command_line import Options, UsageError
+from octavo.cli.terminal import Piece, converse, note, show
+from octavo.config.arguments import EngineArgs, option
+from octavo.errors import InvalidRequestError
 from octavo.inputs import ChatMessage
 from octavo.outputs import RequestOutput
 
-if TYPE_CHECKING:
+# Starts an answer, or raises InvalidRequestError at once.
+_Ask = Callable[[list[ChatMessage]], Generator[Piece, None, None]]
+
+
+@dataclasses.dataclass
+class _ChatOptions:
+    system_prompt: str | None = option(None, "A system message to open the conversation.")
+    quick: str | None = option(None, "Answer this one message, and leave.", aliases=("-q",))
+    chat_template: str | None = option(None, "With MODEL: a Jinja template or its file, in place of the model's.")
+
+
+SUMMARY = "Chat in the terminal: with a running server, or with MODEL in this process."
+GROUPS = {"chat": _ChatOptions, "server, without MODEL": ClientOptions, "engine, with MODEL": EngineArgs}
+
+
+def run(options: Options) -> None:
+    own = options.build(_ChatOptions)
+    opening: list[ChatMessage] = []
+    if own.system_prompt is not None:
+        opening.append({"role": "system", "content": own.system_prompt})
+    if "model" in options.values:
+        for name in options.given(ClientOptions):
+            raise UsageError(
+                f"--{name.replace('_', '-')} is for a running server, but MODEL runs in this process. "
+                "To choose one of a server's models, use --model-name."
+            )
+        _chat_here(options.build(EngineArgs), own, opening)
+        return
+    for name in (*options.given(EngineArgs), *options.values.keys() & {"chat_template"}):
+        raise UsageError(f"--{name.replace('_', '-')} needs a MODEL to run in this process. A server has its own.")
+    client = Client(options.build(ClientOptions))
+    conversation = _Conversation(lambda messages: client.stream("/chat/completions", {"messages": messages}), opening)
+    converse(conversation.answer, own.quick)
+
+
+def _chat_here(arguments: EngineArgs, own: _ChatOptions, opening: list[ChatMessage]) -> None:
     from octavo.llm import LLM
 
-SUMMARY = "Chat with a model in the terminal."
-
-# A model's text must not be able to send commands to the terminal.
-_CONTROL_CHARACTERS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--system-prompt", metavar="TEXT", help="A system message to open the conversation.")
-    add_engine_flags(parser)
+    with LLM(**vars(arguments), chat_template=own.chat_template) as llm:
+        params = dataclasses.replace(llm.get_default_sampling_params(), max_tokens=None)
+        # This validates and runs nothing. A model with no chat template is refused before the user types.
+        llm.stream([*opening, {"role": "user", "content": ""}], params).close()
+        converse(_Conversation(lambda messages: _pieces(llm.stream(messages, params)), opening).answer, own.quick)
 
 
-def run(options: argparse.Namespace) -> None:
-    keywords = engine_keywords(options)
-    for stream in (sys.stdin, sys.stdout):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
-    from octavo.llm import LLM
-
-    with LLM(**keywords, chat_template=options.chat_template) as llm:
-        conversation = _Conversation(llm, options.system_prompt)
-        for line in _typed_lines() if sys.stdin.isatty() else sys.stdin:
-            if line.strip():
-                conversation.answer(line.rstrip("\r\n"))
+def _pieces(outputs: Generator[RequestOutput, None, None]) -> Generator[Piece, None, None]:
+    with closing(outputs):
+        for output in outputs:
+            yield Piece(output.outputs[0].text, output.outputs[0].finish_reason)
 
 
 class _Conversation:
-    def __init__(self, llm: LLM, system_prompt: str | None) -> None:
-        self._llm = llm
-        self._params = dataclasses.replace(llm.get_default_sampling_params(), max_tokens=None)
-        self._opening: list[ChatMessage] = []
-        if system_prompt is not None:
-            self._opening.append({"role": "system", "content": system_prompt})
+    def __init__(self, ask: _Ask, opening: list[ChatMessage]) -> None:
+        self._ask = ask
+        self._opening = opening
         # Questions and answers in turn.
         self._history: list[ChatMessage] = []
-        # This validates and runs nothing. A model with no chat template is refused before the user types.
-        llm.stream([*self._opening, {"role": "user", "content": ""}], self._params).close()
 
     def answer(self, text: str) -> None:
         question = {"role": "user", "content": text}
-        outputs = self._start(question)
-        if outputs is None:
-            _note("That message is too long for the model's context, and was left out. Try a shorter one.")
-            return
-        parts, note = [], None
-        hidden = _CONTROL_CHARACTERS if sys.stdout.isatty() else {}
-        try:
-            with closing(outputs):
-                for output in outputs:
-                    completion = output.outputs[0]
-                    parts.append(completion.text)
-                    print(completion.text.translate(hidden), end="", flush=True)
-                    if completion.finish_reason == "length":
-                        note = "The context is full, so the answer ends here."
-        except KeyboardInterrupt:
-            note = "Stopped."
-        except GenerationError as error:
-            note = f"The answer failed: {error}"
-        print(flush=True)
-        if note is not None:
-            _note(note)
-        self._history += [question, {"role": "assistant", "content": "".join(parts)}]
+        reply = show(self._start(question), cut_note="The length limit is reached, so the answer ends here.")
+        self._history += [question, {"role": "assistant", "content": reply}]
 
-    def _start(self, question: ChatMessage) -> Generator[RequestOutput, None, None] | None:
-        """Forgets old turns until the question fits. If it never does, forgets nothing and returns None."""
+    def _start(self, question: ChatMessage) -> Generator[Piece, None, None]:
+        """Forgets old turns until the question fits. If it never does, forgets nothing."""
         kept = self._history
         while True:
             try:
-                outputs = self._llm.stream([*self._opening, *kept, question], self._params)
+                pieces = self._ask([*self._opening, *kept, question])
                 break
             except InvalidRequestError as error:
                 if "maximum context length" not in str(error):
                     raise
                 if not kept:
-                    return None
+                    raise InvalidRequestError("The message is too long for the model's context. Shorten it.") from None
                 # The older half of the turns at once, so that the answer has room too.
                 kept = kept[(len(kept) + 2) // 4 * 2 :]
         if forgotten := len(self._history) - len(kept):
-            _note(f"The context is full, so the oldest {forgotten} messages are forgotten.")
+            note(f"The context is full, so the oldest {forgotten} messages are forgotten.")
         self._history = kept
-        return outputs
-
-
-def _typed_lines() -> Iterator[str]:
-    with suppress(ImportError):
-        # Gives `input` its line editing and history, where the platform has them.
-        importlib.import_module("readline")
-    _note("Ctrl-C stops an answer, and Ctrl-D leaves.")
-    while True:
-        try:
-            yield input("> ")
-        except KeyboardInterrupt:
-            _note("Ctrl-D leaves.", opening="\n")
-        except EOFError:
-            print(file=sys.stderr)
-            return
-
-
-def _note(text: str, opening: str = "") -> None:
-    print(f"{opening}[{text}]", file=sys.stderr, flush=True)
+        return pieces

@@ -73,7 +73,7 @@ def _reading(name: str, annotation: Any) -> dict[str, Any]:
         }
     if all(get_origin(kind) is Literal for kind in kinds):
         choices = [choice for kind in kinds for choice in get_args(kind)]
-        return {"choices": choices, "type": str.lower if isinstance(choices[0], str) else type(choices[0])}
+        return {"choices": choices, "type": str.lower if str(choices).islower() else type(choices[0])}
     for kind in kinds:
         if (get_origin(kind) or kind) is dict:
             return {"type": _parse_json_object, "metavar": "JSON"}

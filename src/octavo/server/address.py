@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import errno
+import os
 import socket
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from octavo.errors import ConfigurationError
 
@@ -38,15 +42,41 @@ def reserve(host: str, port: int) -> socket.socket:
     return reserved
 
 
-def listen(reserved: socket.socket) -> str:
+@contextmanager
+def reserve_path(path: str) -> Iterator[socket.socket]:
+    """A Unix socket. It listens at once, since one that refuses connections passes for a dead server's."""
+    if sys.platform == "win32":
+        raise ConfigurationError("Windows has no Unix sockets. Use --host and --port in place of --uds.")
+    with socket.socket(socket.AF_UNIX) as reserved:
+        try:
+            if Path(path).is_socket():
+                with socket.socket(socket.AF_UNIX) as probe:
+                    probe.setblocking(False)
+                    if probe.connect_ex(path) == errno.ECONNREFUSED:
+                        os.unlink(path)
+            reserved.bind(path)
+            reserved.listen()
+        except OSError as error:
+            reason = "another server or a file is there" if error.errno == errno.EADDRINUSE else error
+            raise ConfigurationError(f"Cannot listen on {path}: {reason}. Choose another --uds.") from error
+        try:
+            yield reserved
+        finally:
+            with suppress(OSError):
+                os.unlink(path)
+
+
+def listen(reserved: socket.socket, scheme: str = "http") -> str:
     """Start to take connections. Returns the server's URL."""
+    if reserved.family not in (socket.AF_INET, socket.AF_INET6):
+        return f"unix:{reserved.getsockname()}"
     host, port = reserved.getsockname()[:2]
     try:
         _allow_reuse(reserved)
         reserved.listen()
     except OSError as error:
         raise _refusal(host, port, error) from error
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def _allow_reuse(reserved: socket.socket) -> None:

@@ -1,0 +1,206 @@
+"""The input and output files of a batch, in OpenAI's format."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from octavo.config.text_files import DAMAGE, read_lines
+from octavo.errors import ConfigurationError
+from octavo.logs import logger
+
+_ID_PREFIX = "octavo-"
+_RESULT_START = f'{{"id": "{_ID_PREFIX}'
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A line of the input."""
+
+    # A digest of the request, so that a rerun knows it wherever it stands and however it is spaced.
+    id: str
+    number: int
+    custom_id: str | int | None
+    text: str
+    # Why the line cannot be sent.
+    fault: str | None
+
+
+def read_entries(name: str) -> list[Entry]:
+    entries = []
+    digests: Counter[str] = Counter()
+    with _file_errors("read", name):
+        for number, line in enumerate(read_lines(name), 1):
+            if not (text := line.strip()):
+                continue
+            request, fault = _parse_request(text)
+            canonical = json.dumps(text if fault else [request["custom_id"], request["url"], request["body"]])
+            digest = hashlib.sha256(canonical.encode()).hexdigest()[:24]
+            digests[digest] += 1
+            entries.append(Entry(f"{_ID_PREFIX}{digest}-{digests[digest]}", number, _custom_id(request), text, fault))
+    if not entries:
+        raise ConfigurationError(f"{name} is empty. Write one JSON request on each line.")
+    uses = Counter(entry.custom_id for entry in entries if entry.fault is None)
+    if repeated := [custom_id for custom_id, count in uses.items() if count > 1]:
+        logger.warning("%s repeats the custom_id %r. Each of those lines gets its own result.", name, repeated[0])
+    return entries
+
+
+def _parse_request(text: str) -> tuple[dict[str, Any], str | None]:
+    try:
+        request = json.loads(text.replace(DAMAGE, "\ufffd"))
+    except json.JSONDecodeError as error:
+        return {}, f"is not JSON, at column {error.colno}: {error.msg}. Write each request on one line."
+    except (ValueError, RecursionError):
+        return {}, "has a number that is too long, or is nested too deeply."
+    if not isinstance(request, dict):
+        return {}, "must be one JSON object, with `custom_id`, `url` and `body`."
+    if DAMAGE in text:
+        return request, "is not UTF-8 or UTF-16 text. Save the file as UTF-8."
+    if _custom_id(request) is None:
+        return request, "needs a `custom_id`, a string that names the request."
+    if str(request.get("method", "POST")).upper() != "POST":
+        return request, "has a `method` other than POST."
+    if not isinstance(request.get("url"), str):
+        return request, "needs a `url`, such as /v1/chat/completions."
+    if not isinstance(request.get("body"), dict):
+        return request, "needs a `body`, the request as a JSON object."
+    return request, None
+
+
+def _custom_id(record: dict[str, Any]) -> str | int | None:
+    custom_id = record.get("custom_id")
+    return custom_id if type(custom_id) in (str, int) else None
+
+
+@dataclass(frozen=True)
+class _Result:
+    id: str
+    custom_id: str | int | None
+    succeeded: bool
+    model: object
+    text: str
+
+
+class ResultFile:
+    """It grows by whole lines or is replaced in one step, so a kill can only cut its last line."""
+
+    def __init__(self, name: str, input_name: str, entries: Sequence[Entry]) -> None:
+        """Changes nothing in the file, but refuses one that a run could not write or would spoil."""
+        self._name = name
+        self._entries = entries
+        self._path = Path(name).expanduser()
+        with _file_errors("write", name):
+            # A pipe or a terminal can be neither read back nor replaced.
+            self._is_stream = self._path.is_fifo() or self._path.is_char_device()
+            if self._is_stream:
+                return
+            self._path = self._path.resolve()
+            if self._path.exists():
+                if self._path.samefile(os.path.expanduser(input_name)):
+                    raise ConfigurationError(f"{name} is the input file too. Choose another --output-file.")
+                self._path.open("ab").close()
+            tempfile.TemporaryFile(dir=self._path.parent).close()
+
+    def pending(self, model_names: Sequence[str]) -> list[Entry]:
+        """The entries with no successful result yet."""
+        ids = {entry.id for entry in self._entries}
+        custom_ids = {entry.custom_id for entry in self._entries if entry.fault is None}
+        done = set()
+        for result in self._read():
+            if not result.succeeded or result.custom_id not in custom_ids:
+                continue
+            if result.id not in ids or result.model not in (None, *model_names):
+                raise ConfigurationError(
+                    f"{self._name} already holds a result for the custom_id {result.custom_id!r}, from another "
+                    "request or model. Delete that line or the file, or choose another --output-file."
+                )
+            done.add(result.id)
+        return [entry for entry in self._entries if entry.id not in done]
+
+    @contextmanager
+    def appending(self) -> Iterator[BinaryIO]:
+        """Drops the old failures, which are tried again. A run that ends well leaves the input's order."""
+        with _file_errors("write", self._name):
+            self._replace([result for result in self._read() if result.succeeded])
+            with self._path.open("ab") as file:
+                yield file
+            numbers = {entry.id: entry.number for entry in self._entries}
+            self._replace(sorted(self._read(), key=lambda result: numbers.get(result.id, 0)))
+
+    def _read(self) -> Iterator[_Result]:
+        if self._is_stream or not self._path.exists():
+            return
+        with _file_errors("read", self._name):
+            for number, line in enumerate(read_lines(self._path), 1):
+                # A power cut can leave zeros.
+                if not (text := line.rstrip("\0").strip()):
+                    continue
+                if (result := _parse_result(text)) is not None:
+                    yield result
+                elif not _RESULT_START.startswith(text[: len(_RESULT_START)]) or (text == "{" and "\n" in line):
+                    raise ConfigurationError(
+                        f"Line {number} of {self._name} is not a batch result, so the file is left alone. "
+                        "Delete it, or choose another --output-file."
+                    )
+
+    def _replace(self, results: Sequence[_Result]) -> None:
+        if self._is_stream or not self._path.exists():
+            return
+        descriptor, draft = tempfile.mkstemp(".tmp", self._path.name[:64], self._path.parent)
+        try:
+            with open(descriptor, "wb") as file:
+                file.writelines(f"{result.text}\n".encode() for result in results)
+                file.flush()
+                os.fsync(descriptor)
+            shutil.copymode(self._path, draft)
+            os.replace(draft, self._path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+
+
+def write_result(file: BinaryIO, entry: Entry, status: int, body: dict[str, Any]) -> None:
+    result = {
+        "id": entry.id,
+        "custom_id": entry.custom_id,
+        "response": {"status_code": status, "request_id": body.get("id", entry.id), "body": body},
+        "error": None if status == 200 else body["error"],
+    }
+    # Some readers split lines at these characters. A lone surrogate becomes its JSON escape too.
+    text = re.sub("[\x85\u2028\u2029]", lambda end: f"\\u{ord(end[0]):04x}", json.dumps(result, ensure_ascii=False))
+    file.write(f"{text}\n".encode(errors="backslashreplace"))
+    file.flush()
+
+
+def _parse_result(text: str) -> _Result | None:
+    if DAMAGE in text:
+        return None
+    try:
+        record = json.loads(text)
+        response = record["response"] or {}
+        model = (response.get("body") or {}).get("model")
+        return _Result(str(record["id"]), _custom_id(record), record["error"] is None, model, text)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None
+
+
+@contextmanager
+def _file_errors(action: str, name: str) -> Iterator[None]:
+    if name.startswith(("http://", "https://")):
+        raise ConfigurationError(f"Cannot {action} a URL. Give a local file, and move it with a tool such as curl.")
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise ConfigurationError(f"Cannot {action} {name}: {error.strerror or error}.") from error

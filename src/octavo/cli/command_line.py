@@ -1,0 +1,186 @@
+"""Turns a command's flags and its config file into the dataclasses that hold its options."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import logging
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NoReturn, TypeVar
+
+from octavo.cli.config_file import Setting, read_settings
+from octavo.config.arguments import EngineArgs, option
+from octavo.config.flags import add_field_flags, add_old_flags, parse_json_or_text, with_dashes
+from octavo.config.old_names import resolve
+from octavo.errors import ConfigurationError
+from octavo.logs import logger
+from octavo.suggestions import did_you_mean
+
+T = TypeVar("T")
+
+_DOTTED_FLAG = re.compile(r"(--?[A-Za-z][\w-]*)\.([^=\s]+)(?:=(.*))?", re.DOTALL)
+
+
+class UsageError(ConfigurationError):
+    """A flag is unknown, or its value cannot be read."""
+
+
+@dataclasses.dataclass
+class _GeneralOptions:
+    config: str | None = option(None, "A YAML file whose keys are flags. The command line wins over it.")
+    log_level: Literal["debug", "info", "warning", "error", "critical"] | None = option(
+        None, "The least that is logged. Default: VLLM_LOGGING_LEVEL, or info."
+    )
+
+
+@dataclasses.dataclass
+class Options:
+    """What the user set, under the names of dataclass fields."""
+
+    command: str
+    values: dict[str, Any]
+    # Where the config file sets a value that is in force.
+    places: dict[str, str]
+
+    def given(self, kind: type[Any]) -> dict[str, Any]:
+        return {field.name: self.values[field.name] for field in dataclasses.fields(kind) if field.name in self.values}
+
+    def build(self, kind: type[T]) -> T:
+        if kind is EngineArgs and not self.values.get("model"):
+            raise ConfigurationError(f"Name a model, as in: octavo {self.command} HuggingFaceTB/SmolLM2-360M-Instruct")
+        try:
+            return kind(**self.given(kind))
+        except ConfigurationError as error:
+            raise _with_place(error, self.places) from None
+
+
+class CommandParser(argparse.ArgumentParser):
+    def __init__(self, command: str, summary: str, groups: Mapping[str, type[Any]]) -> None:
+        """`groups` has a dataclass of options under each title of the help."""
+        has_engine = EngineArgs in groups.values()
+        usage = "%(prog)s [MODEL] [flags]" if has_engine else "%(prog)s [flags]"
+        # No abbreviations: a script that used one would break when a later flag starts alike.
+        super().__init__(f"octavo {command}", usage, summary, allow_abbrev=False)
+        self._command = command
+        self._names: list[str] = []
+        for title, kind in {**groups, "general": _GeneralOptions}.items():
+            add_field_flags(self, kind, title)
+            self._names += [field.name for field in dataclasses.fields(kind)]
+        if has_engine:
+            self.add_argument("MODEL", nargs="?", help="The same as --model.")
+            add_old_flags(self, is_server=True)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+    def read(self, arguments: Sequence[str]) -> Options:
+        """Also sets the log's level, since old names are noted there."""
+        plain, dotted = _split_dotted(arguments)
+        typed = self._read_plain(plain)
+        values: dict[str, Any] = {}
+        places: dict[str, str] = {}
+        for setting in read_settings(typed["config"]) if "config" in typed else ():
+            try:
+                places[self._apply_setting(values, setting)] = setting.place
+            except UsageError as error:
+                raise ConfigurationError(f"{setting.place}: {error}") from None
+        values |= typed
+        for flag, path, value in dotted:
+            self._apply_dotted(values, flag, path, value)
+        places = {name: place for name, place in places.items() if name not in typed}
+        _set_log_level(values.get("log_level"))
+        try:
+            return Options(self._command, resolve(values, self._names), places)
+        except ConfigurationError as error:
+            raise _with_place(error, places) from None
+
+    def _read_plain(self, arguments: Sequence[str]) -> dict[str, Any]:
+        namespace, unknown = self.parse_known_args(with_dashes(arguments))
+        for word in unknown:
+            if word.startswith("-"):
+                self._find(word.partition("=")[0])
+        if unknown:
+            raise UsageError(f"{unknown[0]!r} belongs to no flag. Put quotes around a value that has spaces.")
+        values = vars(namespace)
+        if (model := values.pop("MODEL", None)) is not None and values.setdefault("model", model) != model:
+            raise ConfigurationError(f"Two models are named, {model} and {values['model']}. Give one.")
+        return values
+
+    def _find(self, flag: str) -> argparse.Action:
+        flags = self._option_string_actions
+        if flag not in flags:
+            raise UsageError(f"There is no flag {flag}.{did_you_mean(flag, flags)}")
+        return flags[flag]
+
+    def _apply_setting(self, values: dict[str, Any], setting: Setting) -> str:
+        """Returns the name that it set."""
+        flag, _, path = f"--{setting.key}".partition(".")
+        action, value, words = self._find(flag), setting.value, setting.words
+        if action.dest in ("config", "help"):
+            raise UsageError("It works only on the command line.")
+        is_switch = action.nargs == 0 or action.const is True
+        truth = {"true": True, "false": False}.get(str(value).lower())
+        if path:
+            self._apply_dotted(values, flag, path, value)
+        elif is_switch and truth is not None:
+            values[action.dest] = truth != flag.startswith("--no-")
+        elif action.nargs == 0:
+            raise UsageError("It takes true or false.")
+        elif words is not None and action.nargs == "+":
+            values |= self._read_plain([f"{flag}={json.dumps(words) if isinstance(value, list) else words[0]}"])
+        elif words is not None and not isinstance(value, list):
+            values |= self._read_plain([f"{flag}={words[0]}"])
+        else:
+            values |= self._read_plain([f"{flag}={json.dumps(value, default=str)}"])
+            if not isinstance(values[action.dest], type(value)):
+                raise UsageError("It takes a single value.")
+        return action.dest
+
+    def _apply_dotted(self, values: dict[str, Any], flag: str, path: str, value: Any) -> None:
+        action = self._find(flag)
+        if action.metavar != "JSON" and action.type is not parse_json_or_text:
+            raise UsageError(f"{flag} takes no JSON object, so it has no key {path}.")
+        *keys, last = action.dest, *path.split(".")
+        for key in keys:
+            if not isinstance(values.get(key), dict):
+                values[key] = {}
+            values = values[key]
+        if last.endswith("+"):
+            # vLLM's way to write a list: --flag.key+ a,b
+            last, earlier = last[:-1], values.get(last[:-1])
+            value = [*(earlier if isinstance(earlier, list) else ()), *map(parse_json_or_text, str(value).split(","))]
+        values[last] = value
+
+
+def _split_dotted(arguments: Sequence[str]) -> tuple[list[str], list[tuple[str, str, Any]]]:
+    """Takes out each `--flag.path value`, which sets one key of a JSON flag."""
+    plain, dotted = [], []
+    words = iter(arguments)
+    for word in words:
+        if (match := _DOTTED_FLAG.fullmatch(word)) is None:
+            plain.append(word)
+            continue
+        flag, path, text = match.groups()
+        if text is None and (text := next(words, "--")).startswith("--"):
+            raise UsageError(f"{word} needs a value.")
+        dotted.append((flag.replace("_", "-"), path, parse_json_or_text(text)))
+    return plain, dotted
+
+
+def _with_place(error: ConfigurationError, places: Mapping[str, str]) -> ConfigurationError:
+    """Points to the config file, if that set the option which the error names first."""
+    for word in re.findall(r"\w+", str(error).replace("--", "").replace("-", "_")):
+        if word in places:
+            return ConfigurationError(f"{places[word]}: {error}")
+    return error
+
+
+def _set_log_level(name: str | None) -> None:
+    if name := name or os.environ.get("VLLM_LOGGING_LEVEL"):
+        level = logging.getLevelName(name.upper())
+        if not isinstance(level, int):
+            raise ConfigurationError(f"VLLM_LOGGING_LEVEL must be DEBUG, INFO, WARNING or ERROR, but is {name!r}.")
+        logger.setLevel(level)

@@ -1,0 +1,68 @@
+"""Reads `--config FILE.yaml`, whose keys are the names of flags."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import yaml
+
+from octavo.config.text_files import read_text
+from octavo.errors import ConfigurationError
+
+
+class Setting(NamedTuple):
+    key: str
+    # The file, line and key, for errors.
+    place: str
+    # As YAML reads it.
+    value: Any
+    # A scalar or a list of them as it was typed, since YAML makes 1.1 of the revision 1.10, and 8 of the key 010.
+    words: list[str] | None
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads 1e6 as a number, as JSON does."""
+
+
+_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def read_settings(path: str) -> list[Setting]:
+    """A key with no value is left out."""
+    try:
+        text = read_text(path)
+    except OSError as error:
+        raise ConfigurationError(f"Cannot read the config file {path}: {error.strerror}.") from error
+    try:
+        return [setting for setting in _settings(path, _Loader(text)) if setting.value is not None]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigurationError(f"{path}, line {line}, is not valid YAML: {error.problem}.") from error
+    except ConfigurationError:
+        raise
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ConfigurationError(f"{path} is not valid YAML: {error}") from error
+
+
+def _settings(path: str, loader: _Loader) -> Iterator[Setting]:
+    if (root := loader.get_single_node()) is None:
+        return
+    if not isinstance(root, yaml.MappingNode):
+        raise ConfigurationError(f"{path} must have a flag's name and value on each line, as in `max-model-len: 4096`.")
+    lines: dict[str, int] = {}
+    for key_node, node in root.value:
+        line = key_node.start_mark.line + 1
+        name, dot, rest = str(key_node.value).lstrip("-").partition(".")
+        key = name.replace("_", "-") + dot + rest
+        place = f"{path}, line {line}, key `{key_node.value}`"
+        if key in lines:
+            raise ConfigurationError(f"{place}: line {lines[key]} sets it too. Keep one.")
+        lines[key] = line
+        members = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        is_flat = all(isinstance(member, yaml.ScalarNode) for member in members)
+        words = [member.value for member in members] if is_flat else None
+        yield Setting(key, place, loader.construct_object(node, deep=True), words)

@@ -1,0 +1,1 @@
+"""The import paths under which vLLM has its commands."""

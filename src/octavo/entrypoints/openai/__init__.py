@@ -1,0 +1,1 @@
+"""The commands that speak OpenAI's formats."""
