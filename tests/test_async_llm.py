@@ -51,13 +51,24 @@ def test_requests_run_together_on_any_loop(engine, executor):
     assert len(executor.steps[0].admitted) == 3
 
 
+def test_an_abort_reaches_a_request_that_is_still_being_prepared(engine, executor):
+    async def abort_at_once():
+        executor.outcomes.extend([0] * 10**6)
+        task = asyncio.create_task(last(engine.generate("hi", SHORT, "early")))
+        await asyncio.sleep(0)
+        await engine.abort("early")
+        return (await task).outputs[0].finish_reason
+
+    assert run(abort_at_once()) == "abort"
+
+
 def test_a_loop_is_woken_at_most_once_a_step(engine, executor, monkeypatch):
     async def count_wakes():
         loop, calls = asyncio.get_running_loop(), []
         call = loop.call_soon_threadsafe
         monkeypatch.setattr(loop, "call_soon_threadsafe", lambda *a: calls.append(call(*a)))
         params = SamplingParams(max_tokens=100)
-        await asyncio.gather(*(last(engine.generate("hi", params, str(n))) for n in range(8)))
+        await asyncio.gather(*(last(engine.run([engine.prepare("hi", params, str(n))])) for n in range(8)))
         return len(calls)
 
     assert 0 < run(count_wakes()) <= len(executor.steps)

@@ -30,6 +30,8 @@ class AsyncLLM:
         self.chat_template = builder.chat_template
         self._builder = builder
         self._observers = engine.observers
+        # Requests that the engine does not know yet, and whether each has been aborted meanwhile.
+        self._preparing: dict[str, bool] = {}
         self._thread = EngineThread(engine)
         self._thread.close_with(self)
 
@@ -89,14 +91,24 @@ class AsyncLLM:
         given = inputs if prompt is None else prompt
         if given is None or request_id is None:
             raise InvalidRequestError("generate needs a prompt and a request_id.", "prompt")
-        request = await asyncio.to_thread(self.prepare, given, sampling_params, request_id, RequestOptions(priority))
+        self._preparing[request_id] = False
+        try:
+            options = RequestOptions(priority)
+            request = await asyncio.to_thread(self.prepare, given, sampling_params, request_id, options)
+        finally:
+            was_aborted = self._preparing.pop(request_id, False)
+        if was_aborted:
+            # Runs once the request is queued, so that it ends like any other aborted one.
+            asyncio.get_running_loop().call_soon(self._thread.abort, [request_id])
         async with aclosing(self.run([request])) as outputs:
             async for output in outputs:
                 yield output
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End requests with the finish reason "abort". Those that are not running are passed over."""
-        self._thread.abort([request_id] if isinstance(request_id, str) else request_id)
+        request_ids = [request_id] if isinstance(request_id, str) else list(request_id)
+        self._preparing.update(dict.fromkeys(self._preparing.keys() & request_ids, True))
+        self._thread.abort(request_ids)
 
     async def check_health(self) -> None:
         """Raises `EngineDeadError` if the engine has stopped."""

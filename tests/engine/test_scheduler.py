@@ -17,13 +17,14 @@ from tests.engine.fake_executor import FakeExecutor, HashModel
 class Rig:
     """A scheduler and its loop over the fake executor, with what each sequence has been given."""
 
-    def __init__(self, blocks=64, block_size=4, seqs=8, budget=64, depth=2, caching=True, vocabulary=50):
+    def __init__(self, blocks=64, block_size=4, seqs=8, budget=64, depth=2, caching=True, vocabulary=50, chunk=0):
         self.scheduler = Scheduler(
             block_count=blocks,
             block_size=block_size,
             max_num_seqs=seqs,
             max_num_batched_tokens=budget,
             enable_prefix_caching=caching,
+            long_prefill_token_threshold=chunk,
         )
         self.executor = FakeExecutor(HashModel(range(vocabulary)), blocks, block_size, depth)
         self.core = EngineCore(self.scheduler, self.executor)
@@ -31,9 +32,9 @@ class Rig:
         self.tokens = defaultdict(list)
         self.endings = {}
 
-    def add(self, prompt, max_tokens, end_tokens=(), seed=0, salt=b""):
+    def add(self, prompt, max_tokens, end_tokens=(), seed=0, priority=0, salt=b""):
         admission = Admission(len(self.sequences), list(prompt), SamplingParams(), seed, frozenset(end_tokens))
-        self.sequences.append(Sequence(admission, len(prompt) + max_tokens, salt))
+        self.sequences.append(Sequence(admission, len(prompt) + max_tokens, salt, priority))
         self.scheduler.add(self.sequences[-1])
         return self.sequences[-1]
 
@@ -86,7 +87,9 @@ prompts = st.builds(
     st.integers(1, 10),
     st.lists(st.integers(0, 2), max_size=3),
 )
-additions = st.tuples(st.just("add"), prompts, st.integers(1, 9), st.sets(st.just(2)), st.integers(0, 1))
+additions = st.tuples(
+    st.just("add"), prompts, st.integers(1, 9), st.sets(st.just(2)), st.integers(0, 1), st.integers(0, 2)
+)
 steps = st.tuples(st.just("step"), st.integers(1, 3))
 calm_events = [additions, steps, st.tuples(st.just("abort"), st.integers(0, 5))]
 rough_events = [
@@ -104,7 +107,8 @@ def test_every_request_ends_with_its_own_answer_and_no_block_leaks(depth, is_rou
     block_size = data.draw(st.integers(1, 4))
     blocks = -(-21 // block_size) + data.draw(st.integers(0, 4))
     seqs, budget = data.draw(st.integers(1, 6)), data.draw(st.integers(1, 24))
-    rig = Rig(blocks, block_size, seqs, budget, depth, data.draw(st.integers(0, 5)) < 5, vocabulary=3)
+    caching, chunk = data.draw(st.integers(0, 5)) < 5, data.draw(st.sampled_from([0, 0, 2, 5]))
+    rig = Rig(blocks, block_size, seqs, budget, depth, caching, vocabulary=3, chunk=chunk)
     events = st.one_of(calm_events + (rough_events if is_rough else []))
     opening = data.draw(st.lists(additions, min_size=2, max_size=5))
     for kind, *values in opening + data.draw(st.lists(events, min_size=8, max_size=30)):
