@@ -5,21 +5,17 @@ import http.client
 import json
 import math
 import shutil
-import threading
 import time
 from contextlib import aclosing, closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import openai
 import pytest
-import uvicorn
 
 from octavo import AsyncLLM, EngineArgs
 from octavo.errors import GenerationError
-from octavo.server.address import listen, reserve
-from octavo.server.app import build_app
-from tests.support.server import PATIENCE_SECONDS, connect
+from tests.support.app import served_in_process
+from tests.support.server import PATIENCE_SECONDS
 
 CONTEXT = 50_000
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -35,14 +31,9 @@ def served(tiny_llama, tmp_path_factory):
     )
     template = "{{ greeting }}{{ messages[0].content }}{% if add_generation_prompt %}!{% endif %}"
     engine = AsyncLLM.from_engine_args(arguments, chat_template=template)
-    server = uvicorn.Server(uvicorn.Config(build_app(engine, ["tiny"]), log_config=None, ws="none"))
-    with reserve("127.0.0.1", 0) as reserved, connect(url := listen(reserved)) as client:
-        thread = threading.Thread(target=server.run, args=([reserved],), daemon=True)
-        thread.start()
-        yield SimpleNamespace(engine=engine, url=url, client=client)
-        server.should_exit = True
-        engine.shutdown()
-        thread.join()
+    with served_in_process(engine, served_model_name=["tiny"]) as running:
+        yield running
+    engine.shutdown()
 
 
 def wait_until(condition):
@@ -68,8 +59,7 @@ def change_outputs(monkeypatch, engine, change):
 @pytest.mark.parametrize("n", [1, 3])
 def test_client_that_leaves_aborts_its_request_running_or_queued(served, monkeypatch, stream, n):
     def load():
-        stats = served.engine.stats()
-        return stats.running_count + stats.waiting_count
+        return served.client.get(f"{served.url}/load", cast_to=object)["server_load"]
 
     def start(choices):
         connection = http.client.HTTPConnection(served.url.removeprefix("http://"))

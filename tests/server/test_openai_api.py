@@ -3,15 +3,20 @@
 import http.client
 import json
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 from transformers import AutoTokenizer
 
 import octavo
+from tests.support import calls
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 COUNTING = "1 2 3 4"
+CITY = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
+WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
 
 
 @pytest.fixture(scope="module")
@@ -19,16 +24,12 @@ def tokenizer(smollm2):
     return AutoTokenizer.from_pretrained(smollm2)
 
 
-def complete(server, prompt=COUNTING, stream=False, **fields):
-    body = {"temperature": 0, "max_tokens": 8, **fields}
-    reply = server.client.completions.create(model="smol", prompt=prompt, stream=stream, extra_body=body)
-    return list(reply) if stream else reply
+def complete(server, prompt=COUNTING, **fields):
+    return calls.complete(server, prompt, **fields)
 
 
-def chat(server, messages=QUESTION, stream=False, **fields):
-    body = {"temperature": 0, **fields}
-    reply = server.client.chat.completions.create(model="smol", messages=messages, stream=stream, extra_body=body)
-    return list(reply) if stream else reply
+def chat(server, messages=QUESTION, **fields):
+    return calls.chat(server, messages, **fields)
 
 
 def send(server, method, path, body=None, content_type="application/json"):
@@ -192,9 +193,14 @@ def test_default_length_is_16_and_is_cut_to_the_context(server):
         (complete, {"max_tokens": 0}, "max_tokens"),
         (complete, {"stop": [""]}, "stop"),
         (complete, {"logprobs": 21}, "logprobs"),
-        (complete, {"echo": True}, "echo"),
-        (complete, {"guided_json": {}}, "guided_json"),
-        (complete, {"prompt_logprobs": 0}, "prompt_logprobs"),
+        (complete, {"logprobs": 21, "echo": True}, "logprobs"),
+        (complete, {"prompt_logprobs": 21}, "prompt_logprobs"),
+        (complete, {"use_beam_search": True}, "use_beam_search"),
+        (complete, {"logits_processors": ["os.system"]}, "logits_processors"),
+        (complete, {"tools": [WEATHER]}, "tools"),
+        (complete, {"priority": 1}, "priority"),
+        (complete, {"cache_salt": ""}, "cache_salt"),
+        (complete, {"best_of": 1, "n": 2, "temperature": 1}, "best_of"),
         (chat, {"messages": []}, "messages"),
         (chat, {"messages": [{"role": "user", "content": "a " * 200}]}, "messages"),
         (
@@ -206,8 +212,8 @@ def test_default_length_is_16_and_is_cut_to_the_context(server):
         (chat, {"top_logprobs": 2}, "top_logprobs"),
         (chat, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         (chat, {"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
-        (chat, {"response_format": {"type": "json_object"}}, "response_format"),
-        (chat, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        (chat, {"chat_template": "{{ messages }}"}, "chat_template"),
+        (chat, {"documents": [{"text": "unread"}]}, "documents"),
     ],
 )
 def test_bad_request_names_its_field(server, route, fields, param, stream):
@@ -249,3 +255,25 @@ def test_fields_that_ask_for_nothing_pass_and_unknown_ones_are_logged(server):
     neutral = {"echo": False, "logit_bias": {}, "best_of": 1, "tools": None, "top_p": None, "user": "u"}
     assert complete(server, max_tokens=2, **neutral, **{"temprature\nforged": 1}).choices[0].text == " 5"
     assert server.wait_for_log("field (.*), which")[1] == r"'temprature\nforged'"
+    complete(server, max_tokens=1, temprature=1)
+    assert server.wait_for_log("'temprature', which .* Did you mean (.*)")[1] == "temperature?"
+
+
+def test_parse_returns_the_pydantic_model(server):
+    class Capital(pydantic.BaseModel):
+        city: Literal["Berlin", "Paris", "Rome"]
+        is_large: bool
+
+    reply = server.client.chat.completions.parse(
+        model="smol", messages=QUESTION, response_format=Capital, temperature=0
+    )
+    assert reply.choices[0].message.parsed.city == "Paris"
+
+
+def test_forced_characters_that_span_tokens_arrive_whole(server):
+    fields = {"structured_outputs": {"choice": ["龘🦜鬱"]}, "max_tokens": 20}
+    pieces = [chunk.choices[0].text for chunk in complete(server, stream=True, **fields)]
+    assert [piece for piece in pieces if piece] == ["龘", "🦜", "鬱"]
+    whole = complete(server, **fields)
+    assert whole.choices[0].text == "龘🦜鬱"
+    assert whole.usage.completion_tokens > 4

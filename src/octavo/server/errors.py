@@ -28,6 +28,8 @@ class ErrorDetail(BaseModel):
 
 
 class ErrorBody(BaseModel):
+    """The body of every failure."""
+
     error: ErrorDetail
 
 
@@ -45,12 +47,15 @@ def client_field_names(names: Mapping[str, str]) -> Iterator[None]:
             # A name such as "prompt" is also a plain word, and stays unless it is quoted or leads the message.
             mention = rf"\b{engine_name}\b(\.\w+)?" if "_" in engine_name else rf"(?:^|(?<=`)){engine_name}\b"
             error.args = (re.sub(mention, name, str(error)),)
+        # The grammar's errors speak only of "the constraint".
+        if engine_name == "structured_outputs" and name not in str(error):
+            error.args = (f"`{name}`: {error}",)
         raise
 
 
 def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
     status, kind, message, field = _classify(error)
-    return status, {"error": dict(ErrorDetail(message=message, type=kind, param=field, code=status))}
+    return status, {"error": {"message": message, "type": kind, "param": field, "code": status}}
 
 
 def _classify(error: Exception) -> tuple[int, str, str, str | None]:

@@ -35,3 +35,7 @@ class ServerOptions:
         if isinstance(self.served_model_name, str):
             self.served_model_name = [self.served_model_name]
         check_fields(self)
+        # Imported here so that `--help` need not load the tokenizer and template libraries.
+        from octavo.text.reply_parser import ParserChoice
+
+        ParserChoice.check_names(self.tool_call_parser, self.reasoning_parser)

@@ -116,7 +116,8 @@ class ModelService:
             # One output at the end spares the event loop a wake-up on each step.
             "output_kind": RequestOutputKind.DELTA if call.stream else RequestOutputKind.FINAL_ONLY,
         }
-        plan, field_names = None, {}
+        plan = None
+        field_names = {"structured_outputs": call.field_names.get("structured_outputs", "structured_outputs")}
         if isinstance(call, ChatCall):
             text = self._render(call)
             prompts: Sequence[str | list[int]] = [text]
@@ -207,7 +208,9 @@ class ModelService:
                 '"none" or one tool.',
                 "tool_choice",
             )
-        return self._parsers.plan(prompt, call.tools or None, choice, call.parallel_tool_calls)
+        return self._parsers.for_template(call.template).plan(
+            prompt, call.tools or None, choice, call.parallel_tool_calls
+        )
 
     def _check_room(self, prompt_length: int, call: Call) -> None:
         """A default length is cut to fit the context. A length that the client asked for never is."""
