@@ -202,7 +202,7 @@ def _is_short_number(key: object) -> bool:
 
 
 def _bias(value: object) -> float:
-    return float(value) if value in (math.inf, -math.inf) else checks.finite("logit_bias", value)  # type: ignore[arg-type]
+    return float(value) if value in (math.inf, -math.inf) else checks.finite("logit_bias", value)
 
 
 def _explain_unknown_keywords(initialize: Callable[..., None]) -> Callable[..., None]:
