@@ -96,6 +96,7 @@ class EngineArgs:
     )
     long_prefill_token_threshold: int = option(0, "The most tokens of one prompt in a step; 0 for no limit.", minimum=0)
     max_logprobs: int = option(20, "The most logprobs that a request may ask for; -1 for no limit.", minimum=-1)
+    disable_log_stats: bool = option(False, "Turn off the throughput log, which only the server writes.")
 
     def __post_init__(self) -> None:
         for name in ("model", "tokenizer", "download_dir", "generation_config"):

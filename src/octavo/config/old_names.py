@@ -97,7 +97,6 @@ OLD_NAMES: dict[str, OldName] = {
     ),
     **_each(OldName(note="long prompts are always read in chunks, with the same results"), enable_chunked_prefill=True),
     **_each(OldName(note="the tokenizer is always loaded, and outputs have text"), skip_tokenizer_init=False),
-    **_each(OldName(note="no statistics are logged, and metrics are always kept"), disable_log_stats=False),
     **_each(
         OldName(note="only the server logs requests, and only with --enable-log-requests"),
         "max_log_len",

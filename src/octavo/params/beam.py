@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from octavo.errors import InvalidRequestError
 from octavo.params import checks
 
 
@@ -18,6 +19,7 @@ class BeamSearchParams:
     temperature: float = 0.0
     length_penalty: float = 1.0
     include_stop_str_in_output: bool = False
+    structured_outputs: None = None
     skip_special_tokens: bool = True
 
     def __post_init__(self) -> None:
@@ -26,3 +28,7 @@ class BeamSearchParams:
         self.temperature = checks.number("temperature", self.temperature, 0, 2)
         self.length_penalty = checks.number("length_penalty", self.length_penalty, -20, 20)
         checks.flags(self, "ignore_eos", "include_stop_str_in_output", "skip_special_tokens")
+        if self.structured_outputs is not None:
+            raise InvalidRequestError(
+                "A beam search takes no structured_outputs. Use generate, with best_of.", "structured_outputs"
+            )
