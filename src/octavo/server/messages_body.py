@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 from functools import cache
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
 
 from octavo.errors import InvalidRequestError
 from octavo.logs import logger
@@ -34,7 +36,7 @@ def _warn_once_of_budget() -> None:
 
 
 class CountTokensBody(TranslatedBody):
-    refused = {  # noqa: RUF012
+    refused: ClassVar = {
         **dict.fromkeys(("container", "mcp_servers"), _NO_TOOLS_RUN),
         **dict.fromkeys(("thread", "resumption", "compaction"), _STATELESS),
     }
@@ -46,13 +48,13 @@ class CountTokensBody(TranslatedBody):
     system: str | list[Any] = ""
     max_tokens: int | None = None
     stop_sequences: list[str] | None = None
-    tools: list[Any] = []  # noqa: RUF012
-    tool_choice: dict[str, Any] = {"type": "auto"}  # noqa: RUF012
+    tools: list[Any] = Field([])
+    tool_choice: dict[str, Any] = Field({"type": "auto"})
     thinking: dict[str, Any] | None = None
-    output_config: dict[str, Any] = {}  # noqa: RUF012
+    output_config: dict[str, Any] = Field({})
     # The earlier place of `output_config.format`.
     output_format: dict[str, Any] | None = None
-    context_management: dict[str, Any] = {}  # noqa: RUF012
+    context_management: dict[str, Any] = Field({})
 
     @property
     def shows_thinking(self) -> bool:
@@ -86,14 +88,14 @@ class CountTokensBody(TranslatedBody):
     def _check_context_edits(self) -> None:
         for edit in nodes(self.context_management.get("edits") or [], "context_management.edits"):
             if edit.values.get("keep") not in ("all", {"type": "all"}):
-                edit.refuse("type", "Shorten `messages` yourself.")
+                raise edit.refusal("type", "Shorten `messages` yourself.")
 
     def _thinks(self) -> bool | None:
         if self.thinking is None:
             return None
         thinking = Node(self.thinking, "thinking")
         if (kind := thinking.need("type", str)) not in ("enabled", "adaptive", "disabled"):
-            thinking.refuse("type", 'Use "enabled", "adaptive" or "disabled".')
+            raise thinking.refusal("type", 'Use "enabled", "adaptive" or "disabled".')
         if "budget_tokens" in self.thinking:
             _warn_once_of_budget()
         return kind != "disabled"
@@ -106,7 +108,7 @@ class CountTokensBody(TranslatedBody):
         )
         for message in nodes(self.messages, "messages"):
             if (role := message.need("role", str)) not in ("user", "assistant", "system"):
-                message.refuse("role", 'Use "user", "assistant" or "system".')
+                raise message.refusal("role", 'Use "user", "assistant" or "system".')
             for block in message.children("content", "text"):
                 _add_block(conversation, role, block)
         if not self.messages or not (messages := conversation.messages()):
@@ -144,7 +146,9 @@ def _part(block: Node) -> dict[str, Any]:
             return text_part(block.need("text", str))
         case "image":
             return image_part(_image_url(block.child("source")))
-    block.refuse("type", "Send text, images, the assistant's thinking and tool use, and the user's tool results.")
+    raise block.refusal(
+        "type", "Send text, images, the assistant's thinking and tool use, and the user's tool results."
+    )
 
 
 def _image_url(source: Node) -> str:
@@ -153,12 +157,12 @@ def _image_url(source: Node) -> str:
             return source.need("url", str)
         case "base64":
             return f"data:{source.need('media_type', str)};base64,{source.need('data', str)}"
-    source.refuse("type", 'Use "base64" or "url".')
+    raise source.refusal("type", 'Use "base64" or "url".')
 
 
 def _tool(tool: Node) -> dict[str, Any]:
     if tool.get("type", str) not in (None, "custom"):
-        tool.refuse("type", _NO_TOOLS_RUN)
+        raise tool.refusal("type", _NO_TOOLS_RUN)
     return function_tool(tool, "input_schema")
 
 
@@ -166,7 +170,7 @@ def _tool_choice(choice: Node) -> Literal["auto", "none", "required"] | NamedToo
     if (kind := choice.need("type", str)) == "tool":
         return NamedTool(choice.need("name", str))
     if kind not in _TOOL_CHOICES:
-        choice.refuse("type", 'Use "auto", "any", "tool" or "none".')
+        raise choice.refusal("type", 'Use "auto", "any", "tool" or "none".')
     return _TOOL_CHOICES[kind]
 
 
@@ -175,5 +179,5 @@ def _constraint(values: dict[str, Any] | None, field: str) -> tuple[str, Structu
         return None
     form = Node(values, field)
     if form.need("type", str) != "json_schema":
-        form.refuse("type", 'Use "json_schema".')
+        raise form.refusal("type", 'Use "json_schema".')
     return field, StructuredOutputsParams(json=form.need("schema", dict))

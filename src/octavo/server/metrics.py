@@ -9,7 +9,6 @@ from fastapi import FastAPI, Response
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from octavo.async_llm import AsyncLLM
 from octavo.server.metrics_log import ThroughputLog
@@ -31,7 +30,7 @@ def add_routes(app: FastAPI, service: ModelService) -> None:
     engine = service.engine
     totals = EngineTotals(engine.config.max_model_len)
     engine.observe(totals)
-    if not getattr(engine.config.arguments, "disable_log_stats", False):
+    if not engine.config.arguments.disable_log_stats:
         engine.observe(ThroughputLog(engine))
     # Not the global one, which belongs to the application and could hold only one engine.
     registry = CollectorRegistry()
@@ -97,8 +96,8 @@ class _EngineCollector(Collector):
     def _histogram(self, name: str, histogram: Histogram) -> Metric:
         metric = Metric(f"vllm:{name}", histogram.description, "histogram")
         counts = list(accumulate(histogram.counts.copy()))
-        for bound, count in zip([*histogram.bounds, float("inf")], counts, strict=True):
-            self._add(metric, "_bucket", count, le=floatToGoString(bound))
+        for bound, count in zip([*map(str, histogram.bounds), "+Inf"], counts, strict=True):
+            self._add(metric, "_bucket", count, le=bound)
         self._add(metric, "_count", counts[-1])
         return self._add(metric, "_sum", histogram.total)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
 
 from octavo.errors import InvalidRequestError
 from octavo.sampling_params import StructuredOutputsParams
@@ -25,7 +27,7 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 
 
 class ResponsesBody(TranslatedBody):
-    refused = {  # noqa: RUF012
+    refused: ClassVar = {
         **dict.fromkeys(("previous_response_id", "conversation", "prompt", "context_management"), _STATELESS),
         **dict.fromkeys(("background", "background_options"), "Wait for the reply, or stream it."),
         "top_logprobs": _LOGPROBS,
@@ -44,12 +46,12 @@ class ResponsesBody(TranslatedBody):
     instructions: str | None = None
     max_output_tokens: int | None = None
     stop: str | list[str] | None = None
-    tools: list[Any] = []  # noqa: RUF012
+    tools: list[Any] = Field([])
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     text: dict[str, Any] | None = None
     reasoning: dict[str, Any] | None = None
-    include: list[str] = []  # noqa: RUF012
+    include: list[str] = Field([])
     truncation: Literal["auto", "disabled"] = "disabled"
     metadata: dict[str, str] | None = None
 
@@ -73,7 +75,6 @@ class ResponsesBody(TranslatedBody):
             **self.call_fields(
                 sampling={"max_tokens": self.max_output_tokens, "stop": self.stop},
                 constraint=None if form is None else ("text.format", form),
-                thinks=None if effort is None else effort != "none",
                 field_names={"prompt": "input", "messages": "input", "max_tokens": "max_output_tokens"},
             ),
         )
@@ -100,10 +101,10 @@ class ResponsesBody(TranslatedBody):
         allowed = {}
         for tool in choice.children("tools"):
             if (name := _function(tool).need("name", str)) not in by_name:
-                tool.refuse("name", "Name one of `tools`.")
+                raise tool.refusal("name", "Name one of `tools`.")
             allowed[name] = by_name[name]
         if (mode := choice.need("mode", str)) not in ("auto", "required"):
-            choice.refuse("mode", 'Use "auto" or "required".')
+            raise choice.refusal("mode", 'Use "auto" or "required".')
         return list(allowed.values()), "auto" if mode == "auto" else "required"
 
     def _format(self) -> StructuredOutputsParams | None:
@@ -117,12 +118,12 @@ class ResponsesBody(TranslatedBody):
                 return StructuredOutputsParams(json_object=True)
             case "json_schema":
                 return StructuredOutputsParams(json=form.need("schema", dict))
-        form.refuse("type", 'Use "text", "json_object" or "json_schema".')
+        raise form.refusal("type", 'Use "text", "json_object" or "json_schema".')
 
 
 def _function(tool: Node) -> Node:
     if tool.need("type", str) != "function":
-        tool.refuse("type", _FUNCTIONS_ONLY)
+        raise tool.refusal("type", _FUNCTIONS_ONLY)
     return tool
 
 
@@ -130,7 +131,7 @@ def _add_item(conversation: Conversation, item: Node) -> None:
     match item.get("type", str) or "message":
         case "message":
             if (role := item.need("role", str)) not in _ROLES:
-                item.refuse("role", f"Use one of: {', '.join(_ROLES)}.")
+                raise item.refusal("role", f"Use one of: {', '.join(_ROLES)}.")
             conversation.add_parts(_ROLES[role], _parts(item, "content"))
         case "function_call":
             conversation.add_call(item.need("call_id", str), item.need("name", str), item.need("arguments", str))
@@ -141,9 +142,9 @@ def _add_item(conversation: Conversation, item: Node) -> None:
             if item.get(key, list):
                 conversation.add_reasoning("\n".join(part.need("text", str) for part in item.children(key)))
         case "item_reference":
-            item.refuse("type", _STATELESS)
+            raise item.refusal("type", _STATELESS)
         case _:
-            item.refuse("type", "Send messages, reasoning, function calls and their outputs.")
+            raise item.refusal("type", "Send messages, reasoning, function calls and their outputs.")
 
 
 def _parts(item: Node, key: str) -> list[dict[str, Any]]:
@@ -158,6 +159,6 @@ def _part(part: Node) -> dict[str, Any]:
             return text_part(part.need("refusal", str))
         case "input_image":
             if part.get("file_id", str):
-                part.refuse("file_id", "It stores no files: send `image_url`.")
+                raise part.refusal("file_id", "It stores no files: send `image_url`.")
             return image_part(part.need("image_url", str), part.get("detail", str))
-    part.refuse("type", "Send text or an image.")
+    raise part.refusal("type", "Send text or an image.")

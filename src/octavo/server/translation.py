@@ -5,7 +5,7 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NoReturn, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import StrictInt
 
@@ -64,7 +64,7 @@ class TranslatedBody(_SharedSampling, ConstraintFields):
         *,
         sampling: Mapping[str, Any],
         constraint: tuple[str, StructuredOutputsParams] | None,
-        thinks: bool | None,
+        thinks: bool | None = None,
         field_names: Mapping[str, str],
     ) -> dict[str, Any]:
         """Fields of `ChatCall`, from the protocol's own settings and those that it shares."""
@@ -109,9 +109,9 @@ class Node:
     def children(self, key: str, text_type: str | None = None) -> Iterator[Node]:
         return nodes(self.values.get(key), f"{self.path}.{key}", text_type)
 
-    def refuse(self, key: str, remedy: str) -> NoReturn:
+    def refusal(self, key: str, remedy: str) -> InvalidRequestError:
         field = f"{self.path}.{key}"
-        raise InvalidRequestError(
+        return InvalidRequestError(
             f"Octavo does not support {reprlib.repr(self.values.get(key))} as `{field}`. {remedy}", field
         )
 
