@@ -157,6 +157,7 @@ def test_config_file_in_any_encoding_yields_to_the_command_line(tmp_path, encodi
         (b"enforce-eager: maybe", "true or false"),
         (b"revision: [a, b]", "single value"),
         (b"model: again", "line 1 sets it too"),
+        (b"\tport: 1", "plain spaces"),
         (b"a: b: c", "not valid YAML"),
         (b"revision: \xe9", "Save the file as UTF-8"),
     ],

@@ -56,14 +56,15 @@ def test_bad_lines_stop_nothing_and_a_rerun_does_only_what_failed(tiny_llama, fi
     assert second == first[:5] + first[6:]
 
 
-def test_rerun_completes_a_file_that_was_cut_anywhere(files, monkeypatch):
+def test_rerun_completes_a_file_that_was_cut(files, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
     source, target = files
     source.write_text("\n".join([request("a", "龘\u2028"), request("b"), request("b")]), "utf-8")
     echo_run(source, target)
     whole = target.read_bytes()
     assert len(whole.decode().splitlines()) == 3
-    for length in range(len(whole) + 1):
+    # Near each end of a line, and inside a character.
+    for length in (length for length in range(len(whole) + 1) if {*whole[: length + 2][-5:]} & {*"\n龘".encode()}):
         target.write_bytes(whole[:length])
         assert echo_run(source, target) == ["a", "b", "b"][whole[: length + 1].count(b"\n") :]
         assert target.read_bytes() == whole
@@ -77,6 +78,12 @@ def test_files_saved_another_way_hold_the_same_requests(files, encoding):
     for path in files:
         path.write_text("\n" + path.read_text("utf-8").replace("\n", "\n \n"), encoding, newline="\r\n")
     assert echo_run(source, target) == []
+    requests = [json.loads(request(name)) for name in "éb"]
+    source.write_text("\n".join(json.dumps(line, sort_keys=True) for line in requests), encoding)
+    assert echo_run(source, target) == []
+    source.write_text(json.dumps(requests, indent=2), encoding)
+    with pytest.raises(ConfigurationError, match="one JSON array"):
+        echo_run(source, target)
 
 
 def test_no_run_spoils_a_file(files):

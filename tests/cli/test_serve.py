@@ -40,7 +40,7 @@ def api_server(model, *flags):
 @pytest.fixture(scope="module")
 def guarded(tiny_llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("serve")
-    template = "{% for message in messages %}\n{{ message.content }}\n{% endfor %}"
+    template = "\n{% for message in messages %}\n{{ message.content }}\n{% endfor %}\n\n \n"
     (folder / "chat.jinja").write_text(template, "utf-16", newline="\r\n")
     (folder / "server.yaml").write_text(
         f"host: 127.0.0.1\nport: 0\napi-key: [one, two]\nallowed-origins: [{ORIGIN}]\nroot-path: /llm/\n"
@@ -87,6 +87,8 @@ def test_chat_and_complete_print_what_the_openai_client_gets(guarded, tiny_llama
         messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "Hi"}]
         reply = client.chat.completions.create(model=tiny_llama, messages=messages).choices[0].message.content
         text = client.completions.create(model=tiny_llama, prompt="Hi", max_tokens=9).choices[0].text
+        prompt = client.post(f"{guarded.url}/tokenize", body={"messages": messages}, cast_to=object)["tokens"]
+        assert client.post(f"{guarded.url}/detokenize", body={"tokens": prompt}, cast_to=object)["prompt"] == "S\nHi\n"
     assert reply and text
     flags = ["--url", guarded.url, "--api-key", "two"]
     assert main(["chat", *flags, "--system-prompt", "S", "-q", "Hi"]) == 0
@@ -137,6 +139,7 @@ def test_tls_on_a_unix_socket_that_a_dead_server_left(tiny_llama):
     ("flags", "words"),
     [
         (["--api-key", ""], "key is empty"),
+        (["--tool-call-parser", "hermez"], "hermez"),
         (["--ssl-keyfile", "key.pem"], "needs --ssl-certfile"),
         (["--ssl-certfile", "absent.pem"], "Cannot use --ssl-certfile absent.pem"),
     ],

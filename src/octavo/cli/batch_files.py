@@ -44,12 +44,14 @@ def read_entries(name: str) -> list[Entry]:
             if not (text := line.strip()):
                 continue
             request, fault = _parse_request(text)
-            canonical = json.dumps(text if fault else [request["custom_id"], request["url"], request["body"]])
-            digest = hashlib.sha256(canonical.encode()).hexdigest()[:24]
+            content = text if fault else [request["custom_id"], request["url"], request["body"]]
+            digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]
             digests[digest] += 1
             entries.append(Entry(f"{_ID_PREFIX}{digest}-{digests[digest]}", number, _custom_id(request), text, fault))
     if not entries:
         raise ConfigurationError(f"{name} is empty. Write one JSON request on each line.")
+    if re.match(r"\[\s*(\{|$)", entries[0].text) and entries[-1].text.endswith("]"):
+        raise ConfigurationError(f"{name} is one JSON array. Put each request on a line: jq -c '.[]' does that.")
     uses = Counter(entry.custom_id for entry in entries if entry.fault is None)
     if repeated := [custom_id for custom_id, count in uses.items() if count > 1]:
         logger.warning("%s repeats the custom_id %r. Each of those lines gets its own result.", name, repeated[0])

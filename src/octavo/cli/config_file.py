@@ -26,7 +26,7 @@ class _Loader(yaml.SafeLoader):
     """Reads 1e6 as a number, as JSON does."""
 
 
-_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
 
@@ -41,7 +41,9 @@ def read_settings(path: str) -> list[Setting]:
         return [setting for setting in _settings(path, _Loader(text)) if setting.value is not None]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigurationError(f"{path}, line {line}, is not valid YAML: {error.problem}.") from error
+        odd_space = re.search(r"(?m)^ *\t|\xa0", text)
+        remedy = " Replace its tabs and no-break spaces with plain spaces." if odd_space else ""
+        raise ConfigurationError(f"{path}, line {line}, is not valid YAML: {error.problem}.{remedy}") from error
     except ConfigurationError:
         raise
     except (yaml.YAMLError, ValueError, RecursionError) as error:

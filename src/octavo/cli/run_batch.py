@@ -11,6 +11,7 @@ from typing import Any
 
 from octavo.cli.batch_files import Entry, ResultFile, read_entries, write_result
 from octavo.cli.command_line import Options, UsageError
+from octavo.cli.loading import running_engine
 from octavo.config.arguments import EngineArgs, option
 from octavo.errors import EngineDeadError, InvalidRequestError
 from octavo.logs import logger
@@ -46,13 +47,11 @@ def run(options: Options) -> None:
 
     from tqdm import tqdm
 
-    from octavo.async_llm import AsyncLLM
     from octavo.server.answer import answer
     from octavo.server.service import ModelService
 
     failed = 0
-    engine = AsyncLLM.from_engine_args(arguments, chat_template=serving.chat_template)
-    try:
+    with running_engine(arguments, serving) as engine:
         ask = functools.partial(answer, ModelService(engine, serving))
         with results.appending() as file, tqdm(desc="Batch", total=len(entries), initial=done, unit="req") as bar:
 
@@ -64,8 +63,6 @@ def run(options: Options) -> None:
 
             # Twice what the engine runs, so that a request is ready for each place that comes free.
             asyncio.run(answer_all(pending, ask, record, 2 * arguments.max_num_seqs))
-    finally:
-        engine.shutdown()
     if failed:
         logger.warning("%d of the %d requests failed. See `error` in %s.", failed, len(entries), files.output_file)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from octavo.cli.command_line import Options
+from octavo.cli.loading import running_engine
 from octavo.config.arguments import EngineArgs
 from octavo.logs import logger
 from octavo.server.address import reserve, reserve_path
@@ -20,12 +21,8 @@ def run(options: Options) -> None:
     tls = listening.load_tls()
     if listening.uds and options.values.keys() & {"host", "port"}:
         logger.info("--host and --port have no effect beside --uds")
-    with reserve_path(listening.uds) if listening.uds else reserve(listening.host, listening.port) as reserved:
-        from octavo.async_llm import AsyncLLM
+    address = reserve_path(listening.uds) if listening.uds else reserve(listening.host, listening.port)
+    with address as reserved, running_engine(arguments, serving) as engine:
         from octavo.server.run import run_server
 
-        engine = AsyncLLM.from_engine_args(arguments, chat_template=serving.chat_template)
-        try:
-            run_server(engine, serving, listening, reserved, tls)
-        finally:
-            engine.shutdown()
+        run_server(engine, serving, listening, reserved, tls)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
@@ -24,6 +25,8 @@ _CONTENT_FORMATS = ("auto", "string", "openai")
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 # Marks a place in a message, to be found again in the prompt. The space shows whether the template trims.
 _MARK = "OCTAVO_MESSAGE_MARK "
+# Before a file's first tag and after its last. They would become part of every prompt.
+_OUTER_BLANK_LINES = re.compile(r"\A\s*\n(?=\{[{%#])|(?<=[}%#]\})[ \t]*\n\s*\Z")
 
 
 class _GenerationTag(Extension):
@@ -253,7 +256,7 @@ def _read_override(override: str) -> str:
     source = str(override)
     if "{{" not in source and "{%" not in source:
         try:
-            source = read_text(source)
+            source = _OUTER_BLANK_LINES.sub("", read_text(source))
         except (OSError, ValueError) as error:
             raise ConfigurationError(
                 f"The chat template {source!r} is neither Jinja text nor a file that can be read: {error}"

@@ -1,0 +1,25 @@
+"""Starts the engine for the commands that answer requests."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from octavo.config.arguments import EngineArgs
+from octavo.server.options import ServerOptions
+
+if TYPE_CHECKING:
+    from octavo.async_llm import AsyncLLM
+
+
+@contextmanager
+def running_engine(arguments: EngineArgs, serving: ServerOptions) -> Iterator[AsyncLLM]:
+
+    from octavo.async_llm import AsyncLLM
+
+    engine = AsyncLLM.from_engine_args(arguments, chat_template=serving.chat_template)
+    try:
+        yield engine
+    finally:
+        engine.shutdown()
