@@ -155,7 +155,8 @@ class Generation:
             if self._plan is None or (parser := self._plan.new_parser()) is None:
                 break
             span = self._plan.reasoning
-            readers.append(_ChoiceReader(parser, span and _ReasoningCounter(span, self._engine.tokenizer)))
+            counter = None if span is None else _ReasoningCounter(span, self._engine.tokenizer)
+            readers.append(_ChoiceReader(parser, counter))
         return readers
 
 

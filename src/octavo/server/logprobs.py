@@ -20,8 +20,9 @@ def _finite(entry: Logprob) -> float:
 
 def write_prompt_logprobs(positions: PromptLogprobs | None) -> list[dict[str, Any] | None]:
     return [
-        position
-        and {
+        None
+        if position is None
+        else {
             str(token_id): {"logprob": _finite(entry), "rank": entry.rank, "decoded_token": entry.decoded_token}
             for token_id, entry in position.items()
         }
