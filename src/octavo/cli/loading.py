@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
 @contextmanager
 def running_engine(arguments: EngineArgs, serving: ServerOptions) -> Iterator[AsyncLLM]:
-
     from octavo.async_llm import AsyncLLM
 
     engine = AsyncLLM.from_engine_args(arguments, chat_template=serving.chat_template)
