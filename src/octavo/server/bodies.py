@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, StrictInt
 
 from octavo.errors import InvalidRequestError
 from octavo.server.constraints import ConstraintFields
-from octavo.server.fields import Body
+from octavo.server.fields import Body, SharedSampling
 from octavo.server.service import ChatCall, CompletionCall
 from octavo.text.reply_parser import NamedTool
 
@@ -18,25 +18,13 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class _SamplingFields(Body):
+class _SamplingFields(SharedSampling):
     """These go to `SamplingParams` under the same names, which checks their ranges."""
 
     n: int | None = None
     best_of: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
     stop: str | list[str] | None = None
-    stop_token_ids: list[StrictInt] | None = None
     max_tokens: int | None = None
-    min_tokens: int | None = None
-    ignore_eos: bool | None = None
-    logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[StrictInt] | None = None
     bad_words: list[str] | None = None
     prompt_logprobs: int | None = None

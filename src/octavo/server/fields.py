@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, StrictInt, model_validator
 
 from octavo.errors import InvalidRequestError
 from octavo.logs import logger
@@ -61,3 +61,20 @@ class Body(BaseModel):
                 )
         for name in islice((name for name in others if name not in _UNSUPPORTED), _MAX_WARNINGS_PER_REQUEST):
             _warn_once_of_unknown_field(name[:_MAX_LOGGED_NAME_LENGTH], tuple(type(self).model_fields))
+
+
+class SharedSampling(Body):
+    """On every protocol. These go to `SamplingParams` under the same names."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
+    logit_bias: dict[int, float] | None = None
+    stop_token_ids: list[StrictInt] | None = None

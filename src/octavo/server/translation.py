@@ -7,36 +7,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
-from pydantic import StrictInt
-
 from octavo.errors import InvalidRequestError
 from octavo.sampling_params import StructuredOutputsParams
 from octavo.server.bodies import ChatBody
 from octavo.server.constraints import ConstraintFields
-from octavo.server.fields import Body
+from octavo.server.fields import SharedSampling
 
 _T = TypeVar("_T")
 _KIND_NAMES: dict[type, str] = {str: "a string", bool: "true or false", list: "a list", dict: "an object"}
 
 
-class _SharedSampling(Body):
-    """These go to `SamplingParams` under the same names."""
-
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    min_tokens: int | None = None
-    ignore_eos: bool | None = None
-    logit_bias: dict[int, float] | None = None
-    stop_token_ids: list[StrictInt] | None = None
-
-
-class TranslatedBody(_SharedSampling, ConstraintFields):
+class TranslatedBody(SharedSampling, ConstraintFields):
     # The protocol's fields that Octavo lacks, each with a remedy. An empty or false value asks for nothing.
     refused: ClassVar[Mapping[str, str]]
     without_effect: ClassVar[frozenset[str]]
@@ -68,7 +49,7 @@ class TranslatedBody(_SharedSampling, ConstraintFields):
         field_names: Mapping[str, str],
     ) -> dict[str, Any]:
         """Fields of `ChatCall`, from the protocol's own settings and those that it shares."""
-        settings = {**self.model_dump(include=set(_SharedSampling.model_fields)), **sampling}
+        settings = {**self.model_dump(include=set(SharedSampling.model_fields)), **sampling}
         names = dict(field_names)
         extra_constraint = self.constraint()
         if constraint and extra_constraint:
