@@ -12,6 +12,7 @@ from typing import Any, Literal
 from octavo.config.settings import EngineConfig
 from octavo.errors import InvalidRequestError
 from octavo.inputs import ChatMessage, PromptType
+from octavo.media import ImageInput
 from octavo.params import checks
 from octavo.sampling.grammar import GrammarCompiler
 from octavo.sampling.rules import TokenRules
@@ -37,6 +38,7 @@ class Request:
     rules: TokenRules = field(default_factory=TokenRules)
     priority: int = 0
     cache_salt: bytes = b""
+    images: tuple[ImageInput, ...] = ()
 
 
 @dataclass(frozen=True)
