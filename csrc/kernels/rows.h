@@ -32,16 +32,33 @@ inline void scale(const float* input, float factor, int width, float* output) {
   }
 }
 
-inline void rms_norm(const float* input, const float* weight, float epsilon, int width, float* output) {
-  Floats squares = splat(0);
+inline void add_scaled(const float* input, float factor, int width, float* sums) {
   for (int i = 0; i < width; i += kLanes) {
-    const Floats values = load_up_to(input + i, width - i);
+    const int count = width - i;
+    store_up_to(sums + i, count,
+                multiply_add(load_up_to(input + i, count), splat(factor), load_up_to(sums + i, count)));
+  }
+}
+
+inline void cap(const float* input, float limit, int width, float* output) {
+  for (int i = 0; i < width; i += kLanes)
+    store_up_to(output + i, width - i, soft_cap(load_up_to(input + i, width - i), limit));
+}
+
+inline void norm(const float* input, const float* weight, const float* bias, float epsilon, bool centers, int width,
+                 float* output) {
+  Floats sums = splat(0), squares = splat(0);
+  for (int i = 0; centers && i < width; i += kLanes) sums = sums + load_up_to(input + i, width - i);
+  const float mean = centers ? sum_lanes(sums) / float(width) : 0;
+  for (int i = 0; i < width; i += kLanes) {
+    const Floats values = load_up_to(input + i, width - i, mean) - splat(mean);
     squares = multiply_add(values, values, squares);
   }
   const Floats factor = splat(1 / sqrtf(sum_lanes(squares) / float(width) + epsilon));
   for (int i = 0; i < width; i += kLanes) {
     const int count = width - i;
-    store_up_to(output + i, count, load_up_to(input + i, count) * factor * load_up_to(weight + i, count));
+    const Floats scaled = (load_up_to(input + i, count) - splat(mean)) * factor * load_up_to(weight + i, count);
+    store_up_to(output + i, count, bias ? scaled + load_up_to(bias + i, count) : scaled);
   }
 }
 

@@ -19,7 +19,9 @@ const Kernels& kernels() {
     made.finish_panel = finish_panel;
     made.add = add;
     made.scale = scale;
-    made.rms_norm = rms_norm;
+    made.add_scaled = add_scaled;
+    made.cap = cap;
+    made.norm = norm;
     made.rotate = rotate;
     made.write_page = write_page;
     made.attend_span = attend_span;

@@ -136,7 +136,11 @@ struct Kernels {
   // Single rows.
   void (*add)(const float* left, const float* right, int width, float* output);
   void (*scale)(const float* input, float factor, int width, float* output);
-  void (*rms_norm)(const float* input, const float* weight, float epsilon, int width, float* output);
+  void (*add_scaled)(const float* input, float factor, int width, float* sums);
+  void (*cap)(const float* input, float limit, int width, float* output);
+  // The bias may be null.
+  void (*norm)(const float* input, const float* weight, const float* bias, float epsilon, bool centers, int width,
+               float* output);
   // `angles` holds `pairs` cosines, then as many sines.
   void (*rotate)(const float* input, const float* angles, int pairs, int width, float* output);
 

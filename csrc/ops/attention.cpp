@@ -36,7 +36,7 @@ class AttentionRun {
         RowGroup group{head, row, std::min(kGroupRows, rows - row), first_query, length - query_count, length, blocks,
                        0,    0};
         group.first_span = first_key(position(group, 0)) / kSpanTokens;
-        group.end_span = position(group, group.rows - 1) / kSpanTokens + 1;
+        group.end_span = ceil_div(end_key(group, position(group, group.rows - 1)), kSpanTokens);
         groups_.push_back(group);
       }
     }
@@ -107,6 +107,8 @@ class AttentionRun {
   }
   int first_key(int position) const { return options_.window > 0 ? std::max(0, position + 1 - options_.window) : 0; }
 
+  int end_key(const RowGroup& group, int position) const { return options_.is_causal ? position + 1 : group.length; }
+
   // Where a row lies in the queries, and in the output.
   size_t offset_of(const RowGroup& group, int row) const {
     row += group.first_row;
@@ -133,7 +135,7 @@ class AttentionRun {
     for (int row = 0; row < group.rows; ++row) {
       const int own = position(group, row);
       first[row] = std::clamp(first_key(own) - span * kSpanTokens, 0, kSpanTokens);
-      end[row] = std::clamp(own + 1 - span * kSpanTokens, 0, kSpanTokens);
+      end[row] = std::clamp(end_key(group, own) - span * kSpanTokens, 0, kSpanTokens);
     }
     context_.kernels.attend_span({cache_.layout, pages, group.rows, queries, first, end, options_.soft_cap, partials});
   }

@@ -7,8 +7,14 @@ size_t element_bytes(CacheType type) { return type == CacheType::kFloat32 ? 4 : 
 
 class RopeAndCache : public Op {
  public:
-  RopeAndCache(std::shared_ptr<KvCache> cache, int query_heads)
-      : Op("rope_and_cache", 3, 1), cache_(std::move(cache)), query_heads_(query_heads) {
+  RopeAndCache(std::shared_ptr<KvCache> cache, int query_heads, std::vector<Norm> head_norms)
+      : Op("rope_and_cache", 3, 1),
+        cache_(std::move(cache)),
+        query_heads_(query_heads),
+        head_norms_(std::move(head_norms)) {
+    require(head_norms_.empty() || head_norms_.size() == 2, "queries and keys each need a norm");
+    for (const Norm& norm : head_norms_)
+      require(norm.width() == cache_->layout.head_size, "a norm does not match the heads");
     require(query_heads > 0 && query_heads % cache_->heads == 0, "KV heads must divide the query heads");
   }
 
@@ -33,12 +39,16 @@ class RopeAndCache : public Op {
       for (int row = first_row; row < std::min(rows, first_row + kPageTokens); ++row) {
         const float* heads = input + size_t(row) * width;
         const float* angles = all_angles + size_t(row) * 2 * pairs;
+        const auto turn = [&](int index, int norm, float* target) {
+          const float* source = heads + index * head_size;
+          if (!head_norms_.empty()) head_norms_[norm].apply(kernels, source, target);
+          kernels.rotate(head_norms_.empty() ? source : target, angles, pairs, head_size, target);
+        };
         for (int query = head * group; query < (head + 1) * group; ++query) {
-          kernels.rotate(heads + query * head_size, angles, pairs, head_size,
-                         queries + (size_t(row) * query_heads_ + query) * head_size);
+          turn(query, 0, queries + (size_t(row) * query_heads_ + query) * head_size);
         }
         float key[kMaxHeadSize];
-        kernels.rotate(heads + (query_heads_ + head) * head_size, angles, pairs, head_size, key);
+        turn(query_heads_ + head, 1, key);
         const int token = slots[row] % cache.block_size;
         kernels.write_page(cache.layout, key, heads + (query_heads_ + cache.heads + head) * head_size,
                            token % kPageTokens, cache.page(slots[row] / cache.block_size, head, token / kPageTokens));
@@ -49,6 +59,7 @@ class RopeAndCache : public Op {
  private:
   const std::shared_ptr<KvCache> cache_;
   const int query_heads_;
+  const std::vector<Norm> head_norms_;
 };
 
 }  // namespace
@@ -70,8 +81,8 @@ void KvCache::allocate(int block_count) {
   block_count_ = block_count;
 }
 
-std::shared_ptr<Op> make_rope_and_cache(std::shared_ptr<KvCache> cache, int query_heads) {
-  return std::make_shared<RopeAndCache>(std::move(cache), query_heads);
+std::shared_ptr<Op> make_rope_and_cache(std::shared_ptr<KvCache> cache, int query_heads, std::vector<Norm> head_norms) {
+  return std::make_shared<RopeAndCache>(std::move(cache), query_heads, std::move(head_norms));
 }
 
 }  // namespace octavo

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "runtime/op.h"
+#include "ops/rowwise.h"
 
 namespace octavo {
 
@@ -36,6 +36,7 @@ class KvCache {
 
 // (queries, keys and values side by side; rotary angles; cache slots) -> rotated queries.
 // Writes the rotated keys and the values to the cache.
-std::shared_ptr<Op> make_rope_and_cache(std::shared_ptr<KvCache> cache, int query_heads);
+// `head_norms` is empty, or has a norm for each query head and one for each key head, to apply first.
+std::shared_ptr<Op> make_rope_and_cache(std::shared_ptr<KvCache> cache, int query_heads, std::vector<Norm> head_norms);
 
 }  // namespace octavo

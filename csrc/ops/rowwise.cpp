@@ -5,13 +5,12 @@
 namespace octavo {
 namespace {
 
-class RmsNorm : public Op {
+class Normalize : public Op {
  public:
-  RmsNorm(std::vector<float> weight, float epsilon, bool adds_residual)
-      : Op("norm", 1 + adds_residual, 1 + adds_residual), weight_(std::move(weight)), epsilon_(epsilon) {}
+  Normalize(Norm norm, bool adds_residual) : Op("norm", 1 + adds_residual, 1 + adds_residual), norm_(std::move(norm)) {}
 
   void run(Context& context, const Inputs& inputs, const Outputs& outputs) const override {
-    const int rows = inputs[0]->rows(), width = int(weight_.size());
+    const int rows = inputs[0]->rows(), width = norm_.width();
     for (const Buffer* input : inputs) {
       require(input->rows() == rows && input->width() == width, "the input's shape does not match the norm");
     }
@@ -22,29 +21,68 @@ class RmsNorm : public Op {
     context.for_each_row(rows, width, [&](size_t row) {
       const size_t offset = row * width;
       if (sum) context.kernels.add(input + offset, residual + offset, width, sum + offset);
-      context.kernels.rms_norm((sum ? sum : input) + offset, weight_.data(), epsilon_, width, normed + offset);
+      norm_.apply(context.kernels, (sum ? sum : input) + offset, normed + offset);
     });
   }
 
  private:
-  const std::vector<float> weight_;
-  const float epsilon_;
+  const Norm norm_;
+};
+
+class Add : public Op {
+ public:
+  Add() : Op("add", 2, 1) {}
+
+  void run(Context& context, const Inputs& inputs, const Outputs& outputs) const override {
+    const int rows = inputs[0]->rows(), width = inputs[0]->width();
+    require(inputs[1]->rows() == rows && inputs[1]->width() == width, "only tables of one shape can be added");
+    const float *left = inputs[0]->floats(), *right = inputs[1]->floats();
+    float* output = outputs[0]->resize_floats(rows, width);
+    context.for_each_row(rows, width, [&](size_t row) {
+      context.kernels.add(left + row * width, right + row * width, width, output + row * width);
+    });
+  }
+};
+
+class SoftCap : public Op {
+ public:
+  explicit SoftCap(float limit) : Op("soft_cap", 1, 1), limit_(limit) { require(limit > 0, "a cap must be positive"); }
+
+  void run(Context& context, const Inputs& inputs, const Outputs& outputs) const override {
+    const int rows = inputs[0]->rows(), width = inputs[0]->width();
+    const float* input = inputs[0]->floats();
+    float* output = outputs[0]->resize_floats(rows, width);
+    context.for_each_row(rows, width, [&](size_t row) {
+      context.kernels.cap(input + row * width, limit_, width, output + row * width);
+    });
+  }
+
+ private:
+  const float limit_;
 };
 
 // Computed once a step for all layers, so no table grows with the context length.
 class RotaryAngles : public Op {
  public:
-  RotaryAngles(std::vector<float> frequencies, float scale)
-      : Op("rotary_angles", 1, 1), frequencies_(std::move(frequencies)), scale_(scale) {}
+  RotaryAngles(std::vector<float> frequencies, std::vector<int> axes, int axis_count, float scale)
+      : Op("rotary_angles", 1, 1),
+        frequencies_(std::move(frequencies)),
+        axes_(std::move(axes)),
+        axis_count_(axis_count),
+        scale_(scale) {
+    require(axis_count > 0 && axes_.size() == frequencies_.size(), "each frequency needs an axis");
+    for (int axis : axes_) require(axis >= 0 && axis < axis_count, "an axis is out of range");
+  }
 
   void run(Context& context, const Inputs& inputs, const Outputs& outputs) const override {
     const int32_t* positions = inputs[0]->integers();
-    const int rows = int(inputs[0]->size()), pairs = int(frequencies_.size());
+    require(inputs[0]->size() % axis_count_ == 0, "each token needs a position on each axis");
+    const int rows = int(inputs[0]->size() / axis_count_), pairs = int(frequencies_.size());
     float* output = outputs[0]->resize_floats(rows, 2 * pairs);
     context.for_each_row(rows, pairs * 32, [&](size_t row) {
       float* angles = output + row * 2 * pairs;
       for (int i = 0; i < pairs; ++i) {
-        const float angle = float(positions[row]) * frequencies_[i];
+        const float angle = float(positions[row * axis_count_ + axes_[i]]) * frequencies_[i];
         angles[i] = std::cos(angle) * scale_;
         angles[pairs + i] = std::sin(angle) * scale_;
       }
@@ -53,6 +91,8 @@ class RotaryAngles : public Op {
 
  private:
   const std::vector<float> frequencies_;
+  const std::vector<int> axes_;
+  const int axis_count_;
   const float scale_;
 };
 
@@ -71,16 +111,54 @@ class SelectRows : public Op {
   }
 };
 
+class ReplaceRows : public Op {
+ public:
+  ReplaceRows() : Op("replace_rows", 3, 1) {}
+
+  void run(Context&, const Inputs& inputs, const Outputs& outputs) const override {
+    const Buffer &table = *inputs[0], &values = *inputs[2];
+    const int32_t* chosen = inputs[1]->indices(table.rows(), "a row number is out of range");
+    const size_t count = inputs[1]->size(), width = table.width();
+    require(values.size() == count * width, "the values do not match the rows");
+    float* output = outputs[0]->resize_floats(table.rows(), table.width());
+    std::copy_n(table.floats(), table.size(), output);
+    for (size_t i = 0; i < count; ++i) std::copy_n(values.floats() + i * width, width, output + chosen[i] * width);
+  }
+};
+
+class JoinRows : public Op {
+ public:
+  explicit JoinRows(int count) : Op("join_rows", 1, 1), count_(count) { require(count > 0, "no rows to join"); }
+
+  void run(Context&, const Inputs& inputs, const Outputs& outputs) const override {
+    const Buffer& table = *inputs[0];
+    require(table.rows() % count_ == 0, "the rows do not divide evenly");
+    std::copy_n(table.floats(), table.size(), outputs[0]->resize_floats(table.rows() / count_, table.width() * count_));
+  }
+
+ private:
+  const int count_;
+};
+
 }  // namespace
 
-std::shared_ptr<Op> make_rms_norm(std::vector<float> weight, float epsilon, bool adds_residual) {
-  return std::make_shared<RmsNorm>(std::move(weight), epsilon, adds_residual);
+std::shared_ptr<Op> make_norm(Norm norm, bool adds_residual) {
+  return std::make_shared<Normalize>(std::move(norm), adds_residual);
 }
 
-std::shared_ptr<Op> make_rotary_angles(std::vector<float> frequencies, float scale) {
-  return std::make_shared<RotaryAngles>(std::move(frequencies), scale);
+std::shared_ptr<Op> make_add() { return std::make_shared<Add>(); }
+
+std::shared_ptr<Op> make_soft_cap(float limit) { return std::make_shared<SoftCap>(limit); }
+
+std::shared_ptr<Op> make_rotary_angles(std::vector<float> frequencies, std::vector<int> axes, int axis_count,
+                                       float scale) {
+  return std::make_shared<RotaryAngles>(std::move(frequencies), std::move(axes), axis_count, scale);
 }
 
 std::shared_ptr<Op> make_select_rows() { return std::make_shared<SelectRows>(); }
+
+std::shared_ptr<Op> make_replace_rows() { return std::make_shared<ReplaceRows>(); }
+
+std::shared_ptr<Op> make_join_rows(int count) { return std::make_shared<JoinRows>(count); }
 
 }  // namespace octavo

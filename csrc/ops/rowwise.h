@@ -7,13 +7,39 @@
 
 namespace octavo {
 
-// x -> norm(x), or with `adds_residual`: (x, residual) -> (norm(x + residual), x + residual)
-std::shared_ptr<Op> make_rms_norm(std::vector<float> weight, float epsilon, bool adds_residual);
+struct Norm {
+  std::vector<float> weight;
+  std::vector<float> bias;  // empty for none
+  float epsilon;
+  bool centers;  // a layer norm, and not an RMS norm
 
-// positions -> for each, the cosines and then the sines of position * frequency, times `scale`
-std::shared_ptr<Op> make_rotary_angles(std::vector<float> frequencies, float scale);
+  int width() const { return int(weight.size()); }
+  void apply(const Kernels& kernels, const float* input, float* output) const {
+    kernels.norm(input, weight.data(), bias.empty() ? nullptr : bias.data(), epsilon, centers, width(), output);
+  }
+};
+
+// x -> norm(x), or with `adds_residual`: (x, residual) -> (norm(x + residual), x + residual)
+std::shared_ptr<Op> make_norm(Norm norm, bool adds_residual);
+
+// (x, y) -> x + y
+std::shared_ptr<Op> make_add();
+
+// x -> limit * tanh(x / limit)
+std::shared_ptr<Op> make_soft_cap(float limit);
+
+// positions -> for each token, the cosines and then the sines of position * frequency, times `scale`.
+// A token has a position on each axis, and each frequency reads one axis.
+std::shared_ptr<Op> make_rotary_angles(std::vector<float> frequencies, std::vector<int> axes, int axis_count,
+                                       float scale);
 
 // (x, row numbers) -> those rows of x
 std::shared_ptr<Op> make_select_rows();
+
+// (x, row numbers, values) -> x with those rows replaced
+std::shared_ptr<Op> make_replace_rows();
+
+// x -> each `count` rows side by side
+std::shared_ptr<Op> make_join_rows(int count);
 
 }  // namespace octavo

@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "ops/attention.h"
+#include "ops/experts.h"
 #include "ops/linear.h"
 #include "ops/rowwise.h"
 #include "ops/sampler.h"
@@ -76,6 +77,7 @@ void bind_runtime(nb::module_& module) {
         Working working(context);
         context.shared_scratch.poison();
         for (Scratch& scratch : context.thread_scratch) scratch.poison();
+        for (Buffer& buffer : context.op_buffers) buffer.poison();
       });
 
   nb::class_<Buffer>(module, "Buffer")
@@ -164,6 +166,15 @@ void bind_weights(nb::module_& module) {
           "context"_a, "encoding"_a, "inputs"_a, "codes"_a, "planes"_a = nb::list(), "zero_point"_a = 0,
           "table"_a = nb::list(), "input_order"_a = nb::none());
 
+  nb::class_<Norm>(module, "Norm")
+      .def(
+          "__init__",
+          [](Norm* self, const FloatList& weight, const std::optional<FloatList>& bias, float epsilon, bool centers) {
+            require(!bias || bias->size() == weight.size(), "a norm's bias must match its weight");
+            new (self) Norm{to_vector(weight), bias ? to_vector(*bias) : std::vector<float>{}, epsilon, centers};
+          },
+          "weight"_a, "bias"_a.none(), "epsilon"_a, "centers"_a);
+
   nb::class_<Projection>(module, "Projection")
       .def(
           "__init__",
@@ -197,18 +208,23 @@ void bind_ops(nb::module_& module) {
   module.def("embedding", make_embedding);
   module.def("linear", make_linear);
   module.def("gated_linear", make_gated_linear);
-  module.def("rms_norm", [](const FloatList& weight, float epsilon, bool adds_residual) {
-    return make_rms_norm(to_vector(weight), epsilon, adds_residual);
+  module.def("experts", [](const std::vector<std::tuple<Projection, Projection, Projection>>& parts,
+                           Activation activation, int top_count, bool normalizes) {
+    std::vector<Expert> experts;
+    for (const auto& [gate, up, down] : parts) experts.push_back({gate, up, down});
+    return make_experts(std::move(experts), activation, top_count, normalizes);
   });
-  module.def("rotary_angles", [](const FloatList& frequencies, float scale) {
-    return make_rotary_angles(to_vector(frequencies), scale);
-  });
+  module.def("norm", make_norm);
+  module.def("add", make_add);
+  module.def("soft_cap", make_soft_cap);
+  module.def("rotary_angles", make_rotary_angles);
   module.def("select_rows", make_select_rows);
+  module.def("replace_rows", make_replace_rows);
+  module.def("join_rows", make_join_rows);
   module.def("rope_and_cache", make_rope_and_cache);
-  module.def("paged_attention",
-             [](std::shared_ptr<const KvCache> cache, int query_heads, float scale, int window, float soft_cap) {
-               return make_paged_attention(std::move(cache), {query_heads, scale, window, soft_cap});
-             });
+  nb::class_<AttentionOptions>(module, "AttentionOptions").def(nb::init<int, float, int, float, bool>());
+  module.def("paged_attention", make_paged_attention);
+  module.def("packed_attention", make_packed_attention);
 }
 
 void bind_sampler(nb::module_& module) {

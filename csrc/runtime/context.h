@@ -1,10 +1,12 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <mutex>
 #include <string>
 #include <vector>
 
+#include "runtime/buffer.h"
 #include "runtime/check.h"
 #include "runtime/instruction_set.h"
 #include "runtime/memory.h"
@@ -39,6 +41,8 @@ struct Context {
   Arena weights;
   Scratch shared_scratch;
   std::vector<Scratch> thread_scratch;
+  // For an op that is made of other ops.
+  std::array<Buffer, 5> op_buffers;
   std::mutex in_use;
 };
 

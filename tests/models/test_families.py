@@ -1,22 +1,118 @@
 import pytest
 import torch
+from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
-from tests.support.logits import assert_matches_transformers
-from tests.support.tiny_models import save_tiny_model
+from octavo import LLM
+from octavo.errors import CheckpointError
+from tests.support.logits import assert_matches_transformers, mean_kl, octavo_logprobs, random_token_ids
+from tests.support.quantized_models import save_quantized
+from tests.support.same_answer import assert_same_answer
+from tests.support.tiny_models import SIZES, edit_json, randomize, save_tiny_model, tiny_tokenizer
 
+WINDOW = {"sliding_window": 33}
+GEMMA2 = {"head_dim": 256, "query_pre_attn_scalar": 100, "attn_logit_softcapping": 4.0, "final_logit_softcapping": 3.0}
+GEMMA3_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5e5},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+}
+GEMMA3 = {"head_dim": 20, "query_pre_attn_scalar": 9, "num_hidden_layers": 3, "sliding_window_pattern": 2, **WINDOW}
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1.0, 1.5, 2.0],
+    "long_factor": [2.0, 5.0, 9.0],
+    "partial_rotary_factor": 0.5,
+}
+QWEN3_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 41, "head_dim": 16}
 CASES = {
     "llama": ("llama", {}),
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 20, "hidden_act": "gelu"}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
-    "qwen2 with a window": ("qwen2", {"use_sliding_window": True, "sliding_window": 33, "max_window_layers": 1}),
+    "qwen2 with a window": ("qwen2", {"use_sliding_window": True, "max_window_layers": 1, **WINDOW}),
+    "qwen3": ("qwen3", {}),
+    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True, **QWEN3_EXPERTS}),
+    "qwen3_moe with dense layers": (
+        "qwen3_moe",
+        {"mlp_only_layers": [0], "use_sliding_window": True, **WINDOW, **QWEN3_EXPERTS},
+    ),
+    "mistral": ("mistral", WINDOW),
+    "mistral without a window": ("mistral", {"sliding_window": None}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "gemma2": ("gemma2", {**GEMMA2, **WINDOW}),
+    "gemma3": ("gemma3_text", {"rope_parameters": GEMMA3_ROPES, **GEMMA3}),
+    "phi3": ("phi3", {"original_max_position_embeddings": 2048, **WINDOW}),
+    "phi3 with longrope": ("phi3", {"original_max_position_embeddings": 64, "rope_parameters": LONGROPE}),
+    "gpt2": ("gpt2", {"n_inner": 107, "scale_attn_by_inverse_layer_idx": True}),
 }
+
+
+def save(folder, case, **changes):
+    model_type, settings = CASES[case]
+    return save_tiny_model(folder, model_type, **{**settings, **changes})
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize("case", CASES)
 def test_float32(tmp_path, case, backend):
-    model_type, settings = CASES[case]
-    assert_matches_transformers(save_tiny_model(tmp_path, model_type, **settings), backend=backend)
+    assert_matches_transformers(save(tmp_path, case), backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("case", "key"),
+    [
+        ("gemma2", "attn_logit_softcapping"),
+        ("gemma2", "final_logit_softcapping"),
+        *((case, "sliding_window") for case in ("gemma2", "gemma3", "mistral", "phi3", "qwen2 with a window")),
+    ],
+)
+def test_the_comparison_notices_a_missing_cap_or_window(tmp_path, case, key):
+    with pytest.raises(AssertionError, match="not close"):
+        assert_matches_transformers(save(tmp_path, case), hf_overrides={key: None})
+
+
+@pytest.mark.parametrize("case", ["gemma2", "gemma3", "qwen3_moe", "gpt2"])
+def test_the_same_answer(tmp_path, case):
+    assert_same_answer(save(tmp_path, case))
+
+
+def test_longrope_takes_its_short_factors_for_a_short_limit(tmp_path):
+    assert_matches_transformers(save(tmp_path, "phi3 with longrope"), length=60, max_model_len=64)
+
+
+def test_gpt2_has_no_positions_past_its_table(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    with pytest.raises(CheckpointError, match="n_positions"):
+        LLM(save(tmp_path, "gpt2"), max_model_len=2049)
+
+
+def test_gemma3_in_the_layout_of_transformers_4(tmp_path):
+    expected, model = save(tmp_path / "new", "gemma3"), save(tmp_path / "old", "gemma3")
+    old = {"rope_theta": 5e5, "rope_local_base_freq": 300, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    edit_json(f"{model}/config.json", remove=["rope_parameters", "layer_types"], sliding_window_pattern=2, **old)
+    assert_matches_transformers(model, expected_model=expected)
+
+
+def test_the_text_part_of_a_gemma3_with_a_vision_tower(tmp_path):
+    tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = Gemma3Config(
+        text_config={**SIZES, **GEMMA3}, vision_config={**tower, "image_size": 32}, mm_tokens_per_image=4
+    )
+    model = randomize(Gemma3ForConditionalGeneration(config))
+    model.save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    assert_matches_transformers(tmp_path, expected_model=model)
+
+
+@pytest.mark.parametrize(("case", "scheme"), [("phi3", "gptq-int4-desc-act"), ("phi3", "nf4"), ("qwen3", "awq")])
+def test_fused_and_normed_layers_when_quantised(tmp_path, case, scheme):
+    source = save(tmp_path / "source", case, hidden_size=128, intermediate_size=192, num_attention_heads=4)
+    expected = save_quantized(source, tmp_path / "model", scheme, group_size=64)
+    assert_matches_transformers(tmp_path / "model", expected_model=expected, backend="reference")
+
+
+def test_quantised_experts(tmp_path):
+    model, token_ids = save(tmp_path, "qwen3_moe"), random_token_ids(100)
+    expected = octavo_logprobs(model, token_ids, quantization="int4", backend="reference")
+    assert mean_kl(expected, octavo_logprobs(model, token_ids, quantization="int4", backend="cpu")) < 0.01
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

@@ -11,3 +11,11 @@ def test_smollm2_matches_transformers(smollm2):
     divergence = mean_kl(transformers_logprobs(smollm2, token_ids), actual)
     print(f"mean KL {divergence:.2e}")
     assert divergence < 0.001
+
+
+def test_gpt2_matches_transformers():
+    model = "openai-community/gpt2"
+    token_ids = AutoTokenizer.from_pretrained(model).encode(english_text()[:4000])[:300]
+    divergence = mean_kl(transformers_logprobs(model, token_ids), octavo_logprobs(model, token_ids, backend="cpu"))
+    print(f"mean KL {divergence:.2e}")
+    assert divergence < 1e-5

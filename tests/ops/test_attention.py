@@ -10,6 +10,7 @@ from octavo.engine.step import Chunk
 from octavo.executor.batch import pack_batch
 from octavo.ops.interface import AttentionSpec, Batch, CacheSpec
 from octavo.ops.reference.backend import ReferenceOps
+from tests.support.ops import assert_matches_reference
 
 BLOCKS = 120
 SPECS = [
@@ -120,3 +121,12 @@ def test_a_bad_batch_raises(cpu, field, values):
         layer.program(
             cpu.from_tensor(*random_sequences(SPECS[0], 2)), *batch._replace(**{field: np.array(values, np.int32)})
         )
+
+
+@pytest.mark.parametrize("spec", [AttentionSpec(3, 3, 80, 0.2), AttentionSpec(4, 2, 18, 0.4)], ids=str)
+@pytest.mark.parametrize("pairs", [0, 9])
+def test_packed_attention(cpu, spec, pairs):
+    for starts in ([0, 7], [0, 1, 17, 17, 600, 664], [0, 16]):
+        angles = torch.randn(starts[-1], 2 * pairs)
+        [qkv] = random_sequences(spec, starts[-1])
+        assert_matches_reference(cpu, lambda ops: ops.packed_attention(spec), qkv, angles, starts, tolerance=5e-5)

@@ -69,6 +69,22 @@ def test_embedding_is_exact(cpu, dtype):
     assert_matches_reference(cpu, build, [0, 70, 31, 32, 0], tolerance=0)
 
 
+@pytest.mark.parametrize("normalizes", [False, True])
+@pytest.mark.parametrize("rows", [0, 1, 50])
+def test_experts(cpu, normalizes, rows):
+    weights = [(weight(45, 37), weight(45, 37), weight(37, 45)) for _ in range(7)]
+
+    def build(ops):
+        return ops.experts(
+            [tuple(Projection(ops.matrix(w)) for w in expert) for expert in weights], "silu", 3, normalizes
+        )
+
+    inputs, logits = torch.randn(rows, 37), torch.randn(rows, 7)
+    assert_matches_reference(cpu, build, inputs, logits)
+    logits[:1, 2] = torch.nan
+    assert run(cpu, build, inputs, logits).isnan().all(1).tolist() == [row == 0 for row in range(rows)]
+
+
 def test_a_row_has_the_same_bits_in_any_batch(cpu):
     layer, inputs = cpu.linear([Projection(cpu.matrix(weight(70, 200, torch.bfloat16)))]), torch.randn(300, 200)
     whole = run(cpu, lambda _: layer, inputs)

@@ -1,15 +1,36 @@
 import pytest
 import torch
 
+from octavo.ops.interface import Norm
 from tests.support.ops import assert_matches_reference, run
 
 
 @pytest.mark.parametrize("width", [1, 15, 16, 73, 960])
-def test_norms(cpu, width):
-    weight, x, residual = torch.randn(width), torch.randn(37, width) * 5, torch.randn(37, width)
-    assert_matches_reference(cpu, lambda ops: ops.norm(weight, 0.01), x)
-    assert_matches_reference(cpu, lambda ops: lambda a, b: ops.add_norm(weight, 0.01)(a, b)[0], x, residual)
-    assert_matches_reference(cpu, lambda ops: lambda a, b: ops.add_norm(weight, 0.01)(a, b)[1], x, residual)
+@pytest.mark.parametrize("is_layer_norm", [False, True])
+def test_norms(cpu, width, is_layer_norm):
+    norm = Norm(torch.randn(width), 0.01, torch.randn(width) if is_layer_norm else None, is_layer_norm)
+    x, residual = torch.randn(37, width) * 5 + 3, torch.randn(37, width)
+    assert_matches_reference(cpu, lambda ops: ops.norm(norm), x)
+    assert_matches_reference(cpu, lambda ops: lambda a, b: ops.add_norm(norm)(a, b)[0], x, residual)
+    assert_matches_reference(cpu, lambda ops: lambda a, b: ops.add_norm(norm)(a, b)[1], x, residual)
+
+
+def test_add_cap_and_rearrange(cpu):
+    table = torch.randn(12, 21) * 40
+    assert_matches_reference(cpu, lambda ops: ops.add, table, table.flip(0), tolerance=0)
+    assert_matches_reference(cpu, lambda ops: ops.soft_cap(30), table)
+    assert_matches_reference(cpu, lambda ops: ops.join_rows(4), table, tolerance=0)
+    for rows in ([], [11, 2]):
+        assert_matches_reference(
+            cpu, lambda ops: ops.replace_rows, table, rows, torch.randn(len(rows), 21), tolerance=0
+        )
+    with pytest.raises(ValueError, match="do not match"):
+        run(cpu, lambda ops: ops.replace_rows, table, [1, 2], table[:1])
+
+
+def test_rotary_angles_on_three_axes(cpu):
+    frequencies, axes = torch.rand(7), [0, 0, 1, 1, 1, 2, 2]
+    assert_matches_reference(cpu, lambda ops: ops.rotary_angles(frequencies, 1.0, axes), [0, 5, 9, 100, 2, 30])
 
 
 def test_rotary_angles(cpu):

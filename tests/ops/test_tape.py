@@ -20,7 +20,7 @@ def test_a_stray_operation_cannot_be_recorded(cpu, misuse):
 def test_a_value_from_outside_cannot_be_recorded(cpu):
     constant = cpu.from_tensor(torch.zeros(1, 4))
     with pytest.raises(TypeError, match="only the program's inputs"):
-        cpu.program(lambda x: cpu.add_norm(torch.ones(4), 0.1)(x, constant)[0], 1)
+        cpu.program(lambda x: cpu.add(x, constant), 1)
 
 
 def test_no_step_reads_what_another_left_behind(tiny_llama):

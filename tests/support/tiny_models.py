@@ -55,7 +55,7 @@ def randomize(model, seed=0):
             if parameter.ndim > 1:
                 parameter.copy_(noise * 1.5 / parameter.shape[-1] ** 0.5)
             else:
-                parameter.copy_(noise * 0.3 + (0 if name.endswith("bias") else 1))
+                parameter.copy_(noise * 0.3 + (0 if name.endswith("bias") or "gemma" in model.config.model_type else 1))
     return model
 
 

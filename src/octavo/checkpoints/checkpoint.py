@@ -20,7 +20,8 @@ class Checkpoint(Protocol):
 
     def has_matrix(self, module: str) -> bool: ...
 
-    def matrix(self, module: str, outputs: int, inputs: int) -> Weight: ...
+    def matrix(self, module: str, outputs: int, inputs: int, *, transposed: bool = False) -> Weight:
+        """With `transposed`, Transformers stores the module's floats as [inputs, outputs]."""
 
     def has_tensor(self, name: str) -> bool: ...
 
@@ -29,6 +30,9 @@ class Checkpoint(Protocol):
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
         """The scales of an 8-bit cache's keys and values for that module; 1 where there are none."""
+
+    def ignore(self, prefix: str) -> None:
+        """Tensors whose names start with this may stay unread."""
 
     def finish(self) -> None:
         """Close the files, and refuse a checkpoint that holds more than the model has read."""

@@ -47,15 +47,18 @@ class SafetensorsCheckpoint:
         self._scheme = scheme
         # The modules that the model has read.
         self._modules: set[str] = set()
+        self._ignored_prefixes: tuple[str, ...] = ()
         self.stored_bytes = files.stored_bytes
 
     def has_matrix(self, module: str) -> bool:
         return f"{module}.weight" in self._files or self._scheme_of(module) is not None
 
-    def matrix(self, module: str, outputs: int, inputs: int) -> Weight:
+    def matrix(self, module: str, outputs: int, inputs: int, *, transposed: bool = False) -> Weight:
         self._modules.add(module)
         if scheme := self._scheme_of(module):
             return scheme.read(self._files, module, outputs, inputs)
+        if transposed:
+            return FloatWeight(self.tensor(f"{module}.weight", inputs, outputs).T.contiguous())
         return FloatWeight(self.tensor(f"{module}.weight", outputs, inputs))
 
     def has_tensor(self, name: str) -> bool:
@@ -67,6 +70,9 @@ class SafetensorsCheckpoint:
     def cache_scales(self, attention: str) -> tuple[float, float]:
         self._modules.update((attention, f"{attention}.attn"))
         return self._cache_scale(attention, "k"), self._cache_scale(attention, "v")
+
+    def ignore(self, prefix: str) -> None:
+        self._ignored_prefixes += (prefix,)
 
     def finish(self) -> None:
         left = [name for name in sorted(self._files.unread) if not self._is_needless(name)]
@@ -86,7 +92,7 @@ class SafetensorsCheckpoint:
         return scale if scale > 0 else 1.0
 
     def _is_needless(self, name: str) -> bool:
-        if name.endswith(_DERIVED_SUFFIXES):
+        if name.endswith(_DERIVED_SUFFIXES) or name.startswith(self._ignored_prefixes):
             return True
         module, _, suffix = name.rpartition(".")
         if self._scheme is None or module not in self._modules:

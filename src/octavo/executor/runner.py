@@ -9,7 +9,7 @@ import numpy as np
 from octavo.engine.step import PLACEHOLDER_TOKEN, Chunk, ChunkResult, Step, TokenLogprobs
 from octavo.executor.batch import pack_batch
 from octavo.executor.choosing import FAILURES, choose_tokens
-from octavo.models.decoder import Decoder
+from octavo.models.interface import Model
 from octavo.ops.draws import LOGITS_NOT_FINITE
 from octavo.ops.interface import Batch, Ops, Value
 from octavo.sampling.sequence_sampler import SequenceSampler
@@ -29,7 +29,7 @@ class _Scored:
 
 
 class Runner:
-    def __init__(self, model: Decoder, ops: Ops, vocabulary_size: int, block_size: int) -> None:
+    def __init__(self, model: Model, ops: Ops, vocabulary_size: int, block_size: int) -> None:
         self._ops = ops
         self._vocabulary_size = vocabulary_size
         self._block_size = block_size

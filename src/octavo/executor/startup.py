@@ -19,9 +19,8 @@ from octavo.executor.in_process import InProcessExecutor
 from octavo.executor.runner import Runner
 from octavo.logs import logger
 from octavo.models.builder import LayerBuilder
-from octavo.models.decoder import Decoder
+from octavo.models.interface import Model, ModelSpec
 from octavo.models.registry import describe_model
-from octavo.models.spec import DecoderSpec
 from octavo.ops.interface import CacheSpec, Ops
 from octavo.ops.selection import select_ops
 
@@ -38,7 +37,7 @@ _CACHE_DTYPES = {
 class ModelPlan:
     arguments: EngineArgs
     model: FoundModel
-    spec: DecoderSpec
+    spec: ModelSpec
     conversion: Conversion
     cache: CacheSpec
     ops: Ops
@@ -51,7 +50,7 @@ class ModelPlan:
 def plan_model(arguments: EngineArgs) -> ModelPlan:
     """Reads no weights."""
     model = find_model(arguments)
-    spec = describe_model(model.source.config)
+    spec = describe_model(model.source.config, arguments.max_model_len)
     conversion = plan_conversion(arguments, model)
     wanted_model_length(arguments, spec.context_length)
     # float16 has three more bits than bfloat16, and keys and values do not need the range.
@@ -66,7 +65,7 @@ def start_executor(plan: ModelPlan) -> tuple[EngineConfig, Executor]:
     return config, InProcessExecutor(runner, config.block_count)
 
 
-def load_model(plan: ModelPlan) -> tuple[EngineConfig, Decoder]:
+def load_model(plan: ModelPlan) -> tuple[EngineConfig, Model]:
     arguments, source, spec, cache, ops = plan.arguments, plan.source, plan.spec, plan.cache, plan.ops
     checkpoint = plan.model.open_checkpoint()
     weight_bytes = plan.conversion.estimate_bytes(checkpoint.stored_bytes)
@@ -96,7 +95,7 @@ def load_model(plan: ModelPlan) -> tuple[EngineConfig, Decoder]:
     )
 
     builder = LayerBuilder(checkpoint, plan.conversion, ops, cache)
-    model = Decoder(builder, spec)
+    model = spec.build(builder)
     checkpoint.finish()
     release_free_memory()
     for layer in builder.attention_layers:

@@ -24,8 +24,17 @@ _ACTIVATIONS: dict[str, Activation] = {
 class ConfigReader:
     """A value that is missing or null takes the default, which must be Transformers' own for the family."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
+    def __init__(self, values: dict[str, Any], max_model_len: int | None = None) -> None:
         self.values = values
+        # What the user asked for, if anything.
+        self.max_model_len = max_model_len
+
+    def with_defaults(self, **defaults: Any) -> ConfigReader:
+        """These stand in for missing keys, and not for null ones."""
+        return ConfigReader({**defaults, **self.values}, self.max_model_len)
+
+    def with_values(self, **values: Any) -> ConfigReader:
+        return ConfigReader({**self.values, **values}, self.max_model_len)
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -61,7 +70,7 @@ class ConfigReader:
         value = self._get(key, {})
         if not isinstance(value, dict):
             raise self.fault(key, "an object")
-        return ConfigReader(value)
+        return ConfigReader(value, self.max_model_len)
 
     def fault(self, key: str, expected: str) -> CheckpointError:
         found = repr(self.values[key]) if key in self else "missing"

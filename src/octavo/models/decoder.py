@@ -1,32 +1,77 @@
-"""The decoder that the families share."""
+"""The decoder that the families share, and the description that a family's file gives of it."""
 
 from __future__ import annotations
 
-from octavo.models.builder import LayerBuilder
-from octavo.models.spec import DecoderSpec
-from octavo.ops.interface import AttentionSpec, Batch, Value
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from octavo.models.builder import LayerBuilder, NormSpec
+from octavo.models.feed_forward import FeedForward
+from octavo.models.names import Names
+from octavo.models.rope import Rope
+from octavo.ops.interface import AttentionSpec, Batch, Layer, Value
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    attention: AttentionSpec
+    # Blocks that have the same object share its angles.
+    rope: Rope
+    mlp: FeedForward
+
+
+@dataclass(frozen=True)
+class DecoderSpec:
+    vocabulary_size: int
+    hidden_size: int
+    blocks: tuple[BlockSpec, ...]
+    norm: NormSpec
+    ties_embedding: bool
+    names: Names = field(default_factory=Names)
+    qkv_bias: bool = False
+    output_bias: bool = False
+    embedding_scale: float = 1.0
+    logit_cap: float | None = None
+
+    @property
+    def attention(self) -> tuple[AttentionSpec, ...]:
+        return tuple(block.attention for block in self.blocks)
+
+    @property
+    def context_length(self) -> int:
+        return min(block.rope.context_length for block in self.blocks)
+
+    def with_blocks(self, change: Callable[[int, BlockSpec], BlockSpec]) -> DecoderSpec:
+        return replace(self, blocks=tuple(change(index, block) for index, block in enumerate(self.blocks)))
+
+    def build(self, builder: LayerBuilder) -> Decoder:
+        return Decoder(builder, self)
 
 
 class Block:
-    def __init__(self, build: LayerBuilder, spec: DecoderSpec, attention: AttentionSpec, name: str) -> None:
-        width, inner = spec.hidden_size, spec.intermediate_size
-        queries, keys = attention.query_heads * attention.head_size, attention.kv_heads * attention.head_size
-        self.qkv = build.linear(
-            {
-                f"{name}.self_attn.q_proj": queries,
-                f"{name}.self_attn.k_proj": keys,
-                f"{name}.self_attn.v_proj": keys,
-            },
-            width,
-            bias=spec.qkv_bias,
-        )
-        self.attention = build.attention(f"{name}.self_attn", attention)
-        self.output = build.linear({f"{name}.self_attn.o_proj": width}, queries, bias=spec.output_bias)
-        self.mlp_norm = build.add_norm(f"{name}.post_attention_layernorm", width, spec.norm_epsilon)
-        self.gate_up = build.gated_linear(
-            f"{name}.mlp.gate_proj", f"{name}.mlp.up_proj", inner, width, spec.activation, bias=spec.mlp_bias
-        )
-        self.down = build.linear({f"{name}.mlp.down_proj": width}, inner, bias=spec.mlp_bias)
+    def __init__(self, build: LayerBuilder, spec: DecoderSpec, own: BlockSpec, layer: str) -> None:
+        names, width, heads = spec.names, spec.hidden_size, own.attention
+        attention = f"{layer}.{names.attention}"
+        queries, keys = heads.query_heads * heads.head_size, heads.kv_heads * heads.head_size
+        widths = (queries, keys, keys) if len(names.qkv) == 3 else (queries + 2 * keys,)
+
+        def then_norm(part: Layer, name: str | None) -> Layer:
+            if name is None:
+                return part
+            norm = build.norm(f"{layer}.{name}", width, spec.norm)
+            return lambda x: norm(part(x))
+
+        self.rope = own.rope
+        modules = {f"{attention}.{name}": outputs for name, outputs in zip(names.qkv, widths, strict=True)}
+        self.qkv = build.linear(modules, width, bias=spec.qkv_bias)
+        head_norms = [build.read_norm(f"{attention}.{name}", heads.head_size, spec.norm) for name in names.head_norms]
+        self.attention = build.attention(attention, heads, head_norms)
+        output = build.linear({f"{attention}.{names.output}": width}, queries, bias=spec.output_bias)
+        self.output = then_norm(output, names.norm_after_attention)
+        self.mlp_norm = build.add_norm(f"{layer}.{names.mlp_norm}", width, spec.norm)
+        self.mlp = then_norm(own.mlp.build(build, f"{layer}.{names.mlp}", width), names.norm_after_mlp)
+        for name in names.ignored_in_layer:
+            build.ignore(f"{layer}.{name}")
 
     def attend(self, x: Value, angles: Value, batch: Batch) -> Value:
         return self.attention(self.qkv(x), angles, batch)  # [tokens, query heads * head size]
@@ -34,33 +79,54 @@ class Block:
     def feed_forward(self, attended: Value, residual: Value) -> tuple[Value, Value]:
         """The rest of the block, in which each token stands alone."""
         x, residual = self.mlp_norm(self.output(attended), residual)
-        return self.down(self.gate_up(x)), residual
+        return self.mlp(x), residual
 
 
 class Decoder:
     def __init__(self, build: LayerBuilder, spec: DecoderSpec) -> None:
-        width, names = spec.hidden_size, [f"model.layers.{index}" for index in range(len(spec.attention))]
-        self._select_rows = build.ops.select_rows
-        self._embed, self.head = build.embedding_and_head(
-            "model.embed_tokens", "lm_head", spec.vocabulary_size, width, tied=spec.ties_embedding
+        names, width, ops = spec.names, spec.hidden_size, build.ops
+        prefix = next((p for p in names.prefixes if build.has(p + names.final_norm)), names.prefixes[0])
+        head = next(filter(build.has, names.heads), names.heads[0])
+        layers = [f"{prefix}{names.layers}.{index}" for index in range(len(spec.blocks))]
+        for name in names.ignored:
+            build.ignore(name)
+
+        self._ops = ops
+        self._embedding, self._logits = build.embedding_and_head(
+            prefix + names.embedding, head, spec.vocabulary_size, width, spec.embedding_scale, tied=spec.ties_embedding
         )
-        self._angles = build.ops.rotary_angles(spec.rope.frequencies, spec.rope.scale)
-        self._blocks = [Block(build, spec, *pair) for pair in zip(spec.attention, names, strict=True)]
+        self._position_embedding = None
+        if names.position_embedding is not None:
+            self._position_embedding = build.embedding(prefix + names.position_embedding, spec.context_length, width)
+        self._cap = None if spec.logit_cap is None else ops.soft_cap(spec.logit_cap)
+        ropes = dict.fromkeys(block.rope for block in spec.blocks)
+        self._angles = {rope: ops.rotary_angles(rope.frequencies, rope.scale, rope.axes) for rope in ropes}
+        layer_builder = build.transposing() if names.transposed else build
+        self._blocks = [Block(layer_builder, spec, *pair) for pair in zip(spec.blocks, layers, strict=True)]
         # Each norm but the first also adds the block before it to the residual.
-        first, *later = [*(f"{name}.input_layernorm" for name in names), "model.norm"]
-        self._first_norm = build.norm(first, width, spec.norm_epsilon)
-        self._norms_after = [build.add_norm(name, width, spec.norm_epsilon) for name in later]
+        first, *later = [*(f"{layer}.{names.attention_norm}" for layer in layers), prefix + names.final_norm]
+        self._first_norm = build.norm(first, width, spec.norm)
+        self._norms_after = [build.add_norm(name, width, spec.norm) for name in later]
 
     def forward(self, batch: Batch) -> Value:
-        """The final hidden states of `batch.output_rows`. `head` turns them into logits."""
-        angles = self._angles(batch.positions)
-        residual = self._embed(batch.token_ids)  # [tokens, hidden]
-        x = self._first_norm(residual)
+        return self.transform(self.embed(batch), batch)
+
+    def embed(self, batch: Batch) -> Value:
+        x = self._embedding(batch.token_ids)  # [tokens, hidden]
+        return x if self._position_embedding is None else self._ops.add(x, self._position_embedding(batch.positions))
+
+    def transform(self, embedded: Value, batch: Batch) -> Value:
+        angles = {rope: layer(batch.positions) for rope, layer in self._angles.items()}
+        x, residual = self._first_norm(embedded), embedded
         for block, norm_after in zip(self._blocks, self._norms_after, strict=True):
-            attended = block.attend(x, angles, batch)
+            attended = block.attend(x, angles[block.rope], batch)
             if block is self._blocks[-1]:
                 # The cache is complete, so the other tokens need go no further.
-                attended = self._select_rows(attended, batch.output_rows)
-                residual = self._select_rows(residual, batch.output_rows)
+                attended = self._ops.select_rows(attended, batch.output_rows)
+                residual = self._ops.select_rows(residual, batch.output_rows)
             x, residual = norm_after(*block.feed_forward(attended, residual))
         return x  # [output rows, hidden]
+
+    def head(self, hidden: Value) -> Value:
+        logits = self._logits(hidden)
+        return logits if self._cap is None else self._cap(logits)

@@ -19,9 +19,11 @@ class Rope:
     context_length: int
     # Multiplies the cosines and the sines.
     scale: float = 1.0
+    # For M-RoPE, the axis of position that each frequency reads: time, row or column.
+    axes: tuple[int, ...] | None = None
 
 
-def read_rope(config: ConfigReader, head_size: int, context_length: int, default_theta: float = 10_000) -> Rope:
+def read_rope(config: ConfigReader, head_size: int, context_length: int) -> Rope:
     # Transformers 4 has rope_theta beside rope_scaling; 5 has everything in rope_parameters.
     shared = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
     values = {key: config.values[key] for key in shared if key in config}
@@ -30,24 +32,35 @@ def read_rope(config: ConfigReader, head_size: int, context_length: int, default
         values |= section
         if "type" in section and "rope_type" not in section:
             values["rope_type"] = section["type"]
-    values.setdefault("rope_theta", default_theta)
-    settings = ConfigReader(values)
+    values.setdefault("rope_theta", 10_000)
+    settings = ConfigReader(values, config.max_model_len)
 
     dimensions = int(head_size * settings.number("partial_rotary_factor", 1.0))
     if dimensions % 2 or not 0 < dimensions <= head_size:
         raise config.fault("head_dim", f"even where it is rotated ({dimensions} of {head_size} dimensions)")
     exponents = torch.arange(0, dimensions, 2, dtype=torch.float32) / dimensions
     frequencies = 1 / settings.number("rope_theta") ** exponents
-    plain = Rope(frequencies / _frequency_divisors(settings, len(frequencies)), context_length)
-    return settings.choice("rope_type", "default", _SCALINGS)(plain, settings)
+    # A GGUF file brings its scaling already worked out.
+    plain = Rope(frequencies / _divisors(settings, "frequency_divisors", len(frequencies)), context_length)
+    scaled = settings.choice("rope_type", "default", _SCALINGS)(plain, settings)
+    return replace(scaled, axes=_axes(settings, len(frequencies)))
 
 
-def _frequency_divisors(settings: ConfigReader, count: int) -> torch.Tensor:
-    """A scaling that was worked out when the model was converted, as in a GGUF file."""
-    divisors = settings.values.get("frequency_divisors", [1.0] * count)
+def _axes(settings: ConfigReader, count: int) -> tuple[int, ...] | None:
+    sizes = settings.values.get("mrope_section")
+    if sizes is None:
+        return None
+    is_valid = isinstance(sizes, list) and all(isinstance(size, int) and size > 0 for size in sizes)
+    if not is_valid or len(sizes) != 3 or sum(sizes) != count:
+        raise settings.fault("mrope_section", f"three sizes that add up to {count}")
+    return tuple(axis for axis, size in enumerate(sizes) for _ in range(size))
+
+
+def _divisors(settings: ConfigReader, key: str, count: int) -> torch.Tensor:
+    divisors = settings.values.get(key, [1.0] * count)
     is_valid = isinstance(divisors, list) and all(isinstance(value, int | float) and value > 0 for value in divisors)
     if not is_valid or len(divisors) != count:
-        raise settings.fault("frequency_divisors", f"a list of {count} positive numbers")
+        raise settings.fault(key, f"a list of {count} positive numbers")
     return torch.tensor(divisors, dtype=torch.float32)
 
 
@@ -97,11 +110,23 @@ def _yarn(rope: Rope, settings: ConfigReader) -> Rope:
     return Rope(blended.frequencies, max(rope.context_length, int(trained_length * factor)), scale)
 
 
+def _longrope(rope: Rope, settings: ConfigReader) -> Rope:
+    """Cached keys cannot change with a sequence's length, so the engine's limit chooses the factors, as in vLLM."""
+    trained_length = settings.size("original_max_position_embeddings", rope.context_length)
+    is_long = (settings.max_model_len or rope.context_length) > trained_length
+    divisors = _divisors(settings, "long_factor" if is_long else "short_factor", len(rope.frequencies))
+    stretch = max(1, settings.number("factor", rope.context_length / trained_length))
+    scale = settings.number("attention_factor", math.sqrt(1 + math.log(stretch, trained_length)))
+    return Rope(rope.frequencies / divisors, rope.context_length, scale)
+
+
 _SCALINGS: dict[str, Callable[[Rope, ConfigReader], Rope]] = {
     "default": _unscaled,
     # Changes nothing within max_position_embeddings, which stays the limit.
     "dynamic": _unscaled,
     "linear": _linear,
     "llama3": _llama3,
+    "longrope": _longrope,
+    "mrope": _unscaled,
     "yarn": _yarn,
 }

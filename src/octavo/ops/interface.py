@@ -52,6 +52,19 @@ class Projection:
     bias: torch.Tensor | None = None
 
 
+# Gate, up and down.
+Expert: TypeAlias = tuple[Projection, Projection, Projection]
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: torch.Tensor
+    epsilon: float
+    bias: torch.Tensor | None = None
+    # A layer norm, and not an RMS norm.
+    centers: bool = False
+
+
 @dataclass(frozen=True)
 class AttentionSpec:
     query_heads: int
@@ -110,19 +123,46 @@ class Ops(ABC):
         """x -> activation(gate(x)) * up(x)"""
 
     @abstractmethod
-    def norm(self, weight: torch.Tensor, epsilon: float) -> Layer:
-        """x -> its RMS norm"""
+    def experts(
+        self, experts: Sequence[Expert], activation: Activation, top_count: int, normalizes: bool
+    ) -> Callable[[Value, Value], Value]:
+        """x, router logits -> the sum of each token's best experts, weighted by the router's softmax
+
+        With `normalizes`, the weights of the chosen ones add up to 1.
+        """
 
     @abstractmethod
-    def add_norm(self, weight: torch.Tensor, epsilon: float) -> Callable[[Value, Value], tuple[Value, Value]]:
+    def norm(self, norm: Norm) -> Layer: ...
+
+    @abstractmethod
+    def add_norm(self, norm: Norm) -> Callable[[Value, Value], tuple[Value, Value]]:
         """x, residual -> norm(x + residual), x + residual"""
 
     @abstractmethod
-    def rotary_angles(self, frequencies: torch.Tensor, scale: float) -> Layer:
-        """positions -> the cosines, then the sines, of position * frequency, times `scale`"""
+    def add(self, left: Value, right: Value) -> Value: ...
 
     @abstractmethod
-    def paged_attention(self, spec: AttentionSpec, cache: CacheSpec) -> PagedAttention: ...
+    def soft_cap(self, limit: float) -> Layer:
+        """x -> limit * tanh(x / limit)"""
+
+    @abstractmethod
+    def rotary_angles(self, frequencies: torch.Tensor, scale: float, axes: Sequence[int] | None = None) -> Layer:
+        """positions -> the cosines, then the sines, of position * frequency, times `scale`
+
+        With `axes`, a token has a position on each axis, one after another, and each frequency reads its own.
+        With no frequencies, attention rotates nothing.
+        """
+
+    @abstractmethod
+    def paged_attention(self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = ()) -> PagedAttention:
+        """`head_norms` may hold a norm for each query head and one for each key head, to apply before the rotation."""
+
+    @abstractmethod
+    def packed_attention(self, spec: AttentionSpec) -> Callable[[Value, Value, Value], Value]:
+        """qkv, angles, starts -> attention with no cache, in which a row sees all of its own segment
+
+        Segment i is the rows from starts[i] to starts[i + 1].
+        """
 
     @abstractmethod
     def cache_block_bytes(self, spec: AttentionSpec, cache: CacheSpec) -> int:
@@ -130,6 +170,13 @@ class Ops(ABC):
 
     @abstractmethod
     def select_rows(self, table: Value, rows: Value) -> Value: ...
+
+    @abstractmethod
+    def replace_rows(self, table: Value, rows: Value, values: Value) -> Value: ...
+
+    @abstractmethod
+    def join_rows(self, count: int) -> Layer:
+        """[rows * count, width] -> [rows, count * width]"""
 
     @abstractmethod
     def program(self, forward: Callable[..., Value], input_count: int) -> Callable[..., Value]:

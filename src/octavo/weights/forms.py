@@ -29,6 +29,10 @@ class Weight(ABC):
     def dequantize(self, rows: Rows = slice(None)) -> Tensor:
         """Those rows, in float32."""
 
+    def select_rows(self: Form, rows: slice) -> Form:
+        # Every table has a row for each output, and the lists are shared by all.
+        return self.map_tensors(lambda tensor: tensor[rows] if tensor.ndim == 2 else tensor)
+
     def map_tensors(self: Form, convert: Callable[[Tensor], Tensor]) -> Form:
         """The same weight over converted tensors, such as copies."""
         converted: Form = _map_tensors(self, convert)

@@ -5,14 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 
 from octavo.models.config_reader import ConfigReader
+from octavo.models.decoder import DecoderSpec
 from octavo.models.families import llama
-from octavo.models.spec import DecoderSpec
 from octavo.models.windows import with_windows
 
 
 def describe(config: ConfigReader) -> DecoderSpec:
-    spec = llama.describe(config, default_context_length=32_768)
-    spec = replace(spec, qkv_bias=True, output_bias=False, mlp_bias=False)
+    return replace(describe_unbiased(config), qkv_bias=True, output_bias=False)
+
+
+def describe_unbiased(config: ConfigReader) -> DecoderSpec:
+    config = config.with_defaults(max_position_embeddings=32_768, sliding_window=4096)
+    spec = llama.describe(config)
     if not config.flag("use_sliding_window", False):
         return spec
     first_windowed = config.number("max_window_layers", 28)

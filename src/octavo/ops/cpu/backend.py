@@ -17,7 +17,9 @@ from octavo.ops.interface import (
     AttentionSpec,
     Batch,
     CacheSpec,
+    Expert,
     Layer,
+    Norm,
     Ops,
     PagedAttention,
     Projection,
@@ -44,13 +46,13 @@ class NativeLayer:
 
 
 class NativeAttention(PagedAttention):
-    def __init__(self, context: _native.Context, spec: AttentionSpec, cache: CacheSpec) -> None:
+    def __init__(
+        self, context: _native.Context, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm]
+    ) -> None:
         self._cache = _kv_cache(spec, cache)
-        self._rope_and_cache = NativeLayer(context, _native.rope_and_cache(self._cache, spec.query_heads))
-        self._attend = NativeLayer(
-            context,
-            _native.paged_attention(self._cache, spec.query_heads, spec.scale, spec.window or 0, spec.soft_cap or 0),
-        )
+        norms = [_norm(norm) for norm in head_norms]
+        self._rope_and_cache = NativeLayer(context, _native.rope_and_cache(self._cache, spec.query_heads, norms))
+        self._attend = NativeLayer(context, _native.paged_attention(self._cache, _options(spec, is_causal=True)))
 
     def allocate(self, block_count: int) -> None:
         self._cache.allocate(block_count)
@@ -88,6 +90,10 @@ class CpuOps(Ops):
         self._description = f"cpu ({instruction_set}, {thread_count} thread{'s' * (thread_count > 1)})"
         self._eager = eager
         self._select_rows = self._layer(_native.select_rows())
+        self._replace_rows = self._layer(_native.replace_rows())
+        self._add = self._layer(_native.add())
+        # Layers of one shape share the pages in which packed attention works.
+        self._working_pages: dict[tuple[int, int], _native.KvCache] = {}
 
     @property
     def description(self) -> str:
@@ -106,23 +112,47 @@ class CpuOps(Ops):
     def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Layer:
         return self._layer(_native.gated_linear(_projection(gate), _projection(up), _native.Activation[activation]))
 
-    def norm(self, weight: torch.Tensor, epsilon: float) -> Layer:
-        return self._layer(_native.rms_norm(_floats(weight), epsilon, False))
+    def experts(
+        self, experts: Sequence[Expert], activation: Activation, top_count: int, normalizes: bool
+    ) -> Callable[[Value, Value], Value]:
+        parts = [(_projection(gate), _projection(up), _projection(down)) for gate, up, down in experts]
+        return self._layer(_native.experts(parts, _native.Activation[activation], top_count, normalizes))
 
-    def add_norm(self, weight: torch.Tensor, epsilon: float) -> Callable[[Value, Value], tuple[Value, Value]]:
-        return self._layer(_native.rms_norm(_floats(weight), epsilon, True))
+    def norm(self, norm: Norm) -> Layer:
+        return self._layer(_native.norm(_norm(norm), False))
 
-    def rotary_angles(self, frequencies: torch.Tensor, scale: float) -> Layer:
-        return self._layer(_native.rotary_angles(_floats(frequencies), scale))
+    def add_norm(self, norm: Norm) -> Callable[[Value, Value], tuple[Value, Value]]:
+        return self._layer(_native.norm(_norm(norm), True))
 
-    def paged_attention(self, spec: AttentionSpec, cache: CacheSpec) -> PagedAttention:
-        return NativeAttention(self.context, spec, cache)
+    def add(self, left: Value, right: Value) -> Value:
+        return self._add(left, right)
+
+    def soft_cap(self, limit: float) -> Layer:
+        return self._layer(_native.soft_cap(limit))
+
+    def rotary_angles(self, frequencies: torch.Tensor, scale: float, axes: Sequence[int] | None = None) -> Layer:
+        axes = axes or [0] * len(frequencies)
+        return self._layer(_native.rotary_angles(frequencies.tolist(), axes, max(axes, default=0) + 1, scale))
+
+    def paged_attention(self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = ()) -> PagedAttention:
+        return NativeAttention(self.context, spec, cache, head_norms)
+
+    def packed_attention(self, spec: AttentionSpec) -> Callable[[Value, Value, Value], Value]:
+        fresh = _kv_cache(spec, CacheSpec(torch.float32, 16))
+        pages = self._working_pages.setdefault((spec.kv_heads, spec.head_size), fresh)
+        return self._layer(_native.packed_attention(pages, _options(spec, is_causal=False)))
 
     def cache_block_bytes(self, spec: AttentionSpec, cache: CacheSpec) -> int:
         return _kv_cache(spec, cache).block_bytes
 
     def select_rows(self, table: Value, rows: Value) -> Value:
         return self._select_rows(table, rows)
+
+    def replace_rows(self, table: Value, rows: Value, values: Value) -> Value:
+        return self._replace_rows(table, rows, values)
+
+    def join_rows(self, count: int) -> Layer:
+        return self._layer(_native.join_rows(count))
 
     def program(self, forward: Callable[..., Value], input_count: int) -> NativeProgram:
         return NativeProgram(self.context, forward, input_count, self._eager)
@@ -153,6 +183,16 @@ def _floats(tensor: torch.Tensor) -> NDArray[np.float32]:
 
 def _projection(projection: Projection) -> _native.Projection:
     return _native.Projection(projection.matrix, None if projection.bias is None else _floats(projection.bias))
+
+
+def _norm(norm: Norm) -> _native.Norm:
+    return _native.Norm(
+        _floats(norm.weight), None if norm.bias is None else _floats(norm.bias), norm.epsilon, norm.centers
+    )
+
+
+def _options(spec: AttentionSpec, *, is_causal: bool) -> _native.AttentionOptions:
+    return _native.AttentionOptions(spec.query_heads, spec.scale, spec.window or 0, spec.soft_cap or 0, is_causal)
 
 
 def _kv_cache(spec: AttentionSpec, cache: CacheSpec) -> _native.KvCache:

@@ -15,7 +15,9 @@ from octavo.ops.interface import (
     Activation,
     AttentionSpec,
     CacheSpec,
+    Expert,
     Layer,
+    Norm,
     Ops,
     PagedAttention,
     Projection,
@@ -23,7 +25,8 @@ from octavo.ops.interface import (
     Value,
 )
 from octavo.ops.reference import sampler
-from octavo.ops.reference.attention import ReferenceAttention
+from octavo.ops.reference.attention import ReferenceAttention, attend_packed
+from octavo.ops.reference.norm import normalizer
 from octavo.weights.forms import Weight
 from octavo.weights.rows import row_slices
 
@@ -56,34 +59,67 @@ class ReferenceOps(Ops):
         project_gate, project_up = _projector(gate), _projector(up)
         return lambda x: ACTIVATIONS[activation](project_gate(x)) * project_up(x)
 
-    def norm(self, weight: Tensor, epsilon: float) -> Layer:
-        weight = weight.to(torch.float32, copy=True)
-        return lambda x: x * torch.rsqrt(x.square().mean(dim=1, keepdim=True) + epsilon) * weight
+    def experts(
+        self, experts: Sequence[Expert], activation: Activation, top_count: int, normalizes: bool
+    ) -> Callable[[Value, Value], Value]:
+        layers = [(self.gated_linear(gate, up, activation), _projector(down)) for gate, up, down in experts]
 
-    def add_norm(self, weight: Tensor, epsilon: float) -> Callable[[Value, Value], tuple[Value, Value]]:
-        norm = self.norm(weight, epsilon)
+        def mix(x: Tensor, logits: Tensor) -> Tensor:
+            weights, chosen = logits.float().softmax(1).topk(top_count)
+            if normalizes:
+                weights = weights / weights.sum(1, keepdim=True)
+            output = torch.zeros_like(x)
+            for expert in chosen.unique().tolist():
+                rows, places = torch.where(chosen == expert)
+                inner, outer = layers[expert]
+                output[rows] += outer(inner(x[rows])) * weights[rows, places, None]
+            return output
+
+        return mix
+
+    def norm(self, norm: Norm) -> Layer:
+        return normalizer(norm)
+
+    def add_norm(self, norm: Norm) -> Callable[[Value, Value], tuple[Value, Value]]:
+        normalize = normalizer(norm)
 
         def add_norm(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
             total = x + residual
-            return norm(total), total
+            return normalize(total), total
 
         return add_norm
 
-    def rotary_angles(self, frequencies: Tensor, scale: float) -> Layer:
+    def add(self, left: Tensor, right: Tensor) -> Tensor:
+        return left + right
+
+    def soft_cap(self, limit: float) -> Layer:
+        return lambda x: torch.tanh(x / limit) * limit
+
+    def rotary_angles(self, frequencies: Tensor, scale: float, axes: Sequence[int] | None = None) -> Layer:
         def rotary_angles(positions: Tensor) -> Tensor:
-            angles = positions.float()[:, None] * frequencies
+            own = positions[:, None] if axes is None else positions.view(-1, max(axes) + 1)[:, list(axes)]
+            angles = own.float() * frequencies
             return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
 
         return rotary_angles
 
-    def paged_attention(self, spec: AttentionSpec, cache: CacheSpec) -> PagedAttention:
-        return ReferenceAttention(spec, cache)
+    def paged_attention(self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = ()) -> PagedAttention:
+        return ReferenceAttention(spec, cache, head_norms)
+
+    def packed_attention(self, spec: AttentionSpec) -> Callable[[Value, Value, Value], Value]:
+        return partial(attend_packed, spec)
 
     def cache_block_bytes(self, spec: AttentionSpec, cache: CacheSpec) -> int:
         return 2 * cache.block_size * spec.kv_heads * spec.head_size * cache.dtype.itemsize
 
     def select_rows(self, table: Tensor, rows: Tensor) -> Tensor:
         return table[rows.long()]
+
+    def replace_rows(self, table: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+        return table.index_copy(0, rows.long(), values.reshape(len(rows), table.shape[1]))
+
+    def join_rows(self, count: int) -> Layer:
+        return lambda x: x.reshape(-1, count * x.shape[1])
 
     def program(self, forward: Callable[..., Value], input_count: int) -> Callable[..., Value]:
         def run(*inputs: Value) -> Value:

@@ -1,0 +1,45 @@
+"""Gemma 3's text model: Gemma 2 with head norms, mostly windowed layers, and a rope for each kind of layer."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from octavo.models.config_reader import ConfigReader
+from octavo.models.decoder import DecoderSpec
+from octavo.models.families import gemma2
+from octavo.models.rope import read_rope
+
+
+def describe(config: ConfigReader) -> DecoderSpec:
+    config = config.with_defaults(vocab_size=262_208, max_position_embeddings=131_072, final_logit_softcapping=None)
+    # Transformers 5 has a section for each kind of layer. In 4, the usual keys are those of the full layers.
+    ropes = config.section("rope_parameters")
+    full = config.with_defaults(rope_theta=1e6).with_values(rope_parameters=ropes.values.get("full_attention"))
+    windowed = config.with_values(
+        rope_theta=config.number("rope_local_base_freq", 10_000),
+        rope_scaling=None,
+        rope_parameters=ropes.values.get("sliding_attention"),
+    )
+    period = config.size("sliding_window_pattern", 6)
+    # Transformers reads the cap on scores, and never applies it.
+    spec = gemma2.describe(full.with_values(attn_logit_softcapping=None), lambda layer: (layer + 1) % period != 0)
+    # The length in the config already counts the scaling.
+    length = config.size("max_position_embeddings")
+    full_rope = replace(spec.blocks[0].rope, context_length=length)
+    windowed_rope = read_rope(windowed, spec.attention[0].head_size, length)
+    spec = spec.with_blocks(
+        lambda layer, block: replace(block, rope=windowed_rope if block.attention.window else full_rope)
+    )
+    return replace(spec, names=replace(spec.names, head_norms=("q_norm", "k_norm")))
+
+
+def describe_text_part(config: ConfigReader) -> DecoderSpec:
+    """The larger models come with a vision tower, which is not read."""
+    spec = describe(config.section("text_config"))
+    names = replace(
+        spec.names,
+        prefixes=("language_model.model.", "model.language_model."),
+        heads=("language_model.lm_head", "lm_head"),
+        ignored=("vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector."),
+    )
+    return replace(spec, names=names)

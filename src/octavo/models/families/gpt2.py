@@ -1,0 +1,58 @@
+"""GPT-2: learned positions, layer norms, and a bias on everything."""
+
+from __future__ import annotations
+
+import torch
+
+from octavo.models.builder import NormSpec
+from octavo.models.config_reader import ConfigReader
+from octavo.models.decoder import BlockSpec, DecoderSpec
+from octavo.models.feed_forward import PlainMlp
+from octavo.models.names import Names
+from octavo.models.rope import Rope
+from octavo.ops.interface import AttentionSpec
+
+_NAMES = Names(
+    prefixes=("transformer.", ""),
+    transposed=True,
+    embedding="wte",
+    position_embedding="wpe",
+    layers="h",
+    final_norm="ln_f",
+    attention_norm="ln_1",
+    attention="attn",
+    mlp_norm="ln_2",
+    # Stored causal masks.
+    ignored_in_layer=("attn.bias", "attn.masked_bias"),
+    qkv=("c_attn",),
+    output="c_proj",
+)
+
+
+def describe(config: ConfigReader) -> DecoderSpec:
+    width, heads = config.size("n_embd", 768), config.size("n_head", 12)
+    length = config.size("n_positions", 1024)
+    if (config.max_model_len or length) > length:
+        raise config.fault("n_positions", "at least max_model_len, as no later position has an embedding")
+    no_rope = Rope(torch.empty(0), length)
+    mlp = PlainMlp(
+        config.size("n_inner", 4 * width),
+        config.activation("activation_function", "gelu_new"),
+        names=("c_fc", "c_proj"),
+    )
+    scale = (width // heads) ** -0.5 if config.flag("scale_attn_weights", True) else 1.0
+    shrinks = config.flag("scale_attn_by_inverse_layer_idx", False)
+    blocks = (
+        BlockSpec(AttentionSpec(heads, heads, width // heads, scale / (layer + 1) if shrinks else scale), no_rope, mlp)
+        for layer in range(config.size("n_layer", 12))
+    )
+    return DecoderSpec(
+        vocabulary_size=config.size("vocab_size", 50_257),
+        hidden_size=width,
+        blocks=tuple(blocks),
+        norm=NormSpec(config.number("layer_norm_epsilon", 1e-5), centers=True, bias=True),
+        ties_embedding=config.flag("tie_word_embeddings", True),
+        names=_NAMES,
+        qkv_bias=True,
+        output_bias=True,
+    )

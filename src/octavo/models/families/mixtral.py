@@ -1,0 +1,26 @@
+"""Mixtral: Mistral with a mixture of experts."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from octavo.models.config_reader import ConfigReader
+from octavo.models.decoder import DecoderSpec
+from octavo.models.families import mistral
+from octavo.models.feed_forward import GatedMlp, MixtureOfExperts
+from octavo.models.names import Names
+
+
+def describe(config: ConfigReader) -> DecoderSpec:
+    config = config.with_defaults(sliding_window=None, rope_theta=1e6, rms_norm_eps=1e-5)
+    experts = read_experts(config, config.size("intermediate_size"), normalizes=True)
+    experts = replace(experts, expert=replace(experts.expert, names=("w1", "w3", "w2")))
+    spec = mistral.describe(config).with_blocks(lambda layer, block: replace(block, mlp=experts))
+    return replace(spec, names=Names(mlp="block_sparse_moe"))
+
+
+def read_experts(config: ConfigReader, width: int, *, normalizes: bool) -> MixtureOfExperts:
+    count, top_count = config.size("num_local_experts", 8), config.size("num_experts_per_tok", 2)
+    if top_count > count:
+        raise config.fault("num_experts_per_tok", f"at most the {count} experts")
+    return MixtureOfExperts(GatedMlp(width, config.activation("hidden_act", "silu")), count, top_count, normalizes)

@@ -1,0 +1,15 @@
+"""Qwen3: a norm on each query and key head, in place of Qwen2's biases."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from octavo.models.config_reader import ConfigReader
+from octavo.models.decoder import DecoderSpec
+from octavo.models.families import qwen2
+from octavo.models.names import Names
+
+
+def describe(config: ConfigReader) -> DecoderSpec:
+    spec = qwen2.describe_unbiased(config.with_defaults(head_dim=128))
+    return replace(spec, names=Names(head_norms=("q_norm", "k_norm")))

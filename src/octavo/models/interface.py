@@ -1,0 +1,33 @@
+"""What the executor asks of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from octavo.models.builder import LayerBuilder
+from octavo.ops.interface import AttentionSpec, Batch, Value
+
+
+class Model(Protocol):
+    def forward(self, batch: Batch) -> Value:
+        """The final hidden states of `batch.output_rows`."""
+
+    def head(self, hidden: Value) -> Value:
+        """Their logits."""
+
+
+class ModelSpec(Protocol):
+    """What is known of a model before any weight is read."""
+
+    @property
+    def vocabulary_size(self) -> int: ...
+
+    @property
+    def context_length(self) -> int: ...
+
+    @property
+    def attention(self) -> Sequence[AttentionSpec]:
+        """The layers that have a KV cache."""
+
+    def build(self, builder: LayerBuilder) -> Model: ...

@@ -1,0 +1,36 @@
+"""Where a decoder's weights are in a checkpoint. The defaults are Llama's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Names:
+    # Of each of these two, the first that the checkpoint has is used. A prefix ends with its dot.
+    prefixes: tuple[str, ...] = ("model.", "")
+    heads: tuple[str, ...] = ("lm_head",)
+    # Tensors that start with one of these are not needed, and may be present.
+    ignored: tuple[str, ...] = ()
+    # Whether the layers' float matrices are stored as [inputs, outputs].
+    transposed: bool = False
+
+    # After the prefix. None where the model has no such part.
+    embedding: str = "embed_tokens"
+    position_embedding: str | None = None
+    layers: str = "layers"
+    final_norm: str = "norm"
+
+    # In a layer.
+    attention_norm: str = "input_layernorm"
+    attention: str = "self_attn"
+    norm_after_attention: str | None = None
+    mlp_norm: str = "post_attention_layernorm"
+    mlp: str = "mlp"
+    norm_after_mlp: str | None = None
+    ignored_in_layer: tuple[str, ...] = ()
+
+    # In the attention module. A single name for queries, keys and values means one fused matrix.
+    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    head_norms: tuple[str, ...] = ()
+    output: str = "o_proj"
