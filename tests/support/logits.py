@@ -32,7 +32,9 @@ def transformers_logprobs(model, token_ids):
     if not isinstance(model, torch.nn.Module):
         from transformers import AutoModelForCausalLM
 
-        model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+        model = AutoModelForCausalLM.from_pretrained(
+            model, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        )
     with torch.no_grad():
         return model.eval()(torch.tensor([token_ids])).logits[0].log_softmax(1)
 
