@@ -12,7 +12,13 @@ from octavo.config.arguments import EngineArgs
 from octavo.config.settings import ModelSource
 from octavo.errors import CheckpointError, ConfigurationError
 
-_MODEL_FILES = {"config.json", "generation_config.json", "model.safetensors.index.json"}
+_MODEL_FILES = {
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+}
 _TOKENIZER_FILES = {
     "tokenizer.json",
     "tokenizer_config.json",

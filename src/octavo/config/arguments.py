@@ -9,6 +9,7 @@ from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
 from octavo.config.flags import add_field_flags, add_old_flags
+from octavo.config.image_limits import images_per_prompt
 from octavo.config.old_names import OLD_NAMES, resolve
 from octavo.config.validation import check_fields
 from octavo.errors import ConfigurationError
@@ -98,8 +99,24 @@ class EngineArgs:
     max_logprobs: int = option(20, "The most logprobs that a request may ask for; -1 for no limit.", minimum=-1)
     disable_log_stats: bool = option(False, "Turn off the throughput log, which only the server writes.")
 
+    limit_mm_per_prompt: dict[str, Any] | None = option(
+        None, 'The most images in a prompt, as {"image": 2}. Default: 64.'
+    )
+    mm_processor_kwargs: dict[str, Any] | None = option(
+        None, "Settings of the image processor, such as max_pixels. A request cannot ask for larger images."
+    )
+    mm_processor_cache_gb: float = option(1.0, "GiB of preprocessed images to keep; 0 for none.", minimum=0)
+    allowed_local_media_path: str | None = option(None, "The folder under which file: URLs may name images.")
+    allowed_media_domains: list[str] | None = option(
+        None, "Fetch images only from these hosts, which may be private. Default: any public host."
+    )
+    max_image_bytes: int = option(32 * 2**20, "The largest image file.", minimum=1)
+    max_image_pixels: int = option(8192 * 8192, "The most pixels in an image.", minimum=1)
+    image_fetch_timeout: float = option(20.0, "Seconds in which to fetch all of a prompt's images.", minimum=0.001)
+    max_image_redirects: int = option(3, "The most redirects to follow for an image.", minimum=0)
+
     def __post_init__(self) -> None:
-        for name in ("model", "tokenizer", "download_dir", "generation_config"):
+        for name in ("model", "tokenizer", "download_dir", "generation_config", "allowed_local_media_path"):
             if isinstance(getattr(self, name), os.PathLike):
                 setattr(self, name, os.fspath(getattr(self, name)))
         if self.max_model_len in (-1, "auto"):
@@ -107,6 +124,7 @@ class EngineArgs:
         if type(self.dtype).__module__ == "torch":
             self.dtype = str(self.dtype).removeprefix("torch.")  # type: ignore[assignment]
         check_fields(self)
+        images_per_prompt(self.limit_mm_per_prompt)
         if self.block_size % 16:
             raise ConfigurationError(f"block_size must be a multiple of 16, but is {self.block_size}.")
         if self.gpu_memory_utilization is not None and not 0 < self.gpu_memory_utilization <= 1:

@@ -16,6 +16,7 @@ from octavo.config.old_names import OLD_NAMES
 
 _SIZE_FIELD_ENDINGS = ("_len", "_tokens", "_bytes")
 _FLAG_NAME = re.compile(r"^--[\w-]+(?==|$)")
+_COUNT = re.compile(r"(\w+)\s*=\s*(\d+)")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgt])", re.IGNORECASE)
 
 
@@ -44,6 +45,13 @@ def _parse_json_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError(f'{text!r} must be a JSON object, such as {{"key": 1}}.')
     return value
+
+
+def _parse_counts(text: str) -> dict[str, Any]:
+    """JSON, or vLLM's older `image=2,video=0`."""
+    matches = [_COUNT.fullmatch(item.strip()) for item in text.split(",")]
+    counts = {match[1].lower(): int(match[2]) for match in matches if match}
+    return counts if all(matches) else _parse_json_object(text)
 
 
 class _ExtendList(argparse.Action):
@@ -76,7 +84,7 @@ def _reading(name: str, annotation: Any) -> dict[str, Any]:
         return {"choices": choices, "type": str.lower if str(choices).islower() else type(choices[0])}
     for kind in kinds:
         if (get_origin(kind) or kind) is dict:
-            return {"type": _parse_json_object, "metavar": "JSON"}
+            return {"type": _parse_counts if name.startswith("limit_") else _parse_json_object, "metavar": "JSON"}
         if get_origin(kind) is list:
             return {**_reading(name, get_args(kind)[0]), "nargs": "+", "action": _ExtendList}
     if kinds == [int] and name.endswith(_SIZE_FIELD_ENDINGS):

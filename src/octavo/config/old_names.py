@@ -68,6 +68,9 @@ OLD_NAMES: dict[str, OldName] = {
     # Renamed.
     "device_memory_utilization": OldName(rename=lambda value: {"gpu_memory_utilization": value}),
     "kv_cache_memory": OldName(rename=lambda value: {"kv_cache_memory_bytes": value}),
+    "disable_mm_preprocessor_cache": OldName(
+        rename=lambda value: {"mm_processor_cache_gb": 0}, neutral=(False,), takes_value=False
+    ),
     "rope_scaling": OldName(rename=_rope_scaling),
     "rope_theta": OldName(rename=_rope_theta),
     "structured_outputs_config": OldName(rename=_structured_outputs_config),
@@ -124,12 +127,7 @@ OLD_NAMES: dict[str, OldName] = {
         max_prompt_adapters""",
         "enable_lora_bias fully_sharded_loras",
     ),
-    **_each(
-        OldName(note="Octavo reads only text"),
-        "limit_mm_per_prompt media_io_kwargs mm_processor_cache_gb mm_processor_kwargs",
-        "disable_mm_preprocessor_cache",
-        allowed_local_media_path="",
-    ),
+    **_each(OldName(note="Octavo reads no video, and lays transparent images on white"), "media_io_kwargs"),
     # Refused, unless the value is a neutral one.
     **{
         name: replace(_ONE_DEVICE, neutral=(1,), aliases=(alias,))
