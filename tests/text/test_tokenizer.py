@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from octavo.errors import CheckpointError, InvalidRequestError
 from octavo.text.tokenizer import Tokenizer
+from octavo.text.tokenizer_files import read_tokenizer
 
 TEXTS = [
     "",
@@ -64,10 +65,56 @@ def test_ids_and_text_equal_transformers(make_folder, style, settings):
     assert_same_as_transformers(make_folder(style, **settings))
 
 
-def test_real_tokenizer_equals_transformers():
+NATIVE_TYPES = "llama mistral mixtral phi3 gemma2 gemma3_text gpt2 qwen2 qwen3 qwen3_moe qwen2_vl idefics3 smolvlm"
+
+
+@pytest.mark.parametrize("model_type", [*NATIVE_TYPES.split(), "qwen2_5_vl", "gemma3", "olmo2", "qwen3_5", "gpt_neox"])
+def test_each_model_type_with_each_class_equals_transformers(make_folder, model_type):
+    for style, classes in {
+        "byte_level": [None, "PreTrainedTokenizerFast", "GPT2Tokenizer", "Qwen2Tokenizer", "GPTNeoXTokenizer"],
+        "byte_fallback": ["LlamaTokenizer", "GemmaTokenizerFast"],
+    }.items():
+        for name in classes:
+            assert_same_as_transformers(make_folder(style, model_type, tokenizer_class=name))
+
+
+@pytest.mark.parametrize(
+    "model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct", "openai-community/gpt2"]
+)
+def test_real_tokenizer_equals_transformers(model):
     for name in ("config.json", "tokenizer_config.json", "tokenizer.json"):
-        path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name)
+        path = hf_hub_download(model, name)
     assert_same_as_transformers(Path(path).parent)
+
+
+def folder_with_code(make_folder, body):
+    folder = make_folder(
+        model_type="novel", tokenizer_class="Own", auto_map={"AutoTokenizer": [None, "tokenization_own.Own"]}
+    )
+    imports = "import tokenizers\nfrom transformers import TokenizersBackend\n"
+    (folder / "tokenization_own.py").write_text(f"{imports}class Own(TokenizersBackend):\n{body}")
+    return folder
+
+
+def test_a_class_in_the_repository_runs_only_when_trusted(make_folder):
+    folder = folder_with_code(
+        make_folder,
+        "  def __init__(self, **options):\n"
+        "    super().__init__(**options)\n"
+        "    self._tokenizer.normalizer = tokenizers.normalizers.Lowercase()",
+    )
+    with pytest.raises(CheckpointError, match="pass --trust-remote-code"):
+        Tokenizer.load(folder)
+    tokenizer = Tokenizer(*read_tokenizer(folder, trust_remote_code=True))
+    assert tokenizer.encode("The OBJECT") == AutoTokenizer.from_pretrained(folder, trust_remote_code=True).encode(
+        "the object"
+    )
+
+
+def test_a_class_that_works_in_python_is_refused(make_folder):
+    folder = folder_with_code(make_folder, "  def encode(self, text):\n    return super().encode(text.lower())")
+    with pytest.raises(CheckpointError, match="changes texts or ids in Python"):
+        read_tokenizer(folder, trust_remote_code=True)
 
 
 def test_special_tokens_map_of_old_checkpoints_is_read(make_folder):
@@ -136,11 +183,16 @@ def test_missing_vocabulary_is_an_error(make_folder):
         Tokenizer.load(folder)
 
 
-def test_transformers_and_torch_are_not_imported(make_folder):
+@pytest.mark.parametrize(
+    ("style", "model_type", "name"),
+    [("byte_level", "llama", "GPT2Tokenizer"), ("byte_fallback", "gemma2", "GemmaTokenizer")],
+)
+def test_transformers_and_torch_are_not_imported(make_folder, style, model_type, name):
     script = (
         "import pathlib, sys; from octavo.text import chat_template, tokenizer;"
         "t = tokenizer.Tokenizer.load(pathlib.Path(sys.argv[1]));"
         "t.encode(chat_template.ChatTemplate.load(t).render([{'role': 'user', 'content': 'a'}]));"
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", script, make_folder(chat_template="{{ messages }}")], check=True)
+    folder = make_folder(style, model_type, tokenizer_class=name, chat_template="{{ messages }}")
+    subprocess.run([sys.executable, "-c", script, folder], check=True)

@@ -1,4 +1,4 @@
-"""Reads a folder's tokenizer as Transformers 5 does, without the cost of importing it."""
+"""Reads a folder's tokenizer as Transformers 5 does, and for the common classes without importing it."""
 
 from __future__ import annotations
 
@@ -15,6 +15,20 @@ from octavo.errors import CheckpointError
 
 _END_OF_TEXT = "<|endoftext|>"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_PLAIN_CLASS = "TokenizersBackend"
+# For each model type that is imitated here: the class to use if the files declare none.
+_DEFAULT_CLASSES = {
+    **dict.fromkeys((None, "llama", "idefics3"), _PLAIN_CLASS),
+    **dict.fromkeys(("qwen3", "qwen3_moe", "qwen2_vl", "qwen2_5_vl"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
+    "gpt2": "GPT2Tokenizer",
+}
+# For these, Transformers distrusts the declared class.
+_FORCED_CLASSES: dict[str | None, str] = {
+    "qwen2": "Qwen2Tokenizer",
+    **dict.fromkeys(("mistral", "mixtral", "phi3", "smolvlm"), _PLAIN_CLASS),
+}
+_PROBE = " It's  12345 cafe\u0301s,\n\tÉTÉ 日本語 🦜 "
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -30,44 +44,46 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def read_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+def read_tokenizer(folder: Path, trust_remote_code: bool = False) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
     """The tokenizer in a folder, and its settings in the shape of tokenizer_config.json."""
     path = folder / "tokenizer.json"
     settings = read_settings(folder / "tokenizer_config.json")
     if not path.is_file():
-        converted = load_with_transformers(folder)
-        # It has already applied the settings, so only the names of its special tokens are left to pass on.
-        kept = {"chat_template": settings.get("chat_template"), **converted.special_tokens_map}
-        return converted.backend_tokenizer, kept
+        return _borrow_from_transformers(folder, settings, trust_remote_code)
     try:
         backend = tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises nothing more exact.
         raise CheckpointError(f"Cannot read {path}: {error}. Repair it or download it again.") from error
+    class_name = _imitated_class(backend, settings, read_settings(folder / "config.json"))
+    if class_name is None:
+        return _borrow_from_transformers(folder, settings, trust_remote_code)
     if "added_tokens_decoder" not in settings:
         settings.update(read_settings(folder / "special_tokens_map.json"))
     # The file's post-processor alone decides on BOS and EOS.
     settings.pop("add_bos_token", None)
     settings.pop("add_eos_token", None)
 
-    model_type = read_settings(folder / "config.json").get("model_type")
-    set_stages = _stages_of_class(backend, settings.get("tokenizer_class") or "", model_type)
-    if set_stages is None:
+    if class_name == _PLAIN_CLASS:
         return backend, settings
     # A new object, because added tokens are matched in the form that the normaliser had when they were added.
     rebuilt = tokenizers.Tokenizer(backend.model)
-    settings = {**set_stages(rebuilt, settings), **settings}
+    settings = {**_STAGES[class_name](rebuilt, settings), **settings}
     if backend.post_processor is not None:
         rebuilt.post_processor = backend.post_processor
     rebuilt.add_tokens([token for _, token in sorted(backend.get_added_tokens_decoder().items())])
     return rebuilt, settings
 
 
-def load_with_transformers(folder: Path) -> Any:
+def load_with_transformers(folder: Path, trust_remote_code: bool = False) -> Any:
     from transformers import AutoTokenizer
 
     remedy = "Add a tokenizer.json, or name a model that has the same tokenizer with `tokenizer`."
+    if (folder / "tokenizer.json").is_file():
+        remedy = "Name a model that has the same tokenizer with `tokenizer`."
+    if not trust_remote_code and "auto_map" in read_settings(folder / "tokenizer_config.json"):
+        remedy = "It has code of its own. If you trust that code, pass --trust-remote-code."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # Each tokenizer class fails in a way of its own.
         raise CheckpointError(f"Cannot load a tokenizer from {folder}. {remedy} Cause: {error}") from error
     # With no vocabulary file, some classes quietly make a tokenizer of special tokens alone.
@@ -101,6 +117,22 @@ def add_declared_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any])
     backend.add_special_tokens([_added_token(entry) for entry in entries if _content(entry) not in present])
 
 
+def _borrow_from_transformers(
+    folder: Path, settings: dict[str, Any], trust_remote_code: bool
+) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+    loaded = load_with_transformers(folder, trust_remote_code)
+    # Encoding first also turns off any padding and truncation in the backend.
+    expected = loaded.encode(_PROBE)
+    if loaded.backend_tokenizer.encode(_PROBE).ids != expected:
+        raise CheckpointError(
+            f"The tokenizer in {folder}, a {type(loaded).__name__}, changes texts or ids in Python, which Octavo "
+            "cannot run. Name a model that has the same tokenizer as a plain tokenizer.json with `tokenizer`."
+        )
+    # It has already applied the other settings.
+    kept = {name: settings.get(name) for name in ("chat_template", "split_special_tokens")}
+    return loaded.backend_tokenizer, {**kept, **loaded.special_tokens_map}
+
+
 def _content(entry: object) -> str | None:
     content = entry.get("content") if isinstance(entry, dict) else entry
     return content if isinstance(content, str) else None
@@ -112,23 +144,28 @@ def _added_token(entry: str | dict[str, Any]) -> AddedToken:
     return AddedToken(entry["content"], **{flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry})
 
 
-def _stages_of_class(
-    backend: tokenizers.Tokenizer, declared_class: str, model_type: str | None
-) -> Callable[[tokenizers.Tokenizer, dict[str, Any]], dict[str, str]] | None:
-    """Some tokenizer classes keep the file's vocabulary and replace the stages around it.
-
-    The function returned sets those stages, and gives the class's default special tokens.
-    """
-    name = "Qwen2Tokenizer" if model_type == "qwen2" else declared_class.removesuffix("Fast")
-    if name == "Qwen2Tokenizer":
-        return _set_qwen2_stages
-    # For other model types, Transformers distrusts these two names and follows the file.
-    if name == "GPT2Tokenizer" and model_type in (None, "llama", "gpt2"):
-        return _set_gpt2_stages
-    has_byte_tokens = getattr(backend.model, "byte_fallback", False)
-    if name == "LlamaTokenizer" and model_type in (None, "llama") and has_byte_tokens:
-        return _set_llama_stages
-    return None
+def _imitated_class(backend: tokenizers.Tokenizer, settings: dict[str, Any], config: dict[str, Any]) -> str | None:
+    """The class that AutoTokenizer would choose. None wherever only Transformers can tell what it would do."""
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str | None):
+        return None
+    code = settings.get("auto_map")
+    if (code.get("AutoTokenizer") if isinstance(code, dict) else code) or settings.get("fix_mistral_regex"):
+        return None
+    if model_type not in _FORCED_CLASSES and model_type not in _DEFAULT_CLASSES:
+        return None
+    declared = settings.get("tokenizer_class") or config.get("tokenizer_class")
+    name = str(_FORCED_CLASSES.get(model_type) or declared or _DEFAULT_CLASSES[model_type]).removesuffix("Fast")
+    if name in ("PreTrainedTokenizer", _PLAIN_CLASS):
+        return _PLAIN_CLASS
+    if name == "LlamaTokenizer" and isinstance(backend.decoder, decoders.ByteLevel):
+        return _PLAIN_CLASS
+    # The classes build a BPE of their own from the file's vocabulary, and this module keeps the file's.
+    model = backend.model
+    if not isinstance(model, tokenizers.models.BPE) or model.ignore_merges:
+        return None
+    needs_byte_tokens = name in ("LlamaTokenizer", "GemmaTokenizer")
+    return name if name in _STAGES and model.byte_fallback == needs_byte_tokens else None
 
 
 def _set_gpt2_stages(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> dict[str, str]:
@@ -153,3 +190,19 @@ def _set_llama_stages(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -
     backend.pre_tokenizer = pre_tokenizers.Metaspace(replacement="▁", prepend_scheme=scheme, split=False)
     backend.decoder = decoders.Sequence(steps)
     return {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+
+
+def _set_gemma_stages(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> dict[str, str]:
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    return {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}
+
+
+# These classes keep the file's vocabulary and replace the stages around it.
+# Each function sets those stages, and gives the class's default special tokens.
+_STAGES: dict[str, Callable[[tokenizers.Tokenizer, dict[str, Any]], dict[str, str]]] = {
+    "GPT2Tokenizer": _set_gpt2_stages,
+    "Qwen2Tokenizer": _set_qwen2_stages,
+    "LlamaTokenizer": _set_llama_stages,
+    "GemmaTokenizer": _set_gemma_stages,
+}

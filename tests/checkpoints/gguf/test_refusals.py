@@ -32,7 +32,7 @@ def test_another_architecture_is_refused_by_name(path):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"llama.expert_count": 8}, "'llama' with experts"),
+        ({"llama.expert_count": 8}, r"ffn_gate\.weight is not part of the model"),
         ({"general.type": "adapter"}, "an adapter, and not a model"),
         ({"llama.attention.causal": False}, "causal is False"),
         ({"llama.rope.scaling.attn_factor": 1.5}, r"attn_factor is 1\.5"),

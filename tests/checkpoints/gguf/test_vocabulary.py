@@ -26,8 +26,8 @@ TEXTS = [
 ]
 
 
-def load(folder, keys):
-    write_file(folder / "vocabulary.gguf", "llama", keys, {})
+def load(folder, keys, architecture="llama"):
+    write_file(folder / "vocabulary.gguf", architecture, keys, {})
     return Tokenizer.load(read_tokenizer(GgufFiles.open(Folder(folder), ["vocabulary.gguf"])[1]))
 
 
@@ -104,6 +104,16 @@ def test_sentencepiece(tmp_path, space_prefix):
         assert tokenizer.encode(text) == expected.encode(text, add_bos=True)
         assert tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True) == text
     assert (tokenizer.eos_token_id, tokenizer.drops_leading_space) == (2, space_prefix)
+
+
+@pytest.mark.parametrize(("architecture", "expected"), [("phi3", [1, 6, 3, 4]), ("llama", [1, 6, 3, 5, 4])])
+def test_only_phi3_markers_swallow_white_space(tmp_path, architecture, expected):
+    keys = {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": ["<unk>", "<s>", "</s>", "▁", "a", "\n", "<|user|>"],
+        "tokenizer.ggml.token_type": [2, 3, 3, 1, 1, 1, 3],
+    }
+    assert load(tmp_path, keys, architecture).encode("<|user|>\na") == expected
 
 
 def test_named_chat_templates(tmp_path):

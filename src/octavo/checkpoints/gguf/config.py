@@ -10,7 +10,12 @@ from octavo.checkpoints.gguf.files import GgufFiles
 from octavo.checkpoints.gguf.header import Metadata, damaged
 from octavo.errors import CheckpointError
 
-ROPE_DIVISORS = "rope_freqs.weight"
+# Scalings that arrive already worked out -> their keys in the config.
+ROPE_TENSORS = {
+    "rope_freqs.weight": "frequency_divisors",
+    "rope_factors_long.weight": "long_factor",
+    "rope_factors_short.weight": "short_factor",
+}
 _EMBEDDING = "token_embd.weight"
 
 _SIZES = {
@@ -33,6 +38,10 @@ _ROPE_SCALING_KEYS = {
     "beta_fast": ("yarn_beta_fast", float),
     "beta_slow": ("yarn_beta_slow", float),
 }
+_LONGROPE_KEYS = {
+    "original_max_position_embeddings": ("original_context_length", int),
+    "attention_factor": ("attn_factor", float),
+}
 _SAMPLING_KEYS = {
     "temperature": ("temp", float),
     "top_k": ("top_k", int),
@@ -43,7 +52,6 @@ _SAMPLING_KEYS = {
 # Any other value would change the results.
 _FIXED_VALUES = {
     "attention.causal": True,
-    "rope.scaling.attn_factor": 1,
     "rope.scaling.yarn_ext_factor": 1,
     "rope.scaling.yarn_log_multiplier": 0,
 }
@@ -51,7 +59,8 @@ _FIXED_VALUES = {
 
 def read_config(metadata: Metadata, architecture: Architecture, files: GgufFiles) -> dict[str, Any]:
     prefix = metadata.get("general.architecture", str)
-    for key, expected in _FIXED_VALUES.items():
+    is_longrope = "rope_factors_long.weight" in files.tensors
+    for key, expected in (_FIXED_VALUES | ({} if is_longrope else {"rope.scaling.attn_factor": 1})).items():
         if (value := metadata.values.get(f"{prefix}.{key}", expected)) != expected:
             raise CheckpointError(f"In {metadata.file}, {prefix}.{key} is {value}. Octavo runs only {expected}.")
     sizes = {name: _size(metadata, f"{prefix}.{key}") for name, key in _SIZES.items()}
@@ -66,13 +75,15 @@ def read_config(metadata: Metadata, architecture: Architecture, files: GgufFiles
         "tie_word_embeddings": "output.weight" not in files.tensors,
         "head_dim": head_size,
         "partial_rotary_factor": _size(metadata, f"{prefix}.rope.dimension_count", head_size) / head_size,
+        # For a file that does not say. Transformers' default differs by family.
+        "rope_theta": 10_000.0,
         **sizes,
         **_translate(metadata, prefix, {**_OPTIONAL_KEYS, **architecture.keys}),
         **{name: tensor in files.tensors for name, tensor in architecture.tensor_flags.items()},
     }
     if scaling := _rope_scaling(metadata, prefix, files, head_size):
         config["rope_scaling"] = scaling
-    return config
+    return config | architecture.implied(config, metadata)
 
 
 def read_generation_config(metadata: Metadata) -> dict[str, Any]:
@@ -86,12 +97,14 @@ def _rope_scaling(metadata: Metadata, prefix: str, files: GgufFiles, head_size: 
     kind = scaling.get("rope_type", "linear")
     is_unscaled = kind == "none" or (kind in ("linear", "yarn") and not factor)
     scaling = {} if is_unscaled else {**scaling, "rope_type": kind, "factor": factor}
-    # Llama 3's scaling arrives already worked out.
-    if ROPE_DIVISORS in files.tensors:
-        shape = files.tensors[ROPE_DIVISORS].shape
-        if len(shape) > 1 or shape[0] > head_size // 2:
-            raise files.fault(ROPE_DIVISORS, f"has the shape {list(shape)}, but the config implies [{head_size // 2}]")
-        scaling["frequency_divisors"] = files.read(ROPE_DIVISORS).dequantize()[0].tolist()
+    for name, key in ROPE_TENSORS.items():
+        if name in files.tensors:
+            shape = files.tensors[name].shape
+            if len(shape) > 1 or shape[0] > head_size // 2:
+                raise files.fault(name, f"has the shape {list(shape)}, but the config implies [{head_size // 2}]")
+            scaling[key] = files.read(name).dequantize()[0].tolist()
+    if "long_factor" in scaling:
+        scaling |= {"rope_type": "longrope", **_translate(metadata, f"{prefix}.rope.scaling", _LONGROPE_KEYS)}
     return scaling
 
 

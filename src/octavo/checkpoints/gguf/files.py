@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from octavo.checkpoints.gguf.blocks import TYPES, UNSUPPORTED_TYPES, DamagedTensorError, TensorType
@@ -69,9 +70,12 @@ class GgufFiles:
             files._check_extents(name, (folder / name).stat().st_size)
         return files
 
-    def read(self, name: str) -> Weight:
-        """A vector comes as a matrix of one row."""
+    def read(self, name: str, place: int | None = None) -> Weight:
+        """A vector comes as a matrix of one row. `place` picks one matrix of a stack, and only that is read."""
         tensor = self.tensors[name]
+        if place is not None:
+            tensor = replace(tensor, shape=tensor.shape[1:])
+            tensor = replace(tensor, offset=tensor.offset + place * _stored_bytes(tensor))
         try:
             with self._repository.open(self._file_of[name], tensor.offset, _stored_bytes(tensor)) as file:
                 return TYPES[tensor.type_id].read(file, math.prod(tensor.shape[:-1]), tensor.shape[-1])

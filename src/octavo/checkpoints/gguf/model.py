@@ -9,7 +9,7 @@ import torch
 from octavo.checkpoints.checkpoint import Checkpoint, FoundModel
 from octavo.checkpoints.gguf.architectures import Architecture, find_architecture
 from octavo.checkpoints.gguf.blocks import FloatType
-from octavo.checkpoints.gguf.config import ROPE_DIVISORS, read_config, read_generation_config
+from octavo.checkpoints.gguf.config import ROPE_TENSORS, read_config, read_generation_config
 from octavo.checkpoints.gguf.files import GgufFiles
 from octavo.checkpoints.gguf.header import damaged
 from octavo.checkpoints.gguf.naming import all_parts
@@ -26,10 +26,10 @@ _ROTATED = ("self_attn.q_proj", "self_attn.k_proj")
 
 def find_gguf_model(arguments: EngineArgs, repository: Repository, file_name: str) -> FoundModel:
     files, metadata = GgufFiles.open(repository, all_parts(file_name))
-    architecture = find_architecture(metadata)
+    architecture = find_architecture(metadata, files.tensors)
     files.check_types()
     for name in files.tensors:
-        if name != ROPE_DIVISORS and not architecture.knows(name):
+        if name not in ROPE_TENSORS and architecture.original_name(name) is None:
             raise files.fault(name, _UNEXPECTED)
     config = read_config(metadata, architecture, files)
 
@@ -59,39 +59,54 @@ class GgufCheckpoint:
         self._files, self._architecture = files, architecture
         self._head_size: int = config["head_dim"]
         self._rotated_size: int = min(self._head_size, round(self._head_size * config["partial_rotary_factor"]))
-        self._unread = set(files.tensors) - {ROPE_DIVISORS}
+        self._expert_count: int = config.get("num_local_experts", config.get("num_experts", 0))
+        # Each is a tensor's name, and a place in it if it is a stack.
+        self._unread: set[tuple[str, int | None]] = set()
+        for name in files.tensors.keys() - ROPE_TENSORS:
+            shape = files.tensors[name].shape
+            self._unread.update((name, place) for place in (range(shape[0]) if len(shape) == 3 else [None]))
         self.stored_bytes = files.stored_bytes
 
     def has_matrix(self, module: str) -> bool:
         return self.has_tensor(f"{module}.weight")
 
-    def matrix(self, module: str, outputs: int, inputs: int) -> Weight:
+    def matrix(self, module: str, outputs: int, inputs: int, *, transposed: bool = False) -> Weight:
+        """The converter has already turned the matrices that Transformers stores `transposed`."""
         weight = self._read(f"{module}.weight", (outputs, inputs))
         return weight.map_tensors(self._restore_rows) if self._is_interleaved(module) else weight
 
     def has_tensor(self, name: str) -> bool:
-        return self._architecture.stored_name(name) in self._files.tensors
+        return self._architecture.locate(name)[0] in self._files.tensors
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         values = self._read(name, shape).dequantize().view(shape)
+        if name.endswith("norm.weight"):
+            return values - self._architecture.norm_offset
         return self._restore_rows(values) if self._is_interleaved(name.rpartition(".")[0]) else values
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
         return 1.0, 1.0
 
+    def ignore(self, prefix: str) -> None:
+        original_name = self._architecture.original_name
+        self._unread = {entry for entry in self._unread if not (original_name(*entry) or "").startswith(prefix)}
+
     def finish(self) -> None:
         if self._unread:
-            raise self._files.fault(min(self._unread), _UNEXPECTED)
+            name, place = min(self._unread)
+            raise self._files.fault(name, _UNEXPECTED if place is None else f"has an expert that {_UNEXPECTED}")
 
     def _read(self, name: str, shape: tuple[int, ...]) -> Weight:
-        name = self._architecture.stored_name(name) or name
+        name, place = self._architecture.locate(name)
         stored = self._files.tensors.get(name)
         if stored is None:
             raise self._files.fault(name, "is missing")
+        if place is not None:
+            shape = (max(self._expert_count, place + 1), *shape)
         if stored.shape != shape:
             raise self._files.fault(name, f"has the shape {list(stored.shape)}, but the config implies {list(shape)}")
-        self._unread.discard(name)
-        return self._files.read(name)
+        self._unread.discard((name, place))
+        return self._files.read(name, place)
 
     def _is_interleaved(self, module: str) -> bool:
         return self._architecture.interleaves_rotary_pairs and module.endswith(_ROTATED)

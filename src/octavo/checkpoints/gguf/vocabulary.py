@@ -18,6 +18,7 @@ _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown",
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 # Converters keep only one of a model's end tokens. As in llama.cpp, the others are known by their text.
 _END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>")
+_PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
 
 @dataclass(frozen=True)
@@ -73,9 +74,16 @@ def read_tokenizer(metadata: Metadata) -> EmbeddedTokenizer:
         if kind is None:
             raise _unsupported(metadata, "tokenizer.ggml.pre", sorted(_BYTE_LEVEL_KINDS))
         backend, adds_bos = _byte_level(metadata, ids, kind), kind.adds_bos
+    # The file does not say that Phi-3's markers swallow the white space after them. llama.cpp goes by name too.
+    strips = family == "llama" and metadata.find("general.architecture", str) == "phi3"
     backend.add_tokens(
         [
-            AddedToken(token, special=token_type != _USER_DEFINED, normalized=False)
+            AddedToken(
+                token,
+                special=token_type != _USER_DEFINED,
+                normalized=False,
+                rstrip=strips and token not in _PHI3_UNSTRIPPED,
+            )
             for token, token_type in zip(tokens, types, strict=True)
             if token_type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ]
