@@ -103,6 +103,8 @@ class Scheduler:
         """Take in a step's results."""
         updates = []
         for chunk, result in zip(step.chunks, results, strict=True):
+            if result.spoiled_from is not None and result.error is not None:
+                updates += self._end_dependents({chunk.sequence_id: result.spoiled_from}, result.error)
             sequence = self._running.get(chunk.sequence_id)
             if sequence is None:
                 self._drain(chunk.sequence_id)
@@ -120,11 +122,7 @@ class Scheduler:
 
     def fail(self, step: Step, error: str) -> list[SequenceUpdate]:
         """End a failed step's sequences, and all others that rely on what it should have written."""
-        updates = []
-        for sequence in self._withdraw_dependents(step):
-            if not sequence.is_finished:
-                updates.append(SequenceUpdate(sequence.sequence_id, [], None, "error", error))
-                self._finish(sequence)
+        updates = self._end_dependents({chunk.sequence_id: chunk.start for chunk in step.chunks}, error)
         for chunk in step.chunks:
             self._drain(chunk.sequence_id)
         return updates
@@ -267,13 +265,21 @@ class Scheduler:
                 break
         return update
 
-    def _withdraw_dependents(self, step: Step) -> list[Sequence]:
-        """Withdraw the blocks that a step should have written, and those computed from them, and so on."""
+    def _end_dependents(self, spoiled_from: dict[int, int], error: str) -> list[SequenceUpdate]:
+        updates = []
+        for sequence in self._withdraw_dependents(spoiled_from):
+            if not sequence.is_finished:
+                updates.append(SequenceUpdate(sequence.sequence_id, [], None, "error", error))
+                self._finish(sequence)
+        return updates
+
+    def _withdraw_dependents(self, spoiled_from: dict[int, int]) -> list[Sequence]:
+        """Withdraw each sequence's blocks from that position on, and those computed from them, and so on."""
         holders = {**self._running, **self._draining}
         spoiled: set[int] = set()
         dependents: dict[int, Sequence] = {}
         # For each sequence, the index of a spoiled block. All after it are spoiled too.
-        found = {chunk.sequence_id: chunk.start // self._block_size for chunk in step.chunks}
+        found = {sequence_id: position // self._block_size for sequence_id, position in spoiled_from.items()}
         while found:
             spoiled_before = len(spoiled)
             for sequence_id, index in found.items():

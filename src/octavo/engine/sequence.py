@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from array import array
 from dataclasses import dataclass
 
@@ -56,8 +57,18 @@ class Sequence:
         """The hash of a block that `token_ids` fills."""
         hashes = self._hashes
         for block in range(len(hashes) - 1, index + 1):
-            hashes.append(hash_block(hashes[-1], self.token_ids[block * block_size : (block + 1) * block_size]))
+            start, end = block * block_size, (block + 1) * block_size
+            image_key = self._image_key(start, end) if self.admission.images else b""
+            hashes.append(hash_block(hashes[-1], self.token_ids[start:end], image_key))
         return hashes[index + 1]
+
+    def _image_key(self, start: int, end: int) -> bytes:
+        """All images have the same tokens, so a block is also named by those that it overlaps, and their places."""
+        return b"".join(
+            struct.pack("<3q", image.start, image.length, len(image.digest)) + image.digest
+            for image in self.admission.images
+            if image.start < end and start < image.end
+        )
 
 
 @dataclass(slots=True)

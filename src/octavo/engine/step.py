@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from octavo.media import ImageInput
 from octavo.sampling.rules import TokenRules
 from octavo.sampling_params import SamplingParams
 
@@ -26,6 +27,7 @@ class Admission:
     # Every token that ends the sequence. They are banned until `params.min_tokens` are made.
     end_token_ids: frozenset[int]
     rules: TokenRules = field(default_factory=TokenRules)
+    images: tuple[ImageInput, ...] = ()
 
 
 @dataclass(slots=True)
@@ -72,6 +74,8 @@ class ChunkResult:
     error: str | None = None
     # For the prompt tokens that this chunk is the first to predict, if the sequence asked for them.
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    # With an error: what the chunk wrote to the cache is wrong from this position on.
+    spoiled_from: int | None = None
 
 
 class Executor(Protocol):

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from octavo.engine.step import PLACEHOLDER_TOKEN, Chunk, ChunkResult, Step, TokenLogprobs
-from octavo.executor.batch import pack_batch
 from octavo.executor.choosing import FAILURES, choose_tokens
+from octavo.executor.forward import ForwardPass
 from octavo.models.interface import Model
 from octavo.ops.draws import LOGITS_NOT_FINITE
-from octavo.ops.interface import Batch, Ops, Value
+from octavo.ops.interface import Ops, Value
 from octavo.sampling.sequence_sampler import SequenceSampler
 
 # A prompt's logits exist only for this many positions at a time.
@@ -29,11 +29,10 @@ class _Scored:
 
 
 class Runner:
-    def __init__(self, model: Model, ops: Ops, vocabulary_size: int, block_size: int) -> None:
+    def __init__(self, model: Model, forward: ForwardPass, ops: Ops, vocabulary_size: int) -> None:
         self._ops = ops
         self._vocabulary_size = vocabulary_size
-        self._block_size = block_size
-        self._body = ops.program(lambda *inputs: model.forward(Batch(*inputs)), len(Batch._fields))
+        self._forward = forward
         self._head = ops.program(lambda hidden, rows: model.head(ops.select_rows(hidden, rows)), 2)
         self._samplers: dict[int, SequenceSampler] = {}
         # For sequences that want prompt logprobs: the positions done. Recomputed ones are not scored again.
@@ -44,12 +43,14 @@ class Runner:
             self._samplers[new.sequence_id] = SequenceSampler(
                 new.params, new.rules, new.prompt_token_ids, new.seed, new.end_token_ids, self._vocabulary_size
             )
+            self._forward.admit(new)
             if new.params.prompt_logprobs is not None:
                 self._scored_counts[new.sequence_id] = 0
         try:
             return self._compute(step.chunks) if step.chunks else []
         finally:
             for sequence_id in step.released:
+                self._forward.release(sequence_id)
                 self._samplers.pop(sequence_id, None)
                 self._scored_counts.pop(sequence_id, None)
 
@@ -71,7 +72,7 @@ class Runner:
                 sampled_rows.append(row - 1)
                 sampled.append((sampler, result))
 
-        hidden = self._body(*pack_batch(chunks, sampled_rows + [entry.row for entry in scored], self._block_size))
+        hidden = self._forward.run(chunks, results, sampled_rows + [entry.row for entry in scored])
         if sampled:
             choose_tokens(self._ops, self._logits(hidden, 0, len(sampled)), sampled)
         for start in range(0, len(scored), _SCORED_ROWS_AT_ONCE):

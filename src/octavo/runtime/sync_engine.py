@@ -86,8 +86,9 @@ class SyncEngine:
         sequences = []
         for index in range(count):
             own_params = later_params if index else params
+            sequence_id = next(self._sequence_ids)
             admission = Admission(
-                next(self._sequence_ids), prompt_token_ids, own_params, seed + index, end_token_ids, request.rules
+                sequence_id, prompt_token_ids, own_params, seed + index, end_token_ids, request.rules, request.images
             )
             sequences.append(Sequence(admission, max_length, request.cache_salt, request.priority))
             self._scheduler.add(sequences[-1])

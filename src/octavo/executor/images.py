@@ -1,0 +1,115 @@
+"""The forward pass of a vision-language model: images' encodings in place of their tokens, at their positions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from octavo.engine.step import Admission, Chunk, ChunkResult
+from octavo.errors import GenerationError
+from octavo.executor.batch import pack_batch
+from octavo.executor.encodings import EncodingCache
+from octavo.logs import logger
+from octavo.media import ImageInput
+from octavo.models.vision.model import VisionModel
+from octavo.ops.interface import Batch, Integers, Ops, Value
+
+
+class _Prompt:
+    """Where a prompt's images lie. It is asked by index, so chunks may start anywhere and come again."""
+
+    def __init__(self, admission: Admission, model: VisionModel) -> None:
+        self.images = admission.images
+        self._tower = model.tower
+        self._is_image_token = np.array(admission.prompt_token_ids) == model.spec.image_token_id
+        # The encoding that the last chunk ended in, which the next one needs even if the cache has no room.
+        self._unfinished: torch.Tensor | None = None
+
+        # [tokens up to the last image's end, axes]
+        self._positions = np.empty((self.images[-1].end, model.spec.position_axes), np.int32)
+        # Text has its index plus this on every axis. It resumes after the highest position of an image.
+        self._offset = index = 0
+        for image in self.images:
+            self._positions[index : image.start] = np.arange(index, image.start)[:, None] + self._offset
+            placed = self._tower.coordinates(image) + image.start + self._offset
+            self._positions[image.start : image.end] = placed
+            self._offset, index = int(placed.max()) + 1 - image.end, image.end
+
+    def move(self, positions: Integers, start: int) -> None:
+        """Turn the indices of a chunk's tokens into their positions."""
+        positions += self._offset
+        known = self._positions[start : start + len(positions)]
+        positions[: len(known)] = known
+
+    def encodings(
+        self, image: ImageInput, start: int, end: int, cache: EncodingCache
+    ) -> Iterator[tuple[Integers, torch.Tensor]]:
+        """The image's tokens from `start` to `end`: their indices from `start`, and their embeddings."""
+        indices = np.flatnonzero(self._is_image_token[image.start : image.end]).astype(np.int32) + image.start
+        count, size = self._tower.pieces(image)
+        if len(indices) != count * size:
+            raise GenerationError(f"it makes {count * size} tokens, but the prompt has room for {len(indices)}.")
+        first, last = np.searchsorted(indices, [start, end]).tolist()
+        while first < last:
+            piece, skipped = divmod(first, size)
+            taken = min(last - first, size - skipped)
+            encoding = cache.get(image, piece)
+            self._unfinished = encoding if skipped + taken < size else None
+            yield indices[first : first + taken] - start, encoding[skipped : skipped + taken]
+            first += taken
+
+
+class ImagePass:
+    """Encodes a piece of an image when a chunk first needs it. What the prefix cache holds is never encoded."""
+
+    def __init__(self, model: VisionModel, ops: Ops, block_size: int, cache_bytes: int) -> None:
+        self._model = model
+        self._ops = ops
+        self._block_size = block_size
+        self._cache = EncodingCache(model.tower, cache_bytes)
+        self._prompts: dict[int, _Prompt] = {}
+        self._no_images = (np.empty(0, np.int32), ops.from_tensor(torch.empty(0, model.spec.decoder.hidden_size)))
+        self._program = ops.program(
+            lambda rows, encodings, *batch: model.forward_with_images(Batch(*batch), rows, encodings),
+            2 + len(Batch._fields),
+        )
+
+    def admit(self, admission: Admission) -> None:
+        if admission.images:
+            self._prompts[admission.sequence_id] = _Prompt(admission, self._model)
+
+    def release(self, sequence_id: int) -> None:
+        self._prompts.pop(sequence_id, None)
+
+    def run(self, chunks: Sequence[Chunk], results: Sequence[ChunkResult], output_rows: Sequence[int]) -> Value:
+        batch = pack_batch(chunks, output_rows, self._block_size)
+        positions = batch.positions[:, None].repeat(self._model.spec.position_axes, axis=1)
+        rows: list[Integers] = []
+        encodings: list[torch.Tensor] = []
+        for chunk, result, first_row in zip(chunks, results, batch.query_starts.tolist(), strict=False):
+            if prompt := self._prompts.get(chunk.sequence_id):
+                prompt.move(positions[first_row : first_row + len(chunk.token_ids)], chunk.start)
+                for indices, encoding in self._encode(prompt, chunk, result):
+                    rows.append(indices + first_row)
+                    encodings.append(encoding)
+        images = (np.concatenate(rows), self._ops.from_tensor(torch.cat(encodings))) if rows else self._no_images
+        return self._program(*images, *batch._replace(positions=positions.ravel()))
+
+    def _encode(self, prompt: _Prompt, chunk: Chunk, result: ChunkResult) -> Iterator[tuple[Integers, torch.Tensor]]:
+        """After a failure the chunk still runs, since other sequences may count on its tokens before that image."""
+        start, end = chunk.start, chunk.start + len(chunk.token_ids)
+        for number, image in enumerate(prompt.images, 1):
+            if image.end <= start or end <= image.start:
+                continue
+            try:
+                yield from prompt.encodings(image, start, end, self._cache)
+            except Exception as error:
+                reason = str(error)
+                if not isinstance(error, GenerationError):
+                    logger.exception("Encoding an image failed.")
+                    reason = f"{type(error).__name__}: {error}"
+                result.error = f"Image {number} could not be encoded: {reason}"
+                result.spoiled_from = max(start, image.start)
+                return

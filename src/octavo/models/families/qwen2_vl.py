@@ -1,0 +1,57 @@
+"""Qwen2-VL: Qwen2 with M-RoPE, under a tower that attends over the whole image."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from octavo.models.builder import NormSpec
+from octavo.models.config_reader import ConfigReader
+from octavo.models.decoder import DecoderSpec
+from octavo.models.families import qwen2
+from octavo.models.feed_forward import FeedForward, PlainMlp
+from octavo.models.vision.encoder import EncoderSpec, read_head_count
+from octavo.models.vision.model import VisionModelSpec
+from octavo.models.vision.qwen import BLOCK_NAMES, QwenTowerSpec
+
+_TEXT_DEFAULTS = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_key_value_heads": 8, "max_window_layers": 80}
+
+
+def describe(config: ConfigReader) -> VisionModelSpec:
+    vision = config.section("vision_config")
+    width = vision.size("embed_dim", 1280)
+    mlp = PlainMlp(int(width * vision.number("mlp_ratio", 4)), vision.activation("hidden_act", "quick_gelu"))
+    return assemble(config, describe_tower(config, width, NormSpec(1e-6, centers=True, bias=True), mlp))
+
+
+def assemble(config: ConfigReader, tower: QwenTowerSpec) -> VisionModelSpec:
+    return VisionModelSpec(_describe_decoder(config), tower, config.size("image_token_id", 151_655), position_axes=3)
+
+
+def describe_tower(config: ConfigReader, width: int, norm: NormSpec, mlp: FeedForward) -> QwenTowerSpec:
+    vision = config.section("vision_config")
+    heads, patch = read_head_count(vision, "num_heads", 16, width), vision.size("patch_size", 14)
+    if width // heads % 4:
+        raise vision.fault("num_heads", f"such that the size of a head, {width} / num_heads, is a multiple of 4")
+    return QwenTowerSpec(
+        encoder=EncoderSpec(width, vision.size("depth", 32), heads, norm, mlp, BLOCK_NAMES),
+        patch_shape=(vision.size("in_channels", 3), vision.size("temporal_patch_size", 2), patch, patch),
+        merge_size=vision.size("spatial_merge_size", 2),
+        output_width=_text_config(config).size("hidden_size"),
+        rope_theta=vision.section("rope_parameters").number("rope_theta", 10_000),
+    )
+
+
+def _text_config(config: ConfigReader) -> ConfigReader:
+    """The decoder's keys are at the top up to Transformers 4.51, in `text_config` in 5, and in both between."""
+    return config.with_values(**config.section("text_config").values).with_defaults(**_TEXT_DEFAULTS)
+
+
+def _describe_decoder(config: ConfigReader) -> DecoderSpec:
+    text = _text_config(config)
+    rope = {"mrope_section": [16, 24, 24], **text.section("rope_parameters").values}
+    spec = qwen2.describe(text.with_values(rope_parameters=rope))
+    return replace(
+        spec,
+        ties_embedding=spec.ties_embedding or config.flag("tie_word_embeddings", False),
+        names=replace(spec.names, prefixes=("model.", "model.language_model.")),
+    )

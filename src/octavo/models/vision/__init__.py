@@ -1,0 +1,1 @@
+"""Vision towers, and the model that joins one to a decoder."""
