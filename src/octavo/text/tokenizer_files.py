@@ -17,7 +17,7 @@ _END_OF_TEXT = "<|endoftext|>"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _PLAIN_CLASS = "TokenizersBackend"
 # For each model type that is imitated here: the class to use if the files declare none.
-_DEFAULT_CLASSES = {
+_DEFAULT_CLASSES: dict[str | None, str] = {
     **dict.fromkeys((None, "llama", "idefics3"), _PLAIN_CLASS),
     **dict.fromkeys(("qwen3", "qwen3_moe", "qwen2_vl", "qwen2_5_vl"), "Qwen2Tokenizer"),
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),

@@ -121,4 +121,5 @@ def test_named_chat_templates(tmp_path):
     template = ChatTemplate.load(load(tmp_path, {**tokenizer_keys(tiny_tokenizer()), **named}))
     messages = [{"role": "user", "content": "Hi"}]
     assert template.render(messages).startswith("<s><|im_start|>user")
-    assert template.render(messages, tools=[]) == "tools <|im_end|>"
+    tools = [{"type": "function", "function": {"name": "look"}}]
+    assert template.render(messages, tools=tools) == "tools <|im_end|>"
