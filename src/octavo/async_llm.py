@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import Any
 
 from octavo.config.arguments import EngineArgs
@@ -15,10 +16,11 @@ from octavo.outputs import RequestOutput
 from octavo.runtime.engine_thread import EngineThread
 from octavo.runtime.mailbox import raise_if_failed
 from octavo.runtime.observer import EngineObserver
-from octavo.runtime.request import Request, RequestBuilder, RequestOptions
+from octavo.runtime.request import Request, RequestBuilder, RequestOptions, prompt_images
 from octavo.runtime.startup import start_engine
 from octavo.runtime.sync_engine import SyncEngine
 from octavo.sampling_params import SamplingParams
+from octavo.vision.threads import PreparingThreads
 
 
 class AsyncLLM:
@@ -28,6 +30,8 @@ class AsyncLLM:
         self.config = builder.config
         self.tokenizer = builder.tokenizer
         self.chat_template = builder.chat_template
+        self.images = builder.images
+        self.preparing_threads = PreparingThreads()
         self._builder = builder
         self._observers = engine.observers
         # Requests that the engine does not know yet, and whether each has been aborted meanwhile.
@@ -93,8 +97,8 @@ class AsyncLLM:
             raise InvalidRequestError("generate needs a prompt and a request_id.", "prompt")
         self._preparing[request_id] = False
         try:
-            options = RequestOptions(priority)
-            request = await asyncio.to_thread(self.prepare, given, sampling_params, request_id, options)
+            prepare = partial(self.prepare, given, sampling_params, request_id, RequestOptions(priority))
+            request = await self.preparing_threads.run(prepare, prompt_images(given))
         finally:
             was_aborted = self._preparing.pop(request_id, False)
         if was_aborted:

@@ -9,6 +9,10 @@ from typing import Any, TypeAlias, TypedDict
 class _PromptOptions(TypedDict, total=False):
     # Only prompts with the same salt share cached prefixes.
     cache_salt: str
+    # {"image": ...}: a PIL image, an array, a tensor, or a list with one for each placeholder in the prompt.
+    multi_modal_data: Mapping[str, Any]
+    # Settings of the image processor, such as max_pixels.
+    mm_processor_kwargs: Mapping[str, Any]
 
 
 class TextPrompt(_PromptOptions):

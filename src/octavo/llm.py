@@ -82,7 +82,7 @@ class LLM:
         guided_options_request: Mapping[str, Any] | None = None,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
-        mm_processor_kwargs: None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Complete one prompt or many, and return their results in order.
 
@@ -98,15 +98,12 @@ class LLM:
             priority: One for each prompt. Under the priority policy, lower values run first.
             tokenization_kwargs: `add_special_tokens`, `truncate_prompt_tokens`, `truncation_side`, or
                 `truncation` and `max_length`.
+            mm_processor_kwargs: Settings of the image processor, such as `max_pixels`.
         """
-        refuse_unsupported(
-            lora_request=lora_request,
-            prompt_adapter_request=prompt_adapter_request,
-            mm_processor_kwargs=mm_processor_kwargs,
-        )
+        refuse_unsupported(lora_request=lora_request, prompt_adapter_request=prompt_adapter_request)
         batch = _as_batch(prompts, Integral) if prompt_token_ids is None else _pair(prompts, prompt_token_ids)
         requests = self._prepare_all(
-            batch, sampling_params, None, priority, tokenization_kwargs, guided_options_request
+            batch, sampling_params, None, priority, tokenization_kwargs, mm_processor_kwargs, guided_options_request
         )
         return self._run_all(requests, use_tqdm)
 
@@ -124,10 +121,10 @@ class LLM:
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
-        mm_processor_kwargs: None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them, rendered with the chat template."""
-        refuse_unsupported(lora_request=lora_request, mm_processor_kwargs=mm_processor_kwargs)
+        refuse_unsupported(lora_request=lora_request)
         if isinstance(tokenization_kwargs, Mapping) and tokenization_kwargs.get("add_special_tokens"):
             raise InvalidRequestError(
                 "A chat template writes the special tokens itself. Leave add_special_tokens out.", "tokenization_kwargs"
@@ -141,7 +138,7 @@ class LLM:
             chat_template_kwargs=chat_template_kwargs,
         )
         requests = self._prepare_all(
-            _as_batch(messages, Mapping), sampling_params, options, priority, tokenization_kwargs
+            _as_batch(messages, Mapping), sampling_params, options, priority, tokenization_kwargs, mm_processor_kwargs
         )
         return self._run_all(requests, use_tqdm)
 
@@ -158,13 +155,15 @@ class LLM:
 
         Args:
             **chat_options: For a conversation, `chat`'s arguments from `chat_template` to
-                `chat_template_kwargs`.
+                `chat_template_kwargs`, and `mm_processor_kwargs`.
         """
+        processor_kwargs = chat_options.pop("mm_processor_kwargs", None)
         is_conversation = isinstance(prompt, list | tuple) and any(isinstance(m, Mapping) for m in prompt[:1])
         if chat_options and not is_conversation:
             name = next(iter(chat_options))
             raise InvalidRequestError(f"{name} is not an argument for a prompt that is no conversation.", name)
-        request = self._prepare(prompt, sampling_params, ChatOptions(**chat_options) if is_conversation else None)
+        chat = ChatOptions(**chat_options) if is_conversation else None
+        request = self._prepare(prompt, sampling_params, chat, 0, None, processor_kwargs)
         request.params.output_kind = RequestOutputKind.DELTA
         return self._stream(request)
 

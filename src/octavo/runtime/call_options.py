@@ -26,7 +26,11 @@ def refuse_unsupported(**arguments: object) -> None:
 
 
 def read_call_options(
-    params: SamplingParams, priority: object = 0, tokenization_kwargs: object = None, guided_options: object = None
+    params: SamplingParams,
+    priority: object = 0,
+    tokenization_kwargs: object = None,
+    mm_processor_kwargs: Mapping[str, Any] | None = None,
+    guided_options: object = None,
 ) -> tuple[SamplingParams, RequestOptions]:
     """`params` is not changed; a copy takes what the other arguments add to it."""
     if not isinstance(params, SamplingParams):
@@ -53,7 +57,7 @@ def read_call_options(
     if constraint is not None:
         params = dataclasses.replace(params, guided_decoding=constraint)
 
-    options = RequestOptions(priority=int(priority), truncation_side=side)
+    options = RequestOptions(priority=int(priority), truncation_side=side, mm_processor_kwargs=mm_processor_kwargs)
     if "add_special_tokens" in tokenization:
         options = dataclasses.replace(options, add_special_tokens=bool(tokenization["add_special_tokens"]))
     return params, options

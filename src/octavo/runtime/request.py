@@ -19,8 +19,11 @@ from octavo.sampling.rules import TokenRules
 from octavo.sampling_params import ReasoningSpan, SamplingParams
 from octavo.text.chat_template import ChatTemplate
 from octavo.text.tokenizer import Tokenizer, require_unicode
+from octavo.vision.prompts import PromptImages, Room, TextOnly
+from octavo.vision.sources import ImageSource, read_multi_modal_data, take_images
 
 _PROMPT_FORMS = 'a string, a list of token ids, {"prompt": ...} or {"prompt_token_ids": ...}'
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "multi_modal_data", "mm_processor_kwargs")
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,10 @@ class RequestOptions:
     # The side from which `truncate_prompt_tokens` cuts.
     truncation_side: Literal["left", "right"] = "left"
     reasoning: ReasoningSpan | None = None
+    # A prompt's own are laid over these.
+    mm_processor_kwargs: Mapping[str, Any] | None = None
+    # The argument that a refusal of the prompt names.
+    prompt_field: str = "prompt"
 
 
 _PLAIN = RequestOptions()
@@ -76,6 +83,7 @@ class RequestBuilder:
     config: EngineConfig
     tokenizer: Tokenizer
     chat_template: ChatTemplate
+    images: PromptImages = field(default_factory=TextOnly)
 
     def default_params(self) -> SamplingParams:
         return SamplingParams.from_optional(**self.config.default_sampling)
@@ -93,8 +101,11 @@ class RequestBuilder:
             if text is None:
                 raise InvalidRequestError(f"A prompt must be {_PROMPT_FORMS}.", "prompt")
             token_ids = self.tokenizer.encode(text, options.add_special_tokens)
-        request = self._build(request_id, text, token_ids, "prompt", params, options, arrival_time)
-        salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+        extras: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {}
+        if own := _read_processor_kwargs(extras.get("mm_processor_kwargs")):
+            options = replace(options, mm_processor_kwargs=_read_processor_kwargs(options.mm_processor_kwargs) | own)
+        request = self._build(request_id, text, token_ids, prompt_images(prompt), params, options, arrival_time)
+        salt = extras.get("cache_salt")
         if salt is None:
             return request
         if not isinstance(salt, str) or not salt:
@@ -110,6 +121,7 @@ class RequestBuilder:
         options: RequestOptions = _PLAIN,
     ) -> Request:
         arrival_time = time.time()
+        messages, sources = take_images(messages, self.images.placeholder)
         text = self.chat_template.render(
             messages,
             template=chat.chat_template,
@@ -121,14 +133,15 @@ class RequestBuilder:
         )
         # The template writes the special tokens itself.
         token_ids = self.tokenizer.encode(text, add_special_tokens=False)
-        return self._build(request_id, text, token_ids, "messages", params, options, arrival_time)
+        options = replace(options, prompt_field="messages")
+        return self._build(request_id, text, token_ids, sources, params, options, arrival_time)
 
     def _build(
         self,
         request_id: str,
         text: str | None,
         token_ids: list[int],
-        field: str,
+        sources: list[ImageSource],
         params: SamplingParams | None,
         options: RequestOptions,
         arrival_time: float,
@@ -136,7 +149,10 @@ class RequestBuilder:
         if not isinstance(request_id, str):
             raise InvalidRequestError(f"request_id must be a string, not {type(request_id).__name__}.", "request_id")
         params, context = self._snapshot(params), self.config.max_model_len
-        token_ids = _truncate(token_ids, params, context, options.truncation_side)
+        field, keep = options.prompt_field, _kept_count(params, context)
+        room = Room(context, field, keep, cuts_left=keep is not None and options.truncation_side == "left")
+        changes = _read_processor_kwargs(options.mm_processor_kwargs)
+        token_ids, images = self.images.expand(token_ids, sources, changes, room)
         if not token_ids:
             raise InvalidRequestError("The prompt is empty. It needs at least one token.", field)
         if len(token_ids) + (params.max_tokens != 0) > context:
@@ -155,7 +171,7 @@ class RequestBuilder:
             )
         max_length = min(context, len(token_ids) + (context if params.max_tokens is None else params.max_tokens))
         rules = self._rules(params, options.reasoning)
-        return Request(request_id, text, token_ids, params, max_length, arrival_time, rules, priority)
+        return Request(request_id, text, token_ids, params, max_length, arrival_time, rules, priority, images=images)
 
     def _rules(self, params: SamplingParams, reasoning: ReasoningSpan | None) -> TokenRules:
         bad_sequences: dict[tuple[int, ...], None] = {}
@@ -206,13 +222,20 @@ class RequestBuilder:
         )
 
 
-def _truncate(token_ids: list[int], params: SamplingParams, context: int, side: str) -> list[int]:
-    count = params.truncate_prompt_tokens
-    if count is None:
-        return token_ids
-    if count == -1:
-        count = max(1, context - (1 if params.max_tokens is None else params.max_tokens))
-    return token_ids[:count] if side == "right" else token_ids[-count:]
+def prompt_images(prompt: object) -> list[ImageSource]:
+    return read_multi_modal_data(prompt.get("multi_modal_data") if isinstance(prompt, Mapping) else None)
+
+
+def _read_processor_kwargs(value: object) -> dict[str, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise checks.refusal("mm_processor_kwargs", "a dict", value)
+    return dict(value or {})
+
+
+def _kept_count(params: SamplingParams, context: int) -> int | None:
+    if params.truncate_prompt_tokens == -1:
+        return max(1, context - (1 if params.max_tokens is None else params.max_tokens))
+    return params.truncate_prompt_tokens
 
 
 def _read_prompt(prompt: object) -> tuple[str | None, list[int] | None]:
@@ -222,7 +245,7 @@ def _read_prompt(prompt: object) -> tuple[str | None, list[int] | None]:
     if not isinstance(prompt, Mapping):
         return None, _read_token_ids(prompt)
     for key, value in prompt.items():
-        if key not in ("prompt", "prompt_token_ids", "cache_salt") and value is not None:
+        if key not in _PROMPT_KEYS and value is not None:
             raise InvalidRequestError(
                 f"The key {key!r} is not supported in a prompt, which must be {_PROMPT_FORMS}.", "prompt"
             )

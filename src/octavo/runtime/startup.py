@@ -9,6 +9,7 @@ from octavo.runtime.request import RequestBuilder
 from octavo.runtime.sync_engine import SyncEngine
 from octavo.text.chat_template import ChatTemplate
 from octavo.text.tokenizer import Tokenizer
+from octavo.vision.startup import start_images
 
 
 def start_engine(arguments: EngineArgs, chat_template: str | None = None) -> tuple[RequestBuilder, SyncEngine]:
@@ -17,11 +18,12 @@ def start_engine(arguments: EngineArgs, chat_template: str | None = None) -> tup
     from octavo.executor.startup import plan_model, start_executor
 
     plan = plan_model(arguments)
-    tokenizer = Tokenizer.load(plan.source.tokenizer)
+    tokenizer = Tokenizer.load(plan.source.tokenizer, arguments.trust_remote_code)
     template = ChatTemplate.load(tokenizer, chat_template)
+    images = start_images(arguments, plan.source, tokenizer)
     config, executor = start_executor(plan)
     # A fine-tune often ends its turns with a token that only its tokenizer names.
     eos_token_id = tokenizer.eos_token_id
     if eos_token_id is not None and eos_token_id < config.vocabulary_size:
         config = dataclasses.replace(config, end_token_ids=config.end_token_ids | {eos_token_id})
-    return RequestBuilder(config, tokenizer, template), SyncEngine(config, executor, tokenizer)
+    return RequestBuilder(config, tokenizer, template, images), SyncEngine(config, executor, tokenizer)

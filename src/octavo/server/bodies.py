@@ -105,6 +105,7 @@ class ConversationFields(Body):
     continue_final_message: bool = False
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
     documents: list[dict[str, Any]] | None = None
     reasoning_effort: str | None = None
     # They stay plain data: the template writes them out, in the client's order of keys.
@@ -121,6 +122,7 @@ class ConversationFields(Body):
             "continue_final_message": self.continue_final_message,
             "template": self.chat_template,
             "template_variables": self.chat_template_kwargs,
+            "mm_processor_kwargs": self.mm_processor_kwargs,
             "documents": self.documents,
             "reasoning_effort": self.reasoning_effort,
             "tools": self.tools,

@@ -18,7 +18,7 @@ from octavo.suggestions import did_you_mean
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("use_beam_search", "watermarking", "return_prompt_text", "return_token_offsets"), (False,)),
     **dict.fromkeys(("tools", "functions", "documents", "logits_processors"), ([],)),
-    **dict.fromkeys(("mm_processor_kwargs", "vllm_xargs", "kv_transfer_params"), ({},)),
+    **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs", "vllm_xargs", "kv_transfer_params"), ({},)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     **dict.fromkeys(("logprob_token_ids", "prompt_embeds", "chat_template", "reasoning_effort"), ()),
     **dict.fromkeys(("thinking_token_budget", "repetition_detection", "audio", "web_search_options"), ()),

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 import reprlib
 import time
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 from octavo.async_llm import AsyncLLM
@@ -21,6 +20,7 @@ from octavo.server.errors import UnknownModelError, client_field_names
 from octavo.server.generation import Generation
 from octavo.server.options import ServerOptions
 from octavo.text.reply_parser import NamedTool, ParserChoice, ReplyPlan
+from octavo.vision.sources import ImageSource, take_images
 
 _COMPLETION_MAX_TOKENS = 16
 
@@ -36,6 +36,7 @@ class Call:
     priority: int = 0
     cache_salt: str | None = None
     truncation_side: Literal["left", "right"] = "left"
+    mm_processor_kwargs: Mapping[str, Any] | None = None
     # The protocol's name for a field, where it differs from the engine's. Errors use it.
     field_names: Mapping[str, str] = field(default_factory=dict)
 
@@ -91,24 +92,36 @@ class ModelService:
         self.check_model(call.model)
         await self.engine.check_health()
         with client_field_names(call.field_names):
-            # Templates, tokenising and grammars can take long, and must not hold up the streams.
-            return await asyncio.to_thread(self._validate, call)
+            call, images = self._take_images(call)
+            # Templates, tokenising, images and grammars can take long, and must not hold up the streams.
+            return await self.engine.preparing_threads.run(partial(self._validate, call, images), images)
 
     async def tokenize(self, call: ChatCall | CompletionCall) -> list[int]:
         """The ids of the call's first prompt, whether or not they fit the context."""
 
         def encode() -> list[int]:
             prompt = self._render(call) if isinstance(call, ChatCall) else call.prompts[0]
-            return self.engine.tokenizer.encode(prompt, call.add_special_tokens) if isinstance(prompt, str) else prompt
+            if isinstance(prompt, str):
+                prompt = self.engine.tokenizer.encode(prompt, call.add_special_tokens)
+            if not isinstance(call, ChatCall):
+                return prompt
+            return self.engine.images.spell(prompt, images, call.mm_processor_kwargs or {}, "messages")
 
         self.check_model(call.model)
         with client_field_names(call.field_names):
-            return await asyncio.to_thread(encode)
+            call, images = self._take_images(call)
+            return await self.engine.preparing_threads.run(encode, images)
 
     async def count_tokens(self, call: ChatCall | CompletionCall) -> int:
         return len(await self.tokenize(call))
 
-    def _validate(self, call: ChatCall | CompletionCall) -> Generation:
+    def _take_images(self, call: ChatCall | CompletionCall) -> tuple[ChatCall | CompletionCall, list[ImageSource]]:
+        if not isinstance(call, ChatCall):
+            return call, []
+        messages, images = take_images(call.messages, self.engine.images.placeholder)
+        return replace(call, messages=messages), images
+
+    def _validate(self, call: ChatCall | CompletionCall, images: list[ImageSource]) -> Generation:
         settings: dict[str, Any] = {
             "max_tokens": None if isinstance(call, ChatCall) else _COMPLETION_MAX_TOKENS,
             **self.engine.config.default_sampling,
@@ -134,6 +147,8 @@ class ModelService:
             add_special_tokens=call.add_special_tokens,
             truncation_side=call.truncation_side,
             reasoning=None if plan is None else plan.reasoning,
+            mm_processor_kwargs=call.mm_processor_kwargs,
+            prompt_field="messages" if isinstance(call, ChatCall) else "prompt",
         )
         # The engine's ids are always our own, so that two clients may choose the same one.
         unique_id = uuid.uuid4().hex
@@ -142,6 +157,7 @@ class ModelService:
             params = SamplingParams.from_optional(**settings)
             for index, prompt in enumerate(prompts):
                 form: Any = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+                form["multi_modal_data"] = {"image": images}
                 if call.cache_salt is not None:
                     form["cache_salt"] = call.cache_salt
                 requests.append(self.engine.prepare(form, params, f"{unique_id}-{index}", options))

@@ -27,6 +27,7 @@ class TranslatedBody(SharedSampling, ConstraintFields):
     priority: int = 0
     cache_salt: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
 
     def check_other_fields(self) -> None:
         others = self.model_extra or {}
@@ -60,7 +61,7 @@ class TranslatedBody(SharedSampling, ConstraintFields):
             names["structured_outputs"], settings["structured_outputs"] = constraint
         variables = {} if thinks is None else {"enable_thinking": thinks}
         return {
-            **self.model_dump(include={"model", "stream", "priority", "cache_salt"}),
+            **self.model_dump(include={"model", "stream", "priority", "cache_salt", "mm_processor_kwargs"}),
             "sampling": {name: value for name, value in settings.items() if value is not None},
             "add_special_tokens": False,
             "template_variables": {**variables, **(self.chat_template_kwargs or {})},

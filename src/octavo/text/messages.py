@@ -32,7 +32,10 @@ def _as_mapping(value: Any) -> Any:
 
 
 def read_messages(messages: Sequence[Any]) -> list[Message]:
-    """Every message that is returned has a role, and content that is a string or a list of text parts."""
+    """Every message that is returned has a role, and content that is a string or a list of parts.
+
+    Each part has a `text`. That of an image is its placeholder, which the caller has put there.
+    """
     conversation = plain_data(messages, "messages")
     if not isinstance(conversation, list) or not conversation:
         raise InvalidRequestError("`messages` must be a list of at least one message.", "messages")
@@ -63,7 +66,7 @@ def _read_message(message: object, field: str) -> Message:
     if isinstance(content, list):
         message["content"] = [_read_part(part, f"{field}.content[{index}]") for index, part in enumerate(content)]
     elif not isinstance(content, str):
-        raise InvalidRequestError(f"`{field}.content` must be a string or a list of text parts.", f"{field}.content")
+        raise InvalidRequestError(f"`{field}.content` must be a string or a list of parts.", f"{field}.content")
     # Clients and templates use either name.
     for name, other in (("reasoning", "reasoning_content"), ("reasoning_content", "reasoning")):
         if name in message:
@@ -100,9 +103,10 @@ def _read_call(call: Any, field: str) -> dict[str, Any]:
 def _read_part(part: object, field: str) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+    if not isinstance(part, dict) or part.get("type") not in ("text", "image") or not isinstance(part.get("text"), str):
         raise InvalidRequestError(
-            f'`{field}` must be a text part, {{"type": "text", "text": "..."}}. This model reads only text.',
+            f'`{field}` must be a part of the type "text", with a `text`, or "image_url". Octavo reads only text '
+            "and images.",
             field,
         )
     return part

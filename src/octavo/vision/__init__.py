@@ -1,0 +1,1 @@
+"""From the images that users send to patches and prompt tokens."""
