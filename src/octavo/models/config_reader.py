@@ -51,6 +51,11 @@ class ConfigReader:
             raise self.fault(key, "a number that is not negative")
         return float(value)
 
+    def positive(self, key: str, default: float | None = None) -> float:
+        if (value := self.number(key, default)) == 0:
+            raise self.fault(key, "above 0")
+        return value
+
     def flag(self, key: str, default: bool) -> bool:
         value = self._get(key, default)
         if value not in (True, False):

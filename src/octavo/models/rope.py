@@ -10,6 +10,8 @@ import torch
 
 from octavo.models.config_reader import ConfigReader
 
+_TRAINED_LENGTH = "original_max_position_embeddings"
+
 
 @dataclass(frozen=True, eq=False)
 class Rope:
@@ -25,13 +27,15 @@ class Rope:
 
 def read_rope(config: ConfigReader, head_size: int, context_length: int) -> Rope:
     # Transformers 4 has rope_theta beside rope_scaling; 5 has everything in rope_parameters.
-    shared = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+    shared = ("rope_theta", "partial_rotary_factor")
     values = {key: config.values[key] for key in shared if key in config}
     for key in ("rope_parameters", "rope_scaling"):
         section = config.section(key).values
         values |= section
         if "type" in section and "rope_type" not in section:
             values["rope_type"] = section["type"]
+    if _TRAINED_LENGTH in config:
+        values[_TRAINED_LENGTH] = config.values[_TRAINED_LENGTH]
     values.setdefault("rope_theta", 10_000)
     settings = ConfigReader(values, config.max_model_len)
 
@@ -39,9 +43,11 @@ def read_rope(config: ConfigReader, head_size: int, context_length: int) -> Rope
     if dimensions % 2 or not 0 < dimensions <= head_size:
         raise config.fault("head_dim", f"even where it is rotated ({dimensions} of {head_size} dimensions)")
     exponents = torch.arange(0, dimensions, 2, dtype=torch.float32) / dimensions
-    frequencies = 1 / settings.number("rope_theta") ** exponents
-    # A GGUF file brings its scaling already worked out.
-    plain = Rope(frequencies / _divisors(settings, "frequency_divisors", len(frequencies)), context_length)
+    frequencies = 1 / settings.positive("rope_theta") ** exponents
+    if "frequency_divisors" in settings:
+        # A GGUF file brings its scaling already worked out.
+        frequencies /= _divisors(settings, "frequency_divisors", len(frequencies))
+    plain = Rope(frequencies, context_length)
     scaled = settings.choice("rope_type", "default", _SCALINGS)(plain, settings)
     return replace(scaled, axes=_axes(settings, len(frequencies)))
 
@@ -57,7 +63,7 @@ def _axes(settings: ConfigReader, count: int) -> tuple[int, ...] | None:
 
 
 def _divisors(settings: ConfigReader, key: str, count: int) -> torch.Tensor:
-    divisors = settings.values.get(key, [1.0] * count)
+    divisors = settings.values.get(key)
     is_valid = isinstance(divisors, list) and all(isinstance(value, int | float) and value > 0 for value in divisors)
     if not is_valid or len(divisors) != count:
         raise settings.fault(key, f"a list of {count} positive numbers")
@@ -69,7 +75,7 @@ def _unscaled(rope: Rope, settings: ConfigReader) -> Rope:
 
 
 def _linear(rope: Rope, settings: ConfigReader) -> Rope:
-    factor = settings.number("factor")
+    factor = settings.positive("factor")
     return Rope(rope.frequencies / factor, int(rope.context_length * factor))
 
 
@@ -79,23 +85,23 @@ def _blend(rope: Rope, factor: float, kept: torch.Tensor) -> Rope:
 
 
 def _llama3(rope: Rope, settings: ConfigReader) -> Rope:
-    trained_length = settings.size("original_max_position_embeddings", rope.context_length)
+    trained_length = settings.size(_TRAINED_LENGTH, rope.context_length)
     turns = rope.frequencies * trained_length / math.tau
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
-    return _blend(rope, settings.number("factor"), (turns - low) / max(high - low, 1e-9))
+    return _blend(rope, settings.positive("factor"), (turns - low) / max(high - low, 1e-9))
 
 
 def _yarn(rope: Rope, settings: ConfigReader) -> Rope:
-    trained_length = settings.size("original_max_position_embeddings", rope.context_length)
-    factor = settings.number("factor", rope.context_length / trained_length)
+    trained_length = settings.size(_TRAINED_LENGTH, rope.context_length)
+    factor = settings.positive("factor", rope.context_length / trained_length)
     pairs = len(rope.frequencies)
 
     def pair_that_turns(times: float) -> float:
-        return pairs * math.log(trained_length / (times * math.tau), settings.number("rope_theta"))
+        return pairs * math.log(trained_length / (times * math.tau), settings.positive("rope_theta"))
 
     fast, slow = (
-        pair_that_turns(settings.number("beta_fast", 32)),
-        pair_that_turns(settings.number("beta_slow", 1)),
+        pair_that_turns(settings.positive("beta_fast", 32)),
+        pair_that_turns(settings.positive("beta_slow", 1)),
     )
     if settings.flag("truncate", True):
         fast, slow = math.floor(fast), math.ceil(slow)
@@ -112,10 +118,10 @@ def _yarn(rope: Rope, settings: ConfigReader) -> Rope:
 
 def _longrope(rope: Rope, settings: ConfigReader) -> Rope:
     """Cached keys cannot change with a sequence's length, so the engine's limit chooses the factors, as in vLLM."""
-    trained_length = settings.size("original_max_position_embeddings", rope.context_length)
+    trained_length = settings.size(_TRAINED_LENGTH, rope.context_length)
     is_long = (settings.max_model_len or rope.context_length) > trained_length
     divisors = _divisors(settings, "long_factor" if is_long else "short_factor", len(rope.frequencies))
-    stretch = max(1, settings.number("factor", rope.context_length / trained_length))
+    stretch = max(1, settings.positive("factor", rope.context_length / trained_length))
     scale = settings.number("attention_factor", math.sqrt(1 + math.log(stretch, trained_length)))
     return Rope(rope.frequencies / divisors, rope.context_length, scale)
 

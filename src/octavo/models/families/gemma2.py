@@ -33,7 +33,10 @@ def describe(config: ConfigReader, is_windowed: Callable[[int], bool] = lambda l
         raise config.fault("use_bidirectional_attention", "false in a model that generates text")
     activation = config.values.get("hidden_activation") or "gelu_pytorch_tanh"
     config = config.with_defaults(**_DEFAULTS).with_values(hidden_act=activation)
-    scale, cap = config.number("query_pre_attn_scalar", 256) ** -0.5, config.number("attn_logit_softcapping", 0) or None
+    scale, cap = (
+        config.positive("query_pre_attn_scalar", 256) ** -0.5,
+        config.number("attn_logit_softcapping", 0) or None,
+    )
     spec = llama.describe(config).with_blocks(
         lambda layer, block: replace(block, attention=replace(block.attention, scale=scale, soft_cap=cap))
     )

@@ -14,7 +14,10 @@ def describe(config: ConfigReader) -> DecoderSpec:
     config = config.with_defaults(vocab_size=262_208, max_position_embeddings=131_072, final_logit_softcapping=None)
     # Transformers 5 has a section for each kind of layer. In 4, the usual keys are those of the full layers.
     ropes = config.section("rope_parameters")
-    full = config.with_defaults(rope_theta=1e6).with_values(rope_parameters=ropes.values.get("full_attention"))
+    # Anything beside the sections comes from an override.
+    overrides = {key: value for key, value in ropes.values.items() if not key.endswith("_attention")}
+    full_parameters = {**ropes.section("full_attention").values, **overrides}
+    full = config.with_defaults(rope_theta=1e6).with_values(rope_parameters=full_parameters)
     windowed = config.with_values(
         rope_theta=config.number("rope_local_base_freq", 10_000),
         rope_scaling=None,

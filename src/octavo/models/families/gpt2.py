@@ -12,6 +12,12 @@ from octavo.models.names import Names
 from octavo.models.rope import Rope
 from octavo.ops.interface import AttentionSpec
 
+_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
 _NAMES = Names(
     prefixes=("transformer.", ""),
     transposed=True,
@@ -30,6 +36,7 @@ _NAMES = Names(
 
 
 def describe(config: ConfigReader) -> DecoderSpec:
+    config = config.with_values(**{own: config.values[usual] for usual, own in _ALIASES.items() if usual in config})
     width, heads = config.size("n_embd", 768), config.size("n_head", 12)
     length = config.size("n_positions", 1024)
     if (config.max_model_len or length) > length:
