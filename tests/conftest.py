@@ -16,3 +16,13 @@ def tiny_llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smollm2():
     return "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def tiny_vision_model(tmp_path_factory):
+    """kind -> the folder, which tests must not change"""
+    from functools import cache
+
+    from tests.support.vision_models import save_tiny_vision_model
+
+    return cache(lambda kind: save_tiny_vision_model(tmp_path_factory.mktemp(kind), kind))
