@@ -22,6 +22,7 @@ from tests.support.image_prompts import (
     reference_logprobs,
     two_images,
 )
+from tests.support.tiny_models import edit_json
 from tests.support.vision_models import KINDS, save_tiny_vision_model
 
 TOLERANCE = 2e-4
@@ -61,12 +62,12 @@ def test_text_beside_images_in_one_batch(tiny_vision_model, kind):
         assert largest_error(result, reference_logprobs(model, all_token_ids(result), own)) < TOLERANCE
 
 
-@pytest.mark.parametrize("image_size", [48, 135])
-def test_tiles_that_patches_do_not_fill(tmp_path, image_size):
-    """As in SmolVLM 2B, whose 384 pixels hold 27 patches of 14. At 135, there are more positions than patches."""
+def test_tiles_that_patches_do_not_fill(tmp_path):
+    """As in SmolVLM 2B, whose 384 pixels hold 27 patches of 14. A step of 1/27 also rounds."""
     vision = {"hidden_size": 40, "intermediate_size": 107, "num_hidden_layers": 1, "num_attention_heads": 2}
-    vision |= {"image_size": image_size, "patch_size": 5}
-    model = save_tiny_vision_model(tmp_path, "idefics3", vision_config=vision, scale_factor=3)
+    vision |= {"image_size": 137, "patch_size": 5}
+    model = save_tiny_vision_model(tmp_path, "idefics3", vision_config=vision, scale_factor=9)
+    edit_json(tmp_path / "preprocessor_config.json", max_image_size={"longest_edge": 137})
     assert error_against(model, model, "idefics3") < TOLERANCE
 
 
