@@ -41,4 +41,5 @@ def image_builder(model, context=4096, **settings):
     tokenizer = Tokenizer.load(source.tokenizer)
     size = tokenizer.backend.get_vocab_size()
     config = EngineConfig(arguments, source, size, context, 16, 512, 8, 512, frozenset(), {})
-    return RequestBuilder(config, tokenizer, ChatTemplate.load(tokenizer), start_images(arguments, source, tokenizer))
+    images = start_images(arguments, source, tokenizer, has_tower="vision_config" in source.config)
+    return RequestBuilder(config, tokenizer, ChatTemplate.load(tokenizer), images)

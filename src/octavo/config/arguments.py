@@ -50,7 +50,11 @@ class EngineArgs:
     tokenizer: str | None = option(None, "Where the tokenizer is, if not with the model.")
     revision: str | None = option(None, "The branch, tag or commit on the Hub.")
     tokenizer_revision: str | None = option(None, "The tokenizer's branch, tag or commit, if not the model's.")
-    trust_remote_code: bool = option(False, "Permit code from the model's repository. No supported model runs any.")
+    trust_remote_code: bool = option(False, "Run the model's or the tokenizer's own code, where it needs that.")
+    model_impl: Literal["auto", "vllm", "transformers"] = option(
+        "auto",
+        "What runs the model: vllm is Octavo's own code, transformers is slower, and auto tries them in turn.",
+    )
     download_dir: str | None = option(None, "Where downloads go. Default: the Hugging Face cache.")
     hf_token: str | bool | None = option(None, "The token for a gated model. Default: the saved login.")
     hf_overrides: dict[str, Any] | None = option(None, "Values that replace those of config.json.")
@@ -119,6 +123,8 @@ class EngineArgs:
         for name in ("model", "tokenizer", "download_dir", "generation_config", "allowed_local_media_path"):
             if isinstance(getattr(self, name), os.PathLike):
                 setattr(self, name, os.fspath(getattr(self, name)))
+        if self.allowed_local_media_path == "":
+            self.allowed_local_media_path = None
         if self.max_model_len in (-1, "auto"):
             self.max_model_len = None
         if type(self.dtype).__module__ == "torch":

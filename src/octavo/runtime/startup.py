@@ -14,13 +14,14 @@ from octavo.vision.startup import start_images
 
 def start_engine(arguments: EngineArgs, chat_template: str | None = None) -> tuple[RequestBuilder, SyncEngine]:
     """Load a model. Whatever can be refused is refused before its weights are read."""
-    # Imported here because it loads torch.
+    # Imported here because they load torch.
     from octavo.executor.startup import plan_model, start_executor
+    from octavo.models.vision.model import VisionModelSpec
 
     plan = plan_model(arguments)
     tokenizer = Tokenizer.load(plan.source.tokenizer, arguments.trust_remote_code)
     template = ChatTemplate.load(tokenizer, chat_template)
-    images = start_images(arguments, plan.source, tokenizer)
+    images = start_images(arguments, plan.source, tokenizer, has_tower=isinstance(plan.spec, VisionModelSpec))
     config, executor = start_executor(plan)
     # A fine-tune often ends its turns with a token that only its tokenizer names.
     eos_token_id = tokenizer.eos_token_id

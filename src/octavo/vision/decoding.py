@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from octavo.vision.errors import ImageError
 
@@ -66,7 +66,7 @@ def upright_rgb(image: Image.Image) -> Image.Image:
 def _open_file(content: bytes) -> Image.Image:
     try:
         return Image.open(io.BytesIO(content), formats=_FORMATS)
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ImageError("is not a PNG, JPEG or WebP file. Convert it to one of these.") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise ImageError("has more pixels than can be decoded safely. Scale it down.") from None

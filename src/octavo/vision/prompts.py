@@ -66,7 +66,9 @@ class TextOnly:
         self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], field: str
     ) -> list[int]:
         if sources:
-            raise InvalidRequestError(f"{self.reason} Leave the images out of `{field}`.", sources[0].field)
+            if field == "messages":
+                raise InvalidRequestError(f"{self.reason} Leave the images out of `messages`.", sources[0].field)
+            raise InvalidRequestError(f"{self.reason} Leave multi_modal_data out of the prompt.", field)
         if changes:
             raise InvalidRequestError(f"{self.reason} Leave mm_processor_kwargs out.", "mm_processor_kwargs")
         return token_ids

@@ -12,19 +12,17 @@ from octavo.vision.prompts import PromptImages, TextOnly
 _SETTINGS = ("limit_mm_per_prompt", "mm_processor_kwargs", "allowed_local_media_path", "allowed_media_domains")
 
 
-def start_images(arguments: EngineArgs, source: ModelSource, tokenizer: Tokenizer) -> PromptImages:
+def start_images(arguments: EngineArgs, source: ModelSource, tokenizer: Tokenizer, *, has_tower: bool) -> PromptImages:
     """Reads no weights. Only a model that is to read images loads Pillow and Transformers."""
     if images_per_prompt(arguments.limit_mm_per_prompt) == 0:
         return TextOnly("This engine reads only text, since its --limit-mm-per-prompt allows no images.")
-    text_only = TextOnly()
-    if "vision_config" in source.config:
-        from octavo.vision.processors import PROCESSORS
+    if has_tower:
         from octavo.vision.reader import ImageReader
 
-        if source.config["model_type"] in PROCESSORS:
-            return ImageReader(arguments, source, tokenizer)
-        text_only = TextOnly(f"With this model Octavo reads only text; it reads images for {', '.join(PROCESSORS)}.")
+        return ImageReader(arguments, source, tokenizer)
     for name in _SETTINGS:
         if getattr(arguments, name):
             logger.info("%s has no effect: this model reads only text", name)
-    return text_only
+    if "vision_config" in source.config:
+        return TextOnly("Octavo runs this model without its vision tower, so it reads only text.")
+    return TextOnly()
