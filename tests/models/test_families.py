@@ -3,7 +3,9 @@ import torch
 from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
 from octavo import LLM
-from octavo.errors import CheckpointError
+from octavo.errors import CheckpointError, ConfigurationError
+from octavo.models.config_reader import ConfigReader
+from octavo.models.registry import FAMILIES
 from tests.support.logits import assert_matches_transformers, mean_kl, octavo_logprobs, random_token_ids
 from tests.support.quantized_models import save_quantized
 from tests.support.same_answer import assert_same_answer
@@ -80,8 +82,30 @@ def test_longrope_takes_its_short_factors_for_a_short_limit(tmp_path):
 
 def test_gpt2_has_no_positions_past_its_table(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
-    with pytest.raises(CheckpointError, match="n_positions"):
+    with pytest.raises(ConfigurationError, match="2,048 positions"):
         LLM(save(tmp_path, "gpt2"), max_model_len=2049)
+
+
+@pytest.mark.parametrize(
+    ("case", "key", "value"),
+    [
+        ("gemma2", "query_pre_attn_scalar", 0),
+        ("qwen3_moe", "mlp_only_layers", 1),
+        ("mixtral", "num_experts_per_tok", 5),
+        ("phi3", "rope_scaling", {"rope_type": "longrope"}),
+        ("llama", "rope_scaling", {"rope_type": "linear", "factor": 0}),
+    ],
+)
+def test_a_bad_value_is_named(case, key, value):
+    model_type, settings = CASES[case]
+    with pytest.raises(CheckpointError, match="In the model's config"):
+        FAMILIES[model_type](ConfigReader({**SIZES, **settings, key: value}))
+
+
+def test_a_rope_override_reaches_gemma3s_full_layers(tmp_path):
+    ropes = {**GEMMA3_ROPES, "full_attention": {**GEMMA3_ROPES["full_attention"], "rope_theta": 50.0}}
+    expected = save(tmp_path / "expected", "gemma3", rope_parameters=ropes)
+    assert_matches_transformers(save(tmp_path / "model", "gemma3"), expected_model=expected, rope_theta=50.0)
 
 
 def test_gemma3_in_the_layout_of_transformers_4(tmp_path):

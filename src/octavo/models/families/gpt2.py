@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from octavo.errors import ConfigurationError
 from octavo.models.builder import NormSpec
 from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import BlockSpec, DecoderSpec
@@ -40,7 +41,7 @@ def describe(config: ConfigReader) -> DecoderSpec:
     width, heads = config.size("n_embd", 768), config.size("n_head", 12)
     length = config.size("n_positions", 1024)
     if (config.max_model_len or length) > length:
-        raise config.fault("n_positions", "at least max_model_len, as no later position has an embedding")
+        raise ConfigurationError(f"The model has embeddings for {length:,} positions only. Lower max_model_len.")
     no_rope = Rope(torch.empty(0), length)
     mlp = PlainMlp(
         config.size("n_inner", 4 * width),
