@@ -74,11 +74,11 @@ def test_a_cut_off_file_is_named(model, name):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"model_type": "mamba"}, "mamba"),
+        ({"model_type": "mamba"}, "mamba.*state-space"),
         ({"architectures": ["LlamaForTokenClassification"]}, "does not generate text"),
         ({"num_key_value_heads": 4}, "divisor"),
         ({"hidden_size": "72"}, "hidden_size must be a positive integer"),
-        ({"hidden_act": "mish"}, "hidden_act must be one of"),
+        ({"hidden_act": "unheard_of"}, "hidden_act must be one of"),
     ],
 )
 def test_a_bad_config_is_refused_before_the_weights_are_opened(model, values, message):

@@ -20,6 +20,7 @@ _MODEL_FILES = {
     "processor_config.json",
 }
 _TOKENIZER_FILES = {
+    "config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -34,7 +35,6 @@ _VOCABULARY_FILES = {
     "vocab.json",
     "vocab.txt",
     "merges.txt",
-    "config.json",
 }
 
 
@@ -44,6 +44,7 @@ def read_source(arguments: EngineArgs, repository: Repository) -> ModelSource:
             f"{arguments.model} has no config.json. Give a model in the Hugging Face layout, or a GGUF file."
         )
     wanted = [name for name in repository.files if name in _MODEL_FILES]
+    wanted += _code_files(arguments, repository)
     other_tokenizer = fetch_other_tokenizer(arguments)
     folder = repository.fetch(wanted if other_tokenizer else wanted + _tokenizer_files(repository))
     generation_config = folder / "generation_config.json"
@@ -76,7 +77,11 @@ def fetch_other_tokenizer(arguments: EngineArgs) -> Path | None:
     if arguments.tokenizer in (None, arguments.model) and revision in (None, arguments.revision):
         return None
     repository = open_repository(arguments.tokenizer or arguments.model, arguments, revision)
-    return repository.fetch(_tokenizer_files(repository))
+    return repository.fetch(_tokenizer_files(repository) + _code_files(arguments, repository))
+
+
+def _code_files(arguments: EngineArgs, repository: Repository) -> list[str]:
+    return [name for name in repository.files if name.endswith(".py")] if arguments.trust_remote_code else []
 
 
 def _tokenizer_files(repository: Repository) -> list[str]:

@@ -88,7 +88,6 @@ OLD_NAMES: dict[str, OldName] = {
         ray_workers_use_nsight use_tqdm_on_load use_v2_block_manager worker_use_ray""",
         cpu_offload_gb=0,
         distributed_executor_backend="uni",
-        model_impl=("auto", "vllm"),
         stream_interval=1,
     ),
     "compilation_config": replace(_INTERNAL, aliases=("-cc", "-O")),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -15,12 +15,13 @@ from octavo.config.cache_size import GIB, size_cache, wanted_model_length
 from octavo.config.machine import available_memory, release_free_memory
 from octavo.config.settings import EngineConfig, ModelSource
 from octavo.engine.step import Executor
+from octavo.executor.forward import prepare_pass
+from octavo.executor.implementation import choose_implementation
 from octavo.executor.in_process import InProcessExecutor
 from octavo.executor.runner import Runner
 from octavo.logs import logger
 from octavo.models.builder import LayerBuilder
 from octavo.models.interface import Model, ModelSpec
-from octavo.models.registry import describe_model
 from octavo.ops.interface import CacheSpec, Ops
 from octavo.ops.selection import select_ops
 
@@ -50,18 +51,19 @@ class ModelPlan:
 def plan_model(arguments: EngineArgs) -> ModelPlan:
     """Reads no weights."""
     model = find_model(arguments)
-    spec = describe_model(model.source.config, arguments.max_model_len)
+    spec, needs_eager_ops = choose_implementation(arguments, model.source)
     conversion = plan_conversion(arguments, model)
     wanted_model_length(arguments, spec.context_length)
     # float16 has three more bits than bfloat16, and keys and values do not need the range.
     plain_dtype = torch.float32 if conversion.dtype == torch.float32 else torch.float16
     cache = CacheSpec(_CACHE_DTYPES.get(arguments.kv_cache_dtype, plain_dtype), arguments.block_size)
-    return ModelPlan(arguments, model, spec, conversion, cache, select_ops(arguments, spec.attention))
+    ops = select_ops(replace(arguments, enforce_eager=True) if needs_eager_ops else arguments, spec.attention)
+    return ModelPlan(arguments, model, spec, conversion, cache, ops)
 
 
 def start_executor(plan: ModelPlan) -> tuple[EngineConfig, Executor]:
     config, model = load_model(plan)
-    runner = Runner(model, plan.ops, config.vocabulary_size, config.block_size)
+    runner = Runner(model, prepare_pass(model, plan.ops, config), plan.ops, config.vocabulary_size)
     return config, InProcessExecutor(runner, config.block_count)
 
 

@@ -38,8 +38,8 @@ class NormSpec:
 class LayerBuilder:
     def __init__(self, checkpoint: Checkpoint, conversion: Conversion, ops: Ops, cache: CacheSpec) -> None:
         self.ops = ops
-        self._checkpoint = checkpoint
-        self._conversion = conversion
+        self.checkpoint = checkpoint
+        self.conversion = conversion
         self._cache = cache
         self._transposes = False
         self.attention_layers: list[PagedAttention] = []
@@ -51,11 +51,11 @@ class LayerBuilder:
         return builder
 
     def has(self, module: str) -> bool:
-        return self._checkpoint.has_matrix(module)
+        return self.checkpoint.has_matrix(module)
 
     def ignore(self, prefix: str) -> None:
         """The checkpoint may hold tensors under this prefix that nothing reads."""
-        self._checkpoint.ignore(prefix)
+        self.checkpoint.ignore(prefix)
 
     def linear(
         self, outputs: Mapping[str, int], inputs: int, *, bias: bool, activation: Activation = "identity"
@@ -81,12 +81,12 @@ class LayerBuilder:
 
     def flattened_linear(self, module: str, outputs: int, shape: Sequence[int], *, bias: bool) -> Layer:
         """A convolution whose stride is its kernel, over flattened patches of that shape."""
-        weight = FloatWeight(self._checkpoint.tensor(f"{module}.weight", outputs, *shape).flatten(1))
+        weight = FloatWeight(self.checkpoint.tensor(f"{module}.weight", outputs, *shape).flatten(1))
         return self.ops.linear([Projection(self.ops.matrix(weight), self._bias(module, outputs, bias))])
 
     def router(self, module: str, experts: int, inputs: int) -> Layer:
         """Never quantised while loading: it is tiny, and a small error picks another expert."""
-        return self.ops.linear([Projection(self.ops.matrix(self._checkpoint.matrix(module, experts, inputs)))])
+        return self.ops.linear([Projection(self.ops.matrix(self.checkpoint.matrix(module, experts, inputs)))])
 
     def experts(
         self,
@@ -109,7 +109,7 @@ class LayerBuilder:
         return self.ops.experts(experts, activation, top_count, normalizes)
 
     def read_norm(self, module: str, width: int, spec: NormSpec) -> Norm:
-        weight = self._checkpoint.tensor(f"{module}.weight", width).float() + spec.offset
+        weight = self.checkpoint.tensor(f"{module}.weight", width).float() + spec.offset
         return Norm(weight, spec.epsilon, self._bias(module, width, spec.bias), spec.centers)
 
     def norm(self, module: str, width: int, spec: NormSpec) -> Layer:
@@ -119,7 +119,7 @@ class LayerBuilder:
         return self.ops.add_norm(self.read_norm(module, width, spec))
 
     def attention(self, module: str, spec: AttentionSpec, head_norms: Sequence[Norm] = ()) -> PagedAttention:
-        cache, (key_scale, value_scale) = self._cache, self._checkpoint.cache_scales(module)
+        cache, (key_scale, value_scale) = self._cache, self.checkpoint.cache_scales(module)
         if cache.dtype.itemsize == 1:
             cache = replace(cache, key_scale=key_scale, value_scale=value_scale)
         self.attention_layers.append(self.ops.paged_attention(spec, cache, head_norms))
@@ -127,7 +127,7 @@ class LayerBuilder:
 
     def embedding(self, module: str, rows: int, width: int) -> Layer:
         """A small table, such as that of positions, kept as it is stored."""
-        return self.ops.embedding(self.ops.matrix(self._checkpoint.matrix(module, rows, width)))
+        return self.ops.embedding(self.ops.matrix(self.checkpoint.matrix(module, rows, width)))
 
     def embedding_and_head(
         self, embedding: str, head: str, rows: int, width: int, scale: float = 1.0, *, tied: bool
@@ -136,24 +136,24 @@ class LayerBuilder:
         modules = [embedding, head]
         if tied:
             modules = list(filter(self.has, modules)) or [embedding]
-        weights = [self._checkpoint.matrix(module, rows, width) for module in modules]
-        if tied and _are_equal(weights[0], weights[-1]):
+        weights = [self.checkpoint.matrix(module, rows, width) for module in modules]
+        if tied and are_equal(weights[0], weights[-1]):
             del weights[1:]
         matrices = []
         while weights:
-            matrices.append(self.ops.matrix(self._conversion.convert(weights.pop(0), is_vocabulary=True)))
+            matrices.append(self.ops.matrix(self.conversion.convert(weights.pop(0), is_vocabulary=True)))
         return self.ops.embedding(matrices[0], scale), self.ops.linear([Projection(matrices[-1])])
 
     def _weight(self, module: str, outputs: int, inputs: int) -> Weight:
-        return self._conversion.convert(self._checkpoint.matrix(module, outputs, inputs, transposed=self._transposes))
+        return self.conversion.convert(self.checkpoint.matrix(module, outputs, inputs, transposed=self._transposes))
 
     def _bias(self, module: str, outputs: int, is_present: bool) -> torch.Tensor | None:
-        return self._checkpoint.tensor(f"{module}.bias", outputs) if is_present else None
+        return self.checkpoint.tensor(f"{module}.bias", outputs) if is_present else None
 
     def _projection(self, module: str, outputs: int, inputs: int, bias: bool = False) -> Projection:
         return Projection(self.ops.matrix(self._weight(module, outputs, inputs)), self._bias(module, outputs, bias))
 
 
-def _are_equal(first: Weight, second: Weight) -> bool:
+def are_equal(first: Weight, second: Weight) -> bool:
     pieces = row_slices(*first.shape)
     return first is second or all(torch.equal(first.dequantize(rows), second.dequantize(rows)) for rows in pieces)

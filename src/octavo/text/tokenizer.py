@@ -48,7 +48,13 @@ def require_unicode(text: str, field: str) -> None:
 class Tokenizer:
     """Safe to share between threads."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, settings: dict[str, Any], folder: Path | None = None) -> None:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        settings: dict[str, Any],
+        folder: Path | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
         """`settings` has the shape of tokenizer_config.json. `backend` is taken over and changed."""
         # The library's thread pool would spin on the cores that the kernels need.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -59,6 +65,7 @@ class Tokenizer:
         self.backend = backend
         self.settings = settings
         self.folder = folder
+        self._trust_remote_code = trust_remote_code
         self.special_tokens = named_special_tokens(settings)
         if "add_bos_token" in settings or "add_eos_token" in settings:
             self._set_framing_tokens()
@@ -74,10 +81,10 @@ class Tokenizer:
         self._transformers_tokenizer: Any = None
 
     @classmethod
-    def load(cls, source: EmbeddedTokenizer | Path) -> Tokenizer:
+    def load(cls, source: EmbeddedTokenizer | Path, trust_remote_code: bool = False) -> Tokenizer:
         if isinstance(source, EmbeddedTokenizer):
             return cls(source.backend, source.settings)
-        return cls(*read_tokenizer(source), source)
+        return cls(*read_tokenizer(source, trust_remote_code), source, trust_remote_code)
 
     @property
     def eos_token_id(self) -> int | None:
@@ -115,7 +122,7 @@ class Tokenizer:
         """The same tokenizer as a Transformers object. The first call imports Transformers."""
         if self._transformers_tokenizer is None:
             if self.folder is not None:
-                self._transformers_tokenizer = load_with_transformers(self.folder)
+                self._transformers_tokenizer = load_with_transformers(self.folder, self._trust_remote_code)
             else:
                 from transformers import PreTrainedTokenizerFast
 

@@ -1,0 +1,42 @@
+"""Chooses between a family of our own and the Transformers fallback."""
+
+from __future__ import annotations
+
+from octavo.config.arguments import EngineArgs
+from octavo.config.settings import ModelSource
+from octavo.errors import CheckpointError
+from octavo.logs import logger
+from octavo.models.interface import ModelSpec
+from octavo.models.registry import FAMILIES, describe_model, require_generator
+
+
+def choose_implementation(arguments: EngineArgs, source: ModelSource) -> tuple[ModelSpec, bool]:
+    """The model, and whether it needs eager ops."""
+    model_type = source.config.get("model_type")
+    if arguments.model_impl == "transformers":
+        return _fall_back(arguments, source, "model_impl is transformers."), True
+    if str(model_type) not in FAMILIES:
+        reason = f"Octavo has no code of its own for the model type {model_type!r}."
+        if arguments.model_impl == "vllm":
+            raise CheckpointError(f"{reason} Pass --model-impl auto to try its Transformers module.")
+        return _fall_back(arguments, source, reason), True
+    require_generator(source.config)
+    try:
+        return describe_model(source.config, arguments.max_model_len), False
+    except CheckpointError as refusal:
+        if arguments.model_impl == "vllm":
+            raise
+        try:
+            return _fall_back(arguments, source, f"Octavo's own code refuses it. {refusal}"), True
+        except CheckpointError as second_refusal:
+            raise CheckpointError(f"{refusal} {second_refusal}") from second_refusal
+
+
+def _fall_back(arguments: EngineArgs, source: ModelSource, reason: str) -> ModelSpec:
+    # Imported here because it loads Transformers.
+    from octavo.models.fallback.model import describe_fallback
+
+    spec = describe_fallback(source, arguments.trust_remote_code)
+    require_generator(source.config)
+    logger.warning("the model runs through its Transformers module, which is the slower path: %s", reason)
+    return spec

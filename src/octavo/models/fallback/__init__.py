@@ -1,0 +1,1 @@
+"""Runs a decoder that has no family here through its Transformers module, over our paged attention."""
