@@ -109,7 +109,9 @@ class EngineArgs:
     mm_processor_kwargs: dict[str, Any] | None = option(
         None, "Settings of the image processor, such as max_pixels. A request cannot ask for larger images."
     )
-    mm_processor_cache_gb: float = option(1.0, "GiB of preprocessed images to keep; 0 for none.", minimum=0)
+    mm_processor_cache_gb: float = option(
+        1.0, "GiB of preprocessed images to keep, and as much of their encodings; 0 for none.", minimum=0
+    )
     allowed_local_media_path: str | None = option(None, "The folder under which file: URLs may name images.")
     allowed_media_domains: list[str] | None = option(
         None, "Fetch images only from these hosts, which may be private. Default: any public host."
