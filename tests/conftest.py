@@ -1,9 +1,14 @@
+import os
 import signal
 
 import pytest
+import torch
 
 # A background job inherits Ctrl-C as ignored, and would pass that on to the programs under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Triton reads this when a kernel is defined.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,20 @@
+"""The tests of the cuda back end run on a card if there is one, and else under Triton's interpreter."""
+
+import pytest
+import torch
+
+from octavo.ops.cuda.target import Target
+
+HAS_GPU = torch.cuda.is_available()
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA card")
+# The most that a block may use, by compute capability.
+SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+
+
+def make_target(dtype=torch.float32, capability=80):
+    if not HAS_GPU:
+        return Target(torch.device("cpu"), dtype, capability, SHARED_MEMORY[capability], 8)
+    card = torch.cuda.get_device_properties(0)
+    capability = card.major * 10 + card.minor
+    shared_memory = SHARED_MEMORY.get(capability, 99 << 10)
+    return Target(torch.device("cuda", 0), dtype, capability, shared_memory, card.multi_processor_count)
