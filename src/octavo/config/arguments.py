@@ -5,7 +5,10 @@ from __future__ import annotations
 import argparse
 import functools
 import os
+import re
+import reprlib
 from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
+from enum import Enum
 from typing import Any, Literal, TypeVar
 
 from octavo.config.flags import add_field_flags, add_old_flags
@@ -77,9 +80,15 @@ class EngineArgs:
         "auto", "Where sampling defaults come from: auto (the model), vllm (nowhere), or a folder with such a file."
     )
     override_generation_config: dict[str, Any] | None = option(None, "Values that replace those sampling defaults.")
-    backend: Literal["auto", "cpu", "reference"] = option(
-        "auto", "The kernels: cpu is Octavo's C++, and reference is plain PyTorch."
+    device: str = option("auto", "Where to run: cpu, cuda or cuda:N. auto takes the first usable GPU, or else the CPU.")
+    backend: Literal["auto", "cpu", "cuda", "reference"] = option(
+        "auto", "The kernels: cpu is Octavo's C++, cuda is for NVIDIA GPUs, and reference is plain PyTorch on the CPU."
     )
+    attention_backend: str | None = option(
+        None,
+        "The attention to prefer on a GPU: TRITON_ATTN, FLASHINFER or TORCH_SDPA. Default: VLLM_ATTENTION_BACKEND.",
+    )
+    mm_encoder_attn_backend: str | None = option(None, "The same for a vision tower. Default: attention_backend.")
     num_threads: int | None = option(None, "Threads of the cpu back end. Default: one for each usable core.", minimum=1)
     enforce_eager: bool = option(False, "Call the kernels one by one. The results are the same.")
 
@@ -131,7 +140,14 @@ class EngineArgs:
             self.max_model_len = None
         if type(self.dtype).__module__ == "torch":
             self.dtype = str(self.dtype).removeprefix("torch.")  # type: ignore[assignment]
+        if type(self.device).__module__ == "torch":
+            self.device = str(self.device)
+        for name in ("attention_backend", "mm_encoder_attn_backend"):
+            if isinstance(getattr(self, name), Enum):
+                setattr(self, name, getattr(self, name).name)
         check_fields(self)
+        if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]*))?", self.device):
+            raise ConfigurationError(f"device must be auto, cpu, cuda or cuda:N, but is {reprlib.repr(self.device)}.")
         images_per_prompt(self.limit_mm_per_prompt)
         if self.block_size % 16:
             raise ConfigurationError(f"block_size must be a multiple of 16, but is {self.block_size}.")

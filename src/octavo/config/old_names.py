@@ -51,10 +51,23 @@ def _rope_theta(value: Any) -> dict[str, Any]:
     return {"hf_overrides": {"rope_theta": value}}
 
 
-def _structured_outputs_config(value: Any) -> dict[str, Any]:
+def _settings(name: str, value: Any) -> Mapping[str, Any]:
     settings = value if isinstance(value, Mapping) else getattr(value, "__dict__", None)
     if settings is None:
-        raise ConfigurationError(f"structured_outputs_config must be a dict, but is {reprlib.repr(value)}.")
+        raise ConfigurationError(f"{name} must be a dict, but is {reprlib.repr(value)}.")
+    return settings
+
+
+def _attention_config(value: Any) -> dict[str, Any]:
+    settings = dict(_settings("attention_config", value))
+    backend = settings.pop("backend", None)
+    if others := [key for key, item in settings.items() if item is not None]:
+        logger.info("of attention_config, %s has no effect: %s", reprlib.repr(others), _INTERNAL.note)
+    return {} if backend is None else {"attention_backend": backend}
+
+
+def _structured_outputs_config(value: Any) -> dict[str, Any]:
+    settings = _settings("structured_outputs_config", value)
     return {key if key == "reasoning_parser" else f"guided_decoding_{key}": item for key, item in settings.items()}
 
 
@@ -66,6 +79,7 @@ _ONLY_GENERATION = OldName(refusal="It runs models for text generation only.")
 
 OLD_NAMES: dict[str, OldName] = {
     # Renamed.
+    "attention_config": OldName(rename=_attention_config, aliases=("-ac",)),
     "device_memory_utilization": OldName(rename=lambda value: {"gpu_memory_utilization": value}),
     "kv_cache_memory": OldName(rename=lambda value: {"kv_cache_memory_bytes": value}),
     "disable_mm_preprocessor_cache": OldName(
@@ -77,7 +91,7 @@ OLD_NAMES: dict[str, OldName] = {
     # Accepted with a note.
     **_each(
         _INTERNAL,
-        """attention_backend attention_config code_revision cuda_graph_sizes cudagraph_capture_sizes ignore_patterns
+        """code_revision cuda_graph_sizes cudagraph_capture_sizes ignore_patterns
         kv_cache_metrics_sample long_lora_scaling_factors max_context_len_to_capture max_cudagraph_capture_size
         max_long_partial_prefills max_num_partial_prefills max_parallel_loading_workers max_seq_len_to_capture
         num_lookahead_slots num_scheduler_steps optimization_level preemption_mode prefix_caching_hash_algo
@@ -138,7 +152,7 @@ OLD_NAMES: dict[str, OldName] = {
     },
     "enable_expert_parallel": replace(_ONE_DEVICE, neutral=(False,), takes_value=False, aliases=("-ep",)),
     **_each(_ONE_DEVICE, "kv_events_config kv_transfer_config"),
-    **_each(OldName(refusal="It runs on the CPU."), "override_neuron_config", device=("auto", "cpu")),
+    **_each(OldName(refusal="It runs on CPUs and NVIDIA GPUs."), "override_neuron_config"),
     **_each(OldName(refusal=_NO_ADAPTERS), "qlora_adapter_name_or_path", "enable_lora enable_prompt_adapter"),
     **_each(OldName(refusal=_NO_ADAPTERS, takes_many=True, is_server_only=True), "lora_modules prompt_adapters"),
     **_each(
