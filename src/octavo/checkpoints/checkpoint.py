@@ -49,3 +49,5 @@ class FoundModel:
     scheme_names: frozenset[str]
     # Downloads the weights if they are not there yet.
     open_checkpoint: Callable[[], Checkpoint]
+    # The checkpoint's `stored_bytes`, from its headers alone.
+    measure_weights: Callable[[], int]

@@ -10,7 +10,7 @@ from octavo.checkpoints.schemes.groups import read_floats
 from octavo.checkpoints.schemes.registry import find_scheme
 from octavo.checkpoints.schemes.scheme import Scheme
 from octavo.checkpoints.source import read_source
-from octavo.checkpoints.tensor_files import TensorFiles, weight_file_names
+from octavo.checkpoints.tensor_files import TensorFiles, measure_file, weight_file_names
 from octavo.config.arguments import EngineArgs
 from octavo.weights.forms import FLOAT_TYPES, FloatWeight, Weight
 
@@ -36,9 +36,12 @@ def find_safetensors_model(arguments: EngineArgs, repository: Repository) -> Fou
         folder = repository.fetch(names)
         return SafetensorsCheckpoint(TensorFiles([folder / name for name in names]), scheme)
 
+    def measure_weights() -> int:
+        return sum(measure_file(repository, name) for name in names)
+
     if scheme is None:
-        return FoundModel(source, None, frozenset(), open_checkpoint)
-    return FoundModel(source, scheme.description, scheme.names, open_checkpoint)
+        return FoundModel(source, None, frozenset(), open_checkpoint, measure_weights)
+    return FoundModel(source, scheme.description, scheme.names, open_checkpoint, measure_weights)
 
 
 class SafetensorsCheckpoint:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from octavo.errors import CheckpointError
 _INDEX = "model.safetensors.index.json"
 # A mapped file's pages count as ours until it is closed, so it is opened afresh after this many bytes.
 _BYTES_PER_MAPPING = 128 << 20
+# The format's own limit.
+_LARGEST_HEADER = 100_000_000
 
 
 def weight_file_names(source: ModelSource, repository: Repository) -> list[str]:
@@ -36,6 +39,23 @@ def weight_file_names(source: ModelSource, repository: Repository) -> list[str]:
             "convert them with Transformers' save_pretrained."
         )
     return names
+
+
+def measure_file(repository: Repository, name: str) -> int:
+    """The size that a file's header gives it. Nothing else is downloaded."""
+    with repository.open(name, 0, 8) as file:
+        header_size = int.from_bytes(file.read(8), "little")
+    try:
+        if not 0 < header_size <= _LARGEST_HEADER:
+            raise ValueError(f"a header of {header_size:,} bytes")
+        with repository.open(name, 8, header_size) as file:
+            header = json.loads(file.read(header_size))
+        ends = [int(entry["data_offsets"][1]) for key, entry in header.items() if key != "__metadata__"]
+    except CheckpointError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"{repository.label(name)} is damaged or cut off ({error}). Download it again.") from None
+    return 8 + header_size + max(ends, default=0)
 
 
 class TensorFiles:

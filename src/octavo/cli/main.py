@@ -7,13 +7,13 @@ import os
 import sys
 from collections.abc import Sequence
 
-from octavo.cli import chat, complete, run_batch, serve
+from octavo.cli import chat, complete, doctor, run_batch, serve
 from octavo.cli.command_line import CommandParser, Options, UsageError
 from octavo.errors import OctavoError
 from octavo.version import __version__
 
 # Each has SUMMARY, GROUPS and run(options).
-_COMMANDS = {"serve": serve, "run-batch": run_batch, "chat": chat, "complete": complete}
+_COMMANDS = {"serve": serve, "run-batch": run_batch, "chat": chat, "complete": complete, "doctor": doctor}
 _EXIT_USAGE = 2
 _EXIT_INTERRUPTED = 130
 

@@ -1,0 +1,24 @@
+"""`octavo doctor`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from octavo.cli.command_line import Options
+from octavo.cli.terminal import printable
+from octavo.config.arguments import EngineArgs
+
+SUMMARY = "Show this machine, the kernels that would be chosen and why, and whether MODEL fits. Loads no weights."
+GROUPS = {"engine": EngineArgs}
+
+
+def run(options: Options) -> None:
+    has_model = bool(options.values.get("model"))
+    arguments = (options if has_model else replace(options, values=options.values | {"model": "-"})).build(EngineArgs)
+
+    from octavo.cli.diagnosis import diagnose
+
+    # Row by row, so that what is known stands above an error.
+    for label, text in diagnose(arguments, has_model=has_model):
+        line = printable(" ".join(text.splitlines()))
+        print(f"  {label:<18}{line}" if label else f"{line}:", flush=True)
