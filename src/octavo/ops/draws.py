@@ -48,3 +48,5 @@ class Draw:
     penalties: Penalties | None = None
     # A bit for each token, lowest first.
     allowed_bits: NDArray[np.int32] | None = None
+    # The request gave a seed. Otherwise a back end may use random numbers of its own, and not `uniform`.
+    is_seeded: bool = False

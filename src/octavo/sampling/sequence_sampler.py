@@ -67,6 +67,7 @@ class SequenceSampler:
             self._next_bias(),
             None if self._penalties is None else self._penalties.current(),
             allowed_bits,
+            is_seeded=params.seed is not None,
         )
 
     def process(self, logits: torch.Tensor, draw: Draw) -> torch.Tensor:

@@ -1,0 +1,55 @@
+"""Applies the biases, penalties and masks of many draws at once, on the logits' device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, DTypeLike
+from torch import Tensor
+
+from octavo.ops.draws import Bias, Draw, Penalties
+
+
+def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
+    """Queues the copy behind the card's work, where a plain one would wait for that work."""
+    tensor = torch.from_numpy(np.array(values, dtype))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def check_token_ids(token_ids: ArrayLike, vocabulary_size: int) -> None:
+    """On a card, an index out of range would end the whole CUDA context."""
+    ids = np.asarray(token_ids)
+    if len(outside := ids[(ids < 0) | (ids >= vocabulary_size)]):
+        raise ValueError(f"Token {outside[0]} is outside the vocabulary of {vocabulary_size} tokens.")
+
+
+def edit_logits(logits: Tensor, draws: Sequence[Draw]) -> None:
+    """In place. Row i of `logits`, which is contiguous float32, belongs to draw i."""
+    device, flat = logits.device, logits.view(-1)
+    if biases := {row: draw.bias for row, draw in enumerate(draws) if draw.bias is not None}:
+        flat.index_add_(0, *_entries(logits, biases))
+    if penalties := {row: draw.penalties for row, draw in enumerate(draws) if draw.penalties is not None}:
+        places, values = _entries(logits, penalties)
+        tables = penalties.values()
+        factors = np.repeat([table.repetition for table in tables], [len(table.token_ids) for table in tables])
+        before, factor, limit = flat[places], upload(factors, np.float32, device), torch.finfo(torch.float32).max
+        after = torch.where(before > 0, before / factor, before * factor) - values
+        flat[places] = torch.where(before == -torch.inf, before, after.clamp(-limit, limit))
+    if masks := {row: draw.allowed_bits for row, draw in enumerate(draws) if draw.allowed_bits is not None}:
+        size = logits.shape[1]
+        words = upload([bits[: -(-size // 32)] for bits in masks.values()], np.int32, device)
+        allowed = (words.view(torch.uint8)[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=device)) & 1
+        rows = upload(list(masks), np.int64, device)
+        logits[rows] = logits[rows].masked_fill_(allowed.flatten(1)[:, :size] == 0, -torch.inf)
+
+
+def _entries(logits: Tensor, edits: dict[int, Bias] | dict[int, Penalties]) -> tuple[Tensor, Tensor]:
+    """The places in the flattened logits, and the value for each."""
+    size = logits.shape[1]
+    token_ids = np.concatenate([edit.token_ids for edit in edits.values()])
+    check_token_ids(token_ids, size)
+    rows = np.repeat(np.array(list(edits), np.int64), [len(edit.token_ids) for edit in edits.values()])
+    values = np.concatenate([edit.values for edit in edits.values()])
+    return upload(rows * size + token_ids, np.int64, logits.device), upload(values, np.float32, logits.device)

@@ -1,0 +1,58 @@
+"""Rope and a paged cache in plain PyTorch. Nothing here waits for the card, so a CUDA graph can hold it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from octavo.ops.cuda.target import Target
+from octavo.ops.interface import AttentionSpec, CacheSpec, Norm
+from octavo.ops.reference.attention import split_and_rotate
+from octavo.ops.reference.norm import normalizer
+
+
+class TorchCache:
+    def __init__(self, target: Target, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = ()) -> None:
+        self._target, self._spec, self._cache_spec = target, spec, cache
+        self._head_norms = [normalizer(norm, target.device) for norm in head_norms]
+        self.allocate(0)
+
+    def allocate(self, block_count: int) -> None:
+        # The old cache goes first: both may not fit.
+        self._bytes = torch.empty(0)
+        spec, cache = self._spec, self._cache_spec
+        # A spare block at the end takes the writes of padding, whose slot is -1.
+        slot_count = (block_count + 1) * cache.block_size
+        # As bytes, because not every release of PyTorch can index float8.
+        shape = (2, slot_count, spec.kv_heads, spec.head_size * cache.dtype.itemsize)
+        self._bytes = torch.zeros(shape, dtype=torch.uint8, device=self._target.device)
+
+    @property
+    def pages(self) -> tuple[Tensor, Tensor]:
+        """The keys and the values, each [blocks, block size, KV heads, head size]."""
+        keys, values = self._bytes.view(self._cache_spec.dtype).unflatten(1, (-1, self._cache_spec.block_size))
+        return keys, values
+
+    def write(self, qkv: Tensor, angles: Tensor, slots: Tensor) -> Tensor:
+        """Rotates, stores the keys and the values, and gives the queries as [tokens, heads, head size]."""
+        cache = self._cache_spec
+        queries, keys, values = split_and_rotate(self._spec, qkv.float(), angles, self._head_norms)
+        limit = torch.finfo(cache.dtype).max
+        entries = torch.stack([keys / cache.key_scale, values / cache.value_scale]).clamp_(-limit, limit)
+        self._words()[:, slots.long()] = entries.to(cache.dtype).view(self._word_type)
+        return queries.to(self._target.dtype)
+
+    def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and the values at `slots`, in the type of activations and still divided by their scales."""
+        keys, values = self._words()[:, slots].view(self._cache_spec.dtype).to(self._target.dtype)
+        return keys, values
+
+    @property
+    def _word_type(self) -> torch.dtype:
+        """Indexing moves an element a thread, so wider is faster."""
+        return torch.uint8 if self._bytes.shape[-1] % 8 else torch.int64
+
+    def _words(self) -> Tensor:
+        return self._bytes.view(self._word_type)
