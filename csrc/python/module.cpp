@@ -93,6 +93,8 @@ void bind_runtime(nb::module_& module) {
              std::copy_n(values.data(), values.size(),
                          buffer.resize_floats(int(values.shape(0)), int(values.shape(1))));
            })
+      .def("read_integers",
+           [](const Buffer& buffer) { return std::vector<int32_t>(buffer.integers(), buffer.integers() + buffer.size()); })
       .def(
           "read_floats",
           [](const Buffer& buffer, const nb::ndarray<float, nb::c_contig, nb::device::cpu>& target) {

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from octavo.config.arguments import EngineArgs
 from octavo.engine.step import Chunk
 from octavo.executor.batch import pack_batch
-from octavo.executor.startup import load_model, plan_model
 from octavo.ops.interface import Batch
+from tests.support.logits import load_worker
 
 
 @pytest.mark.parametrize("misuse", [lambda x: x + x, bool, lambda x: x == 0, torch.relu, np.asarray, lambda x: x[0]])
@@ -24,18 +23,18 @@ def test_a_value_from_outside_cannot_be_recorded(cpu):
 
 
 def test_no_step_reads_what_another_left_behind(tiny_llama):
-    plan = plan_model(EngineArgs(tiny_llama, backend="cpu"))
-    _, model = load_model(plan)
-    program = plan.ops.program(lambda *inputs: model.head(model.forward(Batch(*inputs))), len(Batch._fields))
+    worker = load_worker(tiny_llama, backend="cpu")
+    model = worker.model
+    program = worker.ops.program(lambda *inputs: model.head(model.forward(Batch(*inputs))), len(Batch._fields))
 
     def logits(length):
         chunk = Chunk(0, 0, list(range(length)), array("i", range(20)), True)
-        return plan.ops.to_tensor(program(*pack_batch([chunk], [length - 1], 16)))
+        return worker.ops.to_tensor(program(*pack_batch([chunk], [length - 1], 16)))
 
     expected = {length: logits(length) for length in (1, 13, 300)}
     for length in (13, 300, 1):
         program.tape.poison()
-        plan.ops.context.poison()
+        worker.ops.context.poison()
         assert torch.equal(logits(length), expected[length])
     assert all(seconds > 0 for seconds in program.tape.seconds_by_op().values())
     # A few slots serve every layer.

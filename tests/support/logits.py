@@ -7,23 +7,30 @@ import torch
 from octavo.config.arguments import EngineArgs
 from octavo.engine.step import Chunk
 from octavo.executor.batch import pack_batch
-from octavo.executor.startup import load_model, plan_model
-from octavo.ops.interface import Batch
+from octavo.executor.plan import plan_model
+from octavo.executor.worker import Worker
+from octavo.ops.interface import StepLimits
+
+
+def load_worker(model, **arguments):
+    worker = Worker(plan_model(EngineArgs(str(model), **arguments)))
+    worker.allocate(worker.block_count)
+    return worker
 
 
 def octavo_logprobs(model, token_ids, *, decoded=8, chunk_size=200, **arguments):
     """Prefills in chunks, then feeds the last `decoded` tokens one by one, over blocks that are out of order."""
-    plan = plan_model(EngineArgs(str(model), **arguments))
-    config, decoder = load_model(plan)
-    program = plan.ops.program(lambda *inputs: decoder.head(decoder.forward(Batch(*inputs))), len(Batch._fields))
-    blocks = array("i", reversed(range(-(-len(token_ids) // config.block_size))))
+    worker, block_size = load_worker(model, **arguments), arguments.get("block_size", 16)
+    blocks = array("i", reversed(range(-(-len(token_ids) // block_size))))
+    decoder, limits = worker.model, StepLimits(1, len(blocks))
+    program = worker.ops.step_program(lambda batch: decoder.head(decoder.forward(batch)), 0, limits)
     prefilled = len(token_ids) - decoded
     starts = [*range(0, prefilled, chunk_size), *range(prefilled, len(token_ids))]
     rows = []
     for start, end in zip(starts, [*starts[1:], len(token_ids)], strict=True):
-        chunk = Chunk(0, start, token_ids[start:end], blocks, True)
-        logits = program(*pack_batch([chunk], range(end - start), config.block_size))
-        rows.append(plan.ops.to_tensor(logits).log_softmax(1))
+        chunk = Chunk(0, start, token_ids[start:end], blocks[: -(-end // block_size)], True)
+        logits = program(pack_batch([chunk], range(end - start), block_size))
+        rows.append(worker.ops.to_tensor(logits).cpu().log_softmax(1))
     return torch.cat(rows)
 
 

@@ -92,19 +92,21 @@ class EngineArgs:
     num_threads: int | None = option(None, "Threads of the cpu back end. Default: one for each usable core.", minimum=1)
     enforce_eager: bool = option(False, "Call the kernels one by one. The results are the same.")
 
-    gpu_memory_utilization: float | None = option(None, "The share of a GPU's memory to use. Not used on a CPU.")
+    gpu_memory_utilization: float | None = option(None, "The share of a GPU's memory to use. Default: 0.9.")
     kv_cache_memory_bytes: int | None = option(
         None, "The KV cache's limit. Default: VLLM_CPU_KVCACHE_SPACE, or half of the memory left.", minimum=1
     )
     num_gpu_blocks_override: int | None = option(None, "The KV cache's limit in blocks, on any device.", minimum=1)
     kv_cache_dtype: Literal["auto", "float16", "float32", "fp8", "fp8_e4m3", "fp8_e5m2"] = option(
-        "auto", "The cache's type. auto is float16, or float32 for a float32 model; fp8 is fp8_e4m3."
+        "auto", "The cache's type. auto is the model's, but float16 for bfloat16 on a CPU; fp8 is fp8_e4m3."
     )
     block_size: int = option(16, "Tokens in a cache block; a multiple of 16.", minimum=1)
     enable_prefix_caching: bool = option(True, "Compute a prompt prefix once for all requests that share it.")
 
     max_num_seqs: int = option(128, "The most sequences that run at once.", minimum=1)
-    max_num_batched_tokens: int = option(512, "The most tokens in one step.", minimum=1)
+    max_num_batched_tokens: int | None = option(
+        None, "The most tokens in one step. Default: 512 on a CPU, and 4096 on a GPU.", minimum=1
+    )
     scheduling_policy: Literal["fcfs", "priority"] = option(
         "fcfs", "The order of requests: by arrival, or by priority (lowest first) and then arrival."
     )

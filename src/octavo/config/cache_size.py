@@ -14,29 +14,41 @@ GIB = 1 << 30
 _MOST_TOKENS = 2**31 - 1
 
 
-def size_cache(arguments: EngineArgs, context_length: int, block_bytes: int, spare_memory: int) -> tuple[int, int]:
-    """The block count and the longest sequence. `spare_memory` is what will be left beside the weights."""
+def count_blocks(
+    arguments: EngineArgs, context_length: int, block_bytes: int, spare_memory: int, *, is_on_card: bool = False
+) -> int:
+    """`spare_memory` is what will be left beside the weights. On a card, that is within its allowed share."""
     wanted_length = wanted_model_length(arguments, context_length)
-    if arguments.gpu_memory_utilization is not None:
-        logger.info("gpu_memory_utilization does not apply on a CPU; kv_cache_memory_bytes limits the cache")
-    limit = _memory_limit(arguments)
+    needed = math.ceil(wanted_length / arguments.block_size)
+    limit = arguments.kv_cache_memory_bytes if is_on_card else _memory_limit(arguments)
     if arguments.num_gpu_blocks_override is not None:
         blocks = arguments.num_gpu_blocks_override
     elif limit is not None:
         blocks = limit // block_bytes
+    elif is_on_card:
+        blocks = max(0, spare_memory) // block_bytes
     else:
-        useful = arguments.max_num_seqs * math.ceil(wanted_length / arguments.block_size)
-        blocks = min(useful, max(0, spare_memory) // 2 // block_bytes)
+        blocks = min(arguments.max_num_seqs * needed, max(0, spare_memory) // 2 // block_bytes)
     blocks = min(blocks, _MOST_TOKENS // arguments.block_size)
 
-    capacity = blocks * arguments.block_size
-    if blocks == 0 or (capacity < wanted_length and arguments.max_model_len is not None):
-        needed = math.ceil(wanted_length / arguments.block_size)
+    if blocks == 0 or (blocks < needed and arguments.max_model_len is not None):
         raise ConfigurationError(
-            f"The KV cache holds {capacity:,} tokens, too few for one sequence of {wanted_length:,}. "
-            f"Lower --max-model-len, or allow the cache {needed:,} blocks (--num-gpu-blocks-override) "
+            f"The KV cache holds {blocks * arguments.block_size:,} tokens, too few for one sequence of "
+            f"{wanted_length:,}. Lower --max-model-len, {'raise --gpu-memory-utilization, ' * is_on_card}"
+            f"or allow the cache {needed:,} blocks (--num-gpu-blocks-override) "
             f"or {needed * block_bytes:,} bytes (--kv-cache-memory-bytes)."
         )
+    return blocks
+
+
+def size_cache(
+    arguments: EngineArgs, context_length: int, block_bytes: int, spare_memory: int, *, is_on_card: bool = False
+) -> tuple[int, int]:
+    """The block count and the longest sequence, with a word in the log where they may surprise."""
+    if arguments.gpu_memory_utilization is not None and not is_on_card:
+        logger.info("gpu_memory_utilization does not apply on a CPU; kv_cache_memory_bytes limits the cache")
+    blocks = count_blocks(arguments, context_length, block_bytes, spare_memory, is_on_card=is_on_card)
+    capacity, wanted_length = blocks * arguments.block_size, wanted_model_length(arguments, context_length)
     if blocks * block_bytes > spare_memory:
         logger.warning(
             "the KV cache may grow to %.1f GiB, but only %.1f GiB of memory is left beside the weights",

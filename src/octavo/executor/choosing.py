@@ -51,5 +51,5 @@ def _draw(ops: Ops, logits: Value, rows: Sequence[tuple[SequenceSampler, ChunkRe
         except BaseException as error:
             result.error = f"A logits processor raised {type(error).__name__}: {error}"
         else:
-            yield row, ops.sample(ops.from_tensor(processed[None]), [replace(draw, row=0)])[0]
+            yield row, ops.sample(ops.from_logits(processed[None]), [replace(draw, row=0)])[0]
     yield from zip([draw.row for draw in draws], ops.sample(logits, draws), strict=True)

@@ -25,7 +25,8 @@ class EncodingCache:
         key = (image.digest, piece)
         encoding = self._alive.get(key)
         if encoding is None:
-            encoding = self._tower.encode(image, piece)
+            # A card's memory is all spoken for.
+            encoding = self._tower.encode(image, piece).cpu()
             if not encoding.isfinite().all():
                 raise GenerationError("the vision tower's output is not finite. Its weights may be damaged.")
             self._alive[key] = encoding

@@ -9,12 +9,14 @@ import torch
 
 from octavo.engine.step import Admission, Chunk, ChunkResult
 from octavo.errors import GenerationError
-from octavo.executor.batch import pack_batch
 from octavo.executor.encodings import EncodingCache
 from octavo.logs import logger
 from octavo.media import ImageInput
 from octavo.models.vision.model import VisionModel
-from octavo.ops.interface import Batch, Integers, Ops, Value
+from octavo.ops.interface import Batch, Integers, Ops, StepLimits, Value
+
+# Qwen's processors allow this many by default.
+_MOST_IMAGE_TOKENS = 16384
 
 
 class _Prompt:
@@ -64,17 +66,13 @@ class _Prompt:
 class ImagePass:
     """Encodes a piece of an image when a chunk first needs it. What the prefix cache holds is never encoded."""
 
-    def __init__(self, model: VisionModel, ops: Ops, block_size: int, cache_bytes: int) -> None:
+    def __init__(self, model: VisionModel, ops: Ops, limits: StepLimits, cache_bytes: int) -> None:
         self._model = model
         self._ops = ops
-        self._block_size = block_size
         self._cache = EncodingCache(model.tower, cache_bytes)
         self._prompts: dict[int, _Prompt] = {}
         self._no_images = (np.empty(0, np.int32), ops.from_tensor(torch.empty(0, model.spec.decoder.hidden_size)))
-        self._program = ops.program(
-            lambda rows, encodings, *batch: model.forward_with_images(Batch(*batch), rows, encodings),
-            2 + len(Batch._fields),
-        )
+        self._program = ops.step_program(model.forward_with_images, 2, limits)
 
     def admit(self, admission: Admission) -> None:
         if admission.images:
@@ -83,8 +81,7 @@ class ImagePass:
     def release(self, sequence_id: int) -> None:
         self._prompts.pop(sequence_id, None)
 
-    def run(self, chunks: Sequence[Chunk], results: Sequence[ChunkResult], output_rows: Sequence[int]) -> Value:
-        batch = pack_batch(chunks, output_rows, self._block_size)
+    def run(self, batch: Batch, chunks: Sequence[Chunk], results: Sequence[ChunkResult]) -> Value:
         positions = batch.positions[:, None].repeat(self._model.spec.position_axes, axis=1)
         rows: list[Integers] = []
         encodings: list[torch.Tensor] = []
@@ -95,7 +92,11 @@ class ImagePass:
                     rows.append(indices + first_row)
                     encodings.append(encoding)
         images = (np.concatenate(rows), self._ops.from_tensor(torch.cat(encodings))) if rows else self._no_images
-        return self._program(*images, *batch._replace(positions=positions.ravel()))
+        return self._program(batch._replace(positions=positions.ravel()), *images)
+
+    def rehearse(self, max_model_len: int) -> None:
+        tower = self._model.tower
+        tower.encode(tower.blank_image(min(max_model_len, _MOST_IMAGE_TOKENS)), 0)
 
     def _encode(self, prompt: _Prompt, chunk: Chunk, result: ChunkResult) -> Iterator[tuple[Integers, torch.Tensor]]:
         """After a failure the chunk still runs, since other sequences may count on its tokens before that image."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from importlib.metadata import version
+
 from octavo.config.arguments import EngineArgs
 from octavo.config.settings import ModelSource
 from octavo.errors import CheckpointError
@@ -33,7 +35,14 @@ def choose_implementation(arguments: EngineArgs, source: ModelSource) -> tuple[M
 
 
 def _fall_back(arguments: EngineArgs, source: ModelSource, reason: str) -> ModelSpec:
-    # Imported here because it loads Transformers.
+    # Imported here because Transformers is slow to load.
+    import transformers
+
+    if not transformers.is_torch_available():
+        raise CheckpointError(
+            f"The model needs its Transformers module: {reason} Transformers {transformers.__version__} runs no "
+            f"model on PyTorch {version('torch')}. Upgrade PyTorch."
+        )
     from octavo.models.fallback.model import describe_fallback
 
     spec = describe_fallback(source, arguments.trust_remote_code)

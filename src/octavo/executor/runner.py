@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from octavo.engine.step import PLACEHOLDER_TOKEN, Chunk, ChunkResult, Step, TokenLogprobs
+from octavo.executor.batch import pack_batch
 from octavo.executor.choosing import FAILURES, choose_tokens
 from octavo.executor.forward import ForwardPass
 from octavo.models.interface import Model
 from octavo.ops.draws import LOGITS_NOT_FINITE
-from octavo.ops.interface import Ops, Value
+from octavo.ops.interface import Batch, Ops, Value
 from octavo.sampling.sequence_sampler import SequenceSampler
 
 # A prompt's logits exist only for this many positions at a time.
@@ -29,7 +30,8 @@ class _Scored:
 
 
 class Runner:
-    def __init__(self, model: Model, forward: ForwardPass, ops: Ops, vocabulary_size: int) -> None:
+    def __init__(self, model: Model, forward: ForwardPass, ops: Ops, vocabulary_size: int, block_size: int) -> None:
+        self._block_size = block_size
         self._ops = ops
         self._vocabulary_size = vocabulary_size
         self._forward = forward
@@ -38,7 +40,11 @@ class Runner:
         # For sequences that want prompt logprobs: the positions done. Recomputed ones are not scored again.
         self._scored_counts: dict[int, int] = {}
 
-    def run(self, step: Step) -> list[ChunkResult]:
+    def prepare(self, step: Step) -> Batch:
+        """The work that needs no earlier step's results. Any thread may do it while another step runs."""
+        return pack_batch(step.chunks, (), self._block_size)
+
+    def run(self, step: Step, batch: Batch) -> list[ChunkResult]:
         for new in step.admitted:
             self._samplers[new.sequence_id] = SequenceSampler(
                 new.params, new.rules, new.prompt_token_ids, new.seed, new.end_token_ids, self._vocabulary_size
@@ -47,14 +53,14 @@ class Runner:
             if new.params.prompt_logprobs is not None:
                 self._scored_counts[new.sequence_id] = 0
         try:
-            return self._compute(step.chunks) if step.chunks else []
+            return self._compute(step.chunks, batch) if step.chunks else []
         finally:
             for sequence_id in step.released:
                 self._forward.release(sequence_id)
                 self._samplers.pop(sequence_id, None)
                 self._scored_counts.pop(sequence_id, None)
 
-    def _compute(self, chunks: list[Chunk]) -> list[ChunkResult]:
+    def _compute(self, chunks: list[Chunk], batch: Batch) -> list[ChunkResult]:
         results = [ChunkResult() for _ in chunks]
         sampled_rows: list[int] = []
         sampled: list[tuple[SequenceSampler, ChunkResult]] = []
@@ -64,7 +70,7 @@ class Runner:
             sampler = self._samplers[chunk.sequence_id]
             if chunk.token_ids[-1] == PLACEHOLDER_TOKEN:
                 # There is none if the step before failed this sequence; this result will be dropped too.
-                chunk.token_ids[-1] = sampler.output_token_ids[-1] if sampler.output_token_ids else 0
+                batch.token_ids[row] = sampler.output_token_ids[-1] if sampler.output_token_ids else 0
             if chunk.sequence_id in self._scored_counts:
                 scored += self._rows_to_score(chunk, row, result)
             row += len(chunk.token_ids)
@@ -72,7 +78,8 @@ class Runner:
                 sampled_rows.append(row - 1)
                 sampled.append((sampler, result))
 
-        hidden = self._forward.run(chunks, results, sampled_rows + [entry.row for entry in scored])
+        output_rows = np.array(sampled_rows + [entry.row for entry in scored], np.int32)
+        hidden = self._forward.run(batch._replace(output_rows=output_rows), chunks, results)
         if sampled:
             choose_tokens(self._ops, self._logits(hidden, 0, len(sampled)), sampled)
         for start in range(0, len(scored), _SCORED_ROWS_AT_ONCE):

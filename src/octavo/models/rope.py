@@ -64,8 +64,8 @@ def _axes(settings: ConfigReader, count: int) -> tuple[int, ...] | None:
 
 def _divisors(settings: ConfigReader, key: str, count: int) -> torch.Tensor:
     divisors = settings.values.get(key)
-    is_valid = isinstance(divisors, list) and all(isinstance(value, int | float) and value > 0 for value in divisors)
-    if not is_valid or len(divisors) != count:
+    is_sized = isinstance(divisors, list) and len(divisors) == count
+    if not (is_sized and all(isinstance(value, int | float) and value > 0 for value in divisors or ())):
         raise settings.fault(key, f"a list of {count} positive numbers")
     return torch.tensor(divisors, dtype=torch.float32)
 

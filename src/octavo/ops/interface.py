@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -85,6 +86,12 @@ class CacheSpec:
     value_scale: float = 1.0
 
 
+@dataclass(frozen=True)
+class StepLimits:
+    max_sequences: int
+    max_blocks_per_sequence: int
+
+
 class PagedAttention(ABC):
     """Causal attention over one layer's paged cache."""
 
@@ -101,10 +108,21 @@ class PagedAttention(ABC):
 
 
 class Ops(ABC):
+    # Where `to_tensor` puts its results.
+    device = torch.device("cpu")
+
     @property
     @abstractmethod
     def description(self) -> str:
         """The back end and what it runs on, for the log."""
+
+    def activate(self) -> AbstractContextManager[object]:
+        """A thread must be inside this while it uses the back end."""
+        return nullcontext()
+
+    def card_memory(self) -> tuple[int, int] | None:
+        """The free and the total bytes of the card. None where tensors are in the machine's own memory."""
+        return None
 
     @abstractmethod
     def matrix(self, weight: Weight) -> Matrix:
@@ -185,12 +203,30 @@ class Ops(ABC):
         The program takes values or arrays of int32. Its result is good until its next call.
         """
 
+    def step_program(self, forward: Callable[..., Value], extra_count: int, limits: StepLimits) -> Callable[..., Value]:
+        """Like `program`, for a function of a `Batch` and further inputs. Its result may end in spare rows."""
+        size = len(Batch._fields)
+        program = self.program(lambda *inputs: forward(Batch(*inputs[:size]), *inputs[size:]), size + extra_count)
+        return lambda batch, *extras: program(*batch, *extras)
+
+    def warm_up_sizes(self, limits: StepLimits) -> Sequence[int]:
+        """The counts of sequences with which a decoding step should run once, after the cache is made."""
+        return ()
+
     @abstractmethod
     def from_tensor(self, table: torch.Tensor) -> Value: ...
+
+    def from_logits(self, table: torch.Tensor) -> Value:
+        """For the sampler alone, with the range of float32."""
+        return self.from_tensor(table)
 
     @abstractmethod
     def to_tensor(self, table: Value) -> torch.Tensor:
         """A copy, in float32."""
+
+    @abstractmethod
+    def to_indices(self, integers: Value) -> torch.Tensor:
+        """A copy, in int64."""
 
     @abstractmethod
     def sample(self, logits: Value, draws: Sequence[Draw]) -> list[int]:

@@ -1,53 +1,27 @@
-"""Chooses the back end, before any weight is read."""
+"""Opens the back end that was chosen. Each is imported only if it is used."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Sequence
+import torch
 
-from octavo.config.arguments import EngineArgs
 from octavo.config.machine import usable_cores
-from octavo.errors import ConfigurationError
-from octavo.logs import logger
-from octavo.ops.interface import AttentionSpec, Ops
+from octavo.ops.choice import Choice
+from octavo.ops.interface import Ops
 from octavo.ops.reference.backend import ReferenceOps
 
-INSTRUCTION_SET_VARIABLE = "OCTAVO_CPU_ISA"
 
+def open_ops(choice: Choice, thread_count: int | None, *, eager: bool) -> Ops:
+    if choice.backend == "cpu":
+        from octavo.ops.cpu.backend import CpuOps
 
-def select_ops(arguments: EngineArgs, layers: Sequence[AttentionSpec]) -> Ops:
-    if arguments.backend != "reference":
-        obstacle = _cpu_obstacle(layers)
-        if obstacle is None:
-            from octavo.ops.cpu.backend import CpuOps
+        assert choice.instruction_set is not None
+        return CpuOps(choice.instruction_set, thread_count or usable_cores(), eager=eager)
+    if choice.backend == "cuda":
+        from octavo.ops.cuda.backend import CudaOps
+        from octavo.ops.cuda.target import Target
 
-            return CpuOps(_instruction_set(), arguments.num_threads or usable_cores(), eager=arguments.enforce_eager)
-        if arguments.backend == "cpu":
-            raise ConfigurationError(f"The cpu back end cannot run: {obstacle}. Or pass --backend reference.")
-        logger.warning("using the slow reference back end, because %s", obstacle)
-    if arguments.num_threads is not None:
-        logger.warning("num_threads has no effect on the reference back end; call torch.set_num_threads")
+        card = choice.cards[0]
+        device = torch.device("cpu") if choice.is_interpreted else torch.device("cuda", card.index)
+        target = Target(device, choice.dtype, card.capability, card.shared_memory, card.multiprocessor_count)
+        return CudaOps(target, choice, eager=eager)
     return ReferenceOps()
-
-
-def _cpu_obstacle(layers: Sequence[AttentionSpec]) -> str | None:
-    try:
-        from octavo.ops.cpu import _native
-    except ImportError as error:
-        return f"the native kernels did not load ({error}). Install a C++ compiler, then Octavo again"
-    head_size = max(layer.head_size for layer in layers)
-    if head_size > _native.MAX_HEAD_SIZE:
-        return f"the native kernels take head sizes up to {_native.MAX_HEAD_SIZE}, and the model's is {head_size}"
-    return None
-
-
-def _instruction_set() -> str:
-    from octavo.ops.cpu import _native
-
-    usable = _native.usable_instruction_sets()
-    chosen = os.environ.get(INSTRUCTION_SET_VARIABLE, "").strip().lower() or usable[0]
-    if chosen not in usable:
-        raise ConfigurationError(
-            f"{INSTRUCTION_SET_VARIABLE} is {chosen!r}, but this CPU runs only: {', '.join(usable)}."
-        )
-    return chosen

@@ -15,7 +15,8 @@ from octavo.vision.startup import start_images
 def start_engine(arguments: EngineArgs, chat_template: str | None = None) -> tuple[RequestBuilder, SyncEngine]:
     """Load a model. Whatever can be refused is refused before its weights are read."""
     # Imported here because they load torch.
-    from octavo.executor.startup import plan_model, start_executor
+    from octavo.executor.plan import plan_model
+    from octavo.executor.startup import start_executor
     from octavo.models.vision.model import VisionModelSpec
 
     plan = plan_model(arguments)

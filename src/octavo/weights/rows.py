@@ -9,9 +9,9 @@ from torch import Tensor
 _VALUES_AT_ONCE = 1 << 20
 
 
-def row_slices(outputs: int, inputs: int) -> Iterator[slice]:
+def row_slices(outputs: int, inputs: int, values_at_once: int = _VALUES_AT_ONCE) -> Iterator[slice]:
     """Each starts on a multiple of 8, so that rows which share a packed word stay together."""
-    step = max(8, _VALUES_AT_ONCE // inputs // 8 * 8)
+    step = max(8, values_at_once // inputs // 8 * 8)
     return (slice(row, min(outputs, row + step)) for row in range(0, outputs, step))
 
 

@@ -31,18 +31,19 @@ class Loader:
     def load(self, packable: Collection[str]) -> None:
         for names, shape in self._untie(parameter_groups(self._model)):
             if names[0] not in packable:
-                tensor = self._dense(names, shape)
+                tensor = self._dense(names, shape).to(self._ops.device)
             elif len(shape) == 3:
                 tensor = self._stack(names, shape)
             else:
                 tensor = self._matrix(names, shape)
             for name in names:
                 place(self._model, name, tensor)
-        for name, buffer in self._model.named_buffers():
+        for name, buffer in list(self._model.named_buffers()):
             if name in self._stored:
                 buffer.copy_(self._dense([name], buffer.shape))
             else:
                 self._ignore(name)
+            setattr(owner(self._model, name), name.rpartition(".")[2], buffer.to(self._ops.device))
         self._ignore_leftovers()
 
     def _untie(self, groups: list[tuple[list[str], torch.Size]]) -> Iterator[tuple[list[str], torch.Size]]:
@@ -92,7 +93,7 @@ class Loader:
         return self._checkpoint.tensor(self._name(names), *shape).to(torch.float32, copy=True)
 
     def _stack(self, names: Sequence[str], shape: torch.Size) -> Tensor:
-        stack, convert = _empty(shape), self._builder.conversion.convert
+        stack, convert = _empty(shape, self._ops.device), self._builder.conversion.convert
         stack.experts = [
             self._bind(shape[1:], self._ops.linear([Projection(self._ops.matrix(convert(part))) for part in parts]))
             for parts in self._experts(names, shape)
@@ -109,7 +110,7 @@ class Loader:
         return self._bind(shape, self._ops.linear([Projection(matrix)]), self._ops.embedding(matrix))
 
     def _bind(self, shape: torch.Size, linear: Layer, embedding: Layer | None = None) -> StandIn:
-        ops, stand_in, (outputs, inputs) = self._ops, _empty(shape), shape
+        ops, stand_in, (outputs, inputs) = self._ops, _empty(shape, self._ops.device), shape
 
         def project(x: Tensor) -> Tensor:
             if not x.numel():
@@ -119,7 +120,9 @@ class Loader:
         stand_in.project = project
         if embedding is not None:
             select = ops.program(embedding, 1)
-            stand_in.look_up = lambda rows: ops.to_tensor(select(rows.flatten().int().numpy())).view(*rows.shape, -1)
+            stand_in.look_up = lambda rows: ops.to_tensor(select(rows.flatten().int().cpu().numpy())).view(
+                *rows.shape, -1
+            )
         return stand_in
 
     def _ignore(self, prefix: str) -> None:
@@ -140,8 +143,8 @@ class Loader:
             self._builder.ignore(f"model.layers.{config.num_hidden_layers + draft}.")
 
 
-def _empty(shape: torch.Size) -> StandIn:
+def _empty(shape: torch.Size, device: torch.device) -> StandIn:
     def refuse() -> NoReturn:
         raise RuntimeError("The Transformers module reads the values of a packed matrix, as it did not when probed.")
 
-    return StandIn.over(torch.zeros(()).expand(shape), refuse)
+    return StandIn.over(torch.zeros((), device=device).expand(shape), refuse)

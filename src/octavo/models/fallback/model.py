@@ -64,24 +64,19 @@ class FallbackModel:
         self._layers = [(builder.attention(name, layer), layer.head_size) for name, layer in spec.findings.attention]
         # The module rotates its queries and keys by itself.
         self._no_angles = ops.rotary_angles(torch.empty(0), 1.0)
-        # A back end's integers are opaque, so they are read as rows of this table.
-        self._numbers = ops.from_tensor(torch.arange(max(spec.vocabulary_size, spec.context_length))[:, None].float())
         # What the calls of attention that are still to come in this step need.
         self._pending: Iterator[tuple[PagedAttention, int, Value, Batch]] = iter(())
 
     def forward(self, batch: Batch) -> Value:
         angles = self._no_angles(batch.positions)
         self._pending = ((layer, head_size, angles, batch) for layer, head_size in self._layers)
-        hidden = self._stages.body(self._integers(batch.token_ids), self._integers(batch.positions))
+        hidden = self._stages.body(self._ops.to_indices(batch.token_ids), self._ops.to_indices(batch.positions))
         if next(self._pending, None) is not None:
             raise RuntimeError("The Transformers module skipped a layer of attention, as it did not when probed.")
         return self._ops.select_rows(self._ops.from_tensor(hidden), batch.output_rows)
 
     def head(self, hidden: Value) -> Value:
         return self._ops.from_tensor(self._stages.head(self._ops.to_tensor(hidden)))
-
-    def _integers(self, values: Value) -> Tensor:
-        return self._ops.to_tensor(self._ops.select_rows(self._numbers, values))[:, 0].long()
 
     def _attend(self, call: AttentionCall) -> Tensor:
         layer, size, angles, batch = next(self._pending)

@@ -53,7 +53,7 @@ class Stages:
     def head(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] -> [rows, vocabulary]"""
         output = (hidden[None],) if self._output_type is tuple else self._output_type(last_hidden_state=hidden[None])
-        return self._run(lambda _: output, torch.zeros(len(hidden), dtype=torch.long))
+        return self._run(lambda _: output, torch.zeros(len(hidden), dtype=torch.long, device=hidden.device))
 
     def _run(self, intercept: Callable[[Callable[[], Any]], Any] | None, token_ids: Tensor, **inputs: Any) -> Tensor:
         self._intercept = intercept

@@ -33,6 +33,10 @@ class EncoderSpec:
     def head_size(self) -> int:
         return self.width // self.heads
 
+    @property
+    def attention(self) -> AttentionSpec:
+        return AttentionSpec(self.heads, self.heads, self.head_size, self.head_size**-0.5)
+
 
 def read_head_count(config: ConfigReader, key: str, default: int, width: int) -> int:
     heads = config.size(key, default)
@@ -46,8 +50,7 @@ class _Block:
         width, names = spec.width, spec.names
         qkv = {f"{name}.{module}": 3 * width // len(names.qkv) for module in names.qkv}
         self._qkv = builder.linear(qkv, width, bias=True)
-        attention = AttentionSpec(spec.heads, spec.heads, spec.head_size, spec.head_size**-0.5)
-        self._attention = builder.ops.packed_attention(attention)
+        self._attention = builder.ops.packed_attention(spec.attention)
         self._output = builder.linear({f"{name}.{names.output}": width}, width, bias=True)
         self._mlp_norm = builder.add_norm(f"{name}.{names.mlp_norm}", width, spec.norm)
         self._mlp = spec.mlp.build(builder, f"{name}.mlp", width)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,6 +52,11 @@ class IdeficsTower:
 
     def coordinates(self, image: ImageInput) -> Integers:
         return np.arange(image.length, dtype=np.int32)[:, None]
+
+    def blank_image(self, token_count: int) -> ImageInput:
+        side = self._spec.position_side
+        patches = np.zeros((side**2, math.prod(self._spec.patch_shape)), np.float32)
+        return ImageInput(b"", 0, side**2 // self._spec.merge_size**2, patches, (1, side, side))
 
     def encode(self, image: ImageInput, piece: int) -> torch.Tensor:
         (tiles, rows, columns), merge = image.grid, self._spec.merge_size

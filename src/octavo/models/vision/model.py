@@ -11,6 +11,7 @@ import torch
 from octavo.media import ImageInput
 from octavo.models.builder import LayerBuilder
 from octavo.models.decoder import Decoder, DecoderSpec
+from octavo.models.vision.encoder import EncoderSpec
 from octavo.ops.interface import AttentionSpec, Batch, Integers, Value
 
 
@@ -26,8 +27,14 @@ class Tower(Protocol):
     def coordinates(self, image: ImageInput) -> Integers:
         """[image.length, position axes]: where each token of the span lies, from the span's first position."""
 
+    def blank_image(self, token_count: int) -> ImageInput:
+        """One whose only piece is as large as a piece can be, within about that many tokens."""
+
 
 class TowerSpec(Protocol):
+    @property
+    def encoder(self) -> EncoderSpec: ...
+
     def build(self, builder: LayerBuilder) -> Tower: ...
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,6 +60,12 @@ class QwenTower:
         _, rows, columns = self._token_grid(image)
         token = np.arange(image.length, dtype=np.int32)
         return np.stack([token // (rows * columns), token // columns % rows, token % columns], axis=1)
+
+    def blank_image(self, token_count: int) -> ImageInput:
+        tokens = math.isqrt(token_count)
+        side = tokens * self._spec.merge_size
+        patches = np.zeros((side**2, math.prod(self._spec.patch_shape)), np.float32)
+        return ImageInput(b"", 0, tokens**2, patches, (1, side, side))
 
     def encode(self, image: ImageInput, piece: int) -> torch.Tensor:
         frames, rows, columns = self._token_grid(image)

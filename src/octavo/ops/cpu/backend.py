@@ -167,6 +167,9 @@ class CpuOps(Ops):
         table.read_floats(values)
         return torch.from_numpy(values)
 
+    def to_indices(self, integers: _native.Buffer) -> torch.Tensor:
+        return torch.tensor(integers.read_integers(), dtype=torch.int64)
+
     def sample(self, logits: _native.Buffer, draws: Sequence[Draw]) -> list[int]:
         return _native.sample(self.context, logits, draws)
 
@@ -178,7 +181,7 @@ class CpuOps(Ops):
 
 
 def _floats(tensor: torch.Tensor) -> NDArray[np.float32]:
-    return tensor.detach().float().contiguous().numpy()
+    return tensor.detach().float().cpu().contiguous().numpy()
 
 
 def _projection(projection: Projection) -> _native.Projection:

@@ -44,17 +44,18 @@ def attend_packed(spec: AttentionSpec, qkv: Tensor, angles: Tensor, starts: Tens
 
 
 class ReferenceAttention(PagedAttention):
-    def __init__(self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm]) -> None:
-        self._head_norms = [normalizer(norm) for norm in head_norms]
+    def __init__(self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm], device: torch.device) -> None:
+        self._device = device
+        self._head_norms = [normalizer(norm, device) for norm in head_norms]
         self._spec = spec
         self._cache_spec = cache
-        self._scales = torch.tensor([cache.key_scale, cache.value_scale])[:, None, None]
+        self._scales = torch.tensor([cache.key_scale, cache.value_scale], device=device)[:, None, None]
         self.allocate(0)
 
     def allocate(self, block_count: int) -> None:
         shape = (block_count * self._cache_spec.block_size, 2, self._spec.kv_heads, self._spec.head_size)
         # Not zeroed, so that the system commits it as it is written.
-        cache = torch.empty(shape, dtype=self._cache_spec.dtype)
+        cache = torch.empty(shape, dtype=self._cache_spec.dtype, device=self._device)
         # As bytes, because not every release of PyTorch can index float8.
         self._cache = cache.view(torch.uint8)
 
@@ -70,10 +71,10 @@ class ReferenceAttention(PagedAttention):
         for index, length in enumerate(batch.sequence_lengths.tolist()):
             rows = slice(query_starts[index], query_starts[index + 1])
             first_query = length - (rows.stop - rows.start)
-            positions = torch.arange(max(0, first_query + 1 - (spec.window or length)), length)
+            positions = torch.arange(max(0, first_query + 1 - (spec.window or length)), length, device=self._device)
             blocks = batch.block_ids[block_starts[index] + positions // block_size].long()
             cached = self._cache[blocks * block_size + positions % block_size].view(dtype).float() * self._scales
-            distances = torch.arange(first_query, length)[:, None] - positions
+            distances = torch.arange(first_query, length, device=self._device)[:, None] - positions
             visible = (distances >= 0) & (distances < (spec.window or length))
             output[rows] = attend(spec, queries[rows], cached[:, 0], cached[:, 1], visible)
         return output.flatten(1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 
 import numpy as np
@@ -41,47 +42,61 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class ReferenceOps(Ops):
+    """It computes in float32. Between ops, tables have the type `dtype`."""
+
+    def __init__(self, device: torch.device | None = None, dtype: torch.dtype = torch.float32) -> None:
+        self.device = device or torch.device("cpu")
+        self.dtype = dtype
+
     @property
     def description(self) -> str:
-        return "reference (PyTorch)"
+        return "reference (PyTorch)" if self.device.type == "cpu" else f"reference (PyTorch, {self.device})"
+
+    def activate(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else super().activate()
+
+    def card_memory(self) -> tuple[int, int] | None:
+        return torch.cuda.mem_get_info(self.device) if self.device.type == "cuda" else None
 
     def matrix(self, weight: Weight) -> Weight:
-        return weight.map_tensors(torch.clone)
+        return weight.map_tensors(
+            lambda tensor: tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
+        )
 
     def embedding(self, matrix: Weight, scale: float = 1.0) -> Layer:
-        return lambda token_ids: matrix.dequantize(token_ids.long()) * scale
+        return lambda token_ids: (matrix.dequantize(token_ids.long()) * scale).to(self.dtype)
 
     def linear(self, projections: Sequence[Projection], activation: Activation = "identity") -> Layer:
-        parts = [_projector(projection) for projection in projections]
+        parts = [self._projector(projection) for projection in projections]
         return lambda x: ACTIVATIONS[activation](torch.cat([part(x) for part in parts], dim=1))
 
     def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Layer:
-        project_gate, project_up = _projector(gate), _projector(up)
+        project_gate, project_up = self._projector(gate), self._projector(up)
         return lambda x: ACTIVATIONS[activation](project_gate(x)) * project_up(x)
 
     def experts(
         self, experts: Sequence[Expert], activation: Activation, top_count: int, normalizes: bool
     ) -> Callable[[Value, Value], Value]:
-        layers = [(self.gated_linear(gate, up, activation), _projector(down)) for gate, up, down in experts]
+        layers = [(self.gated_linear(gate, up, activation), self._projector(down)) for gate, up, down in experts]
 
         def mix(x: Tensor, logits: Tensor) -> Tensor:
             weights, chosen = logits.float().softmax(1).topk(top_count)
             if normalizes:
                 weights = weights / weights.sum(1, keepdim=True)
-            output = torch.zeros_like(x)
+            output = torch.zeros_like(x, dtype=torch.float32)
             for expert in chosen.unique().tolist():
                 rows, places = torch.where(chosen == expert)
                 inner, outer = layers[expert]
                 output[rows] += outer(inner(x[rows])) * weights[rows, places, None]
-            return output
+            return output.to(x.dtype)
 
         return mix
 
     def norm(self, norm: Norm) -> Layer:
-        return normalizer(norm)
+        return normalizer(norm, self.device)
 
     def add_norm(self, norm: Norm) -> Callable[[Value, Value], tuple[Value, Value]]:
-        normalize = normalizer(norm)
+        normalize = normalizer(norm, self.device)
 
         def add_norm(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
             total = x + residual
@@ -93,18 +108,21 @@ class ReferenceOps(Ops):
         return left + right
 
     def soft_cap(self, limit: float) -> Layer:
-        return lambda x: torch.tanh(x / limit) * limit
+        return lambda x: torch.tanh(x.float() / limit) * limit
 
     def rotary_angles(self, frequencies: Tensor, scale: float, axes: Sequence[int] | None = None) -> Layer:
+        frequencies = frequencies.to(self.device)
+        axis_count, read_axes = max(axes or [0]) + 1, torch.tensor(axes or [0], device=self.device)
+
         def rotary_angles(positions: Tensor) -> Tensor:
-            own = positions[:, None] if axes is None else positions.view(-1, max(axes) + 1)[:, list(axes)]
+            own = positions.view(-1, axis_count)[:, read_axes]
             angles = own.float() * frequencies
             return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
 
         return rotary_angles
 
     def paged_attention(self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = ()) -> PagedAttention:
-        return ReferenceAttention(spec, cache, head_norms)
+        return ReferenceAttention(spec, cache, head_norms, self.device)
 
     def packed_attention(self, spec: AttentionSpec) -> Callable[[Value, Value, Value], Value]:
         return partial(attend_packed, spec)
@@ -123,29 +141,37 @@ class ReferenceOps(Ops):
 
     def program(self, forward: Callable[..., Value], input_count: int) -> Callable[..., Value]:
         def run(*inputs: Value) -> Value:
-            return forward(*(torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in inputs))
+            return forward(*(torch.from_numpy(x).to(self.device) if isinstance(x, np.ndarray) else x for x in inputs))
 
         return run
 
     def from_tensor(self, table: Tensor) -> Tensor:
-        return table.float()
+        return table.to(self.device, self.dtype).contiguous()
+
+    def from_logits(self, table: Tensor) -> Tensor:
+        return table.to(self.device, torch.float32)
 
     def to_tensor(self, table: Tensor) -> Tensor:
         return table.to(torch.float32, copy=True)
 
+    def to_indices(self, integers: Tensor) -> Tensor:
+        return integers.long()
+
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return [sampler.sample(logits[draw.row], draw) for draw in draws]
+        return [sampler.sample(logits[draw.row].float().cpu(), draw) for draw in draws]
 
     def logprobs(self, logits: Tensor, queries: Sequence[tuple[int, int, int]]) -> list[RowLogprobs]:
-        return [sampler.logprobs(logits[row], token_id, top_count) for row, token_id, top_count in queries]
+        return [
+            sampler.logprobs(logits[row].float().cpu(), token_id, top_count) for row, token_id, top_count in queries
+        ]
 
+    def _projector(self, projection: Projection) -> Layer:
+        weight: Weight = projection.matrix
+        bias = None if projection.bias is None else projection.bias.to(self.device, torch.float32, copy=True)
 
-def _projector(projection: Projection) -> Callable[[Tensor], Tensor]:
-    weight: Weight = projection.matrix
-    bias = None if projection.bias is None else projection.bias.to(torch.float32, copy=True)
+        def project(x: Tensor) -> Tensor:
+            wide = x.float()
+            product = torch.cat([wide @ weight.dequantize(rows).T for rows in row_slices(*weight.shape)], dim=1)
+            return (product if bias is None else product + bias).to(x.dtype)
 
-    def project(x: Tensor) -> Tensor:
-        product = torch.cat([x @ weight.dequantize(rows).T for rows in row_slices(*weight.shape)], dim=1)
-        return product if bias is None else product + bias
-
-    return project
+        return project

@@ -1,0 +1,239 @@
+"""Binds each layer to the first of its chosen kernels that passes a check. The small ops stay PyTorch's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from octavo.ops.choice import Choice, Kernel
+from octavo.ops.cuda import products
+from octavo.ops.cuda.checks import KernelChecks, noise, require_close, trial_angles, try_paged_attention
+from octavo.ops.cuda.graphs import CudaGraphRecorder, Recorder, StepProgram, graph_sizes
+from octavo.ops.cuda.sampler import DeviceSampler
+from octavo.ops.cuda.target import Target
+from octavo.ops.cuda.torch_attention import TorchAttention, torch_packed_attention
+from octavo.ops.draws import Draw
+from octavo.ops.interface import (
+    Activation,
+    AttentionSpec,
+    Batch,
+    CacheSpec,
+    Expert,
+    Layer,
+    Norm,
+    PagedAttention,
+    Projection,
+    RowLogprobs,
+    StepLimits,
+    Value,
+)
+from octavo.ops.reference.backend import ACTIVATIONS, ReferenceOps
+from octavo.weights.forms import FloatWeight, Weight
+
+if TYPE_CHECKING:
+    from octavo.ops.cuda.flashinfer_attention import FlashInferSteps
+
+# Kernels have one tiling for decoding, and another for prompts.
+_TRIAL_ROWS = (3, 70)
+
+
+class CudaOps(ReferenceOps):
+    def __init__(self, target: Target, choice: Choice, *, eager: bool) -> None:
+        super().__init__(target.device, target.dtype)
+        self._target = target
+        self._choice = choice
+        self._eager = eager
+        self._reference = ReferenceOps(target.device)
+        self._checks = KernelChecks()
+        self._flashinfer: FlashInferSteps | None = None
+        self._samplers: dict[Kernel, DeviceSampler] = {}
+
+    @property
+    def description(self) -> str:
+        chosen = [f"{kind}: {' and '.join(kernels)}" for kind, kernels in self._checks.chosen.items()]
+        graphs = ["CUDA graphs"] if self._recorder is not None else []
+        return f"cuda ({', '.join([str(self.device), str(self.dtype).removeprefix('torch.'), *chosen, *graphs])})"
+
+    def matrix(self, weight: Weight) -> Weight:
+        if isinstance(weight, FloatWeight):
+            return FloatWeight(weight.values.to(self.device, self.dtype, copy=True).contiguous())
+        return super().matrix(weight)
+
+    def linear(self, projections: Sequence[Projection], activation: Activation = "identity") -> Layer:
+        parts, activate = [self._projector(part) for part in products.fuse(projections)], ACTIVATIONS[activation]
+        if len(parts) == 1:
+            return lambda x: activate(parts[0](x))
+        return lambda x: activate(torch.cat([part(x) for part in parts], dim=1))
+
+    def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Layer:
+        width = gate.matrix.shape[0]
+
+        def make(kernel: Kernel) -> Callable[[Tensor, Tensor], Tensor]:
+            if kernel == "torch":
+                return lambda gates, ups: ACTIVATIONS[activation](gates) * ups
+            from octavo.ops.cuda.triton_rowwise import triton_gated_activation
+
+            return triton_gated_activation(self._target, activation)
+
+        def trial(kernel: Kernel) -> None:
+            halves = self._noise(3, 2 * width).chunk(2, dim=1)
+            require_close(make(kernel)(*halves), make("torch")(*(half.float() for half in halves)))
+
+        combine = make(self._checks.first_that_works("activation", (activation, width), self._choice.rowwise, trial))
+        project = self.linear([gate, up])
+        return lambda x: combine(*project(x).chunk(2, dim=1))
+
+    def experts(
+        self, experts: Sequence[Expert], activation: Activation, top_count: int, normalizes: bool
+    ) -> Callable[[Value, Value], Value]:
+        def make(kernel: Kernel) -> Callable[[Value, Value], Value]:
+            if kernel == "torch":
+                return ReferenceOps.experts(self, experts, activation, top_count, normalizes)
+            from octavo.ops.cuda.triton_experts import triton_experts
+
+            return triton_experts(self._target, experts, activation, top_count, normalizes)
+
+        def trial(kernel: Kernel) -> None:
+            layer, reference = make(kernel), self._reference.experts(experts, activation, top_count, normalizes)
+            for rows in _TRIAL_ROWS:
+                x = self._noise(rows, experts[0][0].matrix.shape[1])
+                # Ranks, so that no two logits tie in any type.
+                logits = self._noise(rows, len(experts)).argsort(1).to(self.dtype) / 4
+                require_close(layer(x, logits), reference(x.float(), logits))
+
+        forms = frozenset(tuple(map(products.form_of, expert)) for expert in experts)
+        return make(self._checks.first_that_works("experts", (forms, activation), self._choice.products, trial))
+
+    def norm(self, norm: Norm) -> Layer:
+        if self._norm_kernel(norm) == "torch":
+            return super().norm(norm)
+        from octavo.ops.cuda.triton_rowwise import triton_norm
+
+        return triton_norm(self._target, norm)
+
+    def add_norm(self, norm: Norm) -> Callable[[Value, Value], tuple[Value, Value]]:
+        if self._norm_kernel(norm) == "torch":
+            return super().add_norm(norm)
+        from octavo.ops.cuda.triton_rowwise import triton_add_norm
+
+        return triton_add_norm(self._target, norm)
+
+    def paged_attention(self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = ()) -> PagedAttention:
+        def make(kernel: Kernel, steps: FlashInferSteps | None) -> PagedAttention:
+            if steps is not None:
+                uses_triton = "triton" in self._choice.rowwise and not self._checks.has_failed("triton")
+                return steps.attention(spec, cache, head_norms, uses_triton=uses_triton)
+            if kernel == "torch":
+                return TorchAttention(self._target, spec, cache, head_norms)
+            from octavo.ops.cuda.triton_attention import TritonAttention
+
+            return TritonAttention(self._target, spec, cache, head_norms)
+
+        def trial(kernel: Kernel) -> None:
+            steps = self._new_flashinfer() if kernel == "flashinfer" else None
+            layer, reference = make(kernel, steps), self._reference.paged_attention(spec, cache, head_norms)
+            plan = steps.plan if steps else lambda batch: None
+            try_paged_attention(layer, reference, plan, spec, cache, self.device, self.dtype)
+
+        shape = (spec, cache.dtype, len(head_norms))
+        kernel = self._checks.first_that_works("attention", shape, self._choice.attention[spec], trial)
+        if kernel == "flashinfer":
+            self._flashinfer = self._flashinfer or self._new_flashinfer()
+        return make(kernel, self._flashinfer if kernel == "flashinfer" else None)
+
+    def packed_attention(self, spec: AttentionSpec) -> Callable[[Value, Value, Value], Value]:
+        def make(kernel: Kernel) -> Callable[[Value, Value, Value], Value]:
+            if kernel == "torch":
+                return torch_packed_attention(self._target, spec)
+            from octavo.ops.cuda.triton_attention import triton_packed_attention
+
+            return triton_packed_attention(self._target, spec)
+
+        def trial(kernel: Kernel) -> None:
+            qkv = self._noise(40, (spec.query_heads + 2 * spec.kv_heads) * spec.head_size)
+            angles = trial_angles(40, spec.head_size, self.device)
+            starts = torch.tensor([0, 4, 40], dtype=torch.int32, device=self.device)
+            expected = self._reference.packed_attention(spec)(qkv.float(), angles, starts)
+            require_close(make(kernel)(qkv, angles, starts), expected)
+
+        return make(self._checks.first_that_works("tower attention", spec, self._choice.tower_attention[spec], trial))
+
+    def step_program(self, forward: Callable[..., Value], extra_count: int, limits: StepLimits) -> Callable[..., Value]:
+        return StepProgram(forward, self.device, limits, self._plan, self._recorder)
+
+    def warm_up_sizes(self, limits: StepLimits) -> Sequence[int]:
+        # The largest first, so that the others fit into its memory.
+        return () if self._recorder is None else graph_sizes(limits)[::-1]
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return self._sampler(logits.shape[1]).sample(logits, draws)
+
+    def logprobs(self, logits: Tensor, queries: Sequence[tuple[int, int, int]]) -> list[RowLogprobs]:
+        return self._sampler(logits.shape[1]).logprobs(logits, queries)
+
+    @cached_property
+    def _recorder(self) -> Recorder | None:
+        """Asked for once the model is built. PyTorch's attention and experts wait for the host, as no graph can."""
+        waits = any("torch" in self._checks.chosen.get(kind, ()) for kind in ("attention", "experts"))
+        return None if self._eager or waits else self._new_recorder()
+
+    def _new_recorder(self) -> Recorder | None:
+        return CudaGraphRecorder(self.device) if self.device.type == "cuda" else None
+
+    def _new_flashinfer(self) -> FlashInferSteps:
+        from octavo.ops.cuda.flashinfer_attention import FlashInferSteps
+
+        return FlashInferSteps(self._target)
+
+    def _plan(self, batch: Batch, graph_size: int | None) -> None:
+        if self._flashinfer is not None:
+            self._flashinfer.plan(batch, graph_size)
+
+    def _projector(self, projection: Projection) -> Layer:
+        if isinstance(projection.matrix, FloatWeight):
+            return products.projector("torch", self._target, projection)
+
+        def trial(kernel: Kernel) -> None:
+            layer, reference = (
+                products.projector(kernel, self._target, projection),
+                self._reference.linear([projection]),
+            )
+            x = self._noise(max(_TRIAL_ROWS), projection.matrix.shape[1])
+            expected = reference(x.float())
+            for rows in _TRIAL_ROWS:
+                require_close(layer(x[:rows]), expected[:rows])
+
+        kernel = self._checks.first_that_works("products", products.form_of(projection), self._choice.products, trial)
+        return products.projector(kernel, self._target, projection)
+
+    def _norm_kernel(self, norm: Norm) -> Kernel:
+        def trial(kernel: Kernel) -> None:
+            from octavo.ops.cuda.triton_rowwise import triton_add_norm, triton_norm
+
+            x, residual = self._noise(6, len(norm.weight)).chunk(2)
+            require_close(triton_norm(self._target, norm)(x), self._reference.norm(norm)(x.float()))
+            expected = self._reference.add_norm(norm)(x.float(), residual.float())
+            require_close(torch.cat(triton_add_norm(self._target, norm)(x, residual)), torch.cat(expected))
+
+        shape = (len(norm.weight), norm.centers, norm.bias is None)
+        return self._checks.first_that_works("norms", shape, self._choice.rowwise, trial)
+
+    def _sampler(self, vocabulary_size: int) -> DeviceSampler:
+        def trial(kernel: Kernel) -> None:
+            logits = self._noise(16, vocabulary_size)
+            draws = [Draw(row, temperature=0.8, top_k=3, top_p=0.9, uniform=0.5) for row in range(len(logits))]
+            tokens = torch.tensor(DeviceSampler(self._target, uses_flashinfer=True).sample(logits, draws))
+            if (logits.gather(1, tokens[:, None].to(self.device)) < logits.topk(3).values[:, -1:]).any():
+                raise ArithmeticError("it drew a token that top_k rules out")
+
+        kernel = self._checks.first_that_works("sampler", vocabulary_size, self._choice.sampler, trial)
+        if kernel not in self._samplers:
+            self._samplers[kernel] = DeviceSampler(self._target, uses_flashinfer=kernel == "flashinfer")
+        return self._samplers[kernel]
+
+    def _noise(self, rows: int, width: int) -> Tensor:
+        return noise(rows, width, self.device, self.dtype)

@@ -1,0 +1,159 @@
+"""Runs a step's forward pass on a card: one upload, and then a recorded graph if every sequence decodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from octavo.logs import logger
+from octavo.ops.interface import Batch, Integers, StepLimits, Value
+
+_LARGEST_GRAPH = 512
+# Triton compiles a kernel again for a pointer that is no multiple of 16 bytes.
+_ALIGNMENT = 4
+_MOST_POSITION_AXES = 3
+
+
+class Recorder(Protocol):
+    def record(self, run: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+        """A function that does again all that `run` does on the card, and the tensor that it fills."""
+
+
+class CudaGraphRecorder:
+    def __init__(self, device: torch.device) -> None:
+        # Graphs run one at a time, so they share their working memory.
+        self._pool = torch.cuda.graph_pool_handle()
+        # PyTorch's default one belongs to whichever card recorded first in the process.
+        self._stream = torch.cuda.Stream(device)
+
+    def record(self, run: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+        graph = torch.cuda.CUDAGraph()
+        # The user's other threads may be using the card.
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            result = run()
+        return graph.replay, result
+
+
+def graph_sizes(limits: StepLimits) -> list[int]:
+    largest = min(limits.max_sequences, _LARGEST_GRAPH)
+    return [size for size in (1, 2, 4, *range(8, 128, 8), *range(128, largest, 32)) if size < largest] + [largest]
+
+
+@dataclass(frozen=True)
+class _Graph:
+    replay: Callable[[], None]
+    result: Tensor
+    # The graph reads the further inputs from here.
+    extras: list[Tensor]
+
+
+class StepProgram:
+    """`plan` hears of each batch first, with the size of its graph if it has one."""
+
+    def __init__(
+        self,
+        forward: Callable[..., Value],
+        device: torch.device,
+        limits: StepLimits,
+        plan: Callable[[Batch, int | None], None],
+        recorder: Recorder | None,
+    ) -> None:
+        self._forward = forward
+        self._device = device
+        self._plan = plan
+        self._recorder = recorder
+        self._sizes = graph_sizes(limits)
+        self._graphs: dict[tuple[object, ...], _Graph] = {}
+        self._blocks_per_sequence = limits.max_blocks_per_sequence
+        fields = len(Batch._fields)
+        room = self._sizes[-1] * (fields + _MOST_POSITION_AXES + self._blocks_per_sequence) + 2 * fields * _ALIGNMENT
+        # Every graph reads its batch from here.
+        self._lists = torch.zeros(room if recorder else 0, dtype=torch.int32, device=device)
+
+    def __call__(self, batch: Batch, *extras: Value) -> Value:
+        size = self._graph_size(batch, extras)
+        if size is not None:
+            return self._replay(size, batch, extras)
+        self._plan(batch, None)
+        flat, spans = _flatten([*batch, *(extra for extra in extras if isinstance(extra, np.ndarray))])
+        uploaded = torch.from_numpy(flat).to(self._device, non_blocking=True)
+        lists = (uploaded[span] for span in spans)
+        on_card = Batch(*[next(lists) for _ in batch])
+        return self._forward(on_card, *[next(lists) if isinstance(extra, np.ndarray) else extra for extra in extras])
+
+    def _graph_size(self, batch: Batch, extras: Sequence[Value]) -> int | None:
+        count = len(batch.sequence_lengths)
+        if self._recorder is None or len(batch.token_ids) > count or count > self._sizes[-1]:
+            return None
+        # Only a table with a row for each token can be padded, and nothing that names its rows.
+        if any(len(extra) not in (0, count if isinstance(extra, Tensor) else 0) for extra in extras):
+            return None
+        return next(size for size in self._sizes if size >= count)
+
+    def _replay(self, size: int, batch: Batch, extras: Sequence[Value]) -> Tensor:
+        padded = _pad(batch, size)
+        flat, spans = _flatten([*padded._replace(block_ids=padded.output_rows), padded.block_ids])
+        self._lists[: len(flat)].copy_(torch.from_numpy(flat), non_blocking=True)
+        self._plan(padded, size)
+        key = (size, *(len(extra) > 0 for extra in extras))
+        graph = self._graphs.get(key)
+        if graph is None:
+            *lists, _ = (self._lists[span] for span in spans)
+            first_block = spans[-1].start
+            block_ids = self._lists[first_block : first_block + size * self._blocks_per_sequence]
+            return self._record(key, Batch(*lists)._replace(block_ids=block_ids), extras)
+        for fixed, extra in zip(graph.extras, extras, strict=True):
+            if len(extra):
+                fixed[: len(extra)] = extra
+        graph.replay()
+        return graph.result
+
+    def _record(self, key: tuple[object, ...], batch: Batch, extras: Sequence[Value]) -> Tensor:
+        assert self._recorder is not None
+        fixed = [torch.as_tensor(extra, device=self._device) for extra in extras]
+        spare_rows = (0, 0, 0, len(batch.token_ids) - max(map(len, fixed), default=0))
+        fixed = [torch.nn.functional.pad(extra, spare_rows) if len(extra) else extra for extra in fixed]
+        # Recording runs nothing, and must not be the call that compiles a kernel.
+        result: Tensor = self._forward(batch, *fixed)
+        try:
+            self._graphs[key] = _Graph(*self._recorder.record(lambda: self._forward(batch, *fixed)), fixed)
+        except Exception as error:
+            logger.warning("decoding without CUDA graphs, because recording one failed: %s", error)
+            self._recorder = None
+        return result
+
+
+def _pad(batch: Batch, size: int) -> Batch:
+    """Spare sequences have a token that is written nowhere, and attends to nothing."""
+    count = len(batch.sequence_lengths)
+
+    def extend(values: Integers, length: int, filler: int = 0) -> Integers:
+        extended = np.full(length, filler, np.int32)
+        extended[: len(values)] = values
+        return extended
+
+    return Batch(
+        token_ids=extend(batch.token_ids, size),
+        positions=extend(batch.positions, len(batch.positions) // count * size),
+        slots=extend(batch.slots, size, -1),
+        query_starts=np.arange(size + 1, dtype=np.int32),
+        sequence_lengths=extend(batch.sequence_lengths, size),
+        block_starts=extend(batch.block_starts, size + 1, batch.block_starts[-1]),
+        block_ids=batch.block_ids,
+        output_rows=extend(batch.output_rows, size),
+    )
+
+
+def _flatten(lists: Sequence[Integers]) -> tuple[Integers, list[slice]]:
+    starts = [0, *accumulate(-(-len(values) // _ALIGNMENT) * _ALIGNMENT for values in lists)]
+    spans = [slice(start, start + len(values)) for start, values in zip(starts, lists, strict=False)]
+    flat = np.zeros(starts[-1], np.int32)
+    for span, values in zip(spans, lists, strict=True):
+        flat[span] = values
+    return flat, spans
