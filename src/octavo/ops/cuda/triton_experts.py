@@ -1,0 +1,130 @@
+"""A mixture of experts whose routing never leaves the device, so that a CUDA graph can hold it.
+
+Each token has `top_count` neighbouring rows, one for each expert that it chose. Only the rows' numbers are sorted by
+expert, and the products read each expert's weights where they lie.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from octavo.ops.cuda.target import Target
+from octavo.ops.cuda.triton_linear import Product, Routes
+from octavo.ops.cuda.triton_rowwise import ceil_divide, power_of_two, row_tile, triton_gated_activation
+from octavo.ops.interface import Activation, Expert
+
+_LOGITS_PER_PROGRAM = 256
+_SORT_BLOCK = 1024
+
+
+def triton_experts(
+    target: Target, experts: Sequence[Expert], activation: Activation, top_count: int, normalizes: bool
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """Raises NotImplementedError unless all the gates have one form, and likewise the ups and the downs."""
+    count = len(experts)
+    if not 1 <= top_count <= count:
+        raise ValueError(f"a token cannot choose {top_count} of {count} experts")
+    gate, up, down = (Product(target, projections) for projections in zip(*experts, strict=True))
+    gated_activation = triton_gated_activation(target, activation)
+
+    def mix(x: Tensor, logits: Tensor) -> Tensor:
+        tokens = x.shape[0]
+        if logits.shape != (tokens, count):
+            raise ValueError(f"the router's logits have the shape {list(logits.shape)}, and not {[tokens, count]}")
+        result = x.new_empty(x.shape)
+        if tokens:
+            routes, shares = _route(logits, top_count, normalizes)
+            parts = down(gated_activation(gate(x, routes), up(x, routes)), routes)
+            grid, height, block = row_tile(*result.shape)
+            _add_shares[grid](parts, shares, result, *result.shape, top_count, height, block)
+        return result
+
+    return mix
+
+
+def _route(logits: Tensor, top_count: int, normalizes: bool) -> tuple[Routes, Tensor]:
+    """The routes, and each row's share of its token's result."""
+    tokens, count = logits.shape
+    rows = tokens * top_count
+    routes = Routes(*(logits.new_empty(size, dtype=torch.int32) for size in (rows, rows, count + 1)))
+    shares = logits.new_empty(rows, dtype=torch.float32)
+    padded = power_of_two(count)
+    height = max(1, _LOGITS_PER_PROGRAM // padded)
+    _choose_experts[(ceil_divide(tokens, height),)](
+        logits, routes.experts, shares, logits.stride(0), tokens, count, padded, top_count, normalizes, height,
+        num_warps=1,
+    )  # fmt: skip
+    _sort_rows[(count,)](*routes, rows, _SORT_BLOCK)
+    return routes, shares
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def _choose_experts(
+    logits,
+    row_experts,
+    shares,
+    logits_stride,
+    token_count,
+    EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    TOP_COUNT: tl.constexpr,
+    NORMALIZES: tl.constexpr,
+    TOKENS: tl.constexpr,
+):
+    tokens = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
+    experts = tl.arange(0, PADDED_EXPERTS)[None, :]
+    own_logits = logits + tl.minimum(tokens, token_count - 1) * logits_stride
+    scores = tl.load(own_logits + experts, mask=experts < EXPERTS, other=float("-inf")).to(tl.float32)
+    masses = tl.exp(scores - tl.max(scores, 1)[:, None])
+    # Even a token whose logits are NaN must name real experts, since their numbers become addresses.
+    keys = tl.where(experts < EXPERTS, tl.where(masses >= 0, masses, 0.0), -1.0)
+    ranks = tl.full((TOKENS, PADDED_EXPERTS), -1, tl.int32)
+    for rank in range(TOP_COUNT):
+        best = tl.min(tl.where(keys == tl.max(keys, 1)[:, None], experts, PADDED_EXPERTS), 1)[:, None]
+        ranks = tl.where(experts == best, rank, ranks)
+        keys = tl.where(experts == best, -1.0, keys)
+    if NORMALIZES:
+        masses = tl.where(ranks >= 0, masses, 0.0)
+    rows = tokens * TOP_COUNT + ranks
+    is_chosen = (ranks >= 0) & (tokens < token_count)
+    tl.store(row_experts + rows, experts, mask=is_chosen)
+    tl.store(shares + rows, masses / tl.sum(masses, 1)[:, None], mask=is_chosen)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _sort_rows(row_experts, sorted_rows, starts, row_count, BLOCK: tl.constexpr):
+    """A program for each expert counts the rows that come before its own, and then lists those."""
+    expert = tl.program_id(0)
+    earlier = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, row_count, BLOCK):
+        rows = first + tl.arange(0, BLOCK)
+        earlier += (tl.load(row_experts + rows, mask=rows < row_count, other=expert) < expert).to(tl.int32)
+    end = tl.sum(earlier, 0)
+    tl.store(starts + expert, end)
+    for first in range(0, row_count, BLOCK):
+        rows = first + tl.arange(0, BLOCK)
+        is_own = tl.load(row_experts + rows, mask=rows < row_count, other=-1) == expert
+        tl.store(sorted_rows + end + tl.cumsum(is_own.to(tl.int32), 0) - 1, rows, mask=is_own)
+        end += tl.sum(is_own.to(tl.int32), 0)
+    if expert == tl.num_programs(0) - 1:
+        tl.store(starts + expert + 1, end)
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def _add_shares(
+    parts, shares, result, token_count, width, TOP_COUNT: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr
+):
+    tokens = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
+    columns = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
+    is_inside = (tokens < token_count) & (columns < width)
+    sums = tl.zeros((TOKENS, BLOCK), tl.float32)
+    for rank in tl.static_range(TOP_COUNT):
+        rows = tokens * TOP_COUNT + rank
+        part = tl.load(parts + rows * width + columns, mask=is_inside, other=0.0).to(tl.float32)
+        sums += part * tl.load(shares + rows, mask=tokens < token_count, other=0.0)
+    tl.store(result + tokens * width + columns, sums.to(result.dtype.element_ty), mask=is_inside)

@@ -1,0 +1,167 @@
+"""Reads a tile of a weight, in any of its forms, into registers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from octavo.ops.cuda.target import Target
+from octavo.weights.forms import Float8Weight, FloatWeight, Groups, IntegerWeight, QuantizedWeight, TableWeight, Weight
+
+_LEVELS = ("scales", "outer_scales", "zero_points", "offsets", "outer_offsets")
+_FIRST_CAPABILITY_WITH_E4M3 = 89
+
+
+@dataclass(frozen=True)
+class WeightArguments:
+    """A weight under the names that kernels give its parts. No large tensor is copied."""
+
+    tensors: dict[str, Tensor | None]
+    constants: dict[str, int | str]
+    input_order: Tensor | None
+    # The stored columns.
+    columns: int
+    # The greatest power of two for which no run of that many columns crosses a group's end; None if one covers the row.
+    run: int | None
+
+
+def weight_arguments(target: Target, weight: Weight) -> WeightArguments:
+    levels: dict[str, Groups] = {}
+    table, input_order, columns, zero_point = None, None, weight.shape[1], 0
+    if isinstance(weight, QuantizedWeight):
+        input_order, columns = weight.input_order, weight.columns
+        levels |= _named_levels("scales", weight.scales)
+    if isinstance(weight, FloatWeight):
+        kind, bits, codes = "float", 8 * weight.values.itemsize, weight.values
+    elif isinstance(weight, Float8Weight):
+        kind = "e4m3" if target.capability >= _FIRST_CAPABILITY_WITH_E4M3 else "e4m3 bits"
+        bits, codes = 8, weight.codes.view(torch.int8)
+    elif isinstance(weight, TableWeight):
+        kind, bits, codes, table = "table", 4, weight.codes.view(torch.int32), weight.table
+        if target.dtype != torch.float32:
+            # Triton would prefetch look-ups of 4 bytes into shared memory, and overflow that of sm_89.
+            table = table.half()
+    elif isinstance(weight, IntegerWeight):
+        kind, bits, codes = "integer", weight.bits, weight.codes.view(torch.int32)
+        levels |= _named_levels("offsets", weight.offsets)
+        if isinstance(weight.zero_points, Groups):
+            levels["zero_points"] = weight.zero_points
+        else:
+            zero_point = weight.zero_points
+    else:
+        raise NotImplementedError(f"no Triton kernel reads a {type(weight).__name__}")
+
+    tensors = {"codes": codes, "table": table} | {
+        name: levels[name].values if name in levels else None for name in _LEVELS
+    }
+    sizes = {name: min(level.size, columns) for name, level in levels.items()}
+    common = math.gcd(*(size for size in sizes.values() if size < columns))
+    # A scale that covers its row can wait for the sum, unless something is added to the scaled codes.
+    scales_last = "offsets" not in sizes and all(sizes.get(name, columns) == columns for name in _LEVELS[:2])
+    constants: dict[str, int | str] = {
+        "KIND": kind,
+        "BITS": bits,
+        "COLUMNS": columns,
+        "ZERO_POINT": zero_point,
+        "SCALES_LAST": scales_last,
+        **{f"{name.upper()}_GROUP": sizes.get(name, 0) for name in _LEVELS},
+    }
+    return WeightArguments(tensors, constants, input_order, columns, common & -common or None)
+
+
+def _named_levels(name: str, levels: tuple[Groups, ...]) -> dict[str, Groups]:
+    if len(levels) > 2:
+        raise NotImplementedError(f"the Triton kernels read at most 2 levels of {name}, and not {len(levels)}")
+    return dict(zip((name, f"outer_{name}"), levels, strict=False))
+
+
+@triton.jit
+def load_columns(rows, start, WIDTH: tl.constexpr, COUNT: tl.constexpr):
+    """COUNT elements from each of the pointers `rows`, with zeros past WIDTH. `start` is a multiple of COUNT."""
+    columns = (start + tl.arange(0, COUNT))[None, :]
+    if WIDTH % COUNT == 0:
+        values = tl.load(rows[:, None] + columns)
+    else:
+        values = tl.load(rows[:, None] + columns, mask=columns < WIDTH, other=0.0)
+    return values
+
+
+@triton.jit
+def load_level(level, outputs, columns, COLUMNS: tl.constexpr, GROUP: tl.constexpr):
+    """The numbers of the groups that hold those columns, in float32. Past the row's end, the last one repeats."""
+    COUNT: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
+    groups = tl.minimum(columns // GROUP, COUNT - 1)
+    return tl.load(level + outputs * COUNT + groups).to(tl.float32)
+
+
+@triton.jit
+def load_levels(inner, outer, outputs, columns, COLUMNS: tl.constexpr, GROUP: tl.constexpr, OUTER_GROUP: tl.constexpr):
+    values = load_level(inner, outputs, columns, COLUMNS, GROUP)
+    if OUTER_GROUP > 0:
+        values *= load_level(outer, outputs, columns, COLUMNS, OUTER_GROUP)
+    return values
+
+
+@triton.jit
+def load_values(
+    codes, table, outputs, step, KIND: tl.constexpr, BITS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr
+):
+    """[outputs, DEPTH]: what the codes stand for before any zero point or scale. An integer comes with 2**23 added."""
+    if KIND == "float":
+        values = load_columns(codes + outputs * COLUMNS, step * DEPTH, COLUMNS, DEPTH)
+    elif KIND == "e4m3":
+        octets = load_columns(codes + outputs * COLUMNS, step * DEPTH, COLUMNS, DEPTH)
+        values = octets.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    elif KIND == "e4m3 bits":
+        octets = load_columns(codes + outputs * COLUMNS, step * DEPTH, COLUMNS, DEPTH)
+        # With the sign on top and the other seven bits under the highest of the exponent, the float16 is 2**-8 of
+        # the value, subnormal or not. The code for NaN, which no sound weight holds, becomes 480.
+        halves = ((octets.to(tl.int32) << 7) & 0xBF80).to(tl.int16)
+        values = halves.to(tl.float16, bitcast=True) * tl.full((), 256, tl.float16)
+    elif KIND == "table":
+        WORDS: tl.constexpr = (COLUMNS + 31) // 32 * 4
+        words = load_columns(codes + outputs * WORDS, step * (DEPTH // 8), WORDS, DEPTH // 8)
+        # Not joined like the integers, whose layout would send a tile of pointers through shared memory.
+        places = tl.arange(0, 8)[None, None, :]
+        numbers = (words[:, :, None] >> (places % 4 * 8 + places // 4 * 4)) & 15
+        values = tl.load(table + tl.reshape(numbers, (outputs.shape[0], DEPTH)))
+    else:
+        quartets = _load_quartets(codes, outputs, step, BITS, COLUMNS, DEPTH)
+        # A join keeps a word's codes in the thread that loaded it.
+        even = tl.join(quartets & 0xFF, (quartets >> 16) & 0xFF)
+        odd = tl.join((quartets >> 8) & 0xFF, (quartets >> 24) & 0xFF)
+        numbers = tl.reshape(tl.join(even, odd), (outputs.shape[0], DEPTH))
+        # Into the mantissa of 2**23: a conversion from an integer has a quarter of the throughput.
+        values = (numbers | 0x4B000000).to(tl.float32, bitcast=True)
+    return values
+
+
+@triton.jit
+def _load_quartets(codes, outputs, step, BITS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr):
+    """[outputs, DEPTH / 4] words, each with four neighbouring codes in its bytes. See `weights/codes.py`."""
+    UNITS: tl.constexpr = (COLUMNS + 31) // 32
+    rows = codes + outputs * (UNITS * BITS)
+    if BITS == 8:
+        quartets = load_columns(rows, step * (DEPTH // 4), UNITS * 8, DEPTH // 4)
+    else:
+        if BITS == 4:
+            low = load_columns(rows, step * (DEPTH // 8), UNITS * 4, DEPTH // 8)
+            first, second = low & 0x0F0F0F0F, (low >> 4) & 0x0F0F0F0F
+        else:
+            EXTRA: tl.constexpr = BITS - 4
+            FIELD: tl.constexpr = 0x01010101 * (2 * EXTRA - 1)
+            words = tl.arange(0, DEPTH // 8)[None, :]
+            units = rows[:, None] + tl.minimum(step * (DEPTH // 32) + words // 4, UNITS - 1) * BITS
+            # Counting the bits above the nibbles along one byte of each of their words.
+            place = words % 4 * (2 * EXTRA)
+            low = tl.load(units + words % 4)
+            high = tl.load(units + 4 + place // 8) >> (place % 8)
+            first = (low & 0x0F0F0F0F) | ((high & FIELD) << 4)
+            second = ((low >> 4) & 0x0F0F0F0F) | (((high >> EXTRA) & FIELD) << 4)
+        quartets = tl.reshape(tl.join(first, second), (outputs.shape[0], DEPTH // 4))
+    return quartets

@@ -1,0 +1,56 @@
+"""The products, norms, activations and experts compile for each card, within its shared memory."""
+
+import pytest
+import torch
+
+from octavo.ops.cuda.triton_experts import triton_experts
+from octavo.ops.cuda.triton_linear import triton_projector
+from octavo.ops.cuda.triton_rowwise import triton_add_norm, triton_gated_activation, triton_norm
+from octavo.ops.interface import Norm, Projection
+from tests.support.cuda import SHARED_MEMORY, make_target
+from tests.support.triton_compile import compile_launches
+from tests.support.weight_forms import random_weight
+
+# Every way to read a code and every tile, with the forms that take the most shared memory on the largest.
+PRODUCTS = [
+    ("float", torch.bfloat16, 200, 1024),
+    ("int8, every level", torch.bfloat16, 200, 1024),
+    ("int4, zero points", torch.float16, 1, 1024),
+    ("int5, two levels", torch.bfloat16, 32, 1024),
+    ("int6, two levels", torch.float32, 1, 1024),
+    ("nf4", torch.float16, 64, 3420),
+    ("nf4", torch.float32, 200, 1024),
+    ("float8, by row", torch.bfloat16, 16, 3420),
+]
+
+
+def launch_all(capability):
+    """An input that is on the meta device has no values, so this also shows that no call waits for the card."""
+
+    def table(target, rows, width):
+        return torch.empty(rows, width, dtype=target.dtype, device="meta")
+
+    for form, dtype, rows, inputs in PRODUCTS:
+        target = make_target(dtype, capability)
+        projection = Projection(random_weight(form, 128, inputs, dtype), torch.zeros(128))
+        triton_projector(target, projection)(table(target, rows, inputs))
+
+    target = make_target(torch.bfloat16, capability)
+    x = table(target, 3, 3420)
+    triton_norm(target, Norm(torch.ones(3420), 1e-6, torch.ones(3420), centers=True))(x)
+    triton_add_norm(target, Norm(torch.ones(3420), 1e-6))(x, x)
+    for activation in "gelu", "gelu_tanh":
+        triton_gated_activation(target, activation)(x, x)
+
+    expert = (Projection(random_weight("int4, zero points", 256, 256, columns=256)),) * 3
+    triton_experts(target, [expert] * 60, "silu", 4, True)(table(target, 4, 256), table(target, 4, 60))
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_every_kernel_compiles_within_shared_memory(capability):
+    kernels = compile_launches("tests.ops.cuda.test_triton_products_compile:launch_all", capability)
+    assert {kernel.name for kernel in kernels} == {
+        *("multiply", "add_splits", "order_inputs", "_normalize", "_gate"),
+        *("_choose_experts", "_sort_rows", "_add_shares"),
+    }
+    assert max(kernel.shared_bytes for kernel in kernels) <= SHARED_MEMORY[capability]
