@@ -1,4 +1,6 @@
 # The kernels, ops and runtime, as a library that knows nothing of Python.
+include(CheckCXXCompilerFlag)
+include(CheckCXXSourceCompiles)
 find_package(Threads REQUIRED)
 
 add_library(octavo_options INTERFACE)
@@ -6,10 +8,22 @@ target_compile_features(octavo_options INTERFACE cxx_std_17)
 target_include_directories(octavo_options INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+# A multiply and an add that the compiler fused in one tile shape, and not in another, would make a
+# token's logits depend on its batch. For MSVC, a pragma in kernels/vector/base.h forbids that.
 if(NOT MSVC)
-  # A multiply and an add that the compiler fused in one tile shape, and not in another, would make a
-  # token's logits depend on its batch.
   add_compile_options(-ffp-contract=off -fno-strict-aliasing -Wall -Wextra)
+elseif(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  add_compile_options(/clang:-ffp-contract=off)
+else()
+  # Its older parser of lambdas loses constants that nested ones use.
+  target_compile_options(octavo_options INTERFACE /permissive- /Zc:lambda /bigobj)
+endif()
+if(MSVC)
+  # Otherwise a mutex crashes if another package has loaded an older msvcp140.dll first.
+  target_compile_definitions(octavo_options INTERFACE _DISABLE_CONSTEXPR_MUTEX_CONSTRUCTOR)
+elseif(MINGW)
+  # Python does not look on the path for the compiler's DLLs.
+  target_link_options(octavo_options INTERFACE -static)
 endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # It would keep a second copy of the sums that a tile leaves in memory on purpose.
@@ -32,12 +46,32 @@ function(add_kernels name)
 endfunction()
 
 add_kernels(portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  if(MSVC)
-    add_kernels(avx2 /arch:AVX2)
-    add_kernels(avx512 /arch:AVX512)
-  else()
-    add_kernels(avx2 -mavx2 -mfma -mf16c)
-    add_kernels(avx512 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
-  endif()
+
+# The compiler is asked, since CMAKE_SYSTEM_PROCESSOR is the host's when a Mac or Windows builds for another CPU.
+check_cxx_source_compiles("
+  #if !defined(__x86_64__) && !defined(_M_X64) || defined(_M_ARM64EC)
+  #error
+  #endif
+  int main() {}" OCTAVO_TARGETS_X86_64)
+if(NOT OCTAVO_TARGETS_X86_64)
+  return()
 endif()
+
+set(avx2_flags -mavx2 -mfma -mf16c)
+set(avx512_flags -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
+  set(avx2_flags /arch:AVX2)
+  set(avx512_flags /arch:AVX512)
+elseif(WIN32 AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # On Windows, GCC aligns the stack to 16 bytes and yet spills wider vectors with aligned moves, which fault
+  # (GCC bug 54412). The assembler can make every move an unaligned one.
+  set(unaligned -Wa,-muse-unaligned-vector-move)
+  check_cxx_compiler_flag(${unaligned} OCTAVO_CAN_UNALIGN_MOVES)
+  if(NOT OCTAVO_CAN_UNALIGN_MOVES)
+    message(FATAL_ERROR "With MinGW-w64, the AVX kernels need binutils 2.38 or later.")
+  endif()
+  list(APPEND avx2_flags ${unaligned})
+  list(APPEND avx512_flags ${unaligned})
+endif()
+add_kernels(avx2 ${avx2_flags})
+add_kernels(avx512 ${avx512_flags})

@@ -4,6 +4,7 @@
 
 #ifdef OCTAVO_HAS_AVX2
 #ifdef _MSC_VER
+#include <immintrin.h>
 #include <intrin.h>
 #else
 #include <cpuid.h>
@@ -46,7 +47,7 @@ Features cpu_features(unsigned leaf) {
 
 // Which registers the operating system saves on a context switch.
 unsigned saved_registers() {
-#ifdef _MSC_VER
+#if defined(_MSC_VER) && !defined(__clang__)
   return unsigned(_xgetbv(0));
 #else
   unsigned low, high;

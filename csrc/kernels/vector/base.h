@@ -5,8 +5,11 @@
 #include <string.h>
 
 #include <cstdint>
+#include <limits>
 
-#ifdef _MSC_VER
+#if defined(_MSC_VER) && !defined(__clang__)
+// Before 2022, it fuses a multiply and an add unless told not to.
+#pragma fp_contract(off)
 #define OCTAVO_INLINE __forceinline
 #define OCTAVO_NOINLINE __declspec(noinline)
 #define OCTAVO_UNROLL
@@ -22,7 +25,7 @@
 
 namespace octavo::OCTAVO_ISA {
 
-constexpr float kInfinity = HUGE_VALF;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 constexpr int larger(int a, int b) { return a > b ? a : b; }

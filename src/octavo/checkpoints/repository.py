@@ -171,7 +171,7 @@ class HubRepository:
 
         root, revision = self._cache_root(), self._revision or constants.DEFAULT_REVISION
         reference = root / "refs" / revision
-        snapshot = root / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
+        snapshot = root / "snapshots" / (reference.read_text("utf-8").strip() if reference.is_file() else revision)
         return snapshot if snapshot.is_dir() else None
 
     def _explain(self, error: Exception) -> CheckpointError:

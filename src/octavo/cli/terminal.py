@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import io
+import os
 import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
@@ -29,7 +30,9 @@ def converse(answer: Callable[[str], object], quick: str | None) -> None:
     """Answers `quick`, whose failure is the command's, or else each line of input."""
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
+            # Windows gives a pipe or a file its legacy code page, which would turn most scripts into "?".
+            is_legacy = sys.platform == "win32" and not stream.isatty() and "PYTHONIOENCODING" not in os.environ
+            stream.reconfigure(encoding="utf-8" if is_legacy else None, errors="replace")
     if quick is not None:
         answer(quick)
         return
@@ -71,12 +74,13 @@ def _typed_lines() -> Iterator[str]:
     with suppress(ImportError):
         # Gives `input` its line editing and history, where the platform has them.
         importlib.import_module("readline")
-    note("Ctrl-C stops an answer, and Ctrl-D leaves.")
+    end_of_input = "Ctrl-Z with Enter" if sys.platform == "win32" else "Ctrl-D"
+    note(f"Ctrl-C stops an answer, and {end_of_input} leaves.")
     while True:
         try:
             yield input("> ")
         except KeyboardInterrupt:
-            note("Ctrl-D leaves.", opening="\n")
+            note(f"{end_of_input} leaves.", opening="\n")
         except EOFError:
             print(file=sys.stderr)
             return

@@ -55,6 +55,16 @@ def _to_json(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
+def _strftime_now(pattern: str) -> str:
+    now = datetime.now()
+
+    def unpadded(match: re.Match[str]) -> str:
+        return str(int(now.strftime(f"%{match[1]}"))) if match[1] else match[0]
+
+    # Templates are written on Linux, and Windows raises on its unpadded numbers, such as %-d.
+    return now.strftime(re.sub(r"%(?:%|-([dHIjmMS]))", unpadded, pattern))
+
+
 @lru_cache(maxsize=16)
 def _compile(source: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
@@ -62,7 +72,7 @@ def _compile(source: str) -> jinja2.Template:
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    environment.globals["strftime_now"] = _strftime_now
     return environment.from_string(source)
 
 
