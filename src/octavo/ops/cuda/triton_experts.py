@@ -84,7 +84,8 @@ def _choose_experts(
     # Even a token whose logits are NaN must name real experts, since their numbers become addresses.
     keys = tl.where(experts < EXPERTS, tl.where(masses >= 0, masses, 0.0), -1.0)
     ranks = tl.full((TOKENS, PADDED_EXPERTS), -1, tl.int32)
-    for rank in range(TOP_COUNT):
+    # Unrolled, since the loop crashes the compiler of Triton 3.1.
+    for rank in tl.static_range(TOP_COUNT):
         best = tl.min(tl.where(keys == tl.max(keys, 1)[:, None], experts, PADDED_EXPERTS), 1)[:, None]
         ranks = tl.where(experts == best, rank, ranks)
         keys = tl.where(experts == best, -1.0, keys)

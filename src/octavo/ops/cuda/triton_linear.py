@@ -21,6 +21,7 @@ class Tile(NamedTuple):
     # The columns of one step of the loop.
     depth: int
     warps: int
+    # With 2, Triton 3.1 fails on a table's look-ups, whose addresses come from another load.
     stages: int
     # How many programs keep one multiprocessor busy. Where there are fewer, the columns are split.
     residents: int
@@ -34,7 +35,7 @@ _TILES = (
     Tile(128, 128, 64, 8, 3, 1),
 )
 # Without tensor cores, a thread holds whole rows of both operands.
-_FLOAT32_TILES = (Tile(16, 64, 32, 4, 2, 4), Tile(64, 64, 32, 8, 2, 2))
+_FLOAT32_TILES = (Tile(16, 64, 32, 4, 3, 4), Tile(64, 64, 32, 8, 3, 2))
 # A shorter split would not fill the pipeline, and more of them would write more than they read.
 _LEAST_STEPS = 4
 _MOST_SPLITS = 8

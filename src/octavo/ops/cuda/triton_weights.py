@@ -111,7 +111,10 @@ def load_levels(inner, outer, outputs, columns, COLUMNS: tl.constexpr, GROUP: tl
 def load_values(
     codes, table, outputs, step, KIND: tl.constexpr, BITS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr
 ):
-    """[outputs, DEPTH]: what the codes stand for before any zero point or scale. An integer comes with 2**23 added."""
+    """[outputs, DEPTH]: what the codes stand for before any zero point or scale. An integer comes with 2**23 added.
+
+    Past the row's end they are finite, and meet activations of zero.
+    """
     if KIND == "float":
         values = load_columns(codes + outputs * COLUMNS, step * DEPTH, COLUMNS, DEPTH)
     elif KIND == "e4m3":
