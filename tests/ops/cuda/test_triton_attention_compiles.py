@@ -4,7 +4,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
+
+import triton
 
 from octavo.ops.cuda.triton_attention import TritonAttention, triton_packed_attention
 from octavo.ops.interface import AttentionSpec, Batch, CacheSpec, Norm

@@ -223,5 +223,5 @@ def _choose_tiles(target: Target, width: int, stored: torch.dtype, decode_group:
         # The queries, the weights, the keys and values of each buffer, and a converted copy of those.
         needed = rows * (width + keys) * size + 2 * keys * width * ((2 + held) * stored.itemsize + converted)
         if needed <= target.shared_memory and min(rows, keys) >= _SHORTEST_SIDE:
-            return _Tiles(rows, keys, 8 if rows * width >= 128 * 128 else 4, buffers=2)
+            return _Tiles(rows, keys, 8 if min(rows, width) >= 128 else 4, buffers=2)
     return _Tiles(_SHORTEST_SIDE, _SHORTEST_SIDE, 4, buffers=1)

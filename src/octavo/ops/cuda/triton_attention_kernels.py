@@ -80,21 +80,16 @@ def attend(
     query_offsets = table_rows * query_stride + heads * HEAD_SIZE
     query = tl.load(queries + query_offsets[:, None] + columns, is_row[:, None] & is_column, other=0.0).to(PRODUCT)
 
-    # Some row sees each key in [start, end), and every row sees those in [shared_start, shared_end).
+    # Some row sees each key from `start` to `end`.
     start = 0
-    shared_start = 0
-    if block_ids is None:
-        end = query_count
-        shared_end = query_count
-    else:
+    end = query_count
+    if block_ids is not None:
         blocks = block_ids + tl.load(block_starts + sequence)
-        length = tl.load(sequence_lengths + sequence)
-        positions = (length - query_count + tokens)[:, None]
-        shared_end = length - query_count + first_row // GROUP + 1
-        end = tl.minimum(length, length - query_count + (first_row + ROWS - 1) // GROUP + 1)
+        earlier = tl.load(sequence_lengths + sequence) - query_count
+        positions = (earlier + tokens)[:, None]
+        end = earlier + tl.minimum(query_count, (first_row + ROWS - 1) // GROUP + 1)
         if WINDOW is not None:
-            start = tl.maximum(shared_end - WINDOW, 0)
-            shared_start = end - WINDOW
+            start = tl.maximum(earlier + first_row // GROUP + 1 - WINDOW, 0)
     span = tl.maximum((end - start + split_count * KEYS - 1) // (split_count * KEYS) * KEYS, SHORTEST_SPAN)
     start += split * span
     end = tl.minimum(end, start + span)
@@ -123,14 +118,15 @@ def attend(
         if soft_cap is not None:
             # The scale holds 2 / cap, which makes this cap * tanh(score / cap).
             scores = soft_cap - 2.0 * soft_cap / (tl.exp2(scores) + 1.0)
+        # Every tile is masked: a branch here would stop Triton 3.1 from fetching ahead.
         if IS_DECODE or block_ids is None:
-            scores = tl.where(is_key[None, :], scores, float("-inf"))
-        elif (first_key < shared_start) | (first_key + KEYS > shared_end):
+            is_visible = is_key[None, :]
+        else:
             # Spans are whole tiles, so a real row cannot see past `end`.
             is_visible = places[None, :] <= positions
             if WINDOW is not None:
                 is_visible = is_visible & (places[None, :] > positions - WINDOW)
-            scores = tl.where(is_visible, scores, float("-inf"))
+        scores = tl.where(is_visible, scores, float("-inf"))
 
         new_highest = tl.maximum(highest, tl.max(scores, 1))
         weights = tl.exp2(scores - new_highest[:, None])
