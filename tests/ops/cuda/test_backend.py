@@ -9,6 +9,7 @@ from octavo.config.cache_size import GIB
 from octavo.errors import ConfigurationError
 from octavo.ops.cuda import triton_attention, triton_linear
 from octavo.ops.cuda.backend import CudaOps
+from tests.support.flashinfer_stand_in import flashinfer_stand_in
 from tests.support.image_prompts import all_token_ids, greedy, image_prompt, largest_error, noise, reference_logprobs
 from tests.support.logits import assert_matches_transformers, random_token_ids
 from tests.support.quantized_models import save_quantized
@@ -20,7 +21,7 @@ PROMPTS = [random_token_ids(length, seed=length) for length in (29, 3, 14)]
 STEPS = 4
 
 
-def assert_generates_as_transformers(model, oracle=None, **arguments):
+def assert_generates_as_transformers(model, oracle=None, tolerance=2e-3, **arguments):
     oracle = oracle or AutoModelForCausalLM.from_pretrained(
         model, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
@@ -33,7 +34,7 @@ def assert_generates_as_transformers(model, oracle=None, **arguments):
             logits = oracle(torch.tensor([prompt + list(output.token_ids)])).logits[0, len(prompt) - 1 : -1]
         best = logits.log_softmax(1).max(1)
         assert list(output.token_ids) == best.indices.tolist()
-        assert output.cumulative_logprob == pytest.approx(float(best.values.sum()), abs=2e-3)
+        assert output.cumulative_logprob == pytest.approx(float(best.values.sum()), abs=tolerance)
 
 
 @pytest.fixture
@@ -67,6 +68,19 @@ def test_llama_decodes_through_padded_graphs(tiny_llama, replays, caplog):
 def test_gemma2(tmp_path, caplog):
     settings = {"head_dim": 32, "sliding_window": 8, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16}
     assert_generates_as_transformers(save_tiny_model(tmp_path, "gemma2", **settings))
+    assert "replaces" not in caplog.text
+
+
+def test_gemma2_through_flashinfer(tmp_path, replays, monkeypatch, caplog):
+    monkeypatch.setenv("VLLM_ATTENTION_BACKEND", "FLASHINFER")
+    monkeypatch.setenv("VLLM_USE_FLASHINFER_SAMPLER", "1")
+    settings = {"head_dim": 64, "sliding_window": 8, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64}
+    with flashinfer_stand_in() as calls:
+        monkeypatch.setattr("octavo.ops.kernel_choice.flashinfer_obstacle", lambda *arguments: None)
+        model = save_tiny_model(tmp_path, "gemma2", **settings)
+        assert_generates_as_transformers(model, tolerance=0.03, dtype="float16")
+    assert calls["prefill"] and calls["graph"]
+    assert "attention: flashinfer" in caplog.text
     assert "replaces" not in caplog.text
 
 

@@ -15,6 +15,7 @@ from octavo.ops.interface import AttentionSpec, Batch, CacheSpec, PagedAttention
 
 # The error's norm over the result's, by the bytes of the narrowest type on the way. A wrong kernel is off by about 1.
 _TOLERANCES = {4: 2e-3, 2: 4e-2, 1: 0.15}
+_LONG_CONTEXT = 640
 
 
 class KernelChecks:
@@ -80,15 +81,18 @@ def try_paged_attention(
     device: torch.device,
     dtype: torch.dtype,
 ) -> None:
-    """Two prompts, then a prompt beside a decoding sequence, then two that decode, over blocks out of order."""
+    """Two prompts, a prompt beside a decoding sequence, and two that decode, over blocks out of order."""
     size = cache.block_size
     tables, lengths = [[3, 0], [1, 2]], [0, 0]
     for attention in (layer, reference):
         attention.allocate(4)
-    for seed, counts in enumerate([(size + 3, 2), (1, size), (1, 1)]):
+    for seed, counts in enumerate([(size + 3, size + 1), (2, 1), (1, 1)]):
+        if seed == 1:
+            # A full block, repeated, makes a context so long that its keys are split.
+            repeats = _LONG_CONTEXT // size
+            tables[0], lengths[0] = tables[0][:1] * repeats + tables[0], lengths[0] + repeats * size
         spans = [range(length, length + count) for length, count in zip(lengths, counts, strict=True)]
         lengths = [span.stop for span in spans]
-        blocks = [table[: -(-length // size)] for table, length in zip(tables, lengths, strict=True)]
         lists = Batch(
             token_ids=[0] * sum(counts),
             positions=[*spans[0], *spans[1]],
@@ -97,8 +101,8 @@ def try_paged_attention(
             ],
             query_starts=[0, *accumulate(counts)],
             sequence_lengths=lengths,
-            block_starts=[0, *accumulate(map(len, blocks))],
-            block_ids=blocks[0] + blocks[1],
+            block_starts=[0, *accumulate(map(len, tables))],
+            block_ids=tables[0] + tables[1],
             output_rows=[],
         )
         host = Batch(*[np.array(values, np.int32) for values in lists])
