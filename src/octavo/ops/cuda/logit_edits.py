@@ -6,16 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from octavo.ops.cuda.upload import upload
 from octavo.ops.draws import Bias, Draw, Penalties
-
-
-def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
-    """Queues the copy behind the card's work, where a plain one would wait for that work."""
-    tensor = torch.from_numpy(np.array(values, dtype))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def check_token_ids(token_ids: ArrayLike, vocabulary_size: int) -> None:

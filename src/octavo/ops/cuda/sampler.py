@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from octavo.ops.cuda import flashinfer_calls
-from octavo.ops.cuda.logit_edits import check_token_ids, edit_logits, upload
+from octavo.ops.cuda.logit_edits import check_token_ids, edit_logits
 from octavo.ops.cuda.target import Target
+from octavo.ops.cuda.upload import upload
 from octavo.ops.draws import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, Draw
 from octavo.ops.interface import RowLogprobs
 

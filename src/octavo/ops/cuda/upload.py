@@ -1,0 +1,14 @@
+"""Copies small lists to the card."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, DTypeLike
+from torch import Tensor
+
+
+def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
+    """Queues the copy behind the card's work, where a plain one would wait for that work."""
+    tensor = torch.from_numpy(np.array(values, dtype))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
