@@ -8,6 +8,7 @@ from typing import Protocol
 
 import torch
 
+from octavo.checkpoints.part import ALL
 from octavo.config.settings import ModelSource
 from octavo.weights.forms import Weight
 
@@ -20,8 +21,20 @@ class Checkpoint(Protocol):
 
     def has_matrix(self, module: str) -> bool: ...
 
-    def matrix(self, module: str, outputs: int, inputs: int, *, transposed: bool = False) -> Weight:
-        """With `transposed`, Transformers stores the module's floats as [inputs, outputs]."""
+    def matrix(
+        self,
+        module: str,
+        outputs: int,
+        inputs: int,
+        *,
+        transposed: bool = False,
+        rows: slice = ALL,
+        columns: slice = ALL,
+    ) -> Weight:
+        """Those rows and columns of a matrix of [outputs, inputs], at any offset. The rest is not converted.
+
+        With `transposed`, Transformers stores the module's floats as [inputs, outputs].
+        """
 
     def has_tensor(self, name: str) -> bool: ...
 

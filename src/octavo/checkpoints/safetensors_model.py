@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from octavo.checkpoints.checkpoint import Checkpoint, FoundModel
+from octavo.checkpoints.part import ALL, Part
 from octavo.checkpoints.repository import Repository
 from octavo.checkpoints.schemes.groups import read_floats
 from octavo.checkpoints.schemes.registry import find_scheme
@@ -13,6 +14,7 @@ from octavo.checkpoints.source import read_source
 from octavo.checkpoints.tensor_files import TensorFiles, measure_file, weight_file_names
 from octavo.config.arguments import EngineArgs
 from octavo.weights.forms import FLOAT_TYPES, FloatWeight, Weight
+from octavo.weights.sharding import select_columns
 
 # Old checkpoints store tables that follow from the config.
 _DERIVED_SUFFIXES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
@@ -56,13 +58,23 @@ class SafetensorsCheckpoint:
     def has_matrix(self, module: str) -> bool:
         return f"{module}.weight" in self._files or self._scheme_of(module) is not None
 
-    def matrix(self, module: str, outputs: int, inputs: int, *, transposed: bool = False) -> Weight:
+    def matrix(
+        self,
+        module: str,
+        outputs: int,
+        inputs: int,
+        *,
+        transposed: bool = False,
+        rows: slice = ALL,
+        columns: slice = ALL,
+    ) -> Weight:
         self._modules.add(module)
+        part = Part.of(outputs, inputs, rows, columns)
         if scheme := self._scheme_of(module):
-            return scheme.read(self._files, module, outputs, inputs)
+            return select_columns(scheme.read(self._files, module, outputs, inputs).select_rows(rows), columns)
         if transposed:
-            return FloatWeight(self.tensor(f"{module}.weight", inputs, outputs).T.contiguous())
-        return FloatWeight(self.tensor(f"{module}.weight", outputs, inputs))
+            return FloatWeight(self.tensor(f"{module}.weight", inputs, outputs)[part.columns, part.rows].T.contiguous())
+        return FloatWeight(self.tensor(f"{module}.weight", outputs, inputs)[part.rows, part.columns])
 
     def has_tensor(self, name: str) -> bool:
         return name in self._files

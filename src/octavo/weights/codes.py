@@ -43,6 +43,11 @@ def unpack_codes(packed: Tensor, bits: int) -> Tensor:
     return quartets.flatten(1).view(torch.uint8)
 
 
+def reorder(codes: Tensor, columns: Tensor) -> Tensor:
+    """Those columns of unpacked codes. A padding column multiplies nothing, so it may hold any code."""
+    return torch.from_numpy(codes.numpy().take(columns.numpy(), axis=1, mode="clip"))
+
+
 def _pack_fields(quartets: Tensor, width: int) -> Tensor:
     fields = quartets.reshape(*quartets.shape[:2], -1, 8 // width).unbind(3)
     words = fields[0].clone()

@@ -14,11 +14,13 @@ from octavo.checkpoints.gguf.files import GgufFiles
 from octavo.checkpoints.gguf.header import damaged
 from octavo.checkpoints.gguf.naming import all_parts
 from octavo.checkpoints.gguf.vocabulary import read_end_token_ids, read_tokenizer
+from octavo.checkpoints.part import ALL
 from octavo.checkpoints.repository import Repository
 from octavo.checkpoints.source import choose_generation_config, fetch_other_tokenizer, override
 from octavo.config.arguments import EngineArgs
 from octavo.config.settings import ModelSource
 from octavo.weights.forms import Weight
+from octavo.weights.sharding import select_columns
 
 _UNEXPECTED = "is not part of the model that the config describes"
 _ROTATED = ("self_attn.q_proj", "self_attn.k_proj")
@@ -70,10 +72,20 @@ class GgufCheckpoint:
     def has_matrix(self, module: str) -> bool:
         return self.has_tensor(f"{module}.weight")
 
-    def matrix(self, module: str, outputs: int, inputs: int, *, transposed: bool = False) -> Weight:
+    def matrix(
+        self,
+        module: str,
+        outputs: int,
+        inputs: int,
+        *,
+        transposed: bool = False,
+        rows: slice = ALL,
+        columns: slice = ALL,
+    ) -> Weight:
         """The converter has already turned the matrices that Transformers stores `transposed`."""
         weight = self._read(f"{module}.weight", (outputs, inputs))
-        return weight.map_tensors(self._restore_rows) if self._is_interleaved(module) else weight
+        weight = weight.map_tensors(self._restore_rows) if self._is_interleaved(module) else weight
+        return select_columns(weight.select_rows(rows), columns)
 
     def has_tensor(self, name: str) -> bool:
         return self._architecture.locate(name)[0] in self._files.tensors

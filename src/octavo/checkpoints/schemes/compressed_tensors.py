@@ -10,9 +10,9 @@ from torch import Tensor
 
 from octavo.checkpoints.schemes.groups import Grid, sort_by_group, zero_points
 from octavo.checkpoints.schemes.scheme import Settings
-from octavo.checkpoints.schemes.words import read_words, reorder, unpack_words, word_count
+from octavo.checkpoints.schemes.words import read_words, unpack_words, word_count
 from octavo.checkpoints.tensor_files import TensorFiles
-from octavo.weights.codes import pack_codes
+from octavo.weights.codes import pack_codes, reorder
 from octavo.weights.forms import Float8Weight, Groups, IntegerWeight, Weight
 from octavo.weights.rows import convert_rows
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from octavo.weights.codes import UNIT, pack_codes
+from octavo.weights.codes import UNIT, pack_codes, reorder
 from octavo.weights.rows import convert_rows
 
 
@@ -40,11 +40,6 @@ def read_words(words: Tensor, bits: int, input_order: Tensor | None) -> Tensor:
         return [pack_codes(reorder(unpack_words(words[rows], bits), input_order), bits)]
 
     return convert_rows(len(words), words.shape[1] * 32 // bits, convert)[0]
-
-
-def reorder(codes: Tensor, input_order: Tensor) -> Tensor:
-    """A padding column multiplies nothing, so it may hold any code."""
-    return torch.from_numpy(codes.numpy().take(input_order.numpy(), axis=1, mode="clip"))
 
 
 def as_bytes(matrix: Tensor) -> Tensor:
