@@ -141,17 +141,24 @@ class Linear : public Op {
 
 class Embedding : public Op {
  public:
-  Embedding(std::shared_ptr<const Matrix> matrix, float scale)
-      : Op("embedding", 1, 1), matrix_(std::move(matrix)), scale_(scale) {}
+  Embedding(std::shared_ptr<const Matrix> matrix, float scale, std::optional<int> first_row)
+      : Op("embedding", 1, 1), matrix_(std::move(matrix)), scale_(scale), first_row_(first_row) {}
 
   void run(Context& context, const Inputs& inputs, const Outputs& outputs) const override {
-    const int32_t* token_ids = inputs[0]->indices(matrix_->outputs(), "a token id is outside the vocabulary");
+    const int32_t* token_ids = first_row_
+                                   ? inputs[0]->integers()
+                                   : inputs[0]->indices(matrix_->outputs(), "a token id is outside the vocabulary");
     const int rows = int(inputs[0]->size()), width = matrix_->inputs();
     float* output = outputs[0]->resize_floats(rows, width);
     context.reserve_for_threads(matrix_->group_floats() + matrix_->ordering_floats());
     context.pool.for_each(rows, [&](int row, int thread) {
       float* target = output + size_t(row) * width;
-      matrix_->read_row(token_ids[row], context.floats_of(thread), target);
+      const int64_t own_row = int64_t{token_ids[row]} - first_row_.value_or(0);
+      if (own_row < 0 || own_row >= matrix_->outputs()) {
+        std::fill_n(target, width, 0.0f);
+        return;
+      }
+      matrix_->read_row(int(own_row), context.floats_of(thread), target);
       context.kernels.scale(target, scale_, width, target);
     });
   }
@@ -159,6 +166,7 @@ class Embedding : public Op {
  private:
   const std::shared_ptr<const Matrix> matrix_;
   const float scale_;
+  const std::optional<int> first_row_;
 };
 
 }  // namespace
@@ -171,8 +179,8 @@ std::shared_ptr<Op> make_gated_linear(Projection gate, Projection up, Activation
   return std::make_shared<Linear>(std::vector<Projection>{std::move(gate), std::move(up)}, activation, true);
 }
 
-std::shared_ptr<Op> make_embedding(std::shared_ptr<const Matrix> matrix, float scale) {
-  return std::make_shared<Embedding>(std::move(matrix), scale);
+std::shared_ptr<Op> make_embedding(std::shared_ptr<const Matrix> matrix, float scale, std::optional<int> first_row) {
+  return std::make_shared<Embedding>(std::move(matrix), scale, first_row);
 }
 
 }  // namespace octavo

@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "ops/attention.h"
+#include "ops/collectives.h"
 #include "ops/experts.h"
 #include "ops/linear.h"
 #include "ops/rowwise.h"
@@ -33,6 +34,21 @@ class Working {
  private:
   nb::gil_scoped_release release_;
   std::lock_guard<std::mutex> lock_;
+};
+
+// Lets Python take a turn inside a tape. The function gets the input, and the buffer to fill.
+class Callback : public Op {
+ public:
+  explicit Callback(nb::callable function) : Op("callback", 1, 1), function_(std::move(function)) {}
+
+  void run(Context&, const Inputs& inputs, const Outputs& outputs) const override {
+    // This cannot deadlock, since nobody waits for the context while holding the GIL.
+    nb::gil_scoped_acquire acquire;
+    function_(nb::cast(inputs[0], nb::rv_policy::reference), nb::cast(outputs[0], nb::rv_policy::reference));
+  }
+
+ private:
+  const nb::callable function_;
 };
 
 template <typename T>
@@ -94,7 +110,9 @@ void bind_runtime(nb::module_& module) {
                          buffer.resize_floats(int(values.shape(0)), int(values.shape(1))));
            })
       .def("read_integers",
-           [](const Buffer& buffer) { return std::vector<int32_t>(buffer.integers(), buffer.integers() + buffer.size()); })
+           [](const Buffer& buffer) {
+             return std::vector<int32_t>(buffer.integers(), buffer.integers() + buffer.size());
+           })
       .def(
           "read_floats",
           [](const Buffer& buffer, const nb::ndarray<float, nb::c_contig, nb::device::cpu>& target) {
@@ -207,7 +225,7 @@ void bind_ops(nb::module_& module) {
       .def("allocate", &KvCache::allocate);
   module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
 
-  module.def("embedding", make_embedding);
+  module.def("embedding", make_embedding, "matrix"_a, "scale"_a, "first_row"_a = nb::none());
   module.def("linear", make_linear);
   module.def("gated_linear", make_gated_linear);
   module.def("experts", [](const std::vector<std::tuple<Projection, Projection, Projection>>& parts,
@@ -227,6 +245,23 @@ void bind_ops(nb::module_& module) {
   nb::class_<AttentionOptions>(module, "AttentionOptions").def(nb::init<int, float, int, float, bool>());
   module.def("paged_attention", make_paged_attention);
   module.def("packed_attention", make_packed_attention);
+}
+
+void bind_collectives(nb::module_& module) {
+  using Memory = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+  nb::class_<Exchange>(module, "Exchange")
+      .def(
+          "__init__",
+          [](Exchange* self, const Memory& memory, int rank, int size) {
+            // The deleter's copy of the array keeps the memory mapped.
+            new (self) Exchange(Bytes(memory.data(), [memory](uint8_t*) {}), memory.size(), rank, size);
+          },
+          "memory"_a.noconvert(), "rank"_a, "size"_a);
+  module.def("sum_over", make_sum_over);
+  module.def("join_columns", make_join_columns);
+  module.def("callback", [](nb::callable function) -> std::shared_ptr<Op> {
+    return std::make_shared<Callback>(std::move(function));
+  });
 }
 
 void bind_sampler(nb::module_& module) {
@@ -258,5 +293,6 @@ NB_MODULE(_native, module) {
   octavo::bind_runtime(module);
   octavo::bind_weights(module);
   octavo::bind_ops(module);
+  octavo::bind_collectives(module);
   octavo::bind_sampler(module);
 }

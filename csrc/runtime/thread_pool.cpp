@@ -3,33 +3,13 @@
 #include <chrono>
 
 #include "runtime/check.h"
-
-#if defined(__x86_64__) || defined(_M_X64)
-#include <immintrin.h>
-#endif
+#include "runtime/spin.h"
 
 namespace octavo {
 namespace {
 
 // Longer than the Python between two steps, and short enough that an idle server uses no CPU.
 constexpr std::chrono::microseconds kSpinTime{1000};
-constexpr int kSpinsBetweenYields = 256;
-
-// Spins for a short while, and returns whether `done` came true. Otherwise offers the core to whoever
-// needs it, which may be the very thread that we wait for.
-template <typename Done>
-bool spin(const Done& done) {
-  for (int i = 0; i < kSpinsBetweenYields; ++i) {
-    if (done()) return true;
-#if defined(__x86_64__) || defined(_M_X64)
-    _mm_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
-  }
-  std::this_thread::yield();
-  return false;
-}
 
 // Returns a task, or -1 when the range is empty.
 int claim(std::atomic<uint64_t>& range, bool from_front) {

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from octavo.ops.collectives import TensorGroup
 from octavo.ops.draws import Draw
 from octavo.weights.forms import Weight
 
@@ -129,8 +130,11 @@ class Ops(ABC):
         """Take a weight over. It stays packed, and no longer depends on the checkpoint's files."""
 
     @abstractmethod
-    def embedding(self, matrix: Matrix, scale: float = 1.0) -> Layer:
-        """token ids -> their rows"""
+    def embedding(self, matrix: Matrix, scale: float = 1.0, first_row: int | None = None) -> Layer:
+        """token ids -> their rows
+
+        With `first_row`, the matrix is the slice of a table that starts there, and ids outside it give zeros.
+        """
 
     @abstractmethod
     def linear(self, projections: Sequence[Projection], activation: Activation = "identity") -> Layer:
@@ -195,6 +199,14 @@ class Ops(ABC):
     @abstractmethod
     def join_rows(self, count: int) -> Layer:
         """[rows * count, width] -> [rows, count * width]"""
+
+    @abstractmethod
+    def sum_over(self, group: TensorGroup) -> Layer:
+        """x -> the sum of every rank's x. Nothing may read x afterwards."""
+
+    @abstractmethod
+    def join_columns(self, group: TensorGroup, widths: Sequence[int]) -> Layer:
+        """x -> every rank's x, side by side. Rank i's has widths[i] columns."""
 
     @abstractmethod
     def program(self, forward: Callable[..., Value], input_count: int) -> Callable[..., Value]:

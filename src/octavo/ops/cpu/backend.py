@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from octavo.ops.collectives import TensorGroup
 from octavo.ops.cpu import _native
 from octavo.ops.cpu.packing import dtype_name, pack
 from octavo.ops.cpu.tape import Symbol, record
@@ -102,8 +103,8 @@ class CpuOps(Ops):
     def matrix(self, weight: Weight) -> _native.Matrix:
         return pack(self.context, weight)
 
-    def embedding(self, matrix: _native.Matrix, scale: float = 1.0) -> Layer:
-        return self._layer(_native.embedding(matrix, scale))
+    def embedding(self, matrix: _native.Matrix, scale: float = 1.0, first_row: int | None = None) -> Layer:
+        return self._layer(_native.embedding(matrix, scale, first_row))
 
     def linear(self, projections: Sequence[Projection], activation: Activation = "identity") -> Layer:
         parts = [_projection(projection) for projection in projections]
@@ -154,6 +155,16 @@ class CpuOps(Ops):
     def join_rows(self, count: int) -> Layer:
         return self._layer(_native.join_rows(count))
 
+    def sum_over(self, group: TensorGroup) -> Layer:
+        if group.shared_memory is None:
+            return self._layer(_calling(group.sum))
+        return self._layer(_native.sum_over(_native.Exchange(group.shared_memory, group.rank, group.size)))
+
+    def join_columns(self, group: TensorGroup, widths: Sequence[int]) -> Layer:
+        if group.shared_memory is None:
+            return self._layer(_calling(lambda x: group.join_columns(x, widths)))
+        return self._layer(_native.join_columns(_native.Exchange(group.shared_memory, group.rank, group.size), widths))
+
     def program(self, forward: Callable[..., Value], input_count: int) -> NativeProgram:
         return NativeProgram(self.context, forward, input_count, self._eager)
 
@@ -163,9 +174,7 @@ class CpuOps(Ops):
         return buffer
 
     def to_tensor(self, table: _native.Buffer) -> torch.Tensor:
-        values = np.empty((table.rows, table.width), np.float32)
-        table.read_floats(values)
-        return torch.from_numpy(values)
+        return _tensor(table)
 
     def to_indices(self, integers: _native.Buffer) -> torch.Tensor:
         return torch.tensor(integers.read_integers(), dtype=torch.int64)
@@ -182,6 +191,16 @@ class CpuOps(Ops):
 
 def _floats(tensor: torch.Tensor) -> NDArray[np.float32]:
     return tensor.detach().float().cpu().contiguous().numpy()
+
+
+def _tensor(table: _native.Buffer) -> torch.Tensor:
+    values = np.empty((table.rows, table.width), np.float32)
+    table.read_floats(values)
+    return torch.from_numpy(values)
+
+
+def _calling(function: Callable[[torch.Tensor], torch.Tensor]) -> _native.Op:
+    return _native.callback(lambda table, result: result.write_floats(_floats(function(_tensor(table)))))
 
 
 def _projection(projection: Projection) -> _native.Projection:

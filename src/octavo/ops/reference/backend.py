@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from octavo.ops.collectives import TensorGroup
 from octavo.ops.draws import Draw
 from octavo.ops.interface import (
     Activation,
@@ -63,8 +64,20 @@ class ReferenceOps(Ops):
             lambda tensor: tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
         )
 
-    def embedding(self, matrix: Weight, scale: float = 1.0) -> Layer:
-        return lambda token_ids: (matrix.dequantize(token_ids.long()) * scale).to(self.dtype)
+    def embedding(self, matrix: Weight, scale: float = 1.0, first_row: int | None = None) -> Layer:
+        def look_up(token_ids: Tensor) -> Tensor:
+            return (matrix.dequantize(token_ids.long()) * scale).to(self.dtype)
+
+        if first_row is None:
+            return look_up
+
+        def look_up_own(token_ids: Tensor) -> Tensor:
+            # No shape depends on the ids, so that a CUDA graph can hold this.
+            rows = token_ids - first_row
+            is_foreign = (rows < 0) | (rows >= matrix.shape[0])
+            return look_up(rows.masked_fill(is_foreign, 0)).masked_fill(is_foreign[:, None], 0)
+
+        return look_up_own
 
     def linear(self, projections: Sequence[Projection], activation: Activation = "identity") -> Layer:
         parts = [self._projector(projection) for projection in projections]
@@ -138,6 +151,12 @@ class ReferenceOps(Ops):
 
     def join_rows(self, count: int) -> Layer:
         return lambda x: x.reshape(-1, count * x.shape[1])
+
+    def sum_over(self, group: TensorGroup) -> Layer:
+        return group.sum
+
+    def join_columns(self, group: TensorGroup, widths: Sequence[int]) -> Layer:
+        return lambda x: group.join_columns(x, widths)
 
     def program(self, forward: Callable[..., Value], input_count: int) -> Callable[..., Value]:
         def run(*inputs: Value) -> Value:

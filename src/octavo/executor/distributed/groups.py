@@ -1,0 +1,186 @@
+"""A rank's links: to the ranks that share its layers, and to the stages before and after it."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from octavo.config.place import Place
+from octavo.errors import ConfigurationError
+from octavo.executor.distributed import shared_memory
+from octavo.executor.distributed.meeting import Connector, Meeting, open_meeting
+from octavo.logs import logger
+from octavo.ops.collectives import TensorGroup
+from octavo.ops.interface import Integers
+
+__all__ = ["Links", "Meeting", "StageLink", "join", "open_meeting"]
+
+_SHARING_VARIABLE = "OCTAVO_SHARED_MEMORY"
+# Larger tables go through in pieces of half of this, which stay in the processor's cache.
+_SHARED_BYTES_PER_RANK = 512 << 10
+_SENDER, _RECEIVER = 0, 1
+_TABLE_TAG, _POSITIONS_TAG = 0, 1
+
+
+class _Group:
+    shared_memory: NDArray[np.uint8] | None = None
+
+    def __init__(self, backend: Any, rank: int, size: int) -> None:
+        self._backend = backend
+        self.rank = rank
+        self.size = size
+
+    def join_columns(self, table: Tensor, widths: Sequence[int]) -> Tensor:
+        if len(widths) != self.size or table.shape[1] != widths[self.rank]:
+            raise ValueError(
+                f"Rank {self.rank} of {self.size} has {table.shape[1]} columns, but the widths are {widths}."
+            )
+        parts = self._gather(functional.pad(table, (0, max(widths) - table.shape[1])))
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
+
+    def _gather(self, table: Tensor) -> Tensor:
+        """[ranks, rows, width]"""
+        parts = table.new_empty((self.size, *table.shape))
+        if table.numel():
+            self._backend._allgather_base(parts.view(-1), table.contiguous().view(-1)).wait()
+        return parts
+
+
+class CardGroup(_Group):
+    """Over NCCL, where `wait` holds up the card's stream and not the host. So a CUDA graph can record these."""
+
+    def sum(self, table: Tensor) -> Tensor:
+        table = table.contiguous()
+        if table.numel():
+            self._backend.allreduce([table]).wait()
+        return table
+
+
+class HostGroup(_Group):
+    """Over gloo, whose own sum has an order that depends on where a number lies in the table."""
+
+    def sum(self, table: Tensor) -> Tensor:
+        first, *others = self._gather(table)
+        total: Tensor = first.float()
+        for part in others:
+            total += part
+        return total.to(table.dtype)
+
+
+@dataclass(frozen=True)
+class _Pair:
+    """Between two stages. Positions are wanted on the host, and go by gloo even if tables go from card to card."""
+
+    tables: Any
+    positions: Any
+
+
+class StageLink:
+    def __init__(self, before: _Pair | None, after: _Pair | None, device: torch.device, stage_count: int) -> None:
+        self._before = before
+        self._after = after
+        self._device = device
+        self._stage_count = stage_count
+        # A send that is dropped before it ends is cancelled.
+        self._sends: deque[list[Any]] = deque()
+
+    def send(self, table: Tensor, positions: Integers) -> None:
+        """To the same tensor rank of the next stage. It waits only if that lags by more steps than there are stages."""
+        assert self._after is not None
+        messages = [
+            (self._after.tables, table.clone(memory_format=torch.contiguous_format), _TABLE_TAG),
+            (self._after.positions, torch.tensor(positions, dtype=torch.int32), _POSITIONS_TAG),
+        ]
+        self._sends.append([backend.send([data], _RECEIVER, tag) for backend, data, tag in messages if data.numel()])
+        if len(self._sends) > self._stage_count:
+            for work in self._sends.popleft():
+                work.wait()
+
+    def receive(self, rows: int, width: int, position_count: int, dtype: torch.dtype) -> tuple[Tensor, Integers]:
+        assert self._before is not None
+        table = torch.empty((rows, width), dtype=dtype, device=self._device)
+        positions = torch.empty(position_count, dtype=torch.int32)
+        messages = [(self._before.tables, table, _TABLE_TAG), (self._before.positions, positions, _POSITIONS_TAG)]
+        for work in [backend.recv([data], _SENDER, tag) for backend, data, tag in messages if data.numel()]:
+            work.wait()
+        return table, positions.numpy()
+
+
+@dataclass(frozen=True)
+class Links:
+    tensor: TensorGroup | None
+    stages: StageLink | None
+
+
+def join(meeting: Meeting, place: Place, device: torch.device) -> Links:
+    """Returns once this rank's neighbours have joined too. A card must be the thread's current one."""
+    if place.is_alone:
+        return Links(None, None)
+    connector = Connector(meeting)
+    return Links(
+        _join_tensor_group(connector, place, device) if place.tensor_size > 1 else None,
+        _join_stages(connector, place, device) if place.stage_count > 1 else None,
+    )
+
+
+def _join_tensor_group(connector: Connector, place: Place, device: torch.device) -> TensorGroup:
+    name, rank, size = f"stage-{place.stage}", place.tensor_rank, place.tensor_size
+    if device.type == "cuda":
+        cards = CardGroup(connector.nccl(name, rank, size), rank, size)
+        # NCCL connects at first use. That must not fall into a graph's recording, nor take memory meant for the cache.
+        cards.join_columns(cards.sum(torch.zeros((1, 1), device=device)), [1] * size)
+        return cards
+    may_share = _may_share_memory()
+    group = HostGroup(connector.gloo(name, rank, size), rank, size)
+    group.shared_memory = _share_memory(group, connector.store(name), may_share)
+    if group.shared_memory is None and may_share and connector.is_local and rank == 0:
+        logger.warning("the ranks cannot share memory, so they add up their results over loopback, which is slower")
+    return group
+
+
+def _may_share_memory() -> bool:
+    text = os.environ.get(_SHARING_VARIABLE, "").strip()
+    if text not in ("", "0", "1"):
+        raise ConfigurationError(f"{_SHARING_VARIABLE} must be 0 or 1, but is {text!r}.")
+    return text != "0"
+
+
+def _share_memory(group: TensorGroup, store: Any, is_willing: bool) -> NDArray[np.uint8] | None:
+    """The ranks share a machine if they can all attach to the first one's memory. Host names prove nothing."""
+    size = group.size * _SHARED_BYTES_PER_RANK
+    with ExitStack() as stack:
+        if group.rank == 0:
+            address = ""
+            with suppress(OSError):
+                address = stack.enter_context(shared_memory.offer(size))
+            store.set("memory", address)
+        address = store.get("memory").decode()
+        memory = shared_memory.attach(address, size) if address and is_willing else None
+        absent = group.sum(torch.full((1, 1), float(memory is None)))
+    return None if absent else memory
+
+
+def _join_stages(connector: Connector, place: Place, device: torch.device) -> StageLink:
+    def pair(receiving_stage: int, role: int) -> _Pair:
+        name = f"into-stage-{receiving_stage}/rank-{place.tensor_rank}"
+        host = connector.gloo(name, role, 2)
+        if device.type != "cuda":
+            return _Pair(host, host)
+        cards = connector.nccl(name, role, 2)
+        # NCCL connects at first use, and would make the first send wait for the next stage.
+        (cards.send if role == _SENDER else cards.recv)([torch.zeros(1, device=device)], 1 - role, _TABLE_TAG).wait()
+        return _Pair(cards, host)
+
+    before = None if place.is_first_stage else pair(place.stage, _RECEIVER)
+    after = None if place.is_last_stage else pair(place.stage + 1, _SENDER)
+    return StageLink(before, after, device, place.stage_count)
