@@ -97,6 +97,7 @@ class LLMEngine(EngineDescription):
     def check_health(self) -> None:
         if not self._close.alive:
             raise EngineDeadError("The engine has been shut down. Start a new one to go on.")
+        self._engine.check_health()
 
     def shutdown(self) -> None:
         """Give back the model's memory and threads."""

@@ -43,27 +43,30 @@ class ScriptedModel(HashModel):
 
 
 class LazyFuture(Future):
-    """Runs its step only when it is waited for, so that steps really are in flight together."""
+    """Runs its step only when it is asked about, so that steps really are in flight together."""
 
     def __init__(self, run):
         super().__init__()
         self._run = run
 
-    def exception(self, timeout=None):
-        if not self.done():
+    def done(self):
+        if not super().done():
             try:
                 self.set_result(self._run())
             except RuntimeError as error:
                 self.set_exception(error)
-        return super().exception(timeout)
+        return True
 
 
 class FakeExecutor:
-    def __init__(self, model, block_count, block_size, max_steps_in_flight=2):
+    def __init__(self, model, block_count, block_size, max_steps_in_flight=2, runs_ahead=True):
         self.model = model
         self.block_count = block_count
         self.block_size = block_size
         self.max_steps_in_flight = max_steps_in_flight
+        self.runs_ahead = runs_ahead
+        # While this is set, steps stay in flight until `finish_oldest`.
+        self.is_held = False
         self.steps = []
         self.admissions = {}
         self.is_closed = False
@@ -72,6 +75,8 @@ class FakeExecutor:
         # For the next chunks that sample: how many tokens each makes, or an error.
         self.outcomes = deque()
         self._in_flight = deque()
+        self._held = deque()
+        self._watchers = []
         self._slots = {}
         self._writer_of_block = {}
         self._last_token = {}
@@ -81,13 +86,28 @@ class FakeExecutor:
         self.steps.append(step)
         self._in_flight.append((step, [list(chunk.block_ids) for chunk in step.chunks]))
         for chunk in step.chunks:
+            assert self.runs_ahead or PLACEHOLDER_TOKEN not in chunk.token_ids
             assert all(0 <= block_id < self.block_count for block_id in chunk.block_ids)
             for block_id in {block_id for block_id, _ in self._written_slots(chunk)}:
                 # A block that changes hands is spoiled at once, for any step in flight that reads it.
                 if self._writer_of_block.get(block_id) != chunk.sequence_id:
                     self._writer_of_block[block_id] = chunk.sequence_id
                     self._slots.update({(block_id, offset): GARBAGE for offset in range(self.block_size)})
-        return LazyFuture(self._run_oldest)
+        if not self.is_held:
+            return LazyFuture(self._run_oldest)
+        self._held.append(future := Future())
+        return future
+
+    def finish_oldest(self):
+        self._held.popleft().set_result(self._run_oldest())
+
+    def watch(self, on_failure):
+        self._watchers.append(on_failure)
+
+    def die(self, message):
+        """Leaves the steps in flight hanging."""
+        for watcher in self._watchers:
+            watcher(message)
 
     def close(self):
         self.is_closed = True

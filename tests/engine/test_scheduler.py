@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo.engine.core import EngineCore
+from octavo.engine.replicas import Replicas
 from octavo.engine.scheduler import Scheduler
 from octavo.engine.sequence import Sequence
 from octavo.engine.step import PLACEHOLDER_TOKEN, Admission
@@ -17,7 +18,9 @@ from tests.engine.fake_executor import FakeExecutor, HashModel
 class Rig:
     """A scheduler and its loop over the fake executor, with what each sequence has been given."""
 
-    def __init__(self, blocks=64, block_size=4, seqs=8, budget=64, depth=2, caching=True, vocabulary=50, chunk=0):
+    def __init__(
+        self, blocks=64, block_size=4, seqs=8, budget=64, depth=2, caching=True, vocabulary=50, chunk=0, runs_ahead=True
+    ):
         self.scheduler = Scheduler(
             block_count=blocks,
             block_size=block_size,
@@ -26,8 +29,8 @@ class Rig:
             enable_prefix_caching=caching,
             long_prefill_token_threshold=chunk,
         )
-        self.executor = FakeExecutor(HashModel(range(vocabulary)), blocks, block_size, depth)
-        self.core = EngineCore(self.scheduler, self.executor)
+        self.executor = FakeExecutor(HashModel(range(vocabulary)), blocks, block_size, depth, runs_ahead)
+        self.core = Replicas([EngineCore(self.scheduler, self.executor)])
         self.sequences = []
         self.tokens = defaultdict(list)
         self.endings = {}
@@ -99,16 +102,16 @@ rough_events = [
 ]
 
 
-@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize(("depth", "runs_ahead"), [(1, True), (2, True), (3, False)])
 @pytest.mark.parametrize("is_rough", [False, True])
 @settings(max_examples=120, deadline=None, derandomize=True, database=None)
 @given(data=st.data())
-def test_every_request_ends_with_its_own_answer_and_no_block_leaks(depth, is_rough, data):
+def test_every_request_ends_with_its_own_answer_and_no_block_leaks(depth, runs_ahead, is_rough, data):
     block_size = data.draw(st.integers(1, 4))
     blocks = -(-21 // block_size) + data.draw(st.integers(0, 4))
     seqs, budget = data.draw(st.integers(1, 6)), data.draw(st.integers(1, 24))
     caching, chunk = data.draw(st.integers(0, 5)) < 5, data.draw(st.sampled_from([0, 0, 2, 5]))
-    rig = Rig(blocks, block_size, seqs, budget, depth, caching, vocabulary=3, chunk=chunk)
+    rig = Rig(blocks, block_size, seqs, budget, depth, caching, vocabulary=3, chunk=chunk, runs_ahead=runs_ahead)
     events = st.one_of(calm_events + (rough_events if is_rough else []))
     opening = data.draw(st.lists(additions, min_size=2, max_size=5))
     for kind, *values in opening + data.draw(st.lists(events, min_size=8, max_size=30)):
@@ -189,9 +192,10 @@ def test_decoding_goes_on_in_every_step_of_a_long_prefill():
     assert pickle.loads(pickle.dumps(rig.executor.steps[0])) == rig.executor.steps[0]
 
 
+@pytest.mark.parametrize("runs_ahead", [True, False])
 @pytest.mark.parametrize("depth", [1, 2])
-def test_the_youngest_is_preempted_and_recomputed(depth):
-    rig = Rig(blocks=6, depth=depth)
+def test_the_youngest_is_preempted_and_recomputed(depth, runs_ahead):
+    rig = Rig(blocks=6, depth=depth, runs_ahead=runs_ahead)
     older, younger = rig.add([1, 2], 20), rig.add([3, 4], 20)
     rig.finish()
     assert (older.preemption_count, younger.preemption_count, younger.cached_token_count) == (0, 1, 0)

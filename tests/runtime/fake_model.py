@@ -24,6 +24,11 @@ def ids(text):
 
 def fake_parts(script=None, **arguments):
     """A request builder, an engine and its executor. Without a script, the model says random letters."""
+    builder, engine, (executor,) = fake_replicas(1, script, **arguments)
+    return builder, engine, executor
+
+
+def fake_replicas(count, script=None, runs_ahead=True, **arguments):
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({chr(n): n for n in range(VOCABULARY_SIZE)}, []))
     backend.decoder = tokenizers.decoders.Fuse()
     tokenizer = Tokenizer(backend, {"chat_template": TEMPLATE})
@@ -40,6 +45,6 @@ def fake_parts(script=None, **arguments):
         default_sampling={"temperature": 0.0, "top_k": 7},
     )
     model = HashModel(ids("abcdefghijklmnopqrstuvwxyz")) if script is None else ScriptedModel(ids(script))
-    executor = FakeExecutor(model, config.block_count, config.block_size)
+    executors = [FakeExecutor(model, config.block_count, config.block_size, 2, runs_ahead) for _ in range(count)]
     builder = RequestBuilder(config, tokenizer, ChatTemplate.load(tokenizer))
-    return builder, SyncEngine(config, executor, tokenizer), executor
+    return builder, SyncEngine(config, executors, tokenizer), executors

@@ -62,7 +62,7 @@ def run(options: Options) -> None:
                 bar.update()
 
             # Twice what the engine runs, so that a request is ready for each place that comes free.
-            asyncio.run(answer_all(pending, ask, record, 2 * arguments.max_num_seqs))
+            asyncio.run(answer_all(pending, ask, record, 2 * arguments.max_num_seqs * arguments.data_parallel_size))
     if failed:
         logger.warning("%d of the %d requests failed. See `error` in %s.", failed, len(entries), files.output_file)
 

@@ -1,10 +1,12 @@
-"""The loop: schedule, execute, update."""
+"""One replica's loop: schedule, execute, update."""
 
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable, Container
 from concurrent.futures import Future
 
+from octavo.engine.pacing import choose_resting
 from octavo.engine.scheduler import Scheduler
 from octavo.engine.sequence import SequenceUpdate
 from octavo.engine.step import ChunkResult, Executor, Step
@@ -13,42 +15,54 @@ from octavo.logs import logger
 
 
 class EngineCore:
-    """Keeps as many steps in flight as the executor takes."""
+    """Keeps as many steps in flight as the executor takes. It never waits for one."""
 
     def __init__(self, scheduler: Scheduler, executor: Executor) -> None:
-        self._scheduler = scheduler
-        self._executor = executor
+        self.scheduler = scheduler
+        self.executor = executor
         self._in_flight: deque[tuple[Step, Future[list[ChunkResult]]]] = deque()
 
     @property
     def has_work(self) -> bool:
         """True also after the last sequence has ended, until the executor has heard of it."""
-        return bool(self._in_flight) or self._scheduler.has_work
+        return bool(self._in_flight) or self.scheduler.has_work
 
-    def step(self) -> list[SequenceUpdate]:
-        """Start what can be started, and wait for the oldest step. Raises only if the engine is dead."""
-        while len(self._in_flight) < self._executor.max_steps_in_flight:
-            step = self._scheduler.schedule()
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._in_flight)
+
+    def launch(self, on_done: Callable[[object], None]) -> None:
+        """Start what can be started. `on_done` is called, on any thread, as each step ends."""
+        while len(self._in_flight) < self.executor.max_steps_in_flight:
+            step = self.scheduler.schedule(self._resting())
             if step is None:
                 break
-            self._in_flight.append((step, self._submit(step)))
-        if not self._in_flight:
-            return []
+            future = self._submit(step)
+            self._in_flight.append((step, future))
+            future.add_done_callback(on_done)
 
-        step, future = self._in_flight[0]
-        # Waits while the step is still queued, so that an interrupt here does not lose it.
+    def can_land(self) -> bool:
+        return bool(self._in_flight) and self._in_flight[0][1].done()
+
+    def land(self) -> list[SequenceUpdate]:
+        """Take in the oldest step, which has ended. Raises only if the engine is dead."""
+        step, future = self._in_flight.popleft()
         error = future.exception()
-        self._in_flight.popleft()
         if error is None:
-            return self._scheduler.land(step, future.result())
+            return self.scheduler.land(step, future.result())
         if isinstance(error, EngineDeadError):
             raise error
         logger.error("A step failed, and its requests with it.", exc_info=error)
-        return self._scheduler.fail(step, f"The model's step failed: {type(error).__name__}: {error}")
+        return self.scheduler.fail(step, f"The model's step failed: {type(error).__name__}: {error}")
+
+    def _resting(self) -> Container[int]:
+        if self.executor.runs_ahead:
+            return ()
+        return choose_resting(self.scheduler.running, self.executor.max_steps_in_flight, len(self._in_flight))
 
     def _submit(self, step: Step) -> Future[list[ChunkResult]]:
         try:
-            return self._executor.submit(step)
+            return self.executor.submit(step)
         except Exception as error:
             # Failures are dealt with in the steps' order, like results.
             future: Future[list[ChunkResult]] = Future()

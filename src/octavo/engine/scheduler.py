@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import time
 from array import array
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from octavo.engine.block_pool import BlockPool
@@ -44,12 +45,12 @@ class Scheduler:
         long_prefill_token_threshold: int = 0,
     ) -> None:
         self.pool = BlockPool(block_count)
-        self._block_size = block_size
+        self.block_size = block_size
         self._token_budget = max_num_batched_tokens
         self._longest_chunk = long_prefill_token_threshold or max_num_batched_tokens
         # Every running sequence is sure of one token a step.
         self._max_running = min(max_num_seqs, max_num_batched_tokens)
-        self._caches_prefixes = enable_prefix_caching
+        self.caches_prefixes = enable_prefix_caching
         self._waiting = WaitingQueue()
         # In order of rank.
         self._running: dict[int, Sequence] = {}
@@ -63,6 +64,14 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         return bool(self._running or self._waiting or self._draining or self._released)
+
+    @property
+    def running(self) -> Iterable[Sequence]:
+        return self._running.values()
+
+    @property
+    def sequence_count(self) -> int:
+        return len(self._running) + len(self._waiting)
 
     def stats(self) -> SchedulerStats:
         """Safe to call from any thread."""
@@ -80,7 +89,7 @@ class Scheduler:
         if self._blocks_for(sequence.max_length - 1) > self.pool.block_count:
             raise InvalidRequestError(
                 f"The request may reach {sequence.max_length} tokens, but the KV cache holds "
-                f"{self.pool.block_count * self._block_size}. Lower max_tokens, or enlarge the cache.",
+                f"{self.pool.block_count * self.block_size}. Lower max_tokens, or enlarge the cache.",
                 "max_tokens",
             )
         self._waiting.add(sequence)
@@ -91,10 +100,10 @@ class Scheduler:
         if sequence is not None:
             self._finish(sequence)
 
-    def schedule(self) -> Step | None:
-        """The next step, or None if nothing can be done before another lands."""
+    def schedule(self, resting: Container[int] = ()) -> Step | None:
+        """The next step, without the `resting` sequences, or None if nothing can be done before another lands."""
         step = Step()
-        spare_tokens = self._continue_running(step)
+        spare_tokens = self._continue_running(step, resting)
         self._admit_waiting(step, spare_tokens)
         step.released, self._released = self._released, []
         return step if step.chunks or step.released else None
@@ -127,7 +136,7 @@ class Scheduler:
             self._drain(chunk.sequence_id)
         return updates
 
-    def _continue_running(self, step: Step) -> int:
+    def _continue_running(self, step: Step, resting: Container[int]) -> int:
         """Schedule the running sequences. Returns how many tokens are left for new ones."""
         spare_tokens = self._token_budget - len(self._running)
         is_crowded = False
@@ -135,10 +144,10 @@ class Scheduler:
             if is_crowded and sequence.sequence_id not in self._running:
                 break
             known_count = len(sequence.token_ids) + sequence.placeholder_count
-            if known_count >= sequence.max_length:
+            if known_count >= sequence.max_length or sequence.sequence_id in resting:
                 spare_tokens += 1
                 continue
-            if known_count - sequence.computed_count > self._block_size:
+            if known_count - sequence.computed_count > self.block_size:
                 self._adopt(sequence, self._find_cached(sequence))
             count = min(known_count - sequence.computed_count, 1 + spare_tokens, self._longest_chunk)
             missing_blocks = self._blocks_for(sequence.computed_count + count) - len(sequence.block_ids)
@@ -165,7 +174,7 @@ class Scheduler:
                 sequence.token_ids = list(sequence.token_ids)
                 sequence.scheduled_time = time.monotonic()
                 step.admitted.append(sequence.admission)
-                if self._caches_prefixes:
+                if self.caches_prefixes:
                     self._prefix_query_count += len(sequence.token_ids)
             self._adopt(sequence, cached)
             count = min(len(sequence.token_ids) - sequence.computed_count, spare_tokens, self._longest_chunk)
@@ -182,7 +191,7 @@ class Scheduler:
     def _add_chunk(self, step: Step, sequence: Sequence, count: int) -> None:
         start = sequence.computed_count
         end = sequence.computed_count = start + count
-        if end > len(sequence.block_ids) * self._block_size:
+        if end > len(sequence.block_ids) * self.block_size:
             new_blocks = self.pool.allocate(self._blocks_for(end) - len(sequence.block_ids))
             sequence.block_ids = sequence.block_ids + array("i", new_blocks)
         token_ids = [PLACEHOLDER_TOKEN] if sequence.placeholder_count else sequence.token_ids[start:end]
@@ -190,21 +199,21 @@ class Scheduler:
         step.chunks.append(Chunk(sequence.sequence_id, start, token_ids, sequence.block_ids, samples))
         sequence.placeholder_count += samples
         sequence.steps_in_flight += 1
-        if end >= (sequence.published_count + 1) * self._block_size:
+        if end >= (sequence.published_count + 1) * self.block_size:
             self._publish(sequence)
 
     def _blocks_for(self, token_count: int) -> int:
-        return -(-token_count // self._block_size)
+        return -(-token_count // self.block_size)
 
     def _find_cached(self, sequence: Sequence) -> list[int]:
         """The cached blocks that continue a sequence which stands at the end of its own."""
         found: list[int] = []
         first = len(sequence.block_ids)
-        is_aligned = sequence.computed_count == first * self._block_size
-        if self._caches_prefixes and is_aligned and not sequence.is_scoring_prompt:
+        is_aligned = sequence.computed_count == first * self.block_size
+        if self.caches_prefixes and is_aligned and not sequence.is_scoring_prompt:
             # The last token is always computed, for its logits.
-            for index in range(first, (len(sequence.token_ids) - 1) // self._block_size):
-                block_id = self.pool.find(sequence.block_hash(index, self._block_size))
+            for index in range(first, (len(sequence.token_ids) - 1) // self.block_size):
+                block_id = self.pool.find(sequence.block_hash(index, self.block_size))
                 if block_id is None:
                     break
                 found.append(block_id)
@@ -215,7 +224,7 @@ class Scheduler:
             return
         self.pool.share(block_ids)
         sequence.block_ids = sequence.block_ids + array("i", block_ids)
-        token_count = len(block_ids) * self._block_size
+        token_count = len(block_ids) * self.block_size
         sequence.computed_count += token_count
         if not sequence.preemption_count and len(sequence.token_ids) == len(sequence.admission.prompt_token_ids):
             sequence.cached_token_count += token_count
@@ -223,11 +232,11 @@ class Scheduler:
 
     def _publish(self, sequence: Sequence) -> None:
         """Offer full blocks to the prefix cache. Steps run in order, so they are written before any read."""
-        if not self._caches_prefixes:
+        if not self.caches_prefixes:
             return
-        full_count = min(sequence.computed_count, len(sequence.token_ids)) // self._block_size
+        full_count = min(sequence.computed_count, len(sequence.token_ids)) // self.block_size
         for index in range(sequence.published_count, full_count):
-            self.pool.publish(sequence.block_ids[index], sequence.block_hash(index, self._block_size))
+            self.pool.publish(sequence.block_ids[index], sequence.block_hash(index, self.block_size))
             sequence.published_count = index + 1
 
     def _make_room(self, sequence: Sequence, block_count: int) -> bool:
@@ -279,7 +288,7 @@ class Scheduler:
         spoiled: set[int] = set()
         dependents: dict[int, Sequence] = {}
         # For each sequence, the index of a spoiled block. All after it are spoiled too.
-        found = {sequence_id: position // self._block_size for sequence_id, position in spoiled_from.items()}
+        found = {sequence_id: position // self.block_size for sequence_id, position in spoiled_from.items()}
         while found:
             spoiled_before = len(spoiled)
             for sequence_id, index in found.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -88,6 +89,13 @@ class Executor(Protocol):
     @property
     def max_steps_in_flight(self) -> int:
         """How many steps may be submitted before the oldest one's result is read."""
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether a chunk may hold a placeholder. If not, a sequence rests while its token is in flight."""
+
+    def watch(self, on_failure: Callable[[str], None]) -> None:
+        """Have `on_failure` called with the cause, on any thread, if the executor dies or has died, even while idle."""
 
     def submit(self, step: Step) -> Future[list[ChunkResult]]:
         """Start a step. The future holds one result for each chunk, or the exception that failed the step.

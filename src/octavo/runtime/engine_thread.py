@@ -19,6 +19,7 @@ from octavo.runtime.request import Request
 from octavo.runtime.sync_engine import SyncEngine
 
 _CLOSED = "The engine has been closed. Start a new one to go on."
+_STOPPED = "The engine has stopped, and must be started again"
 # On Windows, Ctrl-C cannot interrupt a wait that has no time limit.
 _WAIT_SECONDS = 0.2
 # The collector may run on a thread that the engine is waiting for, so it must not wait for ever.
@@ -26,7 +27,7 @@ _COLLECTOR_WAIT_SECONDS = 2.0
 
 
 class EngineThread:
-    """Callers queue commands, which the thread carries out between steps. When idle it sleeps."""
+    """Callers queue commands, which the thread carries out between steps or as it waits for one. Idle, it sleeps."""
 
     def __init__(self, engine: SyncEngine) -> None:
         self._engine = engine
@@ -42,6 +43,7 @@ class EngineThread:
         self._is_closing = False
         # A daemon, because Python waits for other threads before it runs the exit hook that ends this one.
         self._thread = threading.Thread(target=self._run, name="octavo-engine", daemon=True)
+        engine.watch(partial(_report_death, self._commands))
         _threads.add(self)
         self._thread.start()
 
@@ -82,12 +84,12 @@ class EngineThread:
 
     def abort(self, request_ids: Iterable[str]) -> None:
         """End requests. Their readers get a last output with the finish reason "abort"."""
-        self._commands.put(partial(self._abort, list(request_ids)))
+        self._send(partial(self._abort, list(request_ids)))
 
     def reset_prefix_cache(self) -> None:
         """Takes effect before any request that is submitted later."""
         self.check_health()
-        self._commands.put(self._engine.reset_prefix_cache)
+        self._send(self._engine.reset_prefix_cache)
 
     def stats(self) -> SchedulerStats:
         return self._engine.stats()
@@ -102,19 +104,24 @@ class EngineThread:
 
     def close(self, timeout: float | None = None) -> None:
         """Stop after the current step. Readers of unfinished requests get `EngineDeadError`."""
-        self._commands.put(self._begin_closing)
+        self._send(self._begin_closing)
         if threading.current_thread() is not self._thread:
             self._thread.join(timeout)
+
+    def _send(self, command: Callable[[], None]) -> None:
+        self._commands.put(command)
+        # An idle replica or stage can start on a request while the others' steps are still in flight.
+        self._engine.interrupt()
 
     def _open(self, mailbox: Mailbox) -> None:
         with self._lock:
             self.check_health()
             self._open_mailboxes.add(mailbox)
-        self._commands.put(partial(self._add, mailbox))
+        self._send(partial(self._add, mailbox))
 
     def _abandon(self, mailbox: Mailbox) -> None:
         if mailbox.unfinished_count and self._stop_message is None:
-            self._commands.put(partial(self._drop, mailbox))
+            self._send(partial(self._drop, mailbox))
 
     # All that follows runs on the engine's thread.
 
@@ -123,9 +130,12 @@ class EngineThread:
         try:
             while not self._is_closing:
                 self._turn()
+        except EngineDeadError as error:
+            message = f"{_STOPPED}: {error}"
+            logger.error("%s", message)
         except BaseException as error:
             logger.exception("The engine has stopped.")
-            message = f"The engine has stopped, and must be started again: {type(error).__name__}: {error}"
+            message = f"{_STOPPED}: {type(error).__name__}: {error}"
         with self._lock:
             self._stop_message = message
             self._to_wake.update(self._open_mailboxes)
@@ -141,6 +151,8 @@ class EngineThread:
         # Only those that are here now, so that a flood of commands cannot hold up the steps.
         for _ in range(self._commands.qsize()):
             self._commands.get()()
+        # An abort or a refusal must not wait for a slow step.
+        self._wake_readers()
         if self._engine.has_work and not self._is_closing:
             for output in self._engine.step():
                 self._deliver(output)
@@ -194,6 +206,15 @@ class EngineThread:
                 # The loop has been closed under its readers.
                 for mailbox in mailboxes:
                     self._abandon(mailbox)
+
+
+def _report_death(commands: SimpleQueue[Callable[[], None]], message: str) -> None:
+    """Ends a thread that sleeps. One that waits for a step hears of the death there."""
+
+    def die() -> None:
+        raise EngineDeadError(message)
+
+    commands.put(die)
 
 
 def _wake_all(mailboxes: list[Mailbox]) -> None:

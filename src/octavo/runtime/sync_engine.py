@@ -7,10 +7,11 @@ import dataclasses
 import itertools
 import random
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from octavo.config.settings import EngineConfig
 from octavo.engine.core import EngineCore
+from octavo.engine.replicas import Replicas
 from octavo.engine.scheduler import Scheduler, SchedulerStats
 from octavo.engine.sequence import Sequence
 from octavo.engine.step import Admission, Executor
@@ -24,21 +25,13 @@ from octavo.text.tokenizer import Tokenizer
 
 
 class SyncEngine:
-    """For use by one thread at a time, `stats` apart."""
+    """For use by one thread at a time, but for `stats`, `check_health`, `watch` and `interrupt`."""
 
-    def __init__(self, config: EngineConfig, executor: Executor, tokenizer: Tokenizer) -> None:
+    def __init__(self, config: EngineConfig, executors: Iterable[Executor], tokenizer: Tokenizer) -> None:
+        """There is one executor for each replica."""
         self._config = config
-        self._executor = executor
         self._tokenizer = tokenizer
-        self._scheduler = Scheduler(
-            block_count=config.block_count,
-            block_size=config.block_size,
-            max_num_seqs=config.max_num_seqs,
-            max_num_batched_tokens=config.max_num_batched_tokens,
-            enable_prefix_caching=config.arguments.enable_prefix_caching,
-            long_prefill_token_threshold=config.arguments.long_prefill_token_threshold,
-        )
-        self._core = EngineCore(self._scheduler, executor)
+        self._replicas = Replicas([EngineCore(_make_scheduler(config), executor) for executor in executors])
         self.observers: list[EngineObserver] = []
         self._seeds = random.Random(config.arguments.seed)
         self._sequence_ids = itertools.count()
@@ -49,7 +42,7 @@ class SyncEngine:
     @property
     def has_work(self) -> bool:
         """Whether `step` has anything to do. That includes tidying up after the last request."""
-        return self._core.has_work
+        return self._replicas.has_work
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._requests)
@@ -59,7 +52,18 @@ class SyncEngine:
         return len(self._requests)
 
     def stats(self) -> SchedulerStats:
-        return self._scheduler.stats()
+        return self._replicas.stats()
+
+    def check_health(self) -> None:
+        self._replicas.check_health()
+
+    def watch(self, on_failure: Callable[[str], None]) -> None:
+        """Have `on_failure` called with the cause, on any thread, when an executor dies."""
+        self._replicas.watch(on_failure)
+
+    def interrupt(self) -> None:
+        """Make the present or the next `step` return without waiting. Safe in a finaliser."""
+        self._replicas.interrupt()
 
     def add_request(self, request: Request) -> None:
         if request.request_id in self._requests:
@@ -91,7 +95,7 @@ class SyncEngine:
                 sequence_id, prompt_token_ids, own_params, seed + index, end_token_ids, request.rules, request.images
             )
             sequences.append(Sequence(admission, max_length, request.cache_salt, request.priority))
-            self._scheduler.add(sequences[-1])
+        self._replicas.add(sequences)
         progress = self._requests[request.request_id] = RequestProgress(request, sequences, self._tokenizer)
         for completion in progress.completions:
             self._completions[completion.sequence.sequence_id] = (progress, completion)
@@ -105,8 +109,8 @@ class SyncEngine:
         return self._report([progress])[0]
 
     def step(self) -> list[RequestOutput]:
-        """Wait for one step, and return at most one output for each request that it advanced."""
-        updates = self._core.step()
+        """Wait for a step of any replica, and return at most one output for each request that it advanced."""
+        updates = self._replicas.step()
         now, record = time.monotonic(), StepRecord()
         advanced: dict[RequestProgress, None] = {}
         for update in updates:
@@ -132,10 +136,10 @@ class SyncEngine:
         return self._report(advanced)
 
     def reset_prefix_cache(self) -> None:
-        self._scheduler.pool.withdraw_all()
+        self._replicas.reset_prefix_cache()
 
     def close(self) -> None:
-        self._executor.close()
+        self._replicas.close()
 
     def _cut_short(self, progress: RequestProgress, reason: FinishReason, error: str | None = None) -> None:
         progress.cut_short(reason, error)
@@ -145,7 +149,7 @@ class SyncEngine:
     def _forget(self, completion: Completion) -> None:
         self._completions.pop(completion.sequence.sequence_id, None)
         # It knows nothing of stop strings.
-        self._scheduler.abort(completion.sequence.sequence_id)
+        self._replicas.abort(completion.sequence.sequence_id)
 
     def _report(self, advanced: Iterable[RequestProgress]) -> list[RequestOutput]:
         outputs = []
@@ -158,3 +162,14 @@ class SyncEngine:
                 for observer in self.observers:
                     observer.request_ended(progress.record())
         return outputs
+
+
+def _make_scheduler(config: EngineConfig) -> Scheduler:
+    return Scheduler(
+        block_count=config.block_count,
+        block_size=config.block_size,
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens,
+        enable_prefix_caching=config.arguments.enable_prefix_caching,
+        long_prefill_token_threshold=config.arguments.long_prefill_token_threshold,
+    )
