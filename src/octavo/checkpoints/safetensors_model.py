@@ -14,7 +14,6 @@ from octavo.checkpoints.source import read_source
 from octavo.checkpoints.tensor_files import TensorFiles, measure_file, weight_file_names
 from octavo.config.arguments import EngineArgs
 from octavo.weights.forms import FLOAT_TYPES, FloatWeight, Weight
-from octavo.weights.sharding import select_columns
 
 # Old checkpoints store tables that follow from the config.
 _DERIVED_SUFFIXES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
@@ -71,7 +70,7 @@ class SafetensorsCheckpoint:
         self._modules.add(module)
         part = Part.of(outputs, inputs, rows, columns)
         if scheme := self._scheme_of(module):
-            return select_columns(scheme.read(self._files, module, outputs, inputs).select_rows(rows), columns)
+            return scheme.read(self._files, module, part)
         if transposed:
             return FloatWeight(self.tensor(f"{module}.weight", inputs, outputs)[part.columns, part.rows].T.contiguous())
         return FloatWeight(self.tensor(f"{module}.weight", outputs, inputs)[part.rows, part.columns])

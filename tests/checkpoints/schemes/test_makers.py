@@ -17,7 +17,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 @pytest.fixture(autouse=True)
 def several_slices(monkeypatch):
-    monkeypatch.setattr(rows, "_VALUES_AT_ONCE", 1)
+    monkeypatch.setattr(rows.row_slices, "__defaults__", (1,))
     torch.manual_seed(0)
 
 

@@ -12,9 +12,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from octavo.checkpoints.part import Part, covering, shifted, widened
 from octavo.weights.codes import pack_codes
 from octavo.weights.forms import FloatWeight, Groups, IntegerWeight, Weight
 from octavo.weights.rows import convert_rows
+from octavo.weights.sharding import select_columns
 
 Array: TypeAlias = NDArray[Any]
 
@@ -32,10 +34,20 @@ class FloatType:
     def stored_bytes(self, shape: Sequence[int]) -> int:
         return math.prod(shape) * self.dtype.itemsize
 
-    def read(self, file: BufferedIOBase, outputs: int, inputs: int) -> Weight:
-        values = torch.empty(outputs, inputs, dtype=self.dtype)
-        _fill(values.view(torch.uint8).numpy(), file)
-        return FloatWeight(values)
+    def read(self, file: BufferedIOBase, part: Part) -> Weight:
+        """The file is at the start of the part's first row."""
+
+        def whole_rows(count: int) -> torch.Tensor:
+            values = torch.empty(count, part.inputs, dtype=self.dtype)
+            _fill(values.view(torch.uint8).numpy(), file)
+            return values
+
+        def convert(rows: slice) -> list[torch.Tensor]:
+            return [whole_rows(rows.stop - rows.start)[:, part.columns]]
+
+        if part.width == part.inputs:
+            return FloatWeight(whole_rows(part.height))
+        return FloatWeight(convert_rows(part.height, part.inputs, convert)[0])
 
 
 @dataclass(frozen=True)
@@ -56,19 +68,25 @@ class BlockType:
     def stored_bytes(self, shape: Sequence[int]) -> int:
         return math.prod(shape) // self.block_size * np.dtype(self.layout).itemsize
 
-    def read(self, file: BufferedIOBase, outputs: int, inputs: int) -> Weight:
+    def read(self, file: BufferedIOBase, part: Part) -> Weight:
+        """The file is at the start of the part's first row. A row is about a page, too short to seek in."""
+        window = widened(part.columns, self.block_size)
+        inputs = window.stop - window.start
+
         def convert(rows: slice) -> list[torch.Tensor]:
             count = rows.stop - rows.start
-            blocks = np.empty(count * inputs // self.block_size, self.layout)
-            _fill(blocks, file)
-            parts = [self.codes(blocks).view(np.uint8), *map(_finite, self.levels(blocks))]
-            codes, *levels = (torch.from_numpy(part.reshape(count, -1)) for part in parts)
+            # As plain bytes, which NumPy copies much faster than fields.
+            stored = np.empty((count, part.inputs // self.block_size), f"V{np.dtype(self.layout).itemsize}")
+            _fill(stored, file)
+            blocks = stored[:, covering(window, self.block_size)].ravel().view(self.layout)
+            fields = [self.codes(blocks).view(np.uint8), *map(_finite, self.levels(blocks))]
+            codes, *levels = (torch.from_numpy(field.reshape(count, -1)) for field in fields)
             return [pack_codes(codes, self.bits), *levels]
 
-        codes, *levels = convert_rows(outputs, inputs, convert)
+        codes, *levels = convert_rows(part.height, part.inputs, convert)
         groups = tuple(Groups(level, inputs // level.shape[1]) for level in levels)
         scale_levels = len(groups) // 2 if self.has_offsets else len(groups)
-        return IntegerWeight(
+        weight = IntegerWeight(
             codes=codes,
             inputs=inputs,
             bits=self.bits,
@@ -76,6 +94,7 @@ class BlockType:
             scales=groups[:scale_levels],
             offsets=groups[scale_levels:],
         )
+        return select_columns(weight, shifted(part.columns, -window.start))
 
 
 TensorType: TypeAlias = FloatType | BlockType

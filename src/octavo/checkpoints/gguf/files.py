@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 from octavo.checkpoints.gguf.blocks import TYPES, UNSUPPORTED_TYPES, DamagedTensorError, TensorType
 from octavo.checkpoints.gguf.header import Metadata, StoredTensor, damaged, read_header
+from octavo.checkpoints.part import ALL, Part
 from octavo.checkpoints.repository import Repository
 from octavo.errors import CheckpointError
 from octavo.weights.forms import Weight
@@ -70,15 +70,15 @@ class GgufFiles:
             files._check_extents(name, (folder / name).stat().st_size)
         return files
 
-    def read(self, name: str, place: int | None = None) -> Weight:
+    def read(self, name: str, place: int | None = None, rows: slice = ALL, columns: slice = ALL) -> Weight:
         """A vector comes as a matrix of one row. `place` picks one matrix of a stack, and only that is read."""
         tensor = self.tensors[name]
-        if place is not None:
-            tensor = replace(tensor, shape=tensor.shape[1:])
-            tensor = replace(tensor, offset=tensor.offset + place * _stored_bytes(tensor))
+        kind, shape = TYPES[tensor.type_id], tensor.shape if place is None else tensor.shape[1:]
+        part, row_bytes = Part.of(math.prod(shape[:-1]), shape[-1], rows, columns), kind.stored_bytes(shape[-1:])
+        start = tensor.offset + ((place or 0) * part.outputs + part.rows.start) * row_bytes
         try:
-            with self._repository.open(self._file_of[name], tensor.offset, _stored_bytes(tensor)) as file:
-                return TYPES[tensor.type_id].read(file, math.prod(tensor.shape[:-1]), tensor.shape[-1])
+            with self._repository.open(self._file_of[name], start, part.height * row_bytes) as file:
+                return kind.read(file, part)
         except DamagedTensorError as error:
             raise self._damaged(name, str(error)) from None
 

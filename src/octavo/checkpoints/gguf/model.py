@@ -14,13 +14,12 @@ from octavo.checkpoints.gguf.files import GgufFiles
 from octavo.checkpoints.gguf.header import damaged
 from octavo.checkpoints.gguf.naming import all_parts
 from octavo.checkpoints.gguf.vocabulary import read_end_token_ids, read_tokenizer
-from octavo.checkpoints.part import ALL
+from octavo.checkpoints.part import ALL, Part, shifted, widened
 from octavo.checkpoints.repository import Repository
 from octavo.checkpoints.source import choose_generation_config, fetch_other_tokenizer, override
 from octavo.config.arguments import EngineArgs
 from octavo.config.settings import ModelSource
 from octavo.weights.forms import Weight
-from octavo.weights.sharding import select_columns
 
 _UNEXPECTED = "is not part of the model that the config describes"
 _ROTATED = ("self_attn.q_proj", "self_attn.k_proj")
@@ -83,9 +82,14 @@ class GgufCheckpoint:
         columns: slice = ALL,
     ) -> Weight:
         """The converter has already turned the matrices that Transformers stores `transposed`."""
-        weight = self._read(f"{module}.weight", (outputs, inputs))
-        weight = weight.map_tensors(self._restore_rows) if self._is_interleaved(module) else weight
-        return select_columns(weight.select_rows(rows), columns)
+        name, shape = f"{module}.weight", (outputs, inputs)
+        if not self._is_interleaved(module):
+            return self._read(name, shape, rows, columns)
+        rows = Part.of(outputs, inputs, rows).rows
+        heads = widened(rows, self._head_size)
+        weight = self._read(name, shape, slice(heads.start, min(heads.stop, outputs)), columns)
+        weight = weight.map_tensors(lambda tensor: self._restore_rows(tensor) if tensor.ndim == 2 else tensor)
+        return weight.select_rows(shifted(rows, -heads.start))
 
     def has_tensor(self, name: str) -> bool:
         return self._architecture.locate(name)[0] in self._files.tensors
@@ -108,7 +112,7 @@ class GgufCheckpoint:
             name, place = min(self._unread)
             raise self._files.fault(name, _UNEXPECTED if place is None else f"has an expert that {_UNEXPECTED}")
 
-    def _read(self, name: str, shape: tuple[int, ...]) -> Weight:
+    def _read(self, name: str, shape: tuple[int, ...], rows: slice = ALL, columns: slice = ALL) -> Weight:
         name, place = self._architecture.locate(name)
         stored = self._files.tensors.get(name)
         if stored is None:
@@ -118,7 +122,7 @@ class GgufCheckpoint:
         if stored.shape != shape:
             raise self._files.fault(name, f"has the shape {list(stored.shape)}, but the config implies {list(shape)}")
         self._unread.discard((name, place))
-        return self._files.read(name, place)
+        return self._files.read(name, place, rows, columns)
 
     def _is_interleaved(self, module: str) -> bool:
         return self._architecture.interleaves_rotary_pairs and module.endswith(_ROTATED)

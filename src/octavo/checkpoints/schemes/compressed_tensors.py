@@ -8,13 +8,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from octavo.checkpoints.part import Part
+from octavo.checkpoints.schemes.columns import plan_columns
 from octavo.checkpoints.schemes.groups import Grid, sort_by_group, zero_points
 from octavo.checkpoints.schemes.scheme import Settings
-from octavo.checkpoints.schemes.words import read_words, unpack_words, word_count
+from octavo.checkpoints.schemes.words import read_words, unpack_range, word_count
 from octavo.checkpoints.tensor_files import TensorFiles
-from octavo.weights.codes import pack_codes, reorder
+from octavo.weights.codes import pack_codes
 from octavo.weights.forms import Float8Weight, Groups, IntegerWeight, Weight
 from octavo.weights.rows import convert_rows
+from octavo.weights.sharding import Selection
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 _INDEX_TYPES = (torch.int32, torch.int64)
@@ -52,7 +55,8 @@ class CompressedTensors:
         is_packed = f"{module}.weight_packed" in files or f"{module}.weight_shape" in files
         return is_packed or files.holds_codes(f"{module}.weight")
 
-    def read(self, files: TensorFiles, module: str, outputs: int, inputs: int) -> Weight:
+    def read(self, files: TensorFiles, module: str, part: Part) -> Weight:
+        outputs, inputs = part.outputs, part.inputs
         is_packed = not files.holds_codes(f"{module}.weight")
         name = f"{module}.weight_packed" if is_packed else f"{module}.weight"
         layout = self._layout_of(module)
@@ -66,23 +70,26 @@ class CompressedTensors:
             shape = files.read(shape_name, (2,), _INDEX_TYPES).tolist()
             if shape != [outputs, inputs]:
                 raise files.wrong_shape(name, shape, (outputs, inputs))
-        scales = layout.grid.read_scales(files, f"{module}.weight_scale", outputs, inputs)
         order = _read_order(files, f"{module}.weight_g_idx", layout, inputs)
+        columns = plan_columns(part, layout.grid.columns or inputs, order)
+        selection, stored = columns.selection, stored[part.rows]
+        scales = layout.grid.read_scales(files, f"{module}.weight_scale", part, selection)
         if layout.is_float:
-            codes = stored if order is None else reorder(stored.view(torch.uint8), order).view(stored.dtype)
-            return Float8Weight(codes=codes, inputs=inputs, scales=(scales,), input_order=order)
+            codes = columns.arrange(stored.view(torch.uint8)[:, columns.window]).view(stored.dtype)
+            return Float8Weight(codes=codes, inputs=part.width, scales=(scales,), input_order=selection.input_order)
 
         def convert(rows: slice) -> list[Tensor]:
-            codes = _unsigned(files, name, stored[rows], layout.bits)
-            return [pack_codes(codes if order is None else reorder(codes, order), layout.bits)]
+            codes = _unsigned(files, name, stored[rows, columns.window], layout.bits)
+            return [pack_codes(columns.arrange(codes), layout.bits)]
 
+        codes = read_words(stored, layout.bits, columns) if is_packed else convert_rows(part.height, inputs, convert)[0]
         return IntegerWeight(
-            codes=read_words(stored, layout.bits, order) if is_packed else convert_rows(outputs, inputs, convert)[0],
+            codes=codes,
             bits=layout.bits,
-            inputs=inputs,
+            inputs=part.width,
             scales=(scales,),
-            zero_points=_read_zero_points(files, f"{module}.weight_zero_point", layout, outputs, inputs),
-            input_order=order,
+            zero_points=_read_zero_points(files, f"{module}.weight_zero_point", layout, part, selection),
+            input_order=selection.input_order,
         )
 
     def _layout_of(self, module: str) -> _Layout | None:
@@ -138,18 +145,17 @@ def _read_order(files: TensorFiles, name: str, layout: _Layout, inputs: int) -> 
     return sort_by_group(files, name, group_of_input, layout.grid.columns or inputs)
 
 
-def _read_zero_points(files: TensorFiles, name: str, layout: _Layout, outputs: int, inputs: int) -> Groups | int:
+def _read_zero_points(files: TensorFiles, name: str, layout: _Layout, part: Part, selection: Selection) -> Groups | int:
     if layout.is_symmetric:
         return 1 << layout.bits - 1
     if files.read(name).dtype == torch.int32:
         # Packed along the outputs, unlike the codes.
-        words = files.read(name, (word_count(outputs, layout.bits), layout.grid.shape(outputs, inputs)[1]))
-        values = unpack_words(words.T, layout.bits)[:, :outputs].T
+        groups = layout.grid.shape(part.outputs, part.inputs)[1]
+        words = files.read(name, (word_count(part.outputs, layout.bits), groups))
+        values = unpack_range(words.T, layout.bits, part.rows).T
     else:
-        values = _unsigned(
-            files, name, layout.grid.read(files, name, outputs, inputs, [torch.int8]).values, layout.bits
-        )
-    return zero_points(values, layout.grid.columns or inputs)
+        values = _unsigned(files, name, layout.grid.read(files, name, part, [torch.int8]).values, layout.bits)
+    return zero_points(values, layout.grid.columns or part.inputs, selection)
 
 
 def _unsigned(files: TensorFiles, name: str, signed: Tensor, bits: int) -> Tensor:

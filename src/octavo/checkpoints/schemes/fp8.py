@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from octavo.checkpoints.part import Part
+from octavo.checkpoints.schemes.columns import plan_columns
 from octavo.checkpoints.schemes.groups import Grid
 from octavo.checkpoints.schemes.scheme import Settings
 from octavo.checkpoints.tensor_files import TensorFiles
@@ -24,12 +26,16 @@ class Fp8:
     def is_quantized(self, files: TensorFiles, module: str) -> bool:
         return files.holds_codes(f"{module}.weight")
 
-    def read(self, files: TensorFiles, module: str, outputs: int, inputs: int) -> Weight:
+    def read(self, files: TensorFiles, module: str, part: Part) -> Weight:
         # Despite its name, the weights are multiplied by either.
         names = [f"{module}.weight_scale", f"{module}.weight_scale_inv"]
         usual = names[self._grid.columns is not None]
+        codes = files.read(f"{module}.weight", (part.outputs, part.inputs), [torch.float8_e4m3fn])
+        columns = plan_columns(part, self._grid.columns or part.inputs)
+        scales = self._grid.read_scales(files, next(filter(files.__contains__, names), usual), part, columns.selection)
         return Float8Weight(
-            codes=files.read(f"{module}.weight", (outputs, inputs), [torch.float8_e4m3fn]),
-            inputs=inputs,
-            scales=(self._grid.read_scales(files, next(filter(files.__contains__, names), usual), outputs, inputs),),
+            codes=codes[part.rows, columns.window],
+            inputs=part.width,
+            scales=(scales,),
+            input_order=columns.selection.input_order,
         )

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 
 import torch
 
-from octavo.checkpoints.schemes.groups import read_floats, sort_by_group, zero_points
+from octavo.checkpoints.part import Part, covering, shifted, widened
+from octavo.checkpoints.schemes.columns import plan_columns
+from octavo.checkpoints.schemes.groups import read_transposed_scales, sort_by_group, zero_points
 from octavo.checkpoints.schemes.scheme import Settings
-from octavo.checkpoints.schemes.words import read_words, unpack_words, word_count
+from octavo.checkpoints.schemes.words import read_words, unpack_range, word_count
 from octavo.checkpoints.tensor_files import TensorFiles
-from octavo.weights.forms import Groups, IntegerWeight, Weight
+from octavo.weights.forms import IntegerWeight, Weight
 
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 
@@ -50,26 +52,29 @@ class Gptq:
     def is_quantized(self, files: TensorFiles, module: str) -> bool:
         return f"{module}.qweight" in files or f"{module}.scales" in files
 
-    def read(self, files: TensorFiles, module: str, outputs: int, inputs: int) -> Weight:
+    def read(self, files: TensorFiles, module: str, part: Part) -> Weight:
         layout = next((layout for pattern, layout in self._overrides if pattern.match(module)), self._layout)
+        outputs, inputs = part.outputs, part.inputs
         bits, size = layout.bits, layout.group_size or inputs
         groups = math.ceil(inputs / size)
         words = files.read(f"{module}.qweight", (word_count(inputs, bits), outputs), [torch.int32])
         zeros = files.read(f"{module}.qzeros", (groups, word_count(outputs, bits)), [torch.int32])
-        scales = read_floats(files, f"{module}.scales", (groups, outputs))
+        zeros = zeros[:, covering(part.rows, 32 // bits)]
         if self._stores_zero_less_one:
             # GPTQModel subtracts from the whole word, so a zero point of 0 has borrowed from its neighbour.
             zeros = zeros + _ONE_IN_EACH_FIELD[bits]
+        zeros = unpack_range(zeros, bits, shifted(part.rows, -widened(part.rows, 32 // bits).start))
         order, index = None, f"{module}.g_idx"
         if index in files or (layout.is_reordered and groups > 1):
             order = sort_by_group(files, index, files.read(index, (inputs,), [torch.int32, torch.int64]), size)
+        columns = plan_columns(part, size, order)
         return IntegerWeight(
-            codes=read_words(words.T, bits, order),
+            scales=(read_transposed_scales(files, f"{module}.scales", part, size, columns.selection),),
+            codes=read_words(words.T[part.rows], bits, columns),
             bits=bits,
-            inputs=inputs,
-            scales=(Groups(scales.T.contiguous(), size),),
-            zero_points=zero_points(unpack_words(zeros, bits)[:, :outputs].T, size),
-            input_order=order,
+            inputs=part.width,
+            zero_points=zero_points(zeros.T, size, columns.selection),
+            input_order=columns.selection.input_order,
         )
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, Protocol, TypeVar
 
+from octavo.checkpoints.part import Part
 from octavo.checkpoints.tensor_files import TensorFiles
 from octavo.weights.forms import SMALLEST_GROUP, Weight
 
@@ -24,7 +25,8 @@ class Scheme(Protocol):
     def is_quantized(self, files: TensorFiles, module: str) -> bool:
         """The tensors decide. A config's skip list often names modules otherwise than the files do."""
 
-    def read(self, files: TensorFiles, module: str, outputs: int, inputs: int) -> Weight: ...
+    def read(self, files: TensorFiles, module: str, part: Part) -> Weight:
+        """The files are mapped, so what is not touched is not read."""
 
 
 class UnsupportedSettingError(Exception):

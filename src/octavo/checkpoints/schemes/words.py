@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from octavo.weights.codes import UNIT, pack_codes, reorder
+from octavo.checkpoints.part import covering, shifted, widened
+from octavo.checkpoints.schemes.columns import Columns
+from octavo.weights.codes import UNIT, pack_codes
 from octavo.weights.rows import convert_rows
 
 
@@ -20,6 +22,12 @@ def unpack_words(words: Tensor, bits: int) -> Tensor:
     return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], dim=2).flatten(1)
 
 
+def unpack_range(words: Tensor, bits: int, codes: slice) -> Tensor:
+    """Those codes of each row."""
+    first = widened(codes, 32 // bits).start
+    return unpack_words(words[:, covering(codes, 32 // bits)], bits)[:, shifted(codes, -first)]
+
+
 def repack_words(words: Tensor, bits: int) -> Tensor:
     """What `pack_codes` makes of the unpacked words, without unpacking them."""
     if padding := -words.shape[1] % word_count(UNIT, bits):
@@ -31,13 +39,14 @@ def repack_words(words: Tensor, bits: int) -> Tensor:
     return as_bytes(words)
 
 
-def read_words(words: Tensor, bits: int, input_order: Tensor | None) -> Tensor:
+def read_words(words: Tensor, bits: int, columns: Columns) -> Tensor:
     """[outputs, words], with any strides -> the codes of an `IntegerWeight`"""
+    words = words[:, covering(columns.window, 32 // bits)]
 
     def convert(rows: slice) -> list[Tensor]:
-        if input_order is None:
+        if columns.sources is None:
             return [repack_words(words[rows], bits)]
-        return [pack_codes(reorder(unpack_words(words[rows], bits), input_order), bits)]
+        return [pack_codes(columns.arrange(unpack_words(words[rows], bits)), bits)]
 
     return convert_rows(len(words), words.shape[1] * 32 // bits, convert)[0]
 
