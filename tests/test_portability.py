@@ -20,7 +20,7 @@ POSIX_NAMES = re.compile(
     | os\.(fork\w*|register_at_fork|killpg|wait|wait[34]|waitid|sched_\w+|[gs]et(e?[ug]id|pgid|pgrp|sid|priority)
         |getloadavg|nice|uname|sysconf|statvfs|mkfifo|pipe2|p(read|write)v?|sendfile|f?chown|fchmod|fdatasync|posix_\w+
         |memfd_create|openpty|O_(NONBLOCK|NOFOLLOW|CLOEXEC|DIRECTORY|DIRECT)|WNOHANG)
-    | signal\.(SIG(?!INT$|TERM$|ABRT$|_)\w+|alarm|pause|[gs]etitimer|pthread_\w+|sig\w+)
+    | signal\.(SIG(?!INT$|TERM$|ABRT$|_)\w+|alarm|pause|[gs]etitimer|pthread_\w+|sig(?!nal$)\w+)
     | socket\.(AF_UNIX|SO_REUSEPORT|MSG_DONTWAIT|MSG_NOSIGNAL)
     | select\.(e?poll|kqueue) | mmap\.(MAP_|PROT_|MADV_)\w+ | time\.(tzset|clock_gettime\w*) | ctypes\.CDLL
     | asyncio\.(open_unix_connection|start_unix_server)

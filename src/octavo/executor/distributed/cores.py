@@ -32,7 +32,7 @@ def share_cores(rank_count: int, thread_count: int | None, root: Path = Path("/"
     usable, least = usable_cores(root), thread_count or 1
     if rank_count * least > usable:
         logger.warning(
-            "%d ranks run %d threads on %d cores, and will wait for each other. Use fewer ranks or a lower --num-threads.",
+            "%d ranks run %d threads on %d cores, and will be slow. Use fewer ranks or a lower --num-threads.",
             *(rank_count, rank_count * least, usable),
         )
     nodes = _cores_by_node(root)
@@ -77,7 +77,7 @@ def _cut_within_nodes(nodes: list[list[_Core]], rank_count: int) -> list[list[_C
     """No rank straddles two NUMA nodes, so the weights that it touches first stay near it."""
     counts = [0] * len(nodes)
     for _ in range(rank_count):
-        roomiest = max(range(len(nodes)), key=lambda node: len(nodes[node]) / (counts[node] + 1))
+        roomiest = max(range(len(nodes)), key=lambda node: (len(nodes[node]) / (counts[node] + 1), -counts[node]))
         counts[roomiest] += 1
     return [share for node, count in zip(nodes, counts, strict=True) for share in _cut(node, count)]
 

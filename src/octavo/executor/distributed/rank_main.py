@@ -1,0 +1,110 @@
+"""A rank's process under `mp`. It answers the driver's calls, and ends with the driver."""
+
+from __future__ import annotations
+
+import ctypes
+import faulthandler
+import importlib
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from typing import IO, NoReturn
+
+import psutil
+
+from octavo.executor.distributed.cores import bind_to
+from octavo.executor.distributed.launch import portable_error
+from octavo.executor.distributed.pipes import GREETING, read_message, write_message
+
+_POLL_SECONDS = 0.25
+_PR_SET_PDEATHSIG = 1
+
+
+def main(number: str, driver_id: str, folder: str) -> NoReturn:
+    try:
+        _ignore_the_terminal()
+        _follow_driver(int(driver_id), folder)
+        calls, replies = _take_pipes()
+        faulthandler.enable(all_threads=False)
+        with suppress(BrokenPipeError):
+            _serve(int(number), calls, replies)
+        _leave(folder)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        # Python's own exit would wait for threads and collectives that may never end.
+        os._exit(1)
+
+
+def _serve(number: int, calls: IO[bytes], replies: IO[bytes]) -> None:
+    replies.write(GREETING)
+    replies.flush()
+    if (message := read_message(calls)) is None:
+        return
+    module, cores = pickle.loads(message)
+    bind_to(cores)
+    rank = importlib.import_module(module).Rank()
+    while (message := read_message(calls)) is not None:
+        write_message(replies, _answer(rank, number, message))
+
+
+def _answer(rank: object, number: int, message: bytes) -> bytes:
+    try:
+        method, arguments = pickle.loads(message)
+        return pickle.dumps((getattr(rank, method)(*arguments), None), pickle.HIGHEST_PROTOCOL)
+    # A panic in a Rust library is no `Exception`.
+    except BaseException as error:
+        return pickle.dumps((None, portable_error(error, number)))
+
+
+def _take_pipes() -> tuple[IO[bytes], IO[bytes]]:
+    """Moves the messages off the standard streams, so that no print and no child process can touch them."""
+    calls, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)
+    return calls, replies
+
+
+def _ignore_the_terminal() -> None:
+    """What Ctrl-C means is for the driver to say. In a group of its own, a rank also takes its compilers with it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform != "win32":
+        os.setpgid(0, 0)
+
+
+def _follow_driver(driver_id: int, folder: str) -> None:
+    """The end of the pipe is not enough: a busy rank does not read it, and a fork of the driver holds it open."""
+    parent_id = os.getppid()
+
+    def watch() -> None:
+        if sys.platform == "win32":
+            with suppress(psutil.NoSuchProcess):
+                psutil.Process(driver_id).wait()
+        else:
+            while os.getppid() == parent_id:
+                time.sleep(_POLL_SECONDS)
+        _leave(folder)
+
+    threading.Thread(target=watch, name="octavo-driver-watch", daemon=True).start()
+    if sys.platform == "linux":
+        # That thread cannot run while a call hangs with the GIL, so the kernel signals the parent's death too. The
+        # handler is C's `alarm`, which takes the signal's number as seconds: the thread gets 3 to remove the folder.
+        libc = ctypes.CDLL(None)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGALRM, signal.SIGQUIT))
+        libc.signal(signal.SIGQUIT, libc.alarm)
+        libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGQUIT))
+
+
+def _leave(folder: str) -> NoReturn:
+    shutil.rmtree(folder, ignore_errors=True)
+    if sys.platform != "win32":
+        os.killpg(os.getpid(), signal.SIGKILL)
+    os._exit(0)
