@@ -46,7 +46,7 @@ def test_renamed_names_work():
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size=2"),
+        ({"nnodes": 2}, "nnodes=2"),
         ({"enable_lora": True}, "enable_lora"),
         ({"task": "embed"}, "task='embed'"),
         ({"logprobs_mode": "processed_logprobs"}, "logprobs_mode"),
@@ -73,8 +73,8 @@ def test_a_script_s_own_parser():
     options = AsyncEngineArgs.add_cli_args(parser).parse_args(flags.split())
     assert (options.own_flag, options.pipeline_parallel_size, options.dtype) == ("x", 1, "auto")
     assert AsyncEngineArgs.from_cli_args(options) == AsyncEngineArgs("m", seed=3, max_model_len=1000, rope_theta=1e4)
-    with pytest.raises(ValueError, match="tensor_parallel_size"):
-        EngineArgs.from_cli_args(parser.parse_args(["-tp", "2"]))
+    with pytest.raises(ValueError, match="nnodes"):
+        EngineArgs.from_cli_args(parser.parse_args(["--nnodes", "2"]))
     with pytest.raises(ValueError, match="Name a model"):
         EngineArgs(model=None)
 

@@ -14,7 +14,7 @@ from octavo.ops.interface import StepLimits
 
 def load_worker(model, **arguments):
     worker = Worker(plan_model(EngineArgs(str(model), **arguments)))
-    worker.allocate(worker.block_count)
+    worker.allocate(worker.report.block_count)
     return worker
 
 

@@ -1,5 +1,7 @@
 """Tiny seeded vision-language checkpoints, with the layout and the awkward sizes of the real ones."""
 
+import base64
+import io
 import json
 from pathlib import Path
 
@@ -26,6 +28,14 @@ _TEMPLATE = (
 def image_placeholder(kind):
     """What stands for an image in a prompt's text."""
     return "<|vision_start|><|image_pad|><|vision_end|>" if kind.startswith("qwen") else "<image>"
+
+
+def image_question(image):
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What is this?"}]
+    return [{"role": "user", "content": parts}]
 
 
 def save_tiny_vision_model(folder, kind, *, dtype=torch.float32, seed=0, **settings):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 import torch
 
@@ -90,18 +89,16 @@ def _choice(choice: Choice) -> Iterator[Row]:
 def _memory(plan: ModelPlan) -> Iterator[Row]:
     arguments, choice = plan.arguments, plan.choice
     is_on_card = bool(choice.cards) and not choice.is_interpreted
-    # A card holds floats in the type of the activations.
-    conversion = replace(plan.conversion, asked_dtype=choice.dtype) if choice.cards else plan.conversion
-    weight_bytes = conversion.estimate_bytes(plan.model.measure_weights())
-    block_bytes = sum(ReferenceOps().cache_block_bytes(layer, plan.cache) for layer in plan.spec.attention)
-    yield "weights", _size(weight_bytes)
+    weight_bytes = plan.weight_bytes(plan.model.measure_weights())
+    block_bytes = sum(ReferenceOps().cache_block_bytes(layer, plan.cache) for layer in plan.attention)
+    yield "weights", _size(weight_bytes) + " for each rank" * arguments.uses_ranks
 
     if is_on_card:
         budget = CardBudget(_IdleCard(choice.cards[0].memory_bytes), arguments.gpu_memory_utilization)
         yield "allowed", f"{_size(budget.limit)} of the card, if nothing else uses it"
         spare = budget.estimate_spare(weight_bytes)
     else:
-        spare = available_memory() - weight_bytes
+        spare = available_memory() // arguments.rank_count - weight_bytes
         if spare <= 0:
             raise ConfigurationError(
                 f"The weights need {_size(weight_bytes)}, and {_size(spare + weight_bytes)} of memory is available. "

@@ -92,6 +92,14 @@ class EngineArgs:
     num_threads: int | None = option(None, "Threads of the cpu back end. Default: one for each usable core.", minimum=1)
     enforce_eager: bool = option(False, "Call the kernels one by one. The results are the same.")
 
+    tensor_parallel_size: int = option(1, "Cut each layer among this many GPUs or processes.", 1, ("-tp",))
+    pipeline_parallel_size: int = option(1, "Share the layers out among this many stages.", 1, ("-pp",))
+    data_parallel_size: int = option(1, "Run this many replicas of the model, each split as above.", 1, ("-dp",))
+    distributed_executor_backend: Literal["uni", "mp", "ray"] | None = option(
+        None,
+        "Where ranks run: mp is this machine, and ray a cluster. Default: mp for several, and else uni, this process.",
+    )
+
     gpu_memory_utilization: float | None = option(None, "The share of a GPU's memory to use. Default: 0.9.")
     kv_cache_memory_bytes: int | None = option(
         None, "The KV cache's limit. Default: VLLM_CPU_KVCACHE_SPACE, or half of the memory left.", minimum=1
@@ -151,12 +159,23 @@ class EngineArgs:
         if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]*))?", self.device):
             raise ConfigurationError(f"device must be auto, cpu, cuda or cuda:N, but is {reprlib.repr(self.device)}.")
         images_per_prompt(self.limit_mm_per_prompt)
+        if self.distributed_executor_backend == "uni" and self.rank_count > 1:
+            raise ConfigurationError(f"The split has {self.rank_count} ranks, and uni runs one. Use mp or ray.")
         if self.block_size % 16:
             raise ConfigurationError(f"block_size must be a multiple of 16, but is {self.block_size}.")
         if self.gpu_memory_utilization is not None and not 0 < self.gpu_memory_utilization <= 1:
             raise ConfigurationError(
                 f"gpu_memory_utilization must be above 0 and at most 1, but is {self.gpu_memory_utilization}."
             )
+
+    @property
+    def rank_count(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
+
+    @property
+    def uses_ranks(self) -> bool:
+        """Whether the model runs in other processes."""
+        return self.rank_count > 1 or self.distributed_executor_backend in ("mp", "ray")
 
     @classmethod
     def add_cli_args(cls, parser: Parser) -> Parser:

@@ -73,7 +73,6 @@ def _structured_outputs_config(value: Any) -> dict[str, Any]:
 
 _INTERNAL = OldName(note="it tunes a part of vLLM that Octavo does not have")
 _SERVER_INTERNAL = replace(_INTERNAL, is_server_only=True)
-_ONE_DEVICE = OldName(refusal="It runs a model on one device, in one process.")
 _NO_ADAPTERS = "It loads no adapters. Merge the adapter into the model."
 _ONLY_GENERATION = OldName(refusal="It runs models for text generation only.")
 
@@ -85,6 +84,10 @@ OLD_NAMES: dict[str, OldName] = {
     "disable_mm_preprocessor_cache": OldName(
         rename=lambda value: {"mm_processor_cache_gb": 0}, neutral=(False,), takes_value=False
     ),
+    "worker_use_ray": OldName(
+        rename=lambda value: {"distributed_executor_backend": "ray"}, neutral=(False,), takes_value=False
+    ),
+    "data_parallel_backend": OldName(rename=lambda value: {"distributed_executor_backend": value}, neutral=("mp",)),
     "rope_scaling": OldName(rename=_rope_scaling),
     "rope_theta": OldName(rename=_rope_theta),
     "structured_outputs_config": OldName(rename=_structured_outputs_config),
@@ -99,9 +102,8 @@ OLD_NAMES: dict[str, OldName] = {
         tokenizer_pool_type""",
         """async_scheduling disable_async_output_proc disable_cascade_attn disable_custom_all_reduce
         disable_hybrid_kv_cache_manager enable_sleep_mode engine_use_ray multi_step_stream_outputs
-        ray_workers_use_nsight use_tqdm_on_load use_v2_block_manager worker_use_ray""",
+        ray_workers_use_nsight use_tqdm_on_load use_v2_block_manager""",
         cpu_offload_gb=0,
-        distributed_executor_backend="uni",
         stream_interval=1,
     ),
     "compilation_config": replace(_INTERNAL, aliases=("-cc", "-O")),
@@ -141,17 +143,19 @@ OLD_NAMES: dict[str, OldName] = {
         "enable_lora_bias fully_sharded_loras",
     ),
     **_each(OldName(note="Octavo reads no video, and lays transparent images on white"), "media_io_kwargs"),
+    "enable_expert_parallel": OldName(
+        note="every rank holds a slice of each expert", neutral=(False,), takes_value=False, aliases=("-ep",)
+    ),
     # Refused, unless the value is a neutral one.
-    **{
-        name: replace(_ONE_DEVICE, neutral=(1,), aliases=(alias,))
-        for name, alias in (
-            ("tensor_parallel_size", "-tp"),
-            ("pipeline_parallel_size", "-pp"),
-            ("data_parallel_size", "-dp"),
-        )
-    },
-    "enable_expert_parallel": replace(_ONE_DEVICE, neutral=(False,), takes_value=False, aliases=("-ep",)),
-    **_each(_ONE_DEVICE, "kv_events_config kv_transfer_config"),
+    **_each(OldName(refusal="Its KV cache stays in its own ranks."), "kv_events_config kv_transfer_config"),
+    **_each(
+        OldName(refusal="It reaches other machines through Ray. Pass --distributed-executor-backend ray."),
+        """data_parallel_address data_parallel_rank data_parallel_rpc_port data_parallel_size_local
+        data_parallel_start_rank master_addr master_port""",
+        "headless",
+        nnodes=1,
+        node_rank=0,
+    ),
     **_each(OldName(refusal="It runs on CPUs and NVIDIA GPUs."), "override_neuron_config"),
     **_each(OldName(refusal=_NO_ADAPTERS), "qlora_adapter_name_or_path", "enable_lora enable_prompt_adapter"),
     **_each(OldName(refusal=_NO_ADAPTERS, takes_many=True, is_server_only=True), "lora_modules prompt_adapters"),

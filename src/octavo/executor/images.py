@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 
-from octavo.engine.step import Admission, Chunk, ChunkResult
+from octavo.engine.step import Chunk
 from octavo.errors import GenerationError
 from octavo.executor.encodings import EncodingCache
+from octavo.executor.work import Failure, ImagePrompt
 from octavo.logs import logger
 from octavo.media import ImageInput
 from octavo.models.vision.model import VisionModel
-from octavo.ops.interface import Batch, Integers, Ops, StepLimits, Value
+from octavo.ops.interface import Batch, Integers, Ops, Value
 
 # Qwen's processors allow this many by default.
 _MOST_IMAGE_TOKENS = 16384
@@ -22,10 +24,10 @@ _MOST_IMAGE_TOKENS = 16384
 class _Prompt:
     """Where a prompt's images lie. It is asked by index, so chunks may start anywhere and come again."""
 
-    def __init__(self, admission: Admission, model: VisionModel) -> None:
-        self.images = admission.images
+    def __init__(self, prompt: ImagePrompt, model: VisionModel) -> None:
+        self.images = prompt.images
         self._tower = model.tower
-        self._is_image_token = np.array(admission.prompt_token_ids) == model.spec.image_token_id
+        self._is_image_token = np.array(prompt.token_ids) == model.spec.image_token_id
         # The encoding that the last chunk ended in, which the next one needs even if the cache has no room.
         self._unfinished: torch.Tensor | None = None
 
@@ -66,29 +68,32 @@ class _Prompt:
 class ImagePass:
     """Encodes a piece of an image when a chunk first needs it. What the prefix cache holds is never encoded."""
 
-    def __init__(self, model: VisionModel, ops: Ops, limits: StepLimits, cache_bytes: int) -> None:
+    def __init__(
+        self, model: VisionModel, ops: Ops, program: Callable[..., Value], cache_bytes: int, *, is_alone: bool
+    ) -> None:
+        # A fault of one rank alone has left its peers waiting in the tower, and nothing can go on.
+        self._tolerated = Exception if is_alone else GenerationError
         self._model = model
         self._ops = ops
         self._cache = EncodingCache(model.tower, cache_bytes)
         self._prompts: dict[int, _Prompt] = {}
         self._no_images = (np.empty(0, np.int32), ops.from_tensor(torch.empty(0, model.spec.decoder.hidden_size)))
-        self._program = ops.step_program(model.forward_with_images, 2, limits)
+        self._program = program
 
-    def admit(self, admission: Admission) -> None:
-        if admission.images:
-            self._prompts[admission.sequence_id] = _Prompt(admission, self._model)
+    def admit(self, prompt: ImagePrompt) -> None:
+        self._prompts[prompt.sequence_id] = _Prompt(prompt, self._model)
 
     def release(self, sequence_id: int) -> None:
         self._prompts.pop(sequence_id, None)
 
-    def run(self, batch: Batch, chunks: Sequence[Chunk], results: Sequence[ChunkResult]) -> Value:
+    def run(self, batch: Batch, chunks: Sequence[Chunk], failures: dict[int, Failure]) -> Value:
         positions = batch.positions[:, None].repeat(self._model.spec.position_axes, axis=1)
         rows: list[Integers] = []
         encodings: list[torch.Tensor] = []
-        for chunk, result, first_row in zip(chunks, results, batch.query_starts.tolist(), strict=False):
+        for index, (chunk, first_row) in enumerate(zip(chunks, batch.query_starts.tolist(), strict=False)):
             if prompt := self._prompts.get(chunk.sequence_id):
                 prompt.move(positions[first_row : first_row + len(chunk.token_ids)], chunk.start)
-                for indices, encoding in self._encode(prompt, chunk, result):
+                for indices, encoding in self._encode(prompt, chunk, partial(failures.__setitem__, index)):
                     rows.append(indices + first_row)
                     encodings.append(encoding)
         images = (np.concatenate(rows), self._ops.from_tensor(torch.cat(encodings))) if rows else self._no_images
@@ -98,7 +103,9 @@ class ImagePass:
         tower = self._model.tower
         tower.encode(tower.blank_image(min(max_model_len, _MOST_IMAGE_TOKENS)), 0)
 
-    def _encode(self, prompt: _Prompt, chunk: Chunk, result: ChunkResult) -> Iterator[tuple[Integers, torch.Tensor]]:
+    def _encode(
+        self, prompt: _Prompt, chunk: Chunk, fail: Callable[[Failure], None]
+    ) -> Iterator[tuple[Integers, torch.Tensor]]:
         """After a failure the chunk still runs, since other sequences may count on its tokens before that image."""
         start, end = chunk.start, chunk.start + len(chunk.token_ids)
         for number, image in enumerate(prompt.images, 1):
@@ -106,11 +113,10 @@ class ImagePass:
                 continue
             try:
                 yield from prompt.encodings(image, start, end, self._cache)
-            except Exception as error:
+            except self._tolerated as error:
                 reason = str(error)
                 if not isinstance(error, GenerationError):
                     logger.exception("Encoding an image failed.")
                     reason = f"{type(error).__name__}: {error}"
-                result.error = f"Image {number} could not be encoded: {reason}"
-                result.spoiled_from = max(start, image.start)
+                fail(Failure(f"Image {number} could not be encoded: {reason}", max(start, image.start)))
                 return

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
 from octavo.engine.step import ChunkResult, Step
 from octavo.errors import EngineDeadError
+from octavo.executor.director import Director
 from octavo.executor.worker import Worker
 from octavo.ops.interface import Batch
 
@@ -16,26 +18,31 @@ class InProcessExecutor:
     """Runs steps on the caller's thread. On a CPU, any other thread would take a core from the kernels."""
 
     max_steps_in_flight = 1
+    runs_ahead = True
 
-    def __init__(self, worker: Worker) -> None:
-        self._worker: Worker | None = worker
-        self.block_count = worker.block_count
+    def __init__(self, worker: Worker, director: Director) -> None:
+        self._parts: tuple[Worker, Director] | None = (worker, director)
+        self.block_count = worker.report.block_count
+
+    def watch(self, on_failure: Callable[[str], None]) -> None:
+        """It can fail only in a step."""
 
     def submit(self, step: Step) -> Future[list[ChunkResult]]:
         future: Future[list[ChunkResult]] = Future()
         try:
-            future.set_result(self._open_worker().run(step))
+            worker, director = self._open_parts()
+            future.set_result(_run(worker, director, step, director.pack(step)))
         except Exception as error:
             future.set_exception(error)
         return future
 
     def close(self) -> None:
-        self._worker = None
+        self._parts = None
 
-    def _open_worker(self) -> Worker:
-        if self._worker is None:
+    def _open_parts(self) -> tuple[Worker, Director]:
+        if self._parts is None:
             raise EngineDeadError("The engine is closed.")
-        return self._worker
+        return self._parts
 
 
 class OverlappingExecutor(InProcessExecutor):
@@ -43,13 +50,13 @@ class OverlappingExecutor(InProcessExecutor):
 
     max_steps_in_flight = 2
 
-    def __init__(self, worker: Worker) -> None:
-        super().__init__(worker)
+    def __init__(self, worker: Worker, director: Director) -> None:
+        super().__init__(worker, director)
         self._thread = ThreadPoolExecutor(1, "octavo-card")
 
     def submit(self, step: Step) -> Future[list[ChunkResult]]:
-        worker = self._open_worker()
-        return self._thread.submit(_run_on_card, worker, step, worker.prepare(step))
+        worker, director = self._open_parts()
+        return self._thread.submit(_run_on_card, worker, director, step, director.pack(step))
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
@@ -57,9 +64,15 @@ class OverlappingExecutor(InProcessExecutor):
         torch.cuda.empty_cache()
 
 
-def _run_on_card(worker: Worker, step: Step, batch: Batch) -> list[ChunkResult]:
+def _run(worker: Worker, director: Director, step: Step, batch: Batch) -> list[ChunkResult]:
+    order = director.order(step, batch)
+    return director.settle(order, worker.run(order.work))
+
+
+def _run_on_card(worker: Worker, director: Director, step: Step, batch: Batch) -> list[ChunkResult]:
     try:
-        return worker.run(step, batch)
+        with worker.ops.activate():
+            return _run(worker, director, step, batch)
     except Exception:
         try:
             worker.ops.card_memory()

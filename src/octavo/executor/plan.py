@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,13 +11,16 @@ from octavo.checkpoints.conversion import Conversion, plan_conversion
 from octavo.checkpoints.discovery import find_model
 from octavo.config.arguments import EngineArgs
 from octavo.config.cache_size import wanted_model_length
+from octavo.config.place import Place
 from octavo.config.settings import ModelSource
+from octavo.errors import ConfigurationError
 from octavo.executor.implementation import choose_implementation
 from octavo.models.interface import ModelSpec
+from octavo.models.shares import share_heads, share_layers
 from octavo.models.vision.model import VisionModelSpec
 from octavo.ops.choice import Choice, ModelNeeds, choose
 from octavo.ops.hardware import read_environment
-from octavo.ops.interface import CacheSpec
+from octavo.ops.interface import AttentionSpec, CacheSpec, StepLimits
 
 # Trained in bfloat16, and reported to overflow in float16.
 _UNSAFE_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
@@ -32,6 +36,7 @@ class ModelPlan:
     conversion: Conversion
     choice: Choice
     is_eager: bool
+    place: Place
 
     @property
     def source(self) -> ModelSource:
@@ -42,30 +47,67 @@ class ModelPlan:
         return CacheSpec(self.choice.cache_dtype, self.arguments.block_size)
 
     @property
+    def attention(self) -> Sequence[AttentionSpec]:
+        """This rank's share of the layers that have a cache."""
+        return _own_attention(self.spec, self.place)
+
+    @property
+    def wanted_length(self) -> int:
+        return wanted_model_length(self.arguments, self.spec.context_length)
+
+    @property
+    def limits(self) -> StepLimits:
+        return StepLimits(self.arguments.max_num_seqs, -(-self.wanted_length // self.arguments.block_size))
+
+    @property
     def max_num_batched_tokens(self) -> int:
         default = _BATCHED_TOKENS_ON_CARD if self.choice.cards else _BATCHED_TOKENS_ON_CPU
         return self.arguments.max_num_batched_tokens or default
 
     def weight_bytes(self, stored_bytes: int) -> int:
-        """In memory. On a card, floats take the type of the activations."""
+        """This rank's, in memory. On a card, floats take the type of the activations."""
         conversion = replace(self.conversion, asked_dtype=self.choice.dtype) if self.choice.cards else self.conversion
-        return conversion.estimate_bytes(stored_bytes)
+        return conversion.estimate_bytes(stored_bytes) // (self.place.tensor_size * self.place.stage_count)
 
 
-def plan_model(arguments: EngineArgs) -> ModelPlan:
+def plan_model(arguments: EngineArgs, place: Place | None = None) -> ModelPlan:
+    """Without a place, this is the driver's plan: that of the first rank, with the split checked as a whole."""
     model = find_model(arguments)
-    spec, needs_eager_ops = choose_implementation(arguments, model.source)
+    spec, is_fallback = choose_implementation(arguments, model.source)
     conversion = plan_conversion(arguments, model)
     wanted_model_length(arguments, spec.context_length)
-    choice = choose(arguments, read_environment(), model_needs(spec, conversion, model.source.config))
-    return ModelPlan(arguments, model, spec, conversion, choice, arguments.enforce_eager or needs_eager_ops)
+    is_driver = place is None
+    place = place or Place(0, arguments.tensor_parallel_size, 0, arguments.pipeline_parallel_size)
+    if is_fallback and not place.is_alone:
+        raise ConfigurationError(
+            "A model that runs through its Transformers module cannot be split. "
+            "Drop --tensor-parallel-size and --pipeline-parallel-size; --data-parallel-size works."
+        )
+    # Ray's ranks may be on other machines, and choose for themselves.
+    is_remote = is_driver and arguments.distributed_executor_backend == "ray"
+    local = replace(arguments, device="cpu", backend="auto") if is_remote else arguments
+    choice = choose(local, read_environment(), model_needs(spec, conversion, model.source.config, place))
+    if is_driver and not choice.is_interpreted and 0 < len(choice.cards) < arguments.rank_count:
+        raise ConfigurationError(
+            f"The split needs {arguments.rank_count} GPUs, and this machine has {len(choice.cards)} usable. Lower the "
+            "parallel sizes, reach other machines with --distributed-executor-backend ray, or pass --device cpu."
+        )
+    return ModelPlan(arguments, model, spec, conversion, choice, arguments.enforce_eager or is_fallback, place)
 
 
-def model_needs(spec: ModelSpec, conversion: Conversion, config: dict[str, Any]) -> ModelNeeds:
+def model_needs(
+    spec: ModelSpec, conversion: Conversion, config: dict[str, Any], place: Place | None = None
+) -> ModelNeeds:
+    place = place or Place()
+    towers = [spec.tower.encoder.attention] if isinstance(spec, VisionModelSpec) else []
     return ModelNeeds(
-        attention=spec.attention,
-        tower_attention=[spec.tower.encoder.attention] if isinstance(spec, VisionModelSpec) else [],
+        attention=_own_attention(spec, place),
+        tower_attention=[share_heads(tower, place).spec for tower in towers],
         stored_dtype=conversion.stored_dtype,
         is_quantized=bool(conversion.stored_scheme or conversion.asked_scheme),
         is_unsafe_in_float16=config.get("model_type") in _UNSAFE_IN_FLOAT16,
     )
+
+
+def _own_attention(spec: ModelSpec, place: Place) -> Sequence[AttentionSpec]:
+    return [share_heads(layer, place).spec for layer in spec.attention[share_layers(len(spec.attention), place)]]

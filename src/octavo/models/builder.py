@@ -1,15 +1,18 @@
-"""Makes layers from a checkpoint's weights. This is all that a model knows of formats and devices."""
+"""Makes layers from a checkpoint's weights. This is all that a model knows of formats, devices and ranks."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from octavo.checkpoints.checkpoint import Checkpoint
 from octavo.checkpoints.conversion import Conversion
+from octavo.config.place import Place
+from octavo.models.shares import cut, length, share_heads
+from octavo.ops.collectives import TensorGroup
 from octavo.ops.interface import (
     Activation,
     AttentionSpec,
@@ -21,8 +24,12 @@ from octavo.ops.interface import (
     Projection,
     Value,
 )
+from octavo.weights.codes import UNIT
 from octavo.weights.forms import FloatWeight, Weight
 from octavo.weights.rows import row_slices
+from octavo.weights.sharding import cut_unit, select_columns
+
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -36,10 +43,25 @@ class NormSpec:
 
 
 class LayerBuilder:
-    def __init__(self, checkpoint: Checkpoint, conversion: Conversion, ops: Ops, cache: CacheSpec) -> None:
+    """In a tensor group, a rank has a share of the heads, of each MLP's width and of the vocabulary.
+
+    The layers that end such a share add up the ranks' results, so that all go on from the same values.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        conversion: Conversion,
+        ops: Ops,
+        cache: CacheSpec,
+        place: Place,
+        group: TensorGroup | None,
+    ) -> None:
         self.ops = ops
         self.checkpoint = checkpoint
         self.conversion = conversion
+        self.place = place
+        self._group = group
         self._cache = cache
         self._transposes = False
         self.attention_layers: list[PagedAttention] = []
@@ -57,32 +79,47 @@ class LayerBuilder:
         """The checkpoint may hold tensors under this prefix that nothing reads."""
         self.checkpoint.ignore(prefix)
 
-    def linear(
-        self, outputs: Mapping[str, int], inputs: int, *, bias: bool, activation: Activation = "identity"
-    ) -> Layer:
-        """One op over several modules that take the same input. `outputs` gives each one's width."""
-        return self.ops.linear(
-            [self._projection(module, width, inputs, bias) for module, width in outputs.items()], activation
-        )
-
-    def gated_linear(
-        self, gate: str, up: str, outputs: int, inputs: int, activation: Activation, *, bias: bool
-    ) -> Layer:
-        """If the two modules are one, it holds the gate's rows and then the others."""
-        if gate != up:
-            parts = [self._projection(module, outputs, inputs, bias) for module in (gate, up)]
-        else:
-            weight, biases = self._weight(gate, 2 * outputs, inputs), self._bias(gate, 2 * outputs, bias)
-            parts = [
-                Projection(self.ops.matrix(weight.select_rows(rows)), None if biases is None else biases[rows])
-                for rows in (slice(outputs), slice(outputs, None))
-            ]
-        return self.ops.gated_linear(parts[0], parts[1], activation)
+    def linear(self, module: str, outputs: int, inputs: int, *, bias: bool) -> Layer:
+        """Every rank has all of it."""
+        return self.ops.linear([self._projection(module, outputs, inputs, bias)])
 
     def flattened_linear(self, module: str, outputs: int, shape: Sequence[int], *, bias: bool) -> Layer:
         """A convolution whose stride is its kernel, over flattened patches of that shape."""
         weight = FloatWeight(self.checkpoint.tensor(f"{module}.weight", outputs, *shape).flatten(1))
         return self.ops.linear([Projection(self.ops.matrix(weight), self._bias(module, outputs, bias))])
+
+    def qkv(self, modules: Sequence[str], spec: AttentionSpec, inputs: int, *, bias: bool) -> Layer:
+        """There are three modules, or one that holds the rows of all three."""
+        share = share_heads(spec, self.place)
+        queries, keys = spec.query_heads * spec.head_size, spec.kv_heads * spec.head_size
+        parts = [(queries, share.queries), (keys, share.keys), (keys, share.keys)]
+        return self.ops.linear(self._side_by_side(modules, parts, inputs, bias))
+
+    def attention(self, module: str, spec: AttentionSpec, head_norms: Sequence[Norm] = ()) -> PagedAttention:
+        cache, (key_scale, value_scale) = self._cache, self.checkpoint.cache_scales(module)
+        if cache.dtype.itemsize == 1:
+            cache = replace(cache, key_scale=key_scale, value_scale=value_scale)
+        self.attention_layers.append(self.ops.paged_attention(share_heads(spec, self.place).spec, cache, head_norms))
+        return self.attention_layers[-1]
+
+    def packed_attention(self, spec: AttentionSpec) -> Callable[[Value, Value, Value], Value]:
+        return self.ops.packed_attention(share_heads(spec, self.place).spec)
+
+    def attention_output(self, module: str, spec: AttentionSpec, outputs: int, *, bias: bool) -> Layer:
+        inputs, share = spec.query_heads * spec.head_size, share_heads(spec, self.place).queries
+        return self._summed(self.ops.linear([self._closing(module, outputs, inputs, bias, share)]))
+
+    def mlp(
+        self, inner: Sequence[str], outer: str, sizes: tuple[int, int, int], activation: Activation, *, bias: bool
+    ) -> Layer:
+        """`inner` names one projection, or the gate and up ones. `sizes` are the inputs, the width and the outputs."""
+        share = self._share_width(outer, *sizes[1:])
+        *first, last = self._mlp_projections(inner, outer, sizes, bias, share)
+        widen = (
+            self.ops.gated_linear(first[0], first[1], activation) if first[1:] else self.ops.linear(first, activation)
+        )
+        narrow = self.ops.linear([last])
+        return self._summed(lambda x: narrow(widen(x)))
 
     def router(self, module: str, experts: int, inputs: int) -> Layer:
         """Never quantised while loading: it is tiny, and a small error picks another expert."""
@@ -98,15 +135,10 @@ class LayerBuilder:
         normalizes: bool,
     ) -> Callable[[Value, Value], Value]:
         """`modules` names each expert's gate, up and down."""
-        experts = [
-            (
-                self._projection(gate, width, hidden),
-                self._projection(up, width, hidden),
-                self._projection(down, hidden, width),
-            )
-            for gate, up, down in modules
-        ]
-        return self.ops.experts(experts, activation, top_count, normalizes)
+        share, sizes = self._share_width(modules[0][2], width, hidden), (hidden, width, hidden)
+        parts = [self._mlp_projections(inner, outer, sizes, False, share) for *inner, outer in modules]
+        experts = [(gate, up, down) for gate, up, down in parts]
+        return self._summed(self.ops.experts(experts, activation, top_count, normalizes))
 
     def read_norm(self, module: str, width: int, spec: NormSpec) -> Norm:
         weight = self.checkpoint.tensor(f"{module}.weight", width).float() + spec.offset
@@ -118,40 +150,100 @@ class LayerBuilder:
     def add_norm(self, module: str, width: int, spec: NormSpec) -> Callable[[Value, Value], tuple[Value, Value]]:
         return self.ops.add_norm(self.read_norm(module, width, spec))
 
-    def attention(self, module: str, spec: AttentionSpec, head_norms: Sequence[Norm] = ()) -> PagedAttention:
-        cache, (key_scale, value_scale) = self._cache, self.checkpoint.cache_scales(module)
-        if cache.dtype.itemsize == 1:
-            cache = replace(cache, key_scale=key_scale, value_scale=value_scale)
-        self.attention_layers.append(self.ops.paged_attention(spec, cache, head_norms))
-        return self.attention_layers[-1]
-
     def embedding(self, module: str, rows: int, width: int) -> Layer:
         """A small table, such as that of positions, kept as it is stored."""
         return self.ops.embedding(self.ops.matrix(self.checkpoint.matrix(module, rows, width)))
 
     def embedding_and_head(
         self, embedding: str, head: str, rows: int, width: int, scale: float = 1.0, *, tied: bool
-    ) -> tuple[Layer, Layer]:
-        """A tied pair shares one matrix, under either name. As in Transformers, two that differ are not tied."""
-        modules = [embedding, head]
+    ) -> tuple[Layer | None, Layer | None]:
+        """Only the first stage has the one, and only the last the other.
+
+        A tied pair shares one matrix, under either name. As in Transformers, two that differ are not tied.
+        """
+        place, modules = self.place, [embedding, head]
         if tied:
             modules = list(filter(self.has, modules)) or [embedding]
-        weights = [self.checkpoint.matrix(module, rows, width) for module in modules]
-        if tied and are_equal(weights[0], weights[-1]):
+        if place.stage_count > 1:
+            for module in modules:
+                self.ignore(f"{module}.")
+            modules = modules[:1] * place.is_first_stage + modules[-1:] * place.is_last_stage
+        shares = cut(rows, place.tensor_size, UNIT)
+        own = shares[place.tensor_rank]
+        weights = [self.checkpoint.matrix(module, rows, width, rows=own) for module in modules]
+        if tied and weights and are_equal(weights[0], weights[-1]):
             del weights[1:]
         matrices = []
         while weights:
             matrices.append(self.ops.matrix(self.conversion.convert(weights.pop(0), is_vocabulary=True)))
-        return self.ops.embedding(matrices[0], scale), self.ops.linear([Projection(matrices[-1])])
 
-    def _weight(self, module: str, outputs: int, inputs: int) -> Weight:
-        return self.conversion.convert(self.checkpoint.matrix(module, outputs, inputs, transposed=self._transposes))
+        look_up = logits = None
+        if place.is_first_stage:
+            look_up = self._summed(self.ops.embedding(matrices[0], scale, own.start if self._group else None))
+        if place.is_last_stage:
+            logits = self.ops.linear([Projection(matrices[-1])])
+            if self._group is not None:
+                logits = _then(logits, self.ops.join_columns(self._group, list(map(length, shares))))
+        return look_up, logits
+
+    def _summed(self, layer: Callable[..., Value]) -> Callable[..., Value]:
+        return layer if self._group is None else _then(layer, self.ops.sum_over(self._group))
+
+    def _share_width(self, outer: str, width: int, outputs: int) -> slice:
+        if self._group is None:
+            return slice(0, width)
+        sample = self._weight(outer, outputs, width, slice(0, min(outputs, 8)))
+        return cut(width, self.place.tensor_size, cut_unit(sample))[self.place.tensor_rank]
+
+    def _mlp_projections(
+        self, inner: Sequence[str], outer: str, sizes: tuple[int, int, int], bias: bool, share: slice
+    ) -> list[Projection]:
+        inputs, width, outputs = sizes
+        first = self._side_by_side(list(dict.fromkeys(inner)), [(width, share)] * len(inner), inputs, bias)
+        return [*first, self._closing(outer, outputs, width, bias, share)]
+
+    def _side_by_side(
+        self, modules: Sequence[str], parts: Sequence[tuple[int, slice]], inputs: int, bias: bool
+    ) -> list[Projection]:
+        """A part is a count of outputs, and this rank's share of them. Each has a module, or all lie in one."""
+        if len(modules) == len(parts):
+            pairs = zip(modules, parts, strict=True)
+            return [self._projection(module, outputs, inputs, bias, share) for module, (outputs, share) in pairs]
+        projections, start, total = [], 0, sum(outputs for outputs, _ in parts)
+        for outputs, share in parts:
+            rows = slice(start + share.start, start + share.stop)
+            projections.append(self._projection(modules[0], total, inputs, bias, rows))
+            start += outputs
+        return projections
+
+    def _closing(self, module: str, outputs: int, inputs: int, bias: bool, columns: slice) -> Projection:
+        """Takes this rank's share of the inputs. The sum over the ranks must hold the bias once."""
+        if length(columns) == inputs:
+            weight = self._weight(module, outputs, inputs, _ALL)
+        elif self.conversion.asked_scheme:
+            # A scale may depend on a whole row, and must not depend on the split.
+            weight = select_columns(self._weight(module, outputs, inputs, _ALL), columns)
+        else:
+            weight = self._weight(module, outputs, inputs, _ALL, columns)
+        biases = self._bias(module, outputs, bias)
+        return Projection(self.ops.matrix(weight), None if self.place.tensor_rank else biases)
+
+    def _projection(self, module: str, outputs: int, inputs: int, bias: bool, rows: slice = _ALL) -> Projection:
+        matrix, biases = self.ops.matrix(self._weight(module, outputs, inputs, rows)), self._bias(module, outputs, bias)
+        return Projection(matrix, None if biases is None else biases[rows])
+
+    def _weight(self, module: str, outputs: int, inputs: int, rows: slice, columns: slice = _ALL) -> Weight:
+        stored = self.checkpoint.matrix(
+            module, outputs, inputs, transposed=self._transposes, rows=rows, columns=columns
+        )
+        return self.conversion.convert(stored)
 
     def _bias(self, module: str, outputs: int, is_present: bool) -> torch.Tensor | None:
         return self.checkpoint.tensor(f"{module}.bias", outputs) if is_present else None
 
-    def _projection(self, module: str, outputs: int, inputs: int, bias: bool = False) -> Projection:
-        return Projection(self.ops.matrix(self._weight(module, outputs, inputs)), self._bias(module, outputs, bias))
+
+def _then(first: Callable[..., Value], second: Layer) -> Callable[..., Value]:
+    return lambda *inputs: second(first(*inputs))
 
 
 def are_equal(first: Weight, second: Weight) -> bool:

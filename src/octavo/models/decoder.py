@@ -9,6 +9,7 @@ from octavo.models.builder import LayerBuilder, NormSpec
 from octavo.models.feed_forward import FeedForward
 from octavo.models.names import Names
 from octavo.models.rope import Rope
+from octavo.models.shares import share_layers
 from octavo.ops.interface import AttentionSpec, Batch, Layer, Value
 
 
@@ -52,8 +53,6 @@ class Block:
     def __init__(self, build: LayerBuilder, spec: DecoderSpec, own: BlockSpec, layer: str) -> None:
         names, width, heads = spec.names, spec.hidden_size, own.attention
         attention = f"{layer}.{names.attention}"
-        queries, keys = heads.query_heads * heads.head_size, heads.kv_heads * heads.head_size
-        widths = (queries, keys, keys) if len(names.qkv) == 3 else (queries + 2 * keys,)
 
         def then_norm(part: Layer, name: str | None) -> Layer:
             if name is None:
@@ -62,11 +61,10 @@ class Block:
             return lambda x: norm(part(x))
 
         self.rope = own.rope
-        modules = {f"{attention}.{name}": outputs for name, outputs in zip(names.qkv, widths, strict=True)}
-        self.qkv = build.linear(modules, width, bias=spec.qkv_bias)
+        self.qkv = build.qkv([f"{attention}.{name}" for name in names.qkv], heads, width, bias=spec.qkv_bias)
         head_norms = [build.read_norm(f"{attention}.{name}", heads.head_size, spec.norm) for name in names.head_norms]
         self.attention = build.attention(attention, heads, head_norms)
-        output = build.linear({f"{attention}.{names.output}": width}, queries, bias=spec.output_bias)
+        output = build.attention_output(f"{attention}.{names.output}", heads, width, bias=spec.output_bias)
         self.output = then_norm(output, names.norm_after_attention)
         self.mlp_norm = build.add_norm(f"{layer}.{names.mlp_norm}", width, spec.norm)
         self.mlp = then_norm(own.mlp.build(build, f"{layer}.{names.mlp}", width), names.norm_after_mlp)
@@ -83,15 +81,21 @@ class Block:
 
 
 class Decoder:
+    """The whole decoder, or one stage of it. What passes between stages is the residual stream."""
+
     def __init__(self, build: LayerBuilder, spec: DecoderSpec) -> None:
-        names, width, ops = spec.names, spec.hidden_size, build.ops
+        names, width, ops, place = spec.names, spec.hidden_size, build.ops, build.place
         prefix = next((p for p in names.prefixes if build.has(p + names.final_norm)), names.prefixes[0])
         head = next(filter(build.has, names.heads), names.heads[0])
-        layers = [f"{prefix}{names.layers}.{index}" for index in range(len(spec.blocks))]
-        for name in names.ignored:
+        all_layers = [f"{prefix}{names.layers}.{index}" for index in range(len(spec.blocks))]
+        own = share_layers(len(all_layers), place)
+        layers, blocks = all_layers[own], spec.blocks[own]
+        for name in (*names.ignored, *(f"{layer}." for layer in all_layers if layer not in layers)):
             build.ignore(name)
 
         self._ops = ops
+        self.hidden_size = width
+        self.position_axes = 1 + max(spec.blocks[0].rope.axes or [0])
         self._embedding, self._logits = build.embedding_and_head(
             prefix + names.embedding, head, spec.vocabulary_size, width, spec.embedding_scale, tied=spec.ties_embedding
         )
@@ -99,34 +103,37 @@ class Decoder:
         if names.position_embedding is not None:
             self._position_embedding = build.embedding(prefix + names.position_embedding, spec.context_length, width)
         self._cap = None if spec.logit_cap is None else ops.soft_cap(spec.logit_cap)
-        ropes = dict.fromkeys(block.rope for block in spec.blocks)
+        ropes = dict.fromkeys(block.rope for block in blocks)
         self._angles = {rope: ops.rotary_angles(rope.frequencies, rope.scale, rope.axes) for rope in ropes}
         layer_builder = build.transposing() if names.transposed else build
-        self._blocks = [Block(layer_builder, spec, *pair) for pair in zip(spec.blocks, layers, strict=True)]
+        self._blocks = [Block(layer_builder, spec, *pair) for pair in zip(blocks, layers, strict=True)]
         # Each norm but the first also adds the block before it to the residual.
         first, *later = [*(f"{layer}.{names.attention_norm}" for layer in layers), prefix + names.final_norm]
         self._first_norm = build.norm(first, width, spec.norm)
-        self._norms_after = [build.add_norm(name, width, spec.norm) for name in later]
+        *self._norms_after, self._final_norm = [build.add_norm(name, width, spec.norm) for name in later]
 
     def forward(self, batch: Batch) -> Value:
         return self.transform(self.embed(batch), batch)
 
     def embed(self, batch: Batch) -> Value:
+        assert self._embedding is not None
         x = self._embedding(batch.token_ids)  # [tokens, hidden]
         return x if self._position_embedding is None else self._ops.add(x, self._position_embedding(batch.positions))
 
     def transform(self, embedded: Value, batch: Batch) -> Value:
         angles = {rope: layer(batch.positions) for rope, layer in self._angles.items()}
         x, residual = self._first_norm(embedded), embedded
-        for block, norm_after in zip(self._blocks, self._norms_after, strict=True):
-            attended = block.attend(x, angles[block.rope], batch)
-            if block is self._blocks[-1]:
-                # The cache is complete, so the other tokens need go no further.
-                attended = self._ops.select_rows(attended, batch.output_rows)
-                residual = self._ops.select_rows(residual, batch.output_rows)
-            x, residual = norm_after(*block.feed_forward(attended, residual))
-        return x  # [output rows, hidden]
+        *blocks, last = self._blocks
+        for block, norm_after in zip(blocks, self._norms_after, strict=True):
+            x, residual = norm_after(*block.feed_forward(block.attend(x, angles[block.rope], batch), residual))
+        attended = last.attend(x, angles[last.rope], batch)
+        if self._logits is None:
+            return self._ops.add(*last.feed_forward(attended, residual))  # [tokens, hidden]
+        # The cache is complete, so the other tokens need go no further.
+        attended, residual = (self._ops.select_rows(table, batch.output_rows) for table in (attended, residual))
+        return self._final_norm(*last.feed_forward(attended, residual))[0]  # [output rows, hidden]
 
     def head(self, hidden: Value) -> Value:
+        assert self._logits is not None
         logits = self._logits(hidden)
         return logits if self._cap is None else self._cap(logits)

@@ -22,10 +22,8 @@ class GatedMlp:
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
     def build(self, builder: LayerBuilder, module: str, hidden: int) -> Layer:
-        gate, up, down = (f"{module}.{name}" for name in self.names)
-        inner = builder.gated_linear(gate, up, self.width, hidden, self.activation, bias=self.bias)
-        outer = builder.linear({down: hidden}, self.width, bias=self.bias)
-        return lambda x: outer(inner(x))
+        *inner, down = (f"{module}.{name}" for name in self.names)
+        return builder.mlp(inner, down, (hidden, self.width, hidden), self.activation, bias=self.bias)
 
 
 @dataclass(frozen=True)
@@ -37,9 +35,7 @@ class PlainMlp:
 
     def build(self, builder: LayerBuilder, module: str, hidden: int) -> Layer:
         up, down = (f"{module}.{name}" for name in self.names)
-        inner = builder.linear({up: self.width}, hidden, bias=self.bias, activation=self.activation)
-        outer = builder.linear({down: hidden}, self.width, bias=self.bias)
-        return lambda x: outer(inner(x))
+        return builder.mlp([up], down, (hidden, self.width, hidden), self.activation, bias=self.bias)
 
 
 @dataclass(frozen=True)

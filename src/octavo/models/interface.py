@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from octavo.models.builder import LayerBuilder
 from octavo.ops.interface import AttentionSpec, Batch, Value
@@ -15,6 +15,18 @@ class Model(Protocol):
 
     def head(self, hidden: Value) -> Value:
         """Their logits."""
+
+
+@runtime_checkable
+class Stage(Protocol):
+    """A model whose layers can be shared out along a pipeline."""
+
+    hidden_size: int
+    # The numbers in a token's position.
+    position_axes: int
+
+    def transform(self, embedded: Value, batch: Batch) -> Value:
+        """This stage's layers. All stages but the last give a row for every token."""
 
 
 class ModelSpec(Protocol):

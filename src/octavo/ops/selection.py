@@ -10,6 +10,11 @@ from octavo.ops.interface import Ops
 from octavo.ops.reference.backend import ReferenceOps
 
 
+def device_of(choice: Choice) -> torch.device:
+    is_on_card = choice.cards and not choice.is_interpreted
+    return torch.device("cuda", choice.cards[0].index) if is_on_card else torch.device("cpu")
+
+
 def open_ops(choice: Choice, thread_count: int | None, *, eager: bool) -> Ops:
     if choice.backend == "cpu":
         from octavo.ops.cpu.backend import CpuOps
@@ -21,7 +26,6 @@ def open_ops(choice: Choice, thread_count: int | None, *, eager: bool) -> Ops:
         from octavo.ops.cuda.target import Target
 
         card = choice.cards[0]
-        device = torch.device("cpu") if choice.is_interpreted else torch.device("cuda", card.index)
-        target = Target(device, choice.dtype, card.capability, card.shared_memory, card.multiprocessor_count)
+        target = Target(device_of(choice), choice.dtype, card.capability, card.shared_memory, card.multiprocessor_count)
         return CudaOps(target, choice, eager=eager)
     return ReferenceOps()

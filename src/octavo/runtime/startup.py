@@ -16,16 +16,16 @@ def start_engine(arguments: EngineArgs, chat_template: str | None = None) -> tup
     """Load a model. Whatever can be refused is refused before its weights are read."""
     # Imported here because they load torch.
     from octavo.executor.plan import plan_model
-    from octavo.executor.startup import start_executor
+    from octavo.executor.startup import start_executors
     from octavo.models.vision.model import VisionModelSpec
 
     plan = plan_model(arguments)
     tokenizer = Tokenizer.load(plan.source.tokenizer, arguments.trust_remote_code)
     template = ChatTemplate.load(tokenizer, chat_template)
     images = start_images(arguments, plan.source, tokenizer, has_tower=isinstance(plan.spec, VisionModelSpec))
-    config, executor = start_executor(plan)
+    config, executors = start_executors(plan)
     # A fine-tune often ends its turns with a token that only its tokenizer names.
     eos_token_id = tokenizer.eos_token_id
     if eos_token_id is not None and eos_token_id < config.vocabulary_size:
         config = dataclasses.replace(config, end_token_ids=config.end_token_ids | {eos_token_id})
-    return RequestBuilder(config, tokenizer, template, images), SyncEngine(config, executor, tokenizer)
+    return RequestBuilder(config, tokenizer, template, images), SyncEngine(config, executors, tokenizer)

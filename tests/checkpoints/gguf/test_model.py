@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from octavo import LLM, SamplingParams
 from octavo.config.arguments import EngineArgs
 from octavo.executor.plan import plan_model
-from octavo.executor.startup import start_executor
+from octavo.executor.startup import start_executors
 from tests.support.gguf_models import K_TYPES, LEGACY_TYPES, save_gguf, tiny_model, tokenizer_keys
 from tests.support.logits import (
     assert_matches_transformers,
@@ -140,7 +140,7 @@ def test_chat_end_tokens_and_sampling_come_from_the_file(tmp_path):
     path, messages = tmp_path / "model.gguf", [{"role": "user", "content": "Hello"}]
     save_gguf(path, tiny_model(), keys=keys)
     # 2 is <|im_end|>, which no key names.
-    assert start_executor(plan_model(EngineArgs(path)))[0].end_token_ids == {0, 2, 7, 8}
+    assert start_executors(plan_model(EngineArgs(path)))[0].end_token_ids == {0, 2, 7, 8}
     expected = tiny_tokenizer().apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     with LLM(path, quantization="gguf", load_format="gguf", hf_overrides={"max_position_embeddings": 64}) as llm:
         defaults = llm.get_default_sampling_params()

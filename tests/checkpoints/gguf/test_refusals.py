@@ -9,7 +9,7 @@ from octavo import LLM
 from octavo.config.arguments import EngineArgs
 from octavo.errors import CheckpointError, OctavoError
 from octavo.executor.plan import plan_model
-from octavo.executor.startup import start_executor
+from octavo.executor.startup import start_executors
 from tests.support.gguf_models import save_gguf, tiny_model, write_file
 
 
@@ -124,7 +124,7 @@ def test_any_damage_to_the_header_loads_or_is_explained(path):
         damaged[position] ^= 1 << chance.randrange(8)
         path.write_bytes(damaged)
         try:
-            start_executor(plan_model(EngineArgs(path, backend="reference", num_gpu_blocks_override=4)))
+            start_executors(plan_model(EngineArgs(path, backend="reference", num_gpu_blocks_override=4)))
         except OctavoError:
             refused += 1
     assert refused > 200

@@ -1,7 +1,5 @@
 """The command lines with which people serve quantised Qwen-VL checkpoints."""
 
-import base64
-import io
 from pathlib import Path
 
 import pytest
@@ -14,19 +12,11 @@ from tests.support.image_prompts import all_token_ids, greedy, largest_error, no
 from tests.support.logits import mean_kl
 from tests.support.quantized_models import SCHEMES, save_quantized
 from tests.support.server import running_server
-from tests.support.vision_models import save_tiny_vision_model
+from tests.support.vision_models import image_question, save_tiny_vision_model
 
 BITSANDBYTES = "--quantization bitsandbytes --load-format bitsandbytes --dtype half --trust-remote-code"
 IMAGE = noise(168, 140)
 VOCABULARY_SIZE = 513
-
-
-def question():
-    file = io.BytesIO()
-    IMAGE.save(file, "PNG")
-    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
-    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What is this?"}]
-    return [{"role": "user", "content": parts}]
 
 
 def quantize(folder, kind, scheme, keep):
@@ -45,7 +35,7 @@ def quantize(folder, kind, scheme, keep):
 def ask(server, stream):
     """The answer's text and its tokens' logprobs."""
     reply = server.client.chat.completions.create(
-        model=server.model, messages=question(), max_tokens=8, temperature=0, logprobs=True, stream=stream
+        model=server.model, messages=image_question(IMAGE), max_tokens=8, temperature=0, logprobs=True, stream=stream
     )
     if not stream:
         return reply.choices[0].message.content, [entry.logprob for entry in reply.choices[0].logprobs.content]
@@ -57,7 +47,7 @@ def ask(server, stream):
 
 def answer_offline(model, **arguments):
     with LLM(str(model), max_logprobs=VOCABULARY_SIZE, **arguments) as llm:
-        return llm.chat(question(), greedy(logprobs=VOCABULARY_SIZE), use_tqdm=False)[0]
+        return llm.chat(image_question(IMAGE), greedy(logprobs=VOCABULARY_SIZE), use_tqdm=False)[0]
 
 
 def assert_is_answer(served, result):

@@ -48,10 +48,9 @@ def read_head_count(config: ConfigReader, key: str, default: int, width: int) ->
 class _Block:
     def __init__(self, builder: LayerBuilder, spec: EncoderSpec, name: str) -> None:
         width, names = spec.width, spec.names
-        qkv = {f"{name}.{module}": 3 * width // len(names.qkv) for module in names.qkv}
-        self._qkv = builder.linear(qkv, width, bias=True)
-        self._attention = builder.ops.packed_attention(spec.attention)
-        self._output = builder.linear({f"{name}.{names.output}": width}, width, bias=True)
+        self._qkv = builder.qkv([f"{name}.{module}" for module in names.qkv], spec.attention, width, bias=True)
+        self._attention = builder.packed_attention(spec.attention)
+        self._output = builder.attention_output(f"{name}.{names.output}", spec.attention, width, bias=True)
         self._mlp_norm = builder.add_norm(f"{name}.{names.mlp_norm}", width, spec.norm)
         self._mlp = spec.mlp.build(builder, f"{name}.mlp", width)
 

@@ -28,6 +28,7 @@ class IdeficsTowerSpec:
     # A square of patches with this side becomes one token.
     merge_size: int
     output_width: int
+    prefixes: tuple[str, ...] = ("model.vision_model.", "model.connector.")
 
     def build(self, builder: LayerBuilder) -> IdeficsTower:
         return IdeficsTower(builder, self)
@@ -42,8 +43,8 @@ class IdeficsTower:
         self._no_angles = self._ops.rotary_angles(torch.empty(0), 1.0)
         self._encoder = Encoder(builder, spec.encoder, f"{name}.encoder.layers", f"{name}.post_layernorm")
         self._join = self._ops.join_rows(merged)
-        projection = {"model.connector.modality_projection.proj": spec.output_width}
-        self._project = builder.linear(projection, width * merged, bias=False)
+        projection = "model.connector.modality_projection.proj"
+        self._project = builder.linear(projection, spec.output_width, width * merged, bias=False)
         self._program = self._ops.program(self._forward, 4)
 
     def pieces(self, image: ImageInput) -> tuple[int, int]:

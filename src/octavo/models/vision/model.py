@@ -35,6 +35,10 @@ class TowerSpec(Protocol):
     @property
     def encoder(self) -> EncoderSpec: ...
 
+    @property
+    def prefixes(self) -> Sequence[str]:
+        """Of the names of its weights."""
+
     def build(self, builder: LayerBuilder) -> Tower: ...
 
 
@@ -59,8 +63,12 @@ class VisionModelSpec:
         """Only the decoder's layers have a cache."""
         return self.decoder.attention
 
-    def build(self, builder: LayerBuilder) -> VisionModel:
-        return VisionModel(builder, self)
+    def build(self, builder: LayerBuilder) -> VisionModel | Decoder:
+        if builder.place.is_first_stage:
+            return VisionModel(builder, self)
+        for prefix in self.tower.prefixes:
+            builder.ignore(prefix)
+        return self.decoder.build(builder)
 
 
 class VisionModel:

@@ -30,6 +30,7 @@ class QwenTowerSpec:
     # The blocks that attend within square windows, and a window's side in tokens.
     windowed_blocks: frozenset[int] = frozenset()
     window_side: int | None = None
+    prefixes: tuple[str, ...] = ("model.visual.", "visual.")
 
     def build(self, builder: LayerBuilder) -> QwenTower:
         return QwenTower(builder, self)
@@ -48,8 +49,8 @@ class QwenTower:
         self._angles = self._ops.rotary_angles(frequencies.repeat(2), 1.0, axes)
         self._encoder = Encoder(builder, spec.encoder, f"{name}.blocks", f"{name}.merger.ln_q")
         self._join = self._ops.join_rows(spec.merge_size**2)
-        self._mix = builder.linear({f"{name}.merger.mlp.0": merged_width}, merged_width, bias=True, activation="gelu")
-        self._project = builder.linear({f"{name}.merger.mlp.2": spec.output_width}, merged_width, bias=True)
+        sizes = (merged_width, merged_width, spec.output_width)
+        self._merge = builder.mlp([f"{name}.merger.mlp.0"], f"{name}.merger.mlp.2", sizes, "gelu", bias=True)
         self._program = self._ops.program(self._forward, 6)
 
     def pieces(self, image: ImageInput) -> tuple[int, int]:
@@ -102,4 +103,4 @@ class QwenTower:
         spec, select_rows = self._spec, self._ops.select_rows
         segments = [windows if index in spec.windowed_blocks else whole for index in range(spec.encoder.depth)]
         x = self._encoder(select_rows(self._embed(patches), patch_order), self._angles(positions), segments)
-        return select_rows(self._project(self._mix(self._join(x))), token_order)
+        return select_rows(self._merge(self._join(x)), token_order)

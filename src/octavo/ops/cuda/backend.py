@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from octavo.ops.choice import Choice, Kernel
+from octavo.ops.collectives import TensorGroup
 from octavo.ops.cuda import products
 from octavo.ops.cuda.checks import KernelChecks, noise, require_close, trial_angles, try_paged_attention
 from octavo.ops.cuda.graphs import CudaGraphRecorder, Recorder, StepProgram, graph_sizes
@@ -49,6 +50,7 @@ class CudaOps(ReferenceOps):
         self._eager = eager
         self._reference = ReferenceOps(target.device)
         self._checks = KernelChecks()
+        self._group: TensorGroup | None = None
         self._flashinfer: FlashInferSteps | None = None
         self._samplers: dict[Kernel, DeviceSampler] = {}
 
@@ -162,12 +164,18 @@ class CudaOps(ReferenceOps):
 
         return make(self._checks.first_that_works("tower attention", spec, self._choice.tower_attention[spec], trial))
 
+    def sum_over(self, group: TensorGroup) -> Layer:
+        self._group = group
+        return super().sum_over(group)
+
     def step_program(self, forward: Callable[..., Value], extra_count: int, limits: StepLimits) -> Callable[..., Value]:
         return StepProgram(forward, self.device, limits, self._plan, self._recorder)
 
     def warm_up_sizes(self, limits: StepLimits) -> Sequence[int]:
-        # The largest first, so that the others fit into its memory.
-        return () if self._recorder is None else graph_sizes(limits)[::-1]
+        # The largest first, so that the others fit into its memory. Stages must agree, whether or not they record.
+        return (
+            () if self._eager or (self._recorder is None and self.device.type != "cuda") else graph_sizes(limits)[::-1]
+        )
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         return self._sampler(logits.shape[1]).sample(logits, draws)
@@ -179,6 +187,9 @@ class CudaOps(ReferenceOps):
     def _recorder(self) -> Recorder | None:
         """Asked for once the model is built. PyTorch's attention and experts wait for the host, as no graph can."""
         waits = any("torch" in self._checks.chosen.get(kind, ()) for kind in ("attention", "experts"))
+        if self._group is not None:
+            # Graphs pad their steps, so the ranks of a group must all use them, or none.
+            waits = bool(self._group.sum(torch.full((1, 1), float(waits), device=self.device)))
         return None if self._eager or waits else self._new_recorder()
 
     def _new_recorder(self) -> Recorder | None:

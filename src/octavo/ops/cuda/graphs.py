@@ -68,6 +68,8 @@ class StepProgram:
         self._device = device
         self._plan = plan
         self._recorder = recorder
+        # Steps are padded even then, as those of the rank's peers are.
+        self._has_failed = False
         self._sizes = graph_sizes(limits)
         self._graphs: dict[tuple[object, ...], _Graph] = {}
         self._blocks_per_sequence = limits.max_blocks_per_sequence
@@ -121,11 +123,13 @@ class StepProgram:
         fixed = [torch.nn.functional.pad(extra, spare_rows) if len(extra) else extra for extra in fixed]
         # Recording runs nothing, and must not be the call that compiles a kernel.
         result: Tensor = self._forward(batch, *fixed)
+        if self._has_failed:
+            return result
         try:
             self._graphs[key] = _Graph(*self._recorder.record(lambda: self._forward(batch, *fixed)), fixed)
         except Exception as error:
             logger.warning("decoding without CUDA graphs, because recording one failed: %s", error)
-            self._recorder = None
+            self._has_failed = True
         return result
 
 

@@ -1,0 +1,1 @@
+"""Runs one model in several processes, on one machine or many."""

@@ -1,0 +1,155 @@
+"""Starts the ranks, and runs each replica's steps on its own."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, InvalidStateError, wait
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from octavo.config.place import places
+from octavo.engine.step import ChunkResult, Step
+from octavo.errors import EngineDeadError
+from octavo.executor.director import Director, Order
+from octavo.executor.distributed.launch import RankHandle, launch
+from octavo.executor.plan import ModelPlan
+from octavo.executor.work import Outcome
+from octavo.executor.worker import WorkerReport
+from octavo.ops.reference.backend import ReferenceOps
+
+# On Windows, Ctrl-C cannot interrupt a wait that has no time limit.
+_WAIT_SECONDS = 0.2
+# When a rank dies, its peers' collectives fail too. This is the time that the true cause has to come in.
+_CAUSE_SECONDS = 1.0
+
+
+class Ranks:
+    """All the processes of an engine. They stand and fall together: a rank that skips a collective hangs its peers."""
+
+    def __init__(self, plan: ModelPlan, count: int) -> None:
+        self._lock = threading.Lock()
+        self._watchers: list[Callable[[str], None]] = []
+        self._has_failed = threading.Event()
+        self.failure: str | None = None
+        self.cluster = launch(plan.arguments, count, self.fail)
+
+    def watch(self, on_failure: Callable[[str], None]) -> None:
+        with self._lock:
+            self._watchers.append(on_failure)
+            failure = self.failure
+        if failure is not None:
+            on_failure(failure)
+
+    def fail(self, message: str) -> None:
+        with self._lock:
+            if self.failure is not None:
+                return
+            self.failure, watchers = message, list(self._watchers)
+        self._has_failed.set()
+        for watcher in watchers:
+            watcher(message)
+
+    def blame(self, number: int, error: BaseException) -> EngineDeadError:
+        if isinstance(error, EngineDeadError):
+            self.fail(str(error))
+        elif not self._has_failed.wait(_CAUSE_SECONDS):
+            self.fail(f"Rank {number} failed in a step: {error}")
+        return EngineDeadError(self.failure)
+
+
+class DistributedExecutor:
+    """The next draw of a sequence is made here from its last token, so no step runs ahead of that token."""
+
+    runs_ahead = False
+
+    def __init__(self, plan: ModelPlan, ranks: Ranks, numbers: range, block_count: int) -> None:
+        self._ranks = ranks
+        self._handles = {number: ranks.cluster.ranks[number] for number in numbers}
+        self._first_stage = numbers[: plan.arguments.tensor_parallel_size]
+        self._director = Director(plan.spec.vocabulary_size, plan.cache.block_size, ReferenceOps())
+        self._lock = threading.Lock()
+        self.block_count = block_count
+        self.max_steps_in_flight = plan.arguments.pipeline_parallel_size
+
+    def watch(self, on_failure: Callable[[str], None]) -> None:
+        self._ranks.watch(on_failure)
+
+    def submit(self, step: Step) -> Future[list[ChunkResult]]:
+        if self._ranks.failure is not None:
+            raise EngineDeadError(self._ranks.failure)
+        order = self._director.order(step, self._director.pack(step))
+        # Images are large, and only the first stage reads them.
+        later_work = replace(order.work, admitted=[])
+        replies = {
+            number: handle.call("run", order.work if number in self._first_stage else later_work)
+            for number, handle in self._handles.items()
+        }
+        return self._collect(order, replies)
+
+    def close(self) -> None:
+        self._ranks.cluster.close()
+
+    def _collect(self, order: Order, replies: dict[int, Future[Outcome]]) -> Future[list[ChunkResult]]:
+        results: Future[list[ChunkResult]] = Future()
+        outcome, missing = Outcome(), set(replies)
+
+        def take(number: int, reply: Future[Outcome]) -> None:
+            # Several ranks may fail, and only the first is heard.
+            with suppress(InvalidStateError):
+                if error := reply.exception():
+                    results.set_exception(self._ranks.blame(number, error))
+                    return
+                with self._lock:
+                    outcome.add(reply.result())
+                    missing.remove(number)
+                    if missing:
+                        return
+                    try:
+                        settled = self._director.settle(order, outcome)
+                    except Exception as error:
+                        results.set_exception(error)
+                        return
+                results.set_result(settled)
+
+        for number, reply in replies.items():
+            reply.add_done_callback(lambda done, number=number: take(number, done))  # type: ignore[misc]
+        return results
+
+
+def start_ranks(plan: ModelPlan) -> tuple[WorkerReport, list[DistributedExecutor]]:
+    """The report is the first rank's, with the cache that every rank can hold."""
+    arguments = plan.arguments
+    layout = places(arguments.tensor_parallel_size, arguments.pipeline_parallel_size)
+    count = len(layout) * arguments.data_parallel_size
+    ranks = Ranks(plan, count)
+    try:
+        handles: Sequence[RankHandle] = ranks.cluster.ranks
+        meetings = _wait([handle.call("open_meeting", ranks.cluster.folder) for handle in handles[:: len(layout)]])
+        reports: list[WorkerReport] = _wait(
+            [
+                handle.call(
+                    "load", arguments, layout[number % len(layout)], handle.seat, meetings[number // len(layout)]
+                )
+                for number, handle in enumerate(handles)
+            ]
+        )
+        smallest = min(reports, key=lambda report: report.block_count)
+        _wait([handle.call("allocate", smallest.block_count) for handle in handles])
+    except BaseException:
+        ranks.cluster.close()
+        raise
+    report = replace(reports[0], block_count=smallest.block_count, max_model_len=smallest.max_model_len)
+    replicas = [range(first, first + len(layout)) for first in range(0, count, len(layout))]
+    return report, [DistributedExecutor(plan, ranks, numbers, report.block_count) for numbers in replicas]
+
+
+def _wait(futures: list[Future[Any]]) -> list[Any]:
+    """Raises the first failure, and does not wait for the ranks that it has left hanging."""
+    while True:
+        done, pending = wait(futures, _WAIT_SECONDS, FIRST_EXCEPTION)
+        for future in done:
+            future.result()
+        if not pending:
+            return [future.result() for future in futures]

@@ -1,0 +1,49 @@
+"""What lives in a rank's process. The driver calls these methods, in this order."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+
+import torch
+
+from octavo.config.arguments import EngineArgs
+from octavo.config.place import Place
+from octavo.executor.distributed import groups
+from octavo.executor.distributed.launch import Seat
+from octavo.executor.plan import plan_model
+from octavo.executor.work import Outcome, Work
+from octavo.executor.worker import Worker, WorkerReport
+from octavo.logs import logger
+from octavo.ops.selection import device_of
+
+
+class Rank:
+    def open_meeting(self, folder: str | None) -> groups.Meeting:
+        return groups.open_meeting(folder)
+
+    def load(self, arguments: EngineArgs, place: Place, seat: Seat, meeting: groups.Meeting) -> WorkerReport:
+        # The driver has said all that planning has to say.
+        logger.setLevel(logging.ERROR)
+        plan = plan_model(replace(arguments, num_threads=None), place)
+        logger.setLevel(logging.WARNING)
+        if seat.card is not None and plan.choice.cards and not plan.choice.is_interpreted:
+            # The choice of kernels and types depends on the card.
+            plan = plan_model(replace(plan.arguments, device=f"cuda:{plan.choice.cards[seat.card].index}"), place)
+        plan = replace(plan, arguments=replace(plan.arguments, num_threads=seat.thread_count))
+        torch.set_num_threads(seat.thread_count)
+        device = device_of(plan.choice)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        links = groups.join(meeting, place, device)
+        self._worker = Worker(plan, links.tensor, links.stages, seat.sharers)
+        return self._worker.report
+
+    def allocate(self, block_count: int) -> None:
+        self._worker.allocate(block_count)
+
+    def run(self, work: Work) -> Outcome:
+        outcome = self._worker.run(work)
+        # Copies, because a view would take all the logits along.
+        outcome.raw_logits = {row: logits.to("cpu", copy=True) for row, logits in outcome.raw_logits.items()}
+        return outcome

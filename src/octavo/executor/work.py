@@ -1,0 +1,60 @@
+"""What the director and a runner say to each other. It is plain data, so a runner may be in another process."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from octavo.engine.step import Chunk
+from octavo.media import ImageInput
+from octavo.ops.draws import Draw
+from octavo.ops.interface import Batch, RowLogprobs
+
+
+class ImagePrompt(NamedTuple):
+    sequence_id: int
+    token_ids: list[int]
+    images: tuple[ImageInput, ...]
+
+
+@dataclass(slots=True)
+class Work:
+    """A row is a place in `batch.output_rows`. Those that are sampled come first, and then those that are scored."""
+
+    batch: Batch
+    chunks: list[Chunk]
+    admitted: list[ImagePrompt]
+    released: list[int]
+    sampled_count: int = 0
+    draws: list[Draw] = field(default_factory=list)
+    # For the drawn rows that want logprobs: of how many of the likeliest tokens.
+    top_counts: dict[int, int] = field(default_factory=dict)
+    # Sampled rows whose logits go back whole, to a request's own processors.
+    raw_rows: list[int] = field(default_factory=list)
+    # For each scored row, the prompt's next token and a top count.
+    scored: list[tuple[int, int]] = field(default_factory=list)
+
+
+class Failure(NamedTuple):
+    error: str
+    # What the chunk wrote to the cache is wrong from this position on.
+    spoiled_from: int
+
+
+@dataclass(slots=True)
+class Outcome:
+    """By row. Each rank gives a part of it."""
+
+    token_ids: dict[int, int] = field(default_factory=dict)
+    logprobs: dict[int, RowLogprobs] = field(default_factory=dict)
+    raw_logits: dict[int, torch.Tensor] = field(default_factory=dict)
+    # By the chunk's index.
+    failures: dict[int, Failure] = field(default_factory=dict)
+
+    def add(self, other: Outcome) -> None:
+        self.token_ids |= other.token_ids
+        self.logprobs |= other.logprobs
+        self.raw_logits |= other.raw_logits
+        self.failures |= other.failures
