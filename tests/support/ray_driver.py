@@ -98,6 +98,8 @@ def check_idle_death(cause, pattern):
 
 
 if __name__ == "__main__":
+    # The address that Ray would find, if this host had a route out.
+    ray._private.services.node_ip_address_from_perspective = lambda _=None: sys.argv[1]
     ray_actors.RankActor = ProbedActor
     check_calls()
     check_idle_death(signal.SIGKILL, "killed")

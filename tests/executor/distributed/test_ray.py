@@ -23,6 +23,8 @@ from tests.support.server import PATIENCE_SECONDS, running_server
 
 # Ray's own health check needs longer than this to give up on a node.
 NOTICE_SECONDS = 10
+# Left to themselves, Ray's agents outlive their cluster by twice this.
+EXIT_SECONDS = 30
 PROMPT = "The quick brown fox jumps over"
 
 
@@ -54,7 +56,7 @@ def ranks_on(host):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + EXIT_SECONDS
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.1)
@@ -99,7 +101,7 @@ def test_two_nodes_serve_one_model_until_one_is_killed(hosts, tiny_llama, monkey
 
 def test_a_local_cluster_keeps_to_loopback_and_ends_with_its_driver(hosts):
     host, _ = hosts
-    command = [sys.executable, "-m", "tests.support.ray_driver"]
+    command = [sys.executable, "-m", "tests.support.ray_driver", host.address]
     root = Path(__file__).parents[3]
     with (
         host.entered(),

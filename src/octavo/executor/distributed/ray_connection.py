@@ -5,9 +5,13 @@ from __future__ import annotations
 import logging
 import os
 import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import Future, wait
+from contextlib import nullcontext, suppress
 
+import psutil
 import ray
 from ray._private import ray_constants
 from ray._private.utils import read_ray_address
@@ -50,11 +54,22 @@ def _hold_connection(address: str, connected: Future[None]) -> None:
     """Linux kills a local cluster when the thread that started it ends. Off the main one, Ray leaves SIGTERM alone."""
     try:
         ray.init(address, include_dashboard=False, logging_level=logging.ERROR)
+        sweeper = _start_sweeper() if address == "local" else None
     except BaseException as error:
         connected.set_exception(error)
         return
     connected.set_result(None)
-    threading.Event().wait()
+    with sweeper or nullcontext():
+        threading.Event().wait()
+
+
+def _start_sweeper() -> subprocess.Popen[bytes]:
+    agents: list[psutil.Process] = []
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            agents += child.children() if child.name().startswith("raylet") else []
+    command = [sys.executable, "-m", "octavo.executor.distributed.ray_sweeper", *(str(agent.pid) for agent in agents)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
 
 
 def _keep_to_loopback() -> None:
