@@ -8,12 +8,16 @@ import sys
 from collections.abc import Sequence
 
 from octavo.cli import chat, complete, doctor, run_batch, serve
+from octavo.cli.bench import latency, throughput
+from octavo.cli.bench import serve as bench_serve
 from octavo.cli.command_line import CommandParser, Options, UsageError
 from octavo.errors import OctavoError
 from octavo.version import __version__
 
 # Each has SUMMARY, GROUPS and run(options).
 _COMMANDS = {"serve": serve, "run-batch": run_batch, "chat": chat, "complete": complete, "doctor": doctor}
+_BENCHMARKS = {"latency": latency, "throughput": throughput, "serve": bench_serve}
+_EVERY_COMMAND = _COMMANDS | {f"bench {name}": command for name, command in _BENCHMARKS.items()}
 _EXIT_USAGE = 2
 _EXIT_INTERRUPTED = 130
 
@@ -24,14 +28,20 @@ def parse(arguments: Sequence[str]) -> Options:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         commands.add_parser(name, help=command.SUMMARY)
-    name = parser.parse_args(arguments[:1] or ["--help"]).command
-    return CommandParser(name, _COMMANDS[name].SUMMARY, _COMMANDS[name].GROUPS).read(arguments[1:])
+    bench = commands.add_parser("bench", help="Measure speed: latency, throughput or serve.", allow_abbrev=False)
+    benchmarks = bench.add_subparsers(dest="benchmark", required=True)
+    for name, command in _BENCHMARKS.items():
+        benchmarks.add_parser(name, help=command.SUMMARY)
+    count = 2 if arguments and arguments[0] == "bench" else 1
+    parser.parse_args(arguments[:count] if len(arguments) >= count else [*arguments, "--help"])
+    name = " ".join(arguments[:count])
+    return CommandParser(name, _EVERY_COMMAND[name].SUMMARY, _EVERY_COMMAND[name].GROUPS).read(arguments[count:])
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options = parse(sys.argv[1:] if arguments is None else arguments)
-        _COMMANDS[options.command].run(options)
+        _EVERY_COMMAND[options.command].run(options)
     except OctavoError as error:
         print(f"octavo error: {error}", file=sys.stderr)
         return _EXIT_USAGE if isinstance(error, UsageError) else 1

@@ -1,0 +1,1 @@
+"""`octavo bench`. Only `latency` and `throughput` load the engine, and only when they run."""
