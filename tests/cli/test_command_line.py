@@ -31,7 +31,7 @@ from octavo.logs import logger
         (["--hf-overrides.a+", "1,b", "--hf-overrides", '{"a": [0]}'], {"hf_overrides": {"a": [0, 1, "b"]}}),
         (
             ["--rope-theta", "1e6", "-tp", "1", "--swap_space=4", "-O3", "-cc.mode=0"],
-            {"hf_overrides": {"rope_theta": 1e6}},
+            {"tensor_parallel_size": 1, "hf_overrides": {"rope_theta": 1e6}},
         ),
         (["--structured-outputs-config.backend", "xgrammar", "--enable-chunked-prefill", "False"], {}),
     ],

@@ -69,7 +69,7 @@ def _start_sweeper() -> subprocess.Popen[bytes]:
         with suppress(psutil.Error):
             agents += child.children() if child.name().startswith("raylet") else []
     command = [sys.executable, "-m", "octavo.executor.distributed.ray_sweeper", *(str(agent.pid) for agent in agents)]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
 
 
 def _keep_to_loopback() -> None:

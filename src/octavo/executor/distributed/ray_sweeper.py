@@ -5,6 +5,7 @@ After SIGKILL, the agents of a local Ray cluster would spend a minute on telling
 
 from __future__ import annotations
 
+import os
 import sys
 from contextlib import suppress
 
@@ -12,6 +13,9 @@ import psutil
 
 
 def main() -> None:
+    if sys.platform != "win32":
+        # Out of reach of a signal to the parent's group.
+        os.setsid()
     # These objects know their process's start time, so they never kill another that has taken over the id.
     processes = []
     for word in sys.argv[1:]:
