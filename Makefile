@@ -5,17 +5,47 @@ VENV ?= .venv
 TORCH ?= torch
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 MINGW ?= x86_64-w64-mingw32
+ARM ?= aarch64-linux-gnu
 
 BIN := $(VENV)/bin
 NATIVE_SOURCES := $(shell find csrc -name '*.h' -o -name '*.cpp')
+# The native tests need the environment only where the system has no CMake.
+CMAKE ?= $(or $(shell command -v cmake),$(BIN)/cmake)
+CMAKE_SETUP := $(if $(filter $(BIN)/cmake,$(CMAKE)),install)
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: serve test lint format mingw install
+.PHONY: serve test test-native test-arm test-sanitizers lint format mingw install
 
 serve: install
 	$(BIN)/octavo serve $(MODEL) $(ARGS)
 
 test: install $(VENV)/flashinfer
 	$(BIN)/pytest $(ARGS)
+
+# Builds csrc/tests in build/$(1), with the CMake arguments $(2).
+define build_native_tests
+$(CMAKE) -S csrc/tests -B build/$(1) -G 'Unix Makefiles' --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF $(2)
+$(CMAKE) --build build/$(1) --parallel $(JOBS) -- --no-print-directory
+endef
+
+test-native: $(CMAKE_SETUP)
+	$(call build_native_tests,native,-DCMAKE_BUILD_TYPE=Release)
+	build/native/octavo_tests
+
+# The first CPU has the dot product, and the second does not.
+test-arm: $(CMAKE_SETUP)
+	$(call build_native_tests,arm,-DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_CXX_COMPILER=$(ARM)-g++ -DCMAKE_CXX_FLAGS=-Werror -DCMAKE_EXE_LINKER_FLAGS=-static)
+	qemu-aarch64 -cpu neoverse-n1 build/arm/octavo_tests neon
+	qemu-aarch64 -cpu cortex-a72 build/arm/octavo_tests portable
+
+# Unoptimised, so that no access is optimised away before it is checked.
+test-sanitizers: ADDRESS := address,undefined,float-cast-overflow
+test-sanitizers: $(CMAKE_SETUP)
+	$(call build_native_tests,address,-DCMAKE_CXX_FLAGS=-g1 -DOCTAVO_SANITIZERS=$(ADDRESS))
+	build/address/octavo_tests
+	$(call build_native_tests,thread,-DCMAKE_CXX_FLAGS=-g1 -DOCTAVO_SANITIZERS=thread)
+	build/thread/octavo_tests
 
 lint: install
 	$(BIN)/ruff check .
@@ -45,7 +75,8 @@ $(VENV)/created:
 	$(BIN)/python -m pip install $(TORCH)
 	touch $@
 
-$(VENV)/installed: $(VENV)/created pyproject.toml build_support/octavo_build.py CMakeLists.txt csrc/CMakeLists.txt $(NATIVE_SOURCES)
+$(VENV)/installed: $(VENV)/created pyproject.toml build_support/octavo_build.py CMakeLists.txt csrc/CMakeLists.txt \
+		$(filter-out csrc/tests/%,$(NATIVE_SOURCES))
 	$(BIN)/python -m pip install --editable '.[dev]'
 	touch $@
 

@@ -30,6 +30,16 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   add_compile_options(-fno-predictive-commoning)
 endif()
 
+set(OCTAVO_SANITIZERS "" CACHE STRING "What to pass to -fsanitize=, such as address,undefined or thread")
+if(OCTAVO_SANITIZERS)
+  if(MSVC)
+    message(FATAL_ERROR "OCTAVO_SANITIZERS needs GCC or Clang.")
+  endif()
+  target_compile_options(octavo_options INTERFACE
+    -fsanitize=${OCTAVO_SANITIZERS} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  target_link_options(octavo_options INTERFACE -fsanitize=${OCTAVO_SANITIZERS})
+endif()
+
 file(GLOB sources CONFIGURE_DEPENDS ops/*.cpp runtime/*.cpp)
 add_library(octavo_core STATIC ${sources})
 target_link_libraries(octavo_core PUBLIC octavo_options Threads::Threads)
@@ -53,6 +63,24 @@ check_cxx_source_compiles("
   #error
   #endif
   int main() {}" OCTAVO_TARGETS_X86_64)
+check_cxx_source_compiles("
+  #if !defined(__AARCH64EL__) && !defined(_M_ARM64)
+  #error
+  #endif
+  int main() {}" OCTAVO_TARGETS_ARM64)
+
+if(OCTAVO_TARGETS_ARM64)
+  set(neon_flags -march=armv8.2-a+dotprod)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
+    set(neon_flags)
+  elseif(MSVC)
+    list(TRANSFORM neon_flags PREPEND /clang:)
+  elseif(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # It would move a tile's loads to the front before it counts the registers, and then spill the sums.
+    list(APPEND neon_flags -fno-schedule-insns)
+  endif()
+  add_kernels(neon ${neon_flags})
+endif()
 if(NOT OCTAVO_TARGETS_X86_64)
   return()
 endif()

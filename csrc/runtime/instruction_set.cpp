@@ -11,6 +11,16 @@
 #endif
 #endif
 
+#ifdef OCTAVO_HAS_NEON
+#if defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(_WIN32)
+#include <windows.h>
+#endif
+#endif
+
 namespace octavo {
 
 namespace portable {
@@ -20,6 +30,9 @@ namespace avx2 {
 const Kernels& kernels();
 }
 namespace avx512 {
+const Kernels& kernels();
+}
+namespace neon {
 const Kernels& kernels();
 }
 
@@ -71,11 +84,34 @@ bool has_avx512() {
 }
 #endif
 
+#ifdef OCTAVO_HAS_NEON
+// Only the operating system may read Arm's feature registers. Older headers lack the names of these constants.
+bool has_dot_product() {
+#if defined(__linux__)
+  constexpr unsigned kAsimdDp = 1u << 20;
+  return (getauxval(AT_HWCAP) & kAsimdDp) != 0;
+#elif defined(__APPLE__)
+  int found = 0;
+  size_t size = sizeof found;
+  // macOS 11 lacks this key, and every Arm CPU that it runs on has the instruction.
+  return sysctlbyname("hw.optional.arm.FEAT_DotProd", &found, &size, nullptr, 0) != 0 || found != 0;
+#elif defined(_WIN32)
+  constexpr DWORD kArmV82DpInstructionsAvailable = 43;
+  return IsProcessorFeaturePresent(kArmV82DpInstructionsAvailable) != 0;
+#else
+  return false;
+#endif
+}
+#endif
+
 std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> usable;
 #ifdef OCTAVO_HAS_AVX2
   if (has_avx512()) usable.push_back({"avx512", avx512::kernels});
   if (has_avx2()) usable.push_back({"avx2", avx2::kernels});
+#endif
+#ifdef OCTAVO_HAS_NEON
+  if (has_dot_product()) usable.push_back({"neon", neon::kernels});
 #endif
   usable.push_back({"portable", portable::kernels});
   return usable;

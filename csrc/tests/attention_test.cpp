@@ -1,0 +1,215 @@
+#include "ops/attention.h"
+
+#include "tests/formulas.h"
+
+namespace octavo::tests {
+namespace {
+
+constexpr double kAttentionTolerance = 2e-5;
+constexpr int kKeyHeads = 2, kQueryHeads = 6, kAllHeads = kQueryHeads + 2 * kKeyHeads;
+
+struct CacheRecipe {
+  CacheType type;
+  FloatFormat format;
+  float key_scale, value_scale;
+};
+constexpr CacheRecipe kCacheRecipes[] = {{CacheType::kFloat32, kSingle, 1, 1},
+                                         {CacheType::kFloat16, kHalf, 1, 1},
+                                         {CacheType::kFloat8E4m3, kE4m3, 0.25f, 0.03f},
+                                         {CacheType::kFloat8E5m2, kE5m2, 1.5f, 2}};
+
+// One sequence's tokens, as the cache should hold them.
+class Tokens {
+ public:
+  Tokens(const Table& heads, const Table& angles, const CacheRecipe& cache, const std::vector<Norm>& norms)
+      : count_(heads.rows), size_(heads.width / kAllHeads) {
+    const int pairs = angles.width / 2;
+    for (int token = 0; token < count_; ++token) {
+      for (int head = 0; head < kAllHeads; ++head) {
+        Numbers values(heads.row(token) + head * size_, heads.row(token) + (head + 1) * size_);
+        const bool is_query = head < kQueryHeads, is_value = head >= kQueryHeads + kKeyHeads;
+        if (!is_value && !norms.empty()) values = normalized(values, norms[is_query ? 0 : 1]);
+        for (int i = 0; i < pairs && !is_value; ++i) {
+          const double cosine = angles.row(token)[i], sine = angles.row(token)[pairs + i];
+          const double x = values[i], y = values[pairs + i];
+          values[i] = x * cosine - y * sine;
+          values[pairs + i] = x * sine + y * cosine;
+        }
+        const float scale = is_value ? cache.value_scale : cache.key_scale;
+        for (int i = 0; i < size_ && !is_query; ++i) values[i] = cache.format.nearest(float(values[i]) / scale) * scale;
+        heads_.push_back(values);
+      }
+    }
+  }
+
+  Numbers attention(int first_token, const AttentionOptions& options) const {
+    Numbers result;
+    for (int token = first_token; token < count_; ++token) {
+      for (int head = 0; head < kQueryHeads; ++head) append(result, attend(token, head, options));
+    }
+    return result;
+  }
+
+ private:
+  Numbers attend(int token, int head, const AttentionOptions& options) const {
+    const int first = options.window > 0 ? std::max(0, token - options.window + 1) : 0;
+    const int end = options.is_causal ? token + 1 : count_, key_head = kQueryHeads + head * kKeyHeads / kQueryHeads;
+    const Numbers& query = heads_[token * kAllHeads + head];
+    Numbers scores, sums(size_);
+    for (int other = first; other < end; ++other) {
+      const Numbers& key = heads_[other * kAllHeads + key_head];
+      const double score = std::inner_product(query.begin(), query.end(), key.begin(), 0.) * options.scale;
+      scores.push_back(options.soft_cap > 0 ? options.soft_cap * std::tanh(score / options.soft_cap) : score);
+    }
+    const Numbers shares = softmax(scores);
+    for (int other = first; other < end; ++other) {
+      const Numbers& value = heads_[other * kAllHeads + key_head + kKeyHeads];
+      for (int i = 0; i < size_; ++i) sums[i] += shares[other - first] * value[i];
+    }
+    return sums;
+  }
+
+  const int count_, size_;
+  std::vector<Numbers> heads_;
+};
+
+struct Sequence {
+  int length, query_count;
+  Integers blocks;
+  Table queries;
+  Tokens tokens;
+};
+
+// Sequences in scattered blocks of a cache that is otherwise full of NaN.
+class PagedBatch {
+ public:
+  PagedBatch(Context& context, const CacheRecipe& recipe, int head_size, int block_size, int pairs,
+             const std::vector<Norm>& norms)
+      : cache_(std::make_shared<KvCache>(recipe.type, kKeyHeads, head_size, block_size, recipe.key_scale,
+                                         recipe.value_scale)) {
+    Random random;
+    const int block_count = 960 / block_size;
+    cache_->allocate(block_count);
+    std::memset(cache_->page(0, 0, 0), 0xff, cache_->block_bytes() * block_count);
+    const auto write = make_rope_and_cache(cache_, kQueryHeads, norms);
+    const Integers free_blocks = Random().permutation(block_count);
+    auto next_block = free_blocks.begin();
+    // A chunk across the border of a span, a whole prompt, a first token, and a token that reads three spans.
+    for (const auto& [length, query_count] : {std::pair{261, 10}, {19, 19}, {1, 1}, {530, 1}}) {
+      const Integers blocks(next_block, next_block + ceil_div(length, block_size));
+      next_block += blocks.size();
+      Integers slots;
+      for (int i = 0; i < length; ++i) slots.push_back(blocks[i / block_size] * block_size + i % block_size);
+      const Table heads = random_table(random, length, kAllHeads * head_size, 2);
+      const Table angles = random_table(random, length, 2 * pairs);
+      const Table queries = run(context, *write, {heads, angles, slots}).slice(length - query_count, query_count);
+      sequences_.push_back({length, query_count, blocks, queries, Tokens(heads, angles, recipe, norms)});
+    }
+  }
+
+  Table check(Machine& machine, const AttentionOptions& options) const {
+    Table queries{0, sequences_[0].queries.width, {}};
+    Integers query_starts{0}, lengths, block_starts{0}, blocks;
+    Numbers wanted;
+    for (const Sequence& sequence : sequences_) {
+      queries.values.insert(queries.values.end(), sequence.queries.values.begin(), sequence.queries.values.end());
+      query_starts.push_back(queries.rows += sequence.query_count);
+      lengths.push_back(sequence.length);
+      blocks.insert(blocks.end(), sequence.blocks.begin(), sequence.blocks.end());
+      block_starts.push_back(int(blocks.size()));
+      append(wanted, sequence.tokens.attention(sequence.length - sequence.query_count, options));
+    }
+    const auto op = make_paged_attention(cache_, options);
+    const Table whole = run(machine.serial, *op, {queries, query_starts, lengths, block_starts, blocks});
+    expect_near(whole, wanted, kAttentionTolerance);
+    expect(has_same_bits(run(machine.parallel, *op, {queries, query_starts, lengths, block_starts, blocks}), whole),
+           "threads change no bit");
+
+    const Sequence& chunk = sequences_[0];
+    for (int row = 0; row < chunk.query_count; row += 3) {
+      const Integers length{chunk.length - chunk.query_count + row + 1}, starts{0, int(chunk.blocks.size())};
+      const Table alone = run(machine.parallel, *op, {queries.slice(row, 1), Integers{0, 1}, length, starts, blocks});
+      expect(has_same_bits(alone, whole.slice(row, 1)), "decode gives the bits of prefill");
+    }
+    return whole;
+  }
+
+ private:
+  const std::shared_ptr<KvCache> cache_;
+  std::vector<Sequence> sequences_;
+};
+
+// Without rotation, so that the test rounds the very numbers that the cache does.
+TEST(paged_attention_with_every_cache_type) {
+  for (const CacheRecipe& recipe : kCacheRecipes) {
+    const PagedBatch batch(machine.parallel, recipe, 22, 16, 0, {});
+    for (const auto& [window, cap] : {std::pair{0, 0.f}, {7, 0.f}, {250, 2.f}}) {
+      begin_case("type " + std::to_string(int(recipe.type)) + ", window " + std::to_string(window));
+      batch.check(machine, {kQueryHeads, 0.3f, window, cap, true});
+    }
+  }
+}
+
+TEST(paged_attention_with_rope_and_head_norms) {
+  Random random;
+  const std::vector<Norm> norms = {{random.floats(80), {}, 1e-5f, false}, {random.floats(80), {}, 1e-5f, false}};
+  const AttentionOptions options{kQueryHeads, 0.4f, 0, 0, true};
+  PagedBatch(machine.parallel, kCacheRecipes[0], 80, 16, 29, norms).check(machine, options);
+}
+
+TEST(the_block_size_changes_no_bit) {
+  const auto attend = [&](int block_size) {
+    return PagedBatch(machine.serial, kCacheRecipes[0], 16, block_size, 8, {})
+        .check(machine, {kQueryHeads, 0.25f, 0, 0, true});
+  };
+  expect(has_same_bits(attend(16), attend(48)), "the block size changes no bit");
+}
+
+// A token that sees only itself gets its own value back from the cache.
+TEST(the_cache_rounds_to_even_and_saturates) {
+  for (CacheRecipe recipe : kCacheRecipes) {
+    begin_case("type " + std::to_string(int(recipe.type)));
+    recipe.key_scale = recipe.value_scale = 1;
+    Table heads = filled_table(48, kAllHeads * 16, 0);
+    for (int token = 0; token < heads.rows; ++token) {
+      float* values = heads.row(token) + (kQueryHeads + kKeyHeads) * 16;
+      for (int i = 0; i < kKeyHeads * 16; ++i) {
+        // Quarters of the type's step, just above and just below a power of two.
+        const double steps = std::ldexp(i / 2 - 8, -recipe.format.mantissa_bits - 2);
+        values[i] = float(std::ldexp((i % 2 ? -1 : 1) * (1 + steps), token - 28));
+      }
+    }
+    const Table angles = filled_table(heads.rows, 0, 0);
+    const AttentionOptions options{kQueryHeads, 1, 1, 0, true};
+    const auto op = make_packed_attention(std::make_shared<KvCache>(recipe.type, kKeyHeads, 16, 16, 1.f, 1.f), options);
+    expect_exact(run(machine.serial, *op, {heads, angles, Integers{0, heads.rows}}),
+                 Tokens(heads, angles, recipe, {}).attention(0, options));
+  }
+}
+
+TEST(packed_attention_with_every_cache_type) {
+  Random random;
+  const Integers starts{0, 21, 21, 22, 57};
+  for (const CacheRecipe& recipe : kCacheRecipes) {
+    const Table heads = random_table(random, starts.back(), kAllHeads * 20, 2);
+    const Table angles = random_table(random, heads.rows, recipe.type == CacheType::kFloat32 ? 20 : 0);
+    const auto pages = std::make_shared<KvCache>(recipe.type, kKeyHeads, 20, 16, recipe.key_scale, recipe.value_scale);
+    for (const AttentionOptions& options :
+         {AttentionOptions{kQueryHeads, 0.3f, 0, 0, false}, AttentionOptions{kQueryHeads, 0.3f, 9, 2, true}}) {
+      begin_case("type " + std::to_string(int(recipe.type)) + ", window " + std::to_string(options.window));
+      const auto op = make_packed_attention(pages, options);
+      const Table whole = run(machine.parallel, *op, {heads, angles, starts});
+      for (size_t i = 0; i + 1 < starts.size(); ++i) {
+        const int first = starts[i], count = starts[i + 1] - first;
+        if (count == 0) continue;
+        const Table own_heads = heads.slice(first, count), own_angles = angles.slice(first, count);
+        const Table alone = run(machine.serial, *op, {own_heads, own_angles, Integers{0, count}});
+        expect_near(alone, Tokens(own_heads, own_angles, recipe, {}).attention(0, options), kAttentionTolerance);
+        expect(has_same_bits(alone, whole.slice(first, count)), "other segments and threads change no bit");
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace octavo::tests

@@ -1,0 +1,209 @@
+#include "ops/linear.h"
+
+#include "ops/experts.h"
+#include "tests/weights.h"
+
+namespace octavo::tests {
+namespace {
+
+constexpr double kProductTolerance = 1e-5;
+constexpr PlaneRecipe kHalfScales{Role::kScale, ScalarType::kFloat16, 32};
+
+std::vector<Recipe> all_recipes() {
+  std::vector<Recipe> recipes = {
+      {Encoding::kFloat32},
+      {Encoding::kFloat16},
+      {Encoding::kBfloat16},
+      {Encoding::kFloat8, 0, {{Role::kScale, ScalarType::kFloat32, kWholeRow}}},
+      {Encoding::kFloat8, 0, {{Role::kScale, ScalarType::kBfloat16, 16}}},
+      {Encoding::kInt4, 8, {kHalfScales, {Role::kZeroPoint, ScalarType::kUint8, 32}}, true},
+      {Encoding::kInt8, 128, {{Role::kScale, ScalarType::kBfloat16, kWholeRow}}},
+      {Encoding::kTable4, 0, {{Role::kScale, ScalarType::kFloat32, 64}}},
+      {Encoding::kTable4, 0, {{Role::kScale, ScalarType::kFloat32, 16}}},
+  };
+  for (Encoding encoding : {Encoding::kInt4, Encoding::kInt5, Encoding::kInt6, Encoding::kInt8}) {
+    recipes.push_back({encoding, 1 << (code_bits(encoding) - 1), {kHalfScales}});
+    // Two levels of scales and of offsets, as in GGUF's K types.
+    recipes.push_back({encoding,
+                       0,
+                       {{Role::kScale, ScalarType::kFloat16, 64},
+                        {Role::kScale, ScalarType::kInt8, 16},
+                        {Role::kOffset, ScalarType::kFloat16, 64},
+                        {Role::kOffset, ScalarType::kUint8, 32}}});
+  }
+  return recipes;
+}
+
+template <typename Body>
+void for_each_recipe(const Body& body) {
+  int index = 0;
+  for (const Recipe& recipe : all_recipes()) {
+    begin_case("recipe " + std::to_string(index++));
+    body(recipe);
+  }
+}
+
+std::shared_ptr<Op> plain_linear(const Weight& weight) {
+  return make_linear({{weight.matrix, {}}}, Activation::kIdentity);
+}
+
+Numbers gated_product(const Weight& gate, const Weight& up, const Numbers& input, Activation activation) {
+  Numbers values = gate.times(input);
+  const Numbers factors = up.times(input);
+  for (size_t i = 0; i < values.size(); ++i) values[i] = activated(values[i], activation) * factors[i];
+  return values;
+}
+
+TEST(products_in_every_encoding) {
+  Random random;
+  for_each_recipe([&](const Recipe& recipe) {
+    // Neither side fills its last panel or unit.
+    const Weight weight(machine.parallel, random, recipe, 45, 107);
+    Table input = random_table(random, 27, 107);
+    input.row(1)[40] = 300;
+    std::fill_n(input.row(2), 64, 0.f);
+    expect_near(run_in_every_batch(machine, *plain_linear(weight), {input}), weight.times(input), kProductTolerance);
+  });
+}
+
+TEST(products_of_several_blocks_of_rows) {
+  Random random;
+  for (const Recipe& recipe : {Recipe{Encoding::kBfloat16}, Recipe{Encoding::kInt4, 8, {kHalfScales}}}) {
+    const Weight weight(machine.parallel, random, recipe, 33, 64);
+    const Table input = random_table(random, 401, 64);
+    expect_near(run_in_every_batch(machine, *plain_linear(weight), {input}), weight.times(input), kProductTolerance);
+  }
+}
+
+// Random data never reaches the sums at which 16 bits saturate. These stay under 2^24, where float32 is exact.
+TEST(extreme_integers_are_exact) {
+  Random random;
+  // Bit i of a row's number, or of an output's, picks the extreme for every fourth column from i on.
+  Table input = filled_table(16, 128, 127);
+  for (int row = 0; row < input.rows; ++row) {
+    for (int i = 0; i < input.width; ++i) input.row(row)[i] *= row >> i % 4 & 1 ? -1 : 1;
+  }
+  for (Encoding encoding : {Encoding::kInt4, Encoding::kInt5, Encoding::kInt6, Encoding::kInt8, Encoding::kTable4}) {
+    const int top = (1 << code_bits(encoding)) - 1;
+    for (int zero_point : {0, top / 2 + 1, top}) {
+      for (int group_size : {16, 32}) {
+        begin_case("encoding " + std::to_string(int(encoding)) + ", zero point " + std::to_string(zero_point));
+        const Recipe recipe{encoding, zero_point, {{Role::kScale, ScalarType::kFloat32, group_size}}, false, true};
+        const Weight weight(machine.serial, random, recipe, 32, input.width,
+                            [&](int output, int column) { return output >> column % 4 & 1 ? 0 : top; });
+        expect_exact(run(machine.serial, *plain_linear(weight), {input}), weight.times(input));
+      }
+    }
+  }
+}
+
+// Every finite code of the narrow types, with the subnormal ones. For float32, a sample of every exponent.
+TEST(extreme_floats_are_exact) {
+  Random random;
+  Table identity = filled_table(8, 8, 0);
+  for (int i = 0; i < identity.rows; ++i) identity.row(i)[i] = 1;
+  for (Encoding encoding : {Encoding::kFloat32, Encoding::kFloat16, Encoding::kBfloat16, Encoding::kFloat8}) {
+    begin_case("encoding " + std::to_string(int(encoding)));
+    const FloatFormat& format = float_format(encoding);
+    Recipe recipe{encoding, 0, {}, false, true};
+    if (encoding == Encoding::kFloat8) recipe.planes = {{Role::kScale, ScalarType::kFloat32, kWholeRow}};
+    const int count = format.bytes() == 1 ? 1 << 8 : format.bytes() == 2 ? 1 << 16 : 1 << 11;
+    const Weight weight(machine.serial, random, recipe, count / 8, 8, [&](int output, int column) {
+      const uint32_t index = output * 8 + column, code = format.bytes() == 4 ? index << 21 | 0x1fffff : index;
+      return std::abs(format.decode(code)) <= format.largest ? code : 0;
+    });
+    expect_exact(run(machine.serial, *plain_linear(weight), {identity}), weight.times(identity));
+  }
+}
+
+TEST(a_fault_reaches_its_own_row_and_no_other) {
+  Random random;
+  for_each_recipe([&](const Recipe& recipe) {
+    const Weight weight(machine.serial, random, recipe, 32, 64);
+    Table input = random_table(random, 3, 64);
+    input.row(0)[5] = NAN;
+    input.row(2)[63] = HUGE_VALF;
+    const Table output = run(machine.serial, *plain_linear(weight), {input});
+    for (int i = 0; i < output.width; ++i) {
+      expect(!std::isfinite(output.row(0)[i]) && !std::isfinite(output.row(2)[i]), "the fault is passed on");
+    }
+    expect_near(output.slice(1, 1), weight.times(input.numbers(1)), kProductTolerance);
+  });
+}
+
+TEST(fused_and_gated_products_with_every_activation) {
+  Random random;
+  const Weight first(machine.serial, random, {Encoding::kBfloat16}, 37, 50);
+  const Weight second(machine.serial, random, {Encoding::kInt4, 8, {kHalfScales}}, 37, 50);
+  const std::vector<float> first_bias = random.floats(37), second_bias = random.floats(37);
+  const Projection gate{first.matrix, first_bias}, up{second.matrix, second_bias};
+  Table input = random_table(random, 15, 50, 0.5);
+  // One row goes past the range of exp.
+  for (int i = 0; i < input.width; ++i) input.row(3)[i] *= 100;
+  const Numbers gates = first.times(input), ups = second.times(input);
+  for (Activation activation : {Activation::kIdentity, Activation::kSilu, Activation::kGelu, Activation::kGeluTanh,
+                                Activation::kQuickGelu, Activation::kRelu}) {
+    begin_case("activation " + std::to_string(int(activation)));
+    Numbers fused(2 * gates.size()), gated;
+    for (size_t i = 0; i < gates.size(); ++i) {
+      const size_t column = i % 37, at = 2 * i - column;
+      fused[at] = activated(gates[i] + first_bias[column], activation);
+      fused[at + 37] = activated(ups[i] + second_bias[column], activation);
+      gated.push_back(fused[at] * (ups[i] + second_bias[column]));
+    }
+    expect_near(run_in_every_batch(machine, *make_linear({gate, up}, activation), {input}), fused, kProductTolerance);
+    expect_near(run_in_every_batch(machine, *make_gated_linear(gate, up, activation), {input}), gated,
+                kProductTolerance);
+  }
+}
+
+TEST(embeddings_in_every_encoding) {
+  Random random;
+  for_each_recipe([&](const Recipe& recipe) {
+    const Weight weight(machine.serial, random, recipe, 45, 107);
+    const Integers ids = random.permutation(45);
+    Numbers wanted;
+    for (int id : ids) append(wanted, weight.row(id));
+    for (double& value : wanted) value *= 3;
+    const auto whole = make_embedding(weight.matrix, 3, std::nullopt);
+    expect_near(run(machine.parallel, *whole, {ids}), wanted, 1e-6);
+    expect(is_refused([&] { run(machine.serial, *whole, {Integers{45}}); }), "an id past the table is refused");
+
+    wanted = weight.row(44);
+    wanted.resize(3 * 107);
+    expect_near(run(machine.parallel, *make_embedding(weight.matrix, 1, 100), {Integers{144, 99, 145}}), wanted, 1e-6);
+  });
+}
+
+TEST(experts) {
+  Random random;
+  constexpr int kExperts = 5, kChosen = 2, kWidth = 21, kInner = 35;
+  std::vector<Weight> gates, ups, downs;
+  std::vector<Expert> experts;
+  for (int i = 0; i < kExperts; ++i) {
+    gates.emplace_back(machine.serial, random, Recipe{Encoding::kInt8, 128, {kHalfScales}}, kInner, kWidth);
+    ups.emplace_back(machine.serial, random, Recipe{Encoding::kBfloat16}, kInner, kWidth);
+    downs.emplace_back(machine.serial, random, Recipe{Encoding::kFloat16}, kWidth, kInner);
+    experts.push_back({{gates[i].matrix, {}}, {ups[i].matrix, {}}, {downs[i].matrix, {}}});
+  }
+  const Table input = random_table(random, 19, kWidth);
+  Table router = random_table(random, input.rows, kExperts, 3);
+  std::fill_n(router.row(4), kExperts, 1.f);
+  for (bool normalizes : {false, true}) {
+    Numbers wanted(input.values.size());
+    for (int row = 0; row < input.rows; ++row) {
+      const Numbers shares = softmax(router.numbers(row));
+      const Integers order = ranking(shares);
+      const double total = normalizes ? shares[order[0]] + shares[order[1]] : 1;
+      for (int e : {order[0], order[1]}) {
+        const Numbers result = downs[e].times(gated_product(gates[e], ups[e], input.numbers(row), Activation::kSilu));
+        for (int i = 0; i < kWidth; ++i) wanted[row * kWidth + i] += result[i] * shares[e] / total;
+      }
+    }
+    const auto op = make_experts(experts, Activation::kSilu, kChosen, normalizes);
+    expect_near(run_in_every_batch(machine, *op, {input, router}), wanted, kProductTolerance);
+  }
+}
+
+}  // namespace
+}  // namespace octavo::tests

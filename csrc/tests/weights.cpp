@@ -1,0 +1,138 @@
+#include "tests/weights.h"
+
+namespace octavo::tests {
+namespace {
+
+// Whole numbers that reach 127, so that rounding the table to int8 changes nothing.
+const std::vector<float> kTableEntries = {-127, -88, -67, -50, -36, -23, -12, 0, 10, 20, 31, 43, 56, 71, 92, 127};
+
+void append_bytes(std::vector<uint8_t>& bytes, uint32_t code, int count) {
+  for (int i = 0; i < count; ++i) bytes.push_back(uint8_t(code >> 8 * i));
+}
+
+// The packing that weights/codes.py describes.
+void place_code(uint8_t* row, int bits, int column, uint32_t code) {
+  uint8_t* bytes = row + column / 32 * 4 * bits + column % 4;
+  const int quartet = column % 32 / 4, extra = bits - 4;
+  if (bits == 8) {
+    bytes[4 * quartet] = uint8_t(code);
+    return;
+  }
+  bytes[quartet / 2 * 4] |= uint8_t((code & 15) << quartet % 2 * 4);
+  if (extra > 0) bytes[16 + quartet * extra / 8 * 4] |= uint8_t(code >> 4 << quartet * extra % 8);
+}
+
+double append_plane_number(Random& random, const Recipe& recipe, ScalarType type, std::vector<uint8_t>& bytes) {
+  if (type == ScalarType::kInt8 || type == ScalarType::kUint8) {
+    const int value = recipe.is_unscaled ? 1 : random.below(256) - (type == ScalarType::kInt8 ? 128 : 0);
+    bytes.push_back(uint8_t(value));
+    return value;
+  }
+  const FloatFormat& format = type == ScalarType::kFloat32 ? kSingle : type == ScalarType::kFloat16 ? kHalf : kBrain;
+  const uint32_t code = recipe.is_unscaled ? format.bias() << format.mantissa_bits : format.random_code(random);
+  append_bytes(bytes, code, format.bytes());
+  return format.decode(code);
+}
+
+ByteRows byte_rows(const std::vector<uint8_t>& bytes, int rows) { return {bytes.data(), rows, bytes.size() / rows}; }
+
+void round_to_int8(Numbers& values) {
+  for (size_t first = 0; first < values.size(); first += 32) {
+    const size_t end = std::min(first + 32, values.size());
+    float limit = 0;
+    for (size_t i = first; i < end; ++i) limit = std::max(limit, float(std::abs(values[i])));
+    // In float32, so that a value beside a tie falls on the kernel's side of it.
+    for (size_t i = first; i < end && limit > 0; ++i) {
+      values[i] = double(std::nearbyint(float(values[i]) * (127 / limit))) * limit / 127;
+    }
+  }
+}
+
+}  // namespace
+
+bool has_integer_codes(Encoding encoding) { return encoding >= Encoding::kInt4; }
+
+int code_bits(Encoding encoding) {
+  return encoding == Encoding::kInt8 ? 8 : encoding == Encoding::kInt6 ? 6 : encoding == Encoding::kInt5 ? 5 : 4;
+}
+
+const FloatFormat& float_format(Encoding encoding) {
+  if (encoding == Encoding::kFloat32) return kSingle;
+  return encoding == Encoding::kFloat16 ? kHalf : encoding == Encoding::kBfloat16 ? kBrain : kE4m3;
+}
+
+Weight::Weight(Context& context, Random& random, const Recipe& recipe, int outputs, int inputs, const Codes& codes)
+    : rounds_input_(has_integer_codes(recipe.encoding)), inputs_(inputs), order_(inputs) {
+  MatrixSource source{recipe.encoding, inputs, {}, {}, recipe.zero_point, {}, {}};
+  std::iota(order_.begin(), order_.end(), 0);
+  if (recipe.reorders_inputs) {
+    order_ = random.permutation(inputs);
+    order_.insert(order_.begin() + inputs / 2, 3, -1);
+    source.input_order = order_;
+  }
+  if (recipe.encoding == Encoding::kTable4) source.table = kTableEntries;
+
+  const int columns = int(order_.size()), bits = code_bits(recipe.encoding);
+  const size_t row_bytes = round_up(columns, 32) * bits / 8;
+  const FloatFormat& format = float_format(recipe.encoding);
+  std::vector<uint8_t> packed(rounds_input_ ? outputs * row_bytes : 0);
+  std::vector<std::vector<uint8_t>> planes(recipe.planes.size());
+  for (int output = 0; output < outputs; ++output) {
+    Numbers& row = stored_.emplace_back();
+    Numbers numbers(planes.size());
+    for (int column = 0; column < columns; ++column) {
+      double scale = 1, offset = 1, zero_point = recipe.zero_point;
+      bool has_offset = false;
+      for (size_t i = 0; i < planes.size(); ++i) {
+        const PlaneRecipe& plane = recipe.planes[i];
+        if (column % plane.group_size == 0) numbers[i] = append_plane_number(random, recipe, plane.type, planes[i]);
+        if (plane.role == Role::kScale) scale *= numbers[i];
+        if (plane.role == Role::kOffset) offset *= numbers[i];
+        if (plane.role == Role::kZeroPoint) zero_point = numbers[i];
+        has_offset |= plane.role == Role::kOffset;
+      }
+      double value;
+      if (rounds_input_) {
+        const uint32_t code = codes ? codes(output, column) : random.below(1 << bits);
+        place_code(packed.data() + output * row_bytes, bits, column, code);
+        value = source.table.empty() ? code - zero_point : source.table[code];
+      } else {
+        const uint32_t code = codes ? codes(output, column) : format.random_code(random);
+        append_bytes(packed, code, format.bytes());
+        value = format.decode(code);
+      }
+      row.push_back(value * scale + (has_offset ? offset : 0));
+    }
+  }
+
+  source.codes = byte_rows(packed, outputs);
+  for (size_t i = 0; i < planes.size(); ++i) {
+    const PlaneRecipe& plane = recipe.planes[i];
+    source.planes.push_back({plane.role, plane.type, plane.group_size, byte_rows(planes[i], outputs)});
+  }
+  matrix = std::make_shared<Matrix>(context, std::move(source));
+}
+
+Numbers Weight::row(int output) const {
+  Numbers values(inputs_);
+  for (size_t column = 0; column < order_.size(); ++column) {
+    if (order_[column] >= 0) values[order_[column]] = stored_[output][column];
+  }
+  return values;
+}
+
+Numbers Weight::times(const Numbers& input) const {
+  Numbers ordered, sums;
+  for (int source : order_) ordered.push_back(source < 0 ? 0 : input[source]);
+  if (rounds_input_) round_to_int8(ordered);
+  for (const Numbers& row : stored_) sums.push_back(std::inner_product(row.begin(), row.end(), ordered.begin(), 0.));
+  return sums;
+}
+
+Numbers Weight::times(const Table& inputs) const {
+  Numbers sums;
+  for (int row = 0; row < inputs.rows; ++row) append(sums, times(inputs.numbers(row)));
+  return sums;
+}
+
+}  // namespace octavo::tests

@@ -1,0 +1,52 @@
+// Matrices in every encoding, each beside the numbers that it stands for.
+#pragma once
+
+#include "ops/matrix.h"
+#include "tests/formulas.h"
+
+namespace octavo::tests {
+
+struct PlaneRecipe {
+  Role role;
+  ScalarType type;
+  int group_size;
+};
+
+struct Recipe {
+  Encoding encoding;
+  int zero_point = 0;
+  std::vector<PlaneRecipe> planes = {};
+  bool reorders_inputs = false;
+  // Every number in the planes is 1.
+  bool is_unscaled = false;
+};
+
+constexpr int kWholeRow = 1 << 20;
+
+bool has_integer_codes(Encoding encoding);
+int code_bits(Encoding encoding);
+const FloatFormat& float_format(Encoding encoding);
+
+class Weight {
+ public:
+  using Codes = std::function<uint32_t(int output, int column)>;
+
+  // With no `codes`, they are random.
+  Weight(Context& context, Random& random, const Recipe& recipe, int outputs, int inputs, const Codes& codes = {});
+
+  Numbers row(int output) const;
+  // For integer codes, the input is rounded to int8 first, in runs of 32 stored columns.
+  Numbers times(const Numbers& input) const;
+  Numbers times(const Table& inputs) const;
+
+  std::shared_ptr<const Matrix> matrix;
+
+ private:
+  const bool rounds_input_;
+  const int inputs_;
+  // The input of each stored column, or -1 for padding.
+  Integers order_;
+  std::vector<Numbers> stored_;
+};
+
+}  // namespace octavo::tests
