@@ -39,10 +39,11 @@ test-arm: $(CMAKE_SETUP)
 	qemu-aarch64 -cpu neoverse-n1 build/arm/octavo_tests neon
 	qemu-aarch64 -cpu cortex-a72 build/arm/octavo_tests portable
 
-# Unoptimised, so that no access is optimised away before it is checked.
+# Unoptimised, so that no access is optimised away before it is checked. With UBSan, GCC warns of every loop
+# that it cannot unroll, and only -w stops that.
 test-sanitizers: ADDRESS := address,undefined,float-cast-overflow
 test-sanitizers: $(CMAKE_SETUP)
-	$(call build_native_tests,address,-DCMAKE_CXX_FLAGS=-g1 -DOCTAVO_SANITIZERS=$(ADDRESS))
+	$(call build_native_tests,address,-DCMAKE_CXX_FLAGS='-g1 -w' -DOCTAVO_SANITIZERS=$(ADDRESS))
 	build/address/octavo_tests
 	$(call build_native_tests,thread,-DCMAKE_CXX_FLAGS=-g1 -DOCTAVO_SANITIZERS=thread)
 	build/thread/octavo_tests
