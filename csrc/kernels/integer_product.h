@@ -119,6 +119,7 @@ OCTAVO_NOINLINE void integer_tile(const PanelLayout& layout, const uint8_t* code
   const RoundedUnit* end = tile + layout.inputs / kInputUnit * kRows;
   OCTAVO_KEEP_LOOP for (; tile < end; tile += kRows, codes += Codes::kUnitBytes) {
     OCTAVO_UNROLL for (int part = 0; part < kParts; ++part) {
+      OCTAVO_FORGET_MEMORY;
       Words dots[kRows][2];
       OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
         dots[row][0] = dots[row][1] = Step::begin(splat_word(tile[row].starts[part]));

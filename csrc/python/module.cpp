@@ -29,11 +29,20 @@ using FloatList = Array<float, 1>;
 // Native work holds the context and not the GIL.
 class Working {
  public:
-  explicit Working(Context& context) : lock_(context.in_use) {}
+  // With a name, the time is charged to it.
+  explicit Working(Context& context, const char* name = nullptr)
+      : lock_(context.in_use), clock_(context.clock), name_(name) {
+    clock_.start();
+  }
+  ~Working() {
+    if (name_ != nullptr) clock_.charge(name_);
+  }
 
  private:
   nb::gil_scoped_release release_;
   std::lock_guard<std::mutex> lock_;
+  OpClock& clock_;
+  const char* const name_;
 };
 
 // Lets Python take a turn inside a tape. The function gets the input, and the buffer to fill.
@@ -89,6 +98,11 @@ void bind_runtime(nb::module_& module) {
 
   nb::class_<Context>(module, "Context")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "thread_count"_a)
+      .def("seconds_by_op",
+           [](Context& context) {
+             Working working(context);
+             return context.clock.seconds_by_op();
+           })
       .def("poison", [](Context& context) {
         Working working(context);
         context.shared_scratch.poison();
@@ -130,7 +144,7 @@ void bind_runtime(nb::module_& module) {
         Outputs outputs;
         for (int i = 0; i < op.output_count; ++i)
           outputs.push_back(results.emplace_back(std::make_shared<Buffer>()).get());
-        Working working(context);
+        Working working(context, op.name);
         op.run(context, inputs, outputs);
         return results;
       });
@@ -139,7 +153,6 @@ void bind_runtime(nb::module_& module) {
       .def(nb::init<int, int>(), "input_count"_a, "slot_count"_a)
       .def("append", &Tape::append)
       .def("slot", &Tape::slot)
-      .def("seconds_by_op", &Tape::seconds_by_op)
       .def("poison", &Tape::poison)
       .def("run", [](Tape& tape, Context& context, const Inputs& inputs) {
         Working working(context);
@@ -268,14 +281,14 @@ void bind_sampler(nb::module_& module) {
   module.def("sample", [](Context& context, const Buffer& logits, nb::sequence objects) {
     std::vector<Draw> draws;
     for (nb::handle object : objects) draws.push_back(to_draw(object));
-    Working working(context);
+    Working working(context, "sample");
     return sample(context, logits, draws);
   });
   module.def("logprobs", [](Context& context, const Buffer& logits,
                             const std::vector<std::tuple<int, int, int>>& asked) {
     std::vector<LogprobQuery> queries;
     for (const auto& [row, token_id, top_count] : asked) queries.push_back({row, token_id, top_count});
-    Working working(context);
+    Working working(context, "logprobs");
     std::vector<std::tuple<float, int, std::vector<int32_t>, std::vector<float>>> results;
     for (Logprobs& found : logprobs(context, logits, queries)) {
       results.emplace_back(found.logprob, found.rank, std::move(found.top_token_ids), std::move(found.top_logprobs));

@@ -10,6 +10,7 @@
 #include "runtime/check.h"
 #include "runtime/instruction_set.h"
 #include "runtime/memory.h"
+#include "runtime/op_clock.h"
 #include "runtime/thread_pool.h"
 
 namespace octavo {
@@ -43,6 +44,7 @@ struct Context {
   std::vector<Scratch> thread_scratch;
   // For an op that is made of other ops.
   std::array<Buffer, 5> op_buffers;
+  OpClock clock;
   std::mutex in_use;
 };
 

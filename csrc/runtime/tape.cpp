@@ -1,7 +1,6 @@
 #include "runtime/tape.h"
 
 #include <algorithm>
-#include <chrono>
 
 namespace octavo {
 
@@ -37,22 +36,14 @@ void Tape::run(Context& context, const Inputs& inputs) {
     require(input != nullptr, "a tape's input is missing");
     for (const auto& buffer : owned_) require(input != buffer.get(), "a tape cannot read its own result");
   }
-  auto before = std::chrono::steady_clock::now();
+  context.clock.start();
   for (Entry& entry : entries_) {
     for (size_t i = 0; i < entry.inputs.size(); ++i) {
       if (entry.input_slots[i] < input_count_) entry.inputs[i] = inputs[entry.input_slots[i]];
     }
     entry.op->run(context, entry.inputs, entry.outputs);
-    const auto after = std::chrono::steady_clock::now();
-    entry.seconds += std::chrono::duration<double>(after - before).count();
-    before = after;
+    context.clock.charge(entry.op->name);
   }
-}
-
-std::map<std::string, double> Tape::seconds_by_op() const {
-  std::map<std::string, double> seconds;
-  for (const Entry& entry : entries_) seconds[entry.op->name] += entry.seconds;
-  return seconds;
 }
 
 void Tape::poison() {

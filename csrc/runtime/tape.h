@@ -1,8 +1,6 @@
 #pragma once
 
-#include <map>
 #include <memory>
-#include <string>
 #include <vector>
 
 #include "runtime/op.h"
@@ -19,7 +17,6 @@ class Tape {
 
   // Holds its value until the next run.
   std::shared_ptr<Buffer> slot(int index) const;
-  std::map<std::string, double> seconds_by_op() const;
   void poison();
 
  private:
@@ -28,7 +25,6 @@ class Tape {
     std::vector<int> input_slots;
     Inputs inputs;
     Outputs outputs;
-    double seconds = 0;
   };
 
   const int input_count_;

@@ -36,7 +36,6 @@ def test_no_step_reads_what_another_left_behind(tiny_llama):
         program.tape.poison()
         worker.ops.context.poison()
         assert torch.equal(logits(length), expected[length])
-    assert all(seconds > 0 for seconds in program.tape.seconds_by_op().values())
     # A few slots serve every layer.
     with pytest.raises(ValueError, match="no such slot"):
         program.tape.slot(len(Batch._fields) + 6)

@@ -14,6 +14,7 @@
 #define OCTAVO_NOINLINE __declspec(noinline)
 #define OCTAVO_UNROLL
 #define OCTAVO_KEEP_LOOP
+#define OCTAVO_FORGET_MEMORY
 #else
 #define OCTAVO_INLINE inline __attribute__((always_inline))
 #define OCTAVO_NOINLINE __attribute__((noinline))
@@ -21,6 +22,8 @@
 #define OCTAVO_UNROLL _Pragma("GCC unroll 32")
 // Unrolling any further would only spill them.
 #define OCTAVO_KEEP_LOOP _Pragma("GCC unroll 1")
+// Or GCC would carry a copy of sums that a tile leaves in memory on purpose, and spill it.
+#define OCTAVO_FORGET_MEMORY __asm__ volatile("" ::: "memory")
 #endif
 
 namespace octavo::OCTAVO_ISA {

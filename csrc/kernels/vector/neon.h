@@ -157,13 +157,7 @@ struct Dot {
     const uint32x4_t signs = vdupq_n_u32(0x80808080);
     return {veorq_u32(codes.low, signs), veorq_u32(codes.high, signs)};
   }
-  static OCTAVO_INLINE Words begin(Words start) {
-#ifdef __GNUC__
-    // GCC would carry a copy of the tile's float sums from one unit to the next, and spill it.
-    __asm__ volatile("" ::: "memory");
-#endif
-    return start;
-  }
+  static OCTAVO_INLINE Words begin(Words start) { return start; }
   static OCTAVO_INLINE Words add(Words sums, Codes codes, Words activations) {
     return {add_products(sums.low, codes.low, activations.low), add_products(sums.high, codes.high, activations.high)};
   }

@@ -91,6 +91,7 @@ class EngineArgs:
     mm_encoder_attn_backend: str | None = option(None, "The same for a vision tower. Default: attention_backend.")
     num_threads: int | None = option(None, "Threads of the cpu back end. Default: one for each usable core.", minimum=1)
     enforce_eager: bool = option(False, "Call the kernels one by one. The results are the same.")
+    profile_ops: bool = option(False, "Log each op's share of a step, on the cpu back end.")
 
     tensor_parallel_size: int = option(1, "Cut each layer among this many GPUs or processes.", 1, ("-tp",))
     pipeline_parallel_size: int = option(1, "Share the layers out among this many stages.", 1, ("-pp",))

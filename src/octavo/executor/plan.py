@@ -87,6 +87,8 @@ def plan_model(arguments: EngineArgs, place: Place | None = None) -> ModelPlan:
     is_remote = is_driver and arguments.distributed_executor_backend == "ray"
     local = replace(arguments, device="cpu", backend="auto") if is_remote else arguments
     choice = choose(local, read_environment(), model_needs(spec, conversion, model.source.config, place))
+    if arguments.profile_ops and choice.backend != "cpu":
+        raise ConfigurationError(f"profile_ops times the cpu back end, and not {choice.backend}. Use torch.profiler.")
     if is_driver and not choice.is_interpreted and 0 < len(choice.cards) < arguments.rank_count:
         raise ConfigurationError(
             f"The split needs {arguments.rank_count} GPUs, and this machine has {len(choice.cards)} usable. Lower the "

@@ -12,6 +12,7 @@ from octavo.executor.director import Director
 from octavo.executor.forward import prepare_pass
 from octavo.executor.memory import CardBudget
 from octavo.executor.plan import ModelPlan
+from octavo.executor.profile import OpProfile
 from octavo.executor.rehearsal import decoding_step, largest_step
 from octavo.executor.runner import Runner
 from octavo.executor.work import Outcome, Work
@@ -44,6 +45,7 @@ class Worker:
         """`sharers` counts the ranks on this machine, this one included."""
         self._plan = plan
         self.ops = ops = open_ops(plan.choice, plan.arguments.num_threads, eager=plan.is_eager)
+        self._profile = OpProfile(ops) if plan.arguments.profile_ops else None
         block_bytes = sum(ops.cache_block_bytes(layer, plan.cache) for layer in plan.attention)
         with ops.activate():
             block_count, max_model_len = self._load(block_bytes, group, link, sharers)
@@ -65,6 +67,8 @@ class Worker:
             self._run_made_up(decoding_step(size, self._plan.cache.block_size))
 
     def run(self, work: Work) -> Outcome:
+        if self._profile is not None:
+            self._profile.step_starts(work)
         with self.ops.activate():
             return self._runner.run(work)
 

@@ -125,6 +125,10 @@ class Ops(ABC):
         """The free and the total bytes of the card. None where tensors are in the machine's own memory."""
         return None
 
+    def seconds_by_op(self) -> dict[str, float]:
+        """So far, where the back end keeps count."""
+        return {}
+
     @abstractmethod
     def matrix(self, weight: Weight) -> Matrix:
         """Take a weight over. It stays packed, and no longer depends on the checkpoint's files."""

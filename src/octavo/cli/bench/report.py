@@ -34,7 +34,7 @@ class JsonFile:
             with self._write_errors():
                 existed = os.path.lexists(self._path)
                 self._path.parent.mkdir(parents=True, exist_ok=True)
-                self._path.open("a").close()
+                self._path.open("ab").close()
                 if not existed:
                     self._path.unlink()
 

@@ -26,7 +26,7 @@ class Rank:
         # The driver has said all that planning has to say.
         logger.setLevel(logging.ERROR)
         plan = plan_model(replace(arguments, num_threads=None), place)
-        logger.setLevel(logging.WARNING)
+        logger.setLevel(logging.INFO if arguments.profile_ops else logging.WARNING)
         if seat.card is not None and plan.choice.cards and not plan.choice.is_interpreted:
             # The choice of kernels and types depends on the card.
             plan = plan_model(replace(plan.arguments, device=f"cuda:{plan.choice.cards[seat.card].index}"), place)

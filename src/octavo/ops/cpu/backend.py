@@ -100,6 +100,9 @@ class CpuOps(Ops):
     def description(self) -> str:
         return self._description
 
+    def seconds_by_op(self) -> dict[str, float]:
+        return self.context.seconds_by_op()
+
     def matrix(self, weight: Weight) -> _native.Matrix:
         return pack(self.context, weight)
 
