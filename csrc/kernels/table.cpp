@@ -5,6 +5,7 @@
 #include "kernels/float_product.h"
 #include "kernels/groups.h"
 #include "kernels/integer_product.h"
+#include "kernels/low_rank.h"
 #include "kernels/rows.h"
 #include "kernels/sampling.h"
 
@@ -20,6 +21,8 @@ const Kernels& kernels() {
     made.add = add;
     made.scale = scale;
     made.add_scaled = add_scaled;
+    made.project_down = project_down;
+    made.project_up = project_up;
     made.cap = cap;
     made.norm = norm;
     made.rotate = rotate;

@@ -33,6 +33,9 @@ class Linear : public Op {
       const Matrix& matrix = *projection.matrix;
       require(matrix.inputs() == first().inputs(), "fused matrices must take the same input");
       require(!gated || matrix.outputs() == first().outputs(), "gate and up must be the same size");
+      const Updates* updates = updates_.emplace_back(projection.updates.get());
+      require(!updates || (updates->outputs == matrix.outputs() && updates->inputs == matrix.inputs()),
+              "updates must have the shape of their matrix");
       if (projection.bias.empty()) continue;
       require(int(projection.bias.size()) == matrix.outputs(), "a bias must have a value for each output");
       projection.bias.resize(size_t(matrix.panel_count()) * kPanelWidth);
@@ -69,7 +72,8 @@ class Linear : public Op {
       row_bytes += format->row_bytes();
     }
     const RowPlan plan(rows, tile_rows, row_bytes);
-    const std::vector<uint8_t*> tiles = prepare(context, plan, input, row_bytes);
+    const UpdatePass updates(context, updates_, rows);
+    const std::vector<uint8_t*> tiles = prepare(context, plan, updates, input, row_bytes);
 
     const size_t sum_count = size_t(plan.most_block_rows) * kPanelWidth;
     context.reserve_for_threads(2 * sum_count + group_floats_);
@@ -83,7 +87,8 @@ class Linear : public Op {
 
       // Returns the strip's bias.
       const auto multiply = [&](int index, float* target) {
-        const auto& [matrix, bias] = projections_[index];
+        const Matrix* matrix = projections_[index].matrix.get();
+        const std::vector<float>& bias = projections_[index].bias;
         const Panel panel = matrix->open_panel(strip.panel, sums + 2 * sum_count);
         for (int tile = first_tile; tile < end_tile; ++tile) {
           const int start = plan.tile_start(tile);
@@ -92,6 +97,7 @@ class Linear : public Op {
                                      matrix->prefetch(strip.panel, tile - first_tile, end_tile - first_tile),
                                      target + (start - first_row) * kPanelWidth);
         }
+        updates.add_to_panel(index, strip.panel, first_row, plan.tile_start(end_tile), target);
         return bias.empty() ? nullptr : bias.data() + strip.panel * kPanelWidth;
       };
       const float* bias = multiply(strip.projection, sums);
@@ -107,8 +113,9 @@ class Linear : public Op {
     int projection, panel, first_column, columns;
   };
 
-  // Returns the tiles of each format.
-  std::vector<uint8_t*> prepare(Context& context, const RowPlan& plan, const float* input, size_t row_bytes) const {
+  // Returns the tiles of each format. The updates' first halves read the same rows, and share the threads' turn.
+  std::vector<uint8_t*> prepare(Context& context, const RowPlan& plan, const UpdatePass& updates, const float* input,
+                                size_t row_bytes) const {
     std::vector<uint8_t*> tiles;
     uint8_t* next = context.shared_scratch.reserve<uint8_t>(plan.rows * row_bytes);
     for (const Matrix* format : formats_) {
@@ -116,7 +123,8 @@ class Linear : public Op {
       next += plan.rows * format->row_bytes();
       context.reserve_for_threads(format->ordering_floats());
     }
-    context.pool.for_each(plan.tiles, [&](int tile, int thread) {
+    context.pool.for_each(plan.tiles + updates.task_count(), [&](int tile, int thread) {
+      if (tile >= plan.tiles) return updates.project_down(tile - plan.tiles, input);
       const size_t start = plan.tile_start(tile);
       for (size_t i = 0; i < formats_.size(); ++i) {
         formats_[i]->prepare_tile(input + start * first().inputs(), int(plan.tile_start(tile + 1) - start),
@@ -129,6 +137,7 @@ class Linear : public Op {
   const Matrix& first() const { return *projections_[0].matrix; }
 
   std::vector<Projection> projections_;
+  std::vector<const Updates*> updates_;
   const Activation activation_;
   const bool gated_;
   // Matrices that take the same tiles share them. The first of each kind stands for it.

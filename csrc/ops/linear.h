@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "ops/low_rank.h"
 #include "ops/matrix.h"
 #include "runtime/op.h"
 
@@ -12,6 +13,7 @@ namespace octavo {
 struct Projection {
   std::shared_ptr<const Matrix> matrix;
   std::vector<float> bias;  // empty for none
+  std::shared_ptr<const Updates> updates = nullptr;
 };
 
 // x -> activation of each projection of x, side by side. The projections may differ in encoding.

@@ -106,6 +106,7 @@ void bind_runtime(nb::module_& module) {
       .def("poison", [](Context& context) {
         Working working(context);
         context.shared_scratch.poison();
+        context.low_rank_scratch.poison();
         for (Scratch& scratch : context.thread_scratch) scratch.poison();
         for (Buffer& buffer : context.op_buffers) buffer.poison();
       });
@@ -160,6 +161,29 @@ void bind_runtime(nb::module_& module) {
       });
 }
 
+void bind_adapters(nb::module_& module) {
+  nb::class_<AdapterRows>(module, "AdapterRows")
+      .def(nb::init<int>(), "slot_count"_a)
+      .def("assign", [](AdapterRows& rows, Context& context, const Array<int32_t, 1>& slots) {
+        Working working(context);
+        rows.assign(slots.data(), int(slots.size()));
+      });
+
+  nb::class_<Updates>(module, "Updates")
+      .def(nb::init<std::shared_ptr<const AdapterRows>, int, int>(), "rows"_a, "outputs"_a, "inputs"_a)
+      .def("load",
+           [](Updates& updates, Context& context, int slot, const Array<float, 2>& down, const Array<float, 2>& up) {
+             require(down.shape(0) == up.shape(1), "the halves of an update must have one rank");
+             Working working(context);
+             updates.load(slot, std::make_shared<LowRank>(down.data(), up.data(), int(down.shape(0)), int(up.shape(0)),
+                                                          int(down.shape(1))));
+           })
+      .def("clear", [](Updates& updates, Context& context, int slot) {
+        Working working(context);
+        updates.load(slot, nullptr);
+      });
+}
+
 void bind_weights(nb::module_& module) {
   nb::enum_<Encoding>(module, "Encoding")
       .value("float32", Encoding::kFloat32)
@@ -211,10 +235,12 @@ void bind_weights(nb::module_& module) {
   nb::class_<Projection>(module, "Projection")
       .def(
           "__init__",
-          [](Projection* self, std::shared_ptr<const Matrix> matrix, const std::optional<FloatList>& bias) {
-            new (self) Projection{std::move(matrix), bias ? to_vector(*bias) : std::vector<float>{}};
+          [](Projection* self, std::shared_ptr<const Matrix> matrix, const std::optional<FloatList>& bias,
+             const std::optional<std::shared_ptr<const Updates>>& updates) {
+            new (self) Projection{std::move(matrix), bias ? to_vector(*bias) : std::vector<float>{},
+                                  updates.value_or(nullptr)};
           },
-          "matrix"_a, "bias"_a.none());
+          "matrix"_a, "bias"_a.none(), "updates"_a = nb::none());
 }
 
 void bind_ops(nb::module_& module) {
@@ -304,6 +330,7 @@ NB_MODULE(_native, module) {
   // Engines that are still open at exit are not leaks.
   nb::set_leak_warnings(false);
   octavo::bind_runtime(module);
+  octavo::bind_adapters(module);
   octavo::bind_weights(module);
   octavo::bind_ops(module);
   octavo::bind_collectives(module);

@@ -40,7 +40,7 @@ struct Context {
   const Kernels& kernels;
   ThreadPool pool;
   Arena weights;
-  Scratch shared_scratch;
+  Scratch shared_scratch, low_rank_scratch;
   std::vector<Scratch> thread_scratch;
   // For an op that is made of other ops.
   std::array<Buffer, 5> op_buffers;

@@ -11,6 +11,7 @@ import torch
 from octavo.checkpoints.checkpoint import Checkpoint
 from octavo.checkpoints.conversion import Conversion
 from octavo.config.place import Place
+from octavo.models.adapters import AdaptedLayer, AdapterBank
 from octavo.models.shares import cut, length, share_heads
 from octavo.ops.collectives import TensorGroup
 from octavo.ops.interface import (
@@ -22,6 +23,7 @@ from octavo.ops.interface import (
     Ops,
     PagedAttention,
     Projection,
+    Updates,
     Value,
 )
 from octavo.weights.codes import UNIT
@@ -64,7 +66,18 @@ class LayerBuilder:
         self._group = group
         self._cache = cache
         self._transposes = False
+        self._bank: AdapterBank | None = None
+        self._adapted: AdaptedLayer | None = None
         self.attention_layers: list[PagedAttention] = []
+
+    def enable_adapters(self, slot_count: int, max_rank: int) -> AdapterBank:
+        """Comes before the model is built."""
+        self._bank = AdapterBank(self.ops, slot_count, max_rank)
+        return self._bank
+
+    def in_layer(self, index: int, path: str, *, sees_output_rows: bool = False) -> LayerBuilder:
+        """The same builder, for the parts of a decoder's layer. Only their projections take adapters."""
+        return self._adapting(None if self._bank is None else AdaptedLayer(self._bank, index, path, sees_output_rows))
 
     def transposing(self) -> LayerBuilder:
         """The same builder, for linear layers whose floats are stored as [inputs, outputs]."""
@@ -136,7 +149,8 @@ class LayerBuilder:
     ) -> Callable[[Value, Value], Value]:
         """`modules` names each expert's gate, up and down."""
         share, sizes = self._share_width(modules[0][2], width, hidden), (hidden, width, hidden)
-        parts = [self._mlp_projections(inner, outer, sizes, False, share) for *inner, outer in modules]
+        plain = self._adapting(None)
+        parts = [plain._mlp_projections(inner, outer, sizes, False, share) for *inner, outer in modules]
         experts = [(gate, up, down) for gate, up, down in parts]
         return self._summed(self.ops.experts(experts, activation, top_count, normalizes))
 
@@ -186,6 +200,14 @@ class LayerBuilder:
                 logits = _then(logits, self.ops.join_columns(self._group, list(map(length, shares))))
         return look_up, logits
 
+    def _adapting(self, layer: AdaptedLayer | None) -> LayerBuilder:
+        builder = copy.copy(self)
+        builder._adapted = layer
+        return builder
+
+    def _updates(self, module: str, shape: tuple[int, int], rows: slice, columns: slice) -> Updates | None:
+        return None if self._adapted is None else self._adapted.updates(module, shape, rows, columns)
+
     def _summed(self, layer: Callable[..., Value]) -> Callable[..., Value]:
         return layer if self._group is None else _then(layer, self.ops.sum_over(self._group))
 
@@ -225,12 +247,13 @@ class LayerBuilder:
             weight = select_columns(self._weight(module, outputs, inputs, _ALL), columns)
         else:
             weight = self._weight(module, outputs, inputs, _ALL, columns)
-        biases = self._bias(module, outputs, bias)
-        return Projection(self.ops.matrix(weight), None if self.place.tensor_rank else biases)
+        biases, updates = self._bias(module, outputs, bias), self._updates(module, (outputs, inputs), _ALL, columns)
+        return Projection(self.ops.matrix(weight), None if self.place.tensor_rank else biases, updates)
 
     def _projection(self, module: str, outputs: int, inputs: int, bias: bool, rows: slice = _ALL) -> Projection:
         matrix, biases = self.ops.matrix(self._weight(module, outputs, inputs, rows)), self._bias(module, outputs, bias)
-        return Projection(matrix, None if biases is None else biases[rows])
+        updates = self._updates(module, (outputs, inputs), rows, _ALL)
+        return Projection(matrix, None if biases is None else biases[rows], updates)
 
     def _weight(self, module: str, outputs: int, inputs: int, rows: slice, columns: slice = _ALL) -> Weight:
         stored = self.checkpoint.matrix(

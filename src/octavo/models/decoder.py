@@ -50,7 +50,10 @@ class DecoderSpec:
 
 
 class Block:
-    def __init__(self, build: LayerBuilder, spec: DecoderSpec, own: BlockSpec, layer: str) -> None:
+    def __init__(self, build: LayerBuilder, spec: DecoderSpec, index: int, layer: str, *, is_final: bool) -> None:
+        """After a final block's attention, only the output rows go on."""
+        own = spec.blocks[index]
+        build, later = build.in_layer(index, layer), build.in_layer(index, layer, sees_output_rows=is_final)
         names, width, heads = spec.names, spec.hidden_size, own.attention
         attention = f"{layer}.{names.attention}"
 
@@ -64,10 +67,10 @@ class Block:
         self.qkv = build.qkv([f"{attention}.{name}" for name in names.qkv], heads, width, bias=spec.qkv_bias)
         head_norms = [build.read_norm(f"{attention}.{name}", heads.head_size, spec.norm) for name in names.head_norms]
         self.attention = build.attention(attention, heads, head_norms)
-        output = build.attention_output(f"{attention}.{names.output}", heads, width, bias=spec.output_bias)
+        output = later.attention_output(f"{attention}.{names.output}", heads, width, bias=spec.output_bias)
         self.output = then_norm(output, names.norm_after_attention)
         self.mlp_norm = build.add_norm(f"{layer}.{names.mlp_norm}", width, spec.norm)
-        self.mlp = then_norm(own.mlp.build(build, f"{layer}.{names.mlp}", width), names.norm_after_mlp)
+        self.mlp = then_norm(own.mlp.build(later, f"{layer}.{names.mlp}", width), names.norm_after_mlp)
         for name in names.ignored_in_layer:
             build.ignore(f"{layer}.{name}")
 
@@ -106,7 +109,10 @@ class Decoder:
         ropes = dict.fromkeys(block.rope for block in blocks)
         self._angles = {rope: ops.rotary_angles(rope.frequencies, rope.scale, rope.axes) for rope in ropes}
         layer_builder = build.transposing() if names.transposed else build
-        self._blocks = [Block(layer_builder, spec, *pair) for pair in zip(blocks, layers, strict=True)]
+        self._blocks = [
+            Block(layer_builder, spec, index, layer, is_final=self._logits is not None and layer == layers[-1])
+            for index, layer in enumerate(layers, own.start)
+        ]
         # Each norm but the first also adds the block before it to the residual.
         first, *later = [*(f"{layer}.{names.attention_norm}" for layer in layers), prefix + names.final_norm]
         self._first_norm = build.norm(first, width, spec.norm)

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from octavo.adapters import LowRank
 from octavo.ops.collectives import TensorGroup
 from octavo.ops.draws import Draw
 from octavo.weights.forms import Weight
@@ -48,10 +49,32 @@ class Batch(NamedTuple):
     output_rows: Value
 
 
+class Updates(ABC):
+    """What each slot's adapter adds to one matrix."""
+
+    @abstractmethod
+    def load(self, slot: int, update: LowRank | None) -> None:
+        """Copy an update into a slot. None for an adapter that leaves this matrix alone."""
+
+
+class AdapterRows(ABC):
+    """Which adapter each row of a step takes. Layers read it as they run, so no program is prepared again."""
+
+    @abstractmethod
+    def assign(self, slots: Integers | None) -> None:
+        """A slot or -1 for each row. None if no row has an adapter."""
+
+    @abstractmethod
+    def updates(self, outputs: int, inputs: int) -> Updates:
+        """Empty slots for a matrix of that shape, whose input has these rows."""
+
+
 @dataclass(frozen=True)
 class Projection:
     matrix: Matrix
     bias: torch.Tensor | None = None
+    # Added before any activation. Experts take none.
+    updates: Updates | None = None
 
 
 # Gate, up and down.
@@ -132,6 +155,9 @@ class Ops(ABC):
     @abstractmethod
     def matrix(self, weight: Weight) -> Matrix:
         """Take a weight over. It stays packed, and no longer depends on the checkpoint's files."""
+
+    @abstractmethod
+    def adapter_rows(self, slot_count: int, max_rank: int) -> AdapterRows: ...
 
     @abstractmethod
     def embedding(self, matrix: Matrix, scale: float = 1.0, first_row: int | None = None) -> Layer:

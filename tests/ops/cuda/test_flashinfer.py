@@ -133,7 +133,7 @@ def test_the_workspace_holds_a_tile_for_each_head_of_a_large_model():
     assert workspace_bytes(llama_70b, 132, 1) > 64 * 33 * 128 * 129 * 4
     assert workspace_bytes(llama_70b, 132, 512) > 64 * 512 * 16 * 129 * 4
     assert workspace_bytes(SMALL, 132, 512) == 128 << 20
-    assert flashinfer_attention._LARGEST_GRAPH >= graphs._LARGEST_GRAPH
+    assert flashinfer_attention._LARGEST_GRAPH >= graphs.LARGEST_GRAPH
 
 
 def test_a_step_must_match_its_plan(target, calls):

@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 
 from octavo.ops.collectives import TensorGroup
 from octavo.ops.cpu import _native
+from octavo.ops.cpu.adapters import NativeAdapterRows, NativeUpdates
 from octavo.ops.cpu.packing import dtype_name, pack
 from octavo.ops.cpu.tape import Symbol, record
 from octavo.ops.draws import Draw
 from octavo.ops.interface import (
     Activation,
+    AdapterRows,
     AttentionSpec,
     Batch,
     CacheSpec,
@@ -105,6 +107,9 @@ class CpuOps(Ops):
 
     def matrix(self, weight: Weight) -> _native.Matrix:
         return pack(self.context, weight)
+
+    def adapter_rows(self, slot_count: int, max_rank: int) -> AdapterRows:
+        return NativeAdapterRows(self.context, slot_count)
 
     def embedding(self, matrix: _native.Matrix, scale: float = 1.0, first_row: int | None = None) -> Layer:
         return self._layer(_native.embedding(matrix, scale, first_row))
@@ -207,7 +212,9 @@ def _calling(function: Callable[[torch.Tensor], torch.Tensor]) -> _native.Op:
 
 
 def _projection(projection: Projection) -> _native.Projection:
-    return _native.Projection(projection.matrix, None if projection.bias is None else _floats(projection.bias))
+    bias, updates = None if projection.bias is None else _floats(projection.bias), projection.updates
+    assert updates is None or isinstance(updates, NativeUpdates)
+    return _native.Projection(projection.matrix, bias, None if updates is None else updates.native)
 
 
 def _norm(norm: Norm) -> _native.Norm:

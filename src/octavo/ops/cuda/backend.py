@@ -12,6 +12,7 @@ from torch import Tensor
 from octavo.ops.choice import Choice, Kernel
 from octavo.ops.collectives import TensorGroup
 from octavo.ops.cuda import products
+from octavo.ops.cuda.adapters import CardAdapterRows, with_updates
 from octavo.ops.cuda.checks import KernelChecks, noise, require_close, trial_angles, try_paged_attention
 from octavo.ops.cuda.graphs import CudaGraphRecorder, Recorder, StepProgram, graph_sizes
 from octavo.ops.cuda.sampler import DeviceSampler
@@ -20,6 +21,7 @@ from octavo.ops.cuda.torch_attention import TorchAttention, torch_packed_attenti
 from octavo.ops.draws import Draw
 from octavo.ops.interface import (
     Activation,
+    AdapterRows,
     AttentionSpec,
     Batch,
     CacheSpec,
@@ -65,11 +67,15 @@ class CudaOps(ReferenceOps):
             return FloatWeight(weight.values.to(self.device, self.dtype, copy=True).contiguous())
         return super().matrix(weight)
 
+    def adapter_rows(self, slot_count: int, max_rank: int) -> AdapterRows:
+        return CardAdapterRows(self._target, slot_count, max_rank)
+
     def linear(self, projections: Sequence[Projection], activation: Activation = "identity") -> Layer:
-        parts, activate = [self._projector(part) for part in products.fuse(projections)], ACTIVATIONS[activation]
-        if len(parts) == 1:
-            return lambda x: activate(parts[0](x))
-        return lambda x: activate(torch.cat([part(x) for part in parts], dim=1))
+        bases = [Projection(projection.matrix, projection.bias) for projection in projections]
+        parts, activate = [self._projector(part) for part in products.fuse(bases)], ACTIVATIONS[activation]
+        joined = parts[0] if len(parts) == 1 else lambda x: torch.cat([part(x) for part in parts], dim=1)
+        project = with_updates(joined, projections)
+        return lambda x: activate(project(x))
 
     def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Layer:
         width = gate.matrix.shape[0]

@@ -14,7 +14,7 @@ from torch import Tensor
 from octavo.logs import logger
 from octavo.ops.interface import Batch, Integers, StepLimits, Value
 
-_LARGEST_GRAPH = 512
+LARGEST_GRAPH = 512
 # Triton compiles a kernel again for a pointer that is no multiple of 16 bytes.
 _ALIGNMENT = 4
 _MOST_POSITION_AXES = 3
@@ -41,7 +41,7 @@ class CudaGraphRecorder:
 
 
 def graph_sizes(limits: StepLimits) -> list[int]:
-    largest = min(limits.max_sequences, _LARGEST_GRAPH)
+    largest = min(limits.max_sequences, LARGEST_GRAPH)
     return [size for size in (1, 2, 4, *range(8, 128, 8), *range(128, largest, 32)) if size < largest] + [largest]
 
 

@@ -15,6 +15,7 @@ from octavo.ops.collectives import TensorGroup
 from octavo.ops.draws import Draw
 from octavo.ops.interface import (
     Activation,
+    AdapterRows,
     AttentionSpec,
     CacheSpec,
     Expert,
@@ -27,6 +28,7 @@ from octavo.ops.interface import (
     Value,
 )
 from octavo.ops.reference import sampler
+from octavo.ops.reference.adapters import ReferenceAdapterRows, ReferenceUpdates
 from octavo.ops.reference.attention import ReferenceAttention, attend_packed
 from octavo.ops.reference.norm import normalizer
 from octavo.weights.forms import Weight
@@ -63,6 +65,9 @@ class ReferenceOps(Ops):
         return weight.map_tensors(
             lambda tensor: tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
         )
+
+    def adapter_rows(self, slot_count: int, max_rank: int) -> AdapterRows:
+        return ReferenceAdapterRows(self.device)
 
     def embedding(self, matrix: Weight, scale: float = 1.0, first_row: int | None = None) -> Layer:
         def look_up(token_ids: Tensor) -> Tensor:
@@ -187,10 +192,14 @@ class ReferenceOps(Ops):
     def _projector(self, projection: Projection) -> Layer:
         weight: Weight = projection.matrix
         bias = None if projection.bias is None else projection.bias.to(self.device, torch.float32, copy=True)
+        updates = projection.updates
+        assert updates is None or isinstance(updates, ReferenceUpdates)
 
         def project(x: Tensor) -> Tensor:
             wide = x.float()
             product = torch.cat([wide @ weight.dequantize(rows).T for rows in row_slices(*weight.shape)], dim=1)
+            if updates is not None:
+                updates.add_to(product, wide)
             return (product if bias is None else product + bias).to(x.dtype)
 
         return project

@@ -1,0 +1,85 @@
+"""The adapters that one rank holds, each cut as the rank's matrices are."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from octavo.adapters import Adapter, LowRank
+from octavo.ops.interface import Batch, Integers, Ops, Updates
+
+
+@dataclass(frozen=True)
+class _Site:
+    """Some rows and columns of a module's matrix, which has that shape."""
+
+    key: str
+    shape: tuple[int, int]
+    rows: slice
+    columns: slice
+    updates: Updates
+
+
+class AdapterBank:
+    def __init__(self, ops: Ops, slot_count: int, max_rank: int) -> None:
+        self._max_rank = max_rank
+        self._tokens = ops.adapter_rows(slot_count, max_rank)
+        self._output_rows = ops.adapter_rows(slot_count, max_rank)
+        self._sites: list[_Site] = []
+        self._digests: dict[int, bytes] = {}
+
+    def add_site(
+        self, key: str, shape: tuple[int, int], rows: slice, columns: slice, *, sees_output_rows: bool
+    ) -> Updates:
+        """A share of the inputs needs nothing more: the sum over the ranks adds up the updates too."""
+        source = self._output_rows if sees_output_rows else self._tokens
+        updates = source.updates(len(range(shape[0])[rows]), len(range(shape[1])[columns]))
+        self._sites.append(_Site(key, shape, rows, columns, updates))
+        return updates
+
+    def select(self, loaded: Mapping[int, Adapter], slots: Integers | None, batch: Batch) -> None:
+        """Comes before each step. `slots` has each token's slot, or -1."""
+        for slot, adapter in loaded.items():
+            if self._digests.get(slot) != adapter.digest:
+                self._load(slot, adapter)
+        self._tokens.assign(slots)
+        self._output_rows.assign(None if slots is None else slots[batch.output_rows])
+
+    def _load(self, slot: int, adapter: Adapter) -> None:
+        self._digests.pop(slot, None)
+        self._require_sites(adapter)
+        for site in self._sites:
+            update = adapter.updates.get(site.key)
+            site.updates.load(slot, None if update is None else self._cut(update, site))
+        self._digests[slot] = adapter.digest
+
+    def _require_sites(self, adapter: Adapter) -> None:
+        """Other stages answer for the layers that this one lacks."""
+        keys = {site.key for site in self._sites}
+        layers = {key.partition(".")[0] for key in keys}
+        for key in adapter.updates:
+            if key not in keys and key.partition(".")[0] in layers:
+                raise ValueError(f"The adapter updates {key!r}, which takes no adapters in this model.")
+
+    def _cut(self, update: LowRank, site: _Site) -> LowRank:
+        (outputs, inputs), rank = site.shape, len(update.down)
+        if (update.up.shape, update.down.shape) != ((outputs, rank), (rank, inputs)):
+            raise ValueError(f"The adapter's update of {site.key!r} does not fit a matrix of {outputs} by {inputs}.")
+        if rank > self._max_rank:
+            raise ValueError(f"The adapter has rank {rank} in {site.key!r}. Raise max_lora_rank from {self._max_rank}.")
+        return LowRank(update.down[:, site.columns], update.up[site.rows])
+
+
+@dataclass(frozen=True)
+class AdaptedLayer:
+    """The decoder layer that a builder is making."""
+
+    bank: AdapterBank
+    index: int
+    # Of the layer, in the checkpoint.
+    path: str
+    sees_output_rows: bool
+
+    def updates(self, module: str, shape: tuple[int, int], rows: slice, columns: slice) -> Updates:
+        key = f"{self.index}{module.removeprefix(self.path)}"
+        return self.bank.add_site(key, shape, rows, columns, sees_output_rows=self.sees_output_rows)

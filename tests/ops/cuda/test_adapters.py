@@ -1,0 +1,40 @@
+import numpy as np
+import torch
+
+from octavo.ops.cuda.adapters import CardAdapterRows
+from octavo.ops.reference.backend import ReferenceOps
+from tests.models.test_adapters import assert_generates_as_merged, assert_step_matches_merged, load
+from tests.ops.cuda.test_backend import SMALL, replays  # noqa: F401
+from tests.support.low_rank import random_update
+from tests.support.quantized_models import save_quantized
+from tests.support.tiny_models import save_tiny_model
+
+
+def test_updates_match_reference_on_both_sides_of_the_largest_graph(target):
+    pairs = [
+        (rows, rows.updates(33, 50)) for rows in (CardAdapterRows(target, 3, 8), ReferenceOps().adapter_rows(3, 8))
+    ]
+    loads = [(slot, rank and random_update(33, 50, rank)) for slot, rank in [(0, 8), (1, 8), (2, 5), (0, 3), (1, None)]]
+    for slot, update in loads:
+        for _, updates in pairs:
+            updates.load(slot, update)
+    for count, is_adapted in [(600, True), (600, False), (9, True), (9, False), (512, True)]:
+        x, slots = torch.randn(count, 50), np.arange(count, dtype=np.int32) % 4 - 1
+        products = [torch.zeros(count, 33, device=target.device), torch.zeros(count, 33)]
+        for (rows, updates), product in zip(pairs, products, strict=True):
+            rows.assign(slots if is_adapted else None)
+            updates.add_to(product, x.to(product.device))
+        assert bool(products[1].any()) == is_adapted
+        torch.testing.assert_close(products[0].cpu(), products[1])
+
+
+def test_graphs_follow_the_adapters(tiny_llama, replays):  # noqa: F811
+    assert_generates_as_merged(tiny_llama, load(tiny_llama), lengths=(9, 3, 4, 5), max_tokens=3, **SMALL)
+    assert 4 in replays
+
+
+def test_a_quantised_base(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    source = save_tiny_model(tmp_path / "source", "qwen2", **sizes)
+    oracle = save_quantized(source, tmp_path / "awq", "awq", group_size=32)
+    assert_step_matches_merged(tmp_path / "awq", oracle, tolerance=2e-3, backend="cuda", dtype="float32")

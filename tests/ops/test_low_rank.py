@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+import torch
+
+from octavo.ops.cpu.backend import CpuOps
+from octavo.ops.interface import Projection
+from octavo.ops.reference.backend import ReferenceOps
+from tests.support.low_rank import random_update
+from tests.support.ops import run
+from tests.support.weight_forms import random_weight
+
+# By slot and by projection. None leaves the matrix alone.
+RANKS = [(16, 1), (None, 7), (33, 64), (None, None)]
+
+
+class Case:
+    def __init__(self, outputs, inputs, form="float", gated=False):
+        self.inputs, self.gated = inputs, gated
+        self.weights = [random_weight(form, count, inputs) for count in (outputs, outputs if gated else 40)]
+        self.biases = [torch.randn(outputs), None]
+        self.updates = [
+            [rank and random_update(*weight.shape, rank) for weight, rank in zip(self.weights, ranks, strict=True)]
+            for ranks in RANKS
+        ]
+
+    def bind(self, ops, adapted=True):
+        rows = ops.adapter_rows(len(RANKS), 64)
+        self.sites = [rows.updates(*weight.shape) if adapted else None for weight in self.weights]
+        parts = list(map(Projection, map(ops.matrix, self.weights), self.biases, self.sites))
+        program = ops.program(ops.gated_linear(*parts, "silu") if self.gated else ops.linear(parts), 1)
+        # After the tape is recorded, as in an engine.
+        for slot, updates in enumerate(self.updates * adapted):
+            for site, update in zip(self.sites, updates, strict=True):
+                site.load(slot, update)
+
+        def call(x, slots):
+            rows.assign(None if slots is None else np.array(slots, np.int32))
+            if isinstance(ops, CpuOps):
+                ops.context.poison()
+            return ops.to_tensor(program(ops.from_tensor(x)))
+
+        return call
+
+    def draw(self, rows):
+        return torch.randn(rows, self.inputs), torch.randint(-1, len(RANKS), (rows,)).tolist()
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (64, 32), (107, 73), (33, 1100)])
+def test_matches_reference(cpu, outputs, inputs, gated):
+    case = Case(outputs, inputs, gated=gated)
+    ours, reference = case.bind(cpu), case.bind(ReferenceOps())
+    for rows in (0, 1, 5, 16, 430):
+        x, slots = case.draw(rows)
+        torch.testing.assert_close(ours(x, slots), reference(x, slots), atol=3e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("form", ["int4", "nf4", "float8, blocks"])
+def test_a_quantised_base_gets_an_unrounded_update(cpu, form):
+    case = Case(70, 256, form)
+    ours, reference, (x, slots) = case.bind(cpu), case.bind(ReferenceOps()), case.draw(30)
+    expected = reference(x, slots) - reference(x, None)
+    assert expected.abs().max() > 1
+    torch.testing.assert_close(ours(x, slots) - ours(x, None), expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("form", ["float", "int4"])
+def test_a_row_depends_on_its_own_adapter_alone(cpu, form):
+    case = Case(107, 1120, form, gated=True)
+    ours, (x, slots) = case.bind(cpu), case.draw(230)
+    together = ours(x, slots)
+    assert torch.equal(together, torch.cat([ours(x[[row]], [slot]) for row, slot in enumerate(slots)]))
+    base = case.bind(cpu, adapted=False)(x, None)
+    assert torch.equal(ours(x, None), base)
+    assert (together == base).all(1).tolist() == [slot in (-1, 3) for slot in slots]
+
+
+def test_a_slot_forgets_its_last_adapter(cpu):
+    case = Case(40, 50)
+    ours, (x, _) = case.bind(cpu), case.draw(3)
+    expected = ours(x, [1] * 3)
+    for site, update in zip(case.sites, case.updates[1], strict=True):
+        site.load(2, update)
+    assert torch.equal(ours(x, [2] * 3), expected)
+
+
+def test_bad_arguments(cpu):
+    case = Case(40, 50)
+    ours, (x, _) = case.bind(cpu), case.draw(2)
+    update = random_update(40, 50, 2)
+    for message, call in [
+        ("no such adapter slot", lambda: ours(x, [0, 4])),
+        ("no such adapter slot", lambda: ours(x, [0, -2])),
+        ("each row needs", lambda: ours(x, [0, 0, 0])),
+        ("no such adapter slot", lambda: case.sites[0].load(4, update)),
+        ("does not match", lambda: case.sites[0].load(0, random_update(41, 50, 2))),
+        ("one rank", lambda: case.sites[0].load(0, update._replace(down=update.down[:1]))),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    misfit = Projection(cpu.matrix(random_weight("float", 40, 49)), None, case.sites[0])
+    with pytest.raises(ValueError, match="shape of their matrix"):
+        run(cpu, lambda ops: ops.linear([misfit]), x)
