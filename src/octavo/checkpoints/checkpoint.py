@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 
 from octavo.checkpoints.part import ALL
 from octavo.config.settings import ModelSource
 from octavo.weights.forms import Weight
+
+if TYPE_CHECKING:
+    from octavo.checkpoints.sentence_files import SentenceFiles
 
 
 class Checkpoint(Protocol):
@@ -64,3 +67,5 @@ class FoundModel:
     open_checkpoint: Callable[[], Checkpoint]
     # The checkpoint's `stored_bytes`, from its headers alone.
     measure_weights: Callable[[], int]
+    # None for a format that has no such files.
+    sentence_files: SentenceFiles | None = None

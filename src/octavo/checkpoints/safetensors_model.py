@@ -10,6 +10,7 @@ from octavo.checkpoints.repository import Repository
 from octavo.checkpoints.schemes.groups import read_floats
 from octavo.checkpoints.schemes.registry import find_scheme
 from octavo.checkpoints.schemes.scheme import Scheme
+from octavo.checkpoints.sentence_files import SentenceFiles
 from octavo.checkpoints.source import read_source
 from octavo.checkpoints.tensor_files import TensorFiles, measure_file, weight_file_names
 from octavo.config.arguments import EngineArgs
@@ -40,9 +41,8 @@ def find_safetensors_model(arguments: EngineArgs, repository: Repository) -> Fou
     def measure_weights() -> int:
         return sum(measure_file(repository, name) for name in names)
 
-    if scheme is None:
-        return FoundModel(source, None, frozenset(), open_checkpoint, measure_weights)
-    return FoundModel(source, scheme.description, scheme.names, open_checkpoint, measure_weights)
+    description, scheme_names = (None, frozenset[str]()) if scheme is None else (scheme.description, scheme.names)
+    return FoundModel(source, description, scheme_names, open_checkpoint, measure_weights, SentenceFiles(repository))
 
 
 class SafetensorsCheckpoint:

@@ -21,7 +21,10 @@ def count_blocks(
     wanted_length = wanted_model_length(arguments, context_length)
     needed = math.ceil(wanted_length / arguments.block_size)
     limit = arguments.kv_cache_memory_bytes if is_on_card else _memory_limit(arguments)
-    if arguments.num_gpu_blocks_override is not None:
+    if block_bytes == 0:
+        # An encoder has no cache. The scheduler still counts blocks, and must never run out.
+        blocks = arguments.max_num_seqs * needed
+    elif arguments.num_gpu_blocks_override is not None:
         blocks = arguments.num_gpu_blocks_override
     elif limit is not None:
         blocks = limit // block_bytes
@@ -49,7 +52,7 @@ def size_cache(
         logger.info("gpu_memory_utilization does not apply on a CPU; kv_cache_memory_bytes limits the cache")
     blocks = count_blocks(arguments, context_length, block_bytes, spare_memory, is_on_card=is_on_card)
     capacity, wanted_length = blocks * arguments.block_size, wanted_model_length(arguments, context_length)
-    if blocks * block_bytes > spare_memory:
+    if blocks * block_bytes > max(0, spare_memory):
         logger.warning(
             "the KV cache may grow to %.1f GiB, but only %.1f GiB of memory is left beside the weights",
             blocks * block_bytes / GIB,

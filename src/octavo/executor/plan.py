@@ -15,7 +15,10 @@ from octavo.config.place import Place
 from octavo.config.settings import ModelSource
 from octavo.errors import ConfigurationError
 from octavo.executor.implementation import choose_implementation
+from octavo.executor.pooling_plan import plan_pooling, require_whole_prompts
 from octavo.models.interface import ModelSpec
+from octavo.models.pooling.encoder import TextEncoderSpec
+from octavo.models.pooling.pooler import PoolerSpec
 from octavo.models.shares import share_heads, share_layers
 from octavo.models.vision.model import VisionModelSpec
 from octavo.ops.choice import Choice, ModelNeeds, choose
@@ -26,6 +29,8 @@ from octavo.ops.interface import AttentionSpec, CacheSpec, StepLimits
 _UNSAFE_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 # A CPU is busy with few tokens, and a longer step only holds up the streams.
 _BATCHED_TOKENS_ON_CPU, _BATCHED_TOKENS_ON_CARD = 512, 4096
+# An encoder has no streams, and a text that does not fit what is left of a step waits for the next.
+_ENCODED_TOKENS_ON_CPU, _ENCODED_TOKENS_ON_CARD = 1024, 16_384
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,8 @@ class ModelPlan:
     choice: Choice
     is_eager: bool
     place: Place
+    # None for a model that generates.
+    pooler: PoolerSpec | None = None
 
     @property
     def source(self) -> ModelSource:
@@ -52,8 +59,25 @@ class ModelPlan:
         return _own_attention(self.spec, self.place)
 
     @property
+    def tasks(self) -> tuple[str, ...]:
+        if self.pooler is None:
+            return ("generate",)
+        # An embedder scores a pair by the cosine of its two vectors.
+        return ("score",) if self.pooler.is_cross_encoder else ("embed", "score")
+
+    @property
+    def is_encoder(self) -> bool:
+        return isinstance(self.spec, TextEncoderSpec)
+
+    @property
+    def context_length(self) -> int:
+        """The length that an embedder was tuned for is only its default."""
+        tuned = None if self.pooler is None or self.arguments.max_model_len else self.pooler.length
+        return min(self.spec.context_length, tuned or self.spec.context_length)
+
+    @property
     def wanted_length(self) -> int:
-        return wanted_model_length(self.arguments, self.spec.context_length)
+        return wanted_model_length(self.arguments, self.context_length)
 
     @property
     def limits(self) -> StepLimits:
@@ -62,6 +86,8 @@ class ModelPlan:
     @property
     def max_num_batched_tokens(self) -> int:
         default = _BATCHED_TOKENS_ON_CARD if self.choice.cards else _BATCHED_TOKENS_ON_CPU
+        if self.is_encoder:
+            default = max(self.wanted_length, _ENCODED_TOKENS_ON_CARD if self.choice.cards else _ENCODED_TOKENS_ON_CPU)
         return self.arguments.max_num_batched_tokens or default
 
     def weight_bytes(self, stored_bytes: int) -> int:
@@ -73,7 +99,10 @@ class ModelPlan:
 def plan_model(arguments: EngineArgs, place: Place | None = None) -> ModelPlan:
     """Without a place, this is the driver's plan: that of the first rank, with the split checked as a whole."""
     model = find_model(arguments)
-    spec, is_fallback = choose_implementation(arguments, model.source)
+    if pooling := plan_pooling(arguments, model):
+        (spec, pooler), is_fallback = pooling, False
+    else:
+        (spec, is_fallback), pooler = choose_implementation(arguments, model.source), None
     conversion = plan_conversion(arguments, model)
     wanted_model_length(arguments, spec.context_length)
     is_driver = place is None
@@ -94,7 +123,10 @@ def plan_model(arguments: EngineArgs, place: Place | None = None) -> ModelPlan:
             f"The split needs {arguments.rank_count} GPUs, and this machine has {len(choice.cards)} usable. Lower the "
             "parallel sizes, reach other machines with --distributed-executor-backend ray, or pass --device cpu."
         )
-    return ModelPlan(arguments, model, spec, conversion, choice, arguments.enforce_eager or is_fallback, place)
+    plan = ModelPlan(arguments, model, spec, conversion, choice, arguments.enforce_eager or is_fallback, place, pooler)
+    if plan.is_encoder:
+        require_whole_prompts(arguments, plan.wanted_length)
+    return plan
 
 
 def model_needs(
@@ -102,6 +134,8 @@ def model_needs(
 ) -> ModelNeeds:
     place = place or Place()
     towers = [spec.tower.encoder.attention] if isinstance(spec, VisionModelSpec) else []
+    # An encoder's attention is a tower's: packed, and with no cache.
+    towers += [spec.heads] if isinstance(spec, TextEncoderSpec) else []
     return ModelNeeds(
         attention=_own_attention(spec, place),
         tower_attention=[share_heads(tower, place).spec for tower in towers],
@@ -112,4 +146,6 @@ def model_needs(
 
 
 def _own_attention(spec: ModelSpec, place: Place) -> Sequence[AttentionSpec]:
+    if not spec.attention:
+        return []
     return [share_heads(layer, place).spec for layer in spec.attention[share_layers(len(spec.attention), place)]]

@@ -29,6 +29,14 @@ class Stage(Protocol):
         """This stage's layers. All stages but the last give a row for every token."""
 
 
+@runtime_checkable
+class TextEncoder(Protocol):
+    """A model with no cache, which reads each text whole."""
+
+    def encode(self, batch: Batch, token_types: Value) -> Value:
+        """The final hidden states of every token, or of `batch.output_rows` if its spec says so."""
+
+
 class ModelSpec(Protocol):
     """What is known of a model before any weight is read."""
 
@@ -42,4 +50,4 @@ class ModelSpec(Protocol):
     def attention(self) -> Sequence[AttentionSpec]:
         """The layers that have a KV cache."""
 
-    def build(self, builder: LayerBuilder) -> Model: ...
+    def build(self, builder: LayerBuilder) -> Model | TextEncoder: ...

@@ -41,7 +41,7 @@ FAMILIES: dict[str, Callable[[ConfigReader], ModelSpec]] = {
     "qwen3_moe": qwen3_moe.describe,
     "smolvlm": idefics3.describe,
 }
-_GENERATOR_SUFFIXES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
+GENERATOR_SUFFIXES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 
 
 def describe_model(values: dict[str, Any], max_model_len: int | None = None) -> ModelSpec:
@@ -53,5 +53,5 @@ def describe_model(values: dict[str, Any], max_model_len: int | None = None) -> 
 
 def require_generator(values: dict[str, Any]) -> None:
     architectures = values.get("architectures")
-    if architectures and not any(str(name).endswith(_GENERATOR_SUFFIXES) for name in architectures):
+    if architectures and not any(str(name).endswith(GENERATOR_SUFFIXES) for name in architectures):
         raise CheckpointError(f"{architectures[0]} does not generate text. Give a ...ForCausalLM checkpoint.")

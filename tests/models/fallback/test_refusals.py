@@ -43,7 +43,7 @@ def save_config(folder, model_type, **settings):
         ("bamba", {}, "state-space"),
         ("t5", {}, "encoder-decoder"),
         ("bart", {}, "encoder-decoder"),
-        ("bert", SIZES, "as in an encoder"),
+        ("electra", SIZES, "as in an encoder"),
         ("roberta", {**SIZES, "is_decoder": True, "pad_token_id": 1}, "does not count positions from 0"),
         ("bloom", {}, "attention by itself"),
         ("falcon", {**SIZES, "alibi": True}, "ALiBi"),

@@ -1,0 +1,53 @@
+"""The user's `pooler_config`, under vLLM's names."""
+
+from __future__ import annotations
+
+import reprlib
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from octavo.errors import ConfigurationError
+
+PoolingMode: TypeAlias = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+
+_MODES: dict[str, PoolingMode] = {"CLS": "cls", "MEAN": "mean", "MAX": "max", "LAST": "lasttoken"}
+_MODE_KEYS = ("pooling_type", "seq_pooling_type")
+_ACTIVATION_KEYS = ("use_activation", "activation", "softmax")
+
+
+@dataclass(frozen=True)
+class PoolerOverrides:
+    """None leaves it to the model's files."""
+
+    mode: PoolingMode | None
+    normalizes: bool | None
+    # The last step: a cross-encoder's activation, or an embedder's normalising.
+    activates: bool | None
+
+
+def read_pooler_config(values: dict[str, Any] | None) -> PoolerOverrides:
+    given = {key: value for key, value in (values or {}).items() if value is not None}
+    for key, value in given.items():
+        if key in _MODE_KEYS:
+            if not isinstance(value, str) or value.upper() not in _MODES:
+                raise _fault(key, f"one of {', '.join(_MODES)}", value)
+            given[key] = _MODES[value.upper()]
+        elif key not in ("normalize", *_ACTIVATION_KEYS):
+            raise ConfigurationError(
+                f"Octavo does not support {reprlib.repr(key)} in pooler_config. "
+                "It takes pooling_type, normalize and use_activation."
+            )
+        elif not isinstance(value, bool):
+            raise _fault(key, "true or false", value)
+    return PoolerOverrides(_agreed(given, _MODE_KEYS), given.get("normalize"), _agreed(given, _ACTIVATION_KEYS))
+
+
+def _agreed(given: dict[str, Any], synonyms: tuple[str, ...]) -> Any:
+    keys = [key for key in synonyms if key in given]
+    if len({given[key] for key in keys}) > 1:
+        raise ConfigurationError(f"In pooler_config, {' and '.join(keys)} mean the same, but differ. Give one.")
+    return given[keys[0]] if keys else None
+
+
+def _fault(key: str, expected: str, value: Any) -> ConfigurationError:
+    return ConfigurationError(f"In pooler_config, {key} must be {expected}, but is {reprlib.repr(value)}.")

@@ -1,0 +1,91 @@
+"""The director and the runner of a model that embeds or scores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from octavo.engine.step import ChunkResult, Step
+from octavo.executor.batch import pack_batch
+from octavo.executor.plan import ModelPlan
+from octavo.executor.work import Failure, Outcome, Work
+from octavo.models.pooling.encoder import TextEncoderSpec
+from octavo.models.pooling.pooler import Pooler
+from octavo.ops.interface import Batch, Integers, Value
+
+_NOT_FINITE = "The model's output is not finite. Its weights may be damaged, or too large for their type."
+
+
+@dataclass(slots=True)
+class PoolingOrder:
+    work: Work
+
+
+class PoolingDirector:
+    """Keeps no state: an encoder gets a text in the step that admits it, and a decoder's past is in its cache."""
+
+    def __init__(self, plan: ModelPlan) -> None:
+        assert plan.pooler is not None
+        self._encoder = plan.spec if isinstance(plan.spec, TextEncoderSpec) else None
+        self._reads_first_row = plan.pooler.modes == ("cls",)
+        self._block_size = plan.cache.block_size
+
+    def pack(self, step: Step) -> Batch:
+        if self._encoder is None:
+            batch = pack_batch(step.chunks, (), self._block_size)
+        else:
+            lengths = np.array([len(chunk.token_ids) for chunk in step.chunks], np.int32)
+            starts = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+            token_ids = np.fromiter(chain.from_iterable(chunk.token_ids for chunk in step.chunks), np.int32)
+            positions, none = self._encoder.positions(token_ids, starts), np.empty(0, np.int32)
+            batch = Batch(token_ids, positions, none, starts, lengths, none, none, none)
+        rows = batch.query_starts[:-1] if self._reads_first_row else batch.query_starts[1:] - 1
+        return batch._replace(output_rows=rows[np.array([chunk.samples for chunk in step.chunks], bool)])
+
+    def order(self, step: Step, batch: Batch) -> PoolingOrder:
+        work = Work(batch, step.chunks, [], step.released)
+        if self._encoder is not None:
+            work.token_types = np.zeros(len(batch.token_ids), np.int32)
+            if self._encoder.marks_second_text:
+                _mark_second_texts(step, batch.query_starts, work.token_types)
+        return PoolingOrder(work)
+
+    def settle(self, order: PoolingOrder, outcome: Outcome) -> list[ChunkResult]:
+        results = [ChunkResult() for _ in order.work.chunks]
+        for index, vector in outcome.pooled.items():
+            results[index].token_ids, results[index].pooled = [0], vector
+        for index, failure in outcome.failures.items():
+            results[index].error, results[index].spoiled_from = failure
+        return results
+
+
+class PoolingRunner:
+    def __init__(self, forward: Callable[[Work, Outcome], Value], pooler: Pooler | None) -> None:
+        """Of an engine's ranks, one has the pooler."""
+        self._forward = forward
+        self._pooler = pooler
+
+    def run(self, work: Work) -> Outcome:
+        outcome = Outcome()
+        if not work.chunks:
+            return outcome
+        hidden = self._forward(work, outcome)
+        ending = [index for index, chunk in enumerate(work.chunks) if chunk.samples]
+        if self._pooler is not None and ending:
+            vectors = self._pooler(hidden, work.batch.query_starts, len(ending))
+            for index, vector in zip(ending, vectors, strict=True):
+                if np.isfinite(vector).all():
+                    outcome.pooled[index] = vector.tolist()
+                else:
+                    outcome.failures[index] = Failure(_NOT_FINITE, work.chunks[index].start)
+        return outcome
+
+
+def _mark_second_texts(step: Step, starts: Integers, token_types: Integers) -> None:
+    second_starts = {new.sequence_id: new.second_text_start for new in step.admitted}
+    for index, chunk in enumerate(step.chunks):
+        if (second_start := second_starts.get(chunk.sequence_id)) is not None:
+            token_types[starts[index] + second_start : starts[index + 1]] = 1
