@@ -8,9 +8,10 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-def root_hash(salt: bytes = b"") -> bytes:
-    """The parent of a sequence's first block. Sequences with different salts share no block."""
-    return hashlib.sha256(salt).digest()
+def root_hash(salt: bytes = b"", adapter_digest: bytes = b"") -> bytes:
+    """The parent of a sequence's first block. Sequences with different salts or adapters share no block."""
+    # The salt is the client's, so it must not be able to pass for a digest.
+    return hashlib.sha256(hashlib.sha256(salt).digest() + adapter_digest).digest()
 
 
 def hash_block(parent: bytes, token_ids: Sequence[int], extra_key: bytes = b"") -> bytes:

@@ -12,6 +12,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from octavo.engine.block_pool import BlockPool
+from octavo.engine.gates import Gate
 from octavo.engine.sequence import Sequence, SequenceUpdate
 from octavo.engine.step import PLACEHOLDER_TOKEN, Chunk, ChunkResult, Step
 from octavo.engine.waiting_queue import WaitingQueue
@@ -43,7 +44,11 @@ class Scheduler:
         max_num_batched_tokens: int,
         enable_prefix_caching: bool = True,
         long_prefill_token_threshold: int = 0,
+        gates: Iterable[Gate] = (),
+        lookahead: int = 0,
     ) -> None:
+        """`lookahead` is the most guesses that may follow a token. With any, no step may hold a placeholder."""
+        self._lookahead = lookahead
         self.pool = BlockPool(block_count)
         self.block_size = block_size
         self._token_budget = max_num_batched_tokens
@@ -51,6 +56,7 @@ class Scheduler:
         # Every running sequence is sure of one token a step.
         self._max_running = min(max_num_seqs, max_num_batched_tokens)
         self.caches_prefixes = enable_prefix_caching
+        self._gates = list(gates)
         self._waiting = WaitingQueue()
         # In order of rank.
         self._running: dict[int, Sequence] = {}
@@ -105,6 +111,8 @@ class Scheduler:
         step = Step()
         spare_tokens = self._continue_running(step, resting)
         self._admit_waiting(step, spare_tokens)
+        if self._lookahead:
+            self._leave_room_for_guesses(step)
         step.released, self._released = self._released, []
         return step if step.chunks or step.released else None
 
@@ -126,6 +134,7 @@ class Scheduler:
                 updates.append(SequenceUpdate(chunk.sequence_id, [], None, "error", result.error))
                 self._finish(sequence)
             elif chunk.samples:
+                sequence.pooled = result.pooled
                 updates.append(self._take_tokens(sequence, chunk, result))
         return updates
 
@@ -163,6 +172,8 @@ class Scheduler:
     def _admit_waiting(self, step: Step, spare_tokens: int) -> None:
         while self._waiting and spare_tokens > 0 and len(self._running) < self._max_running:
             sequence = self._waiting.first()
+            if not all(gate(sequence, self.running, spare_tokens) for gate in self._gates):
+                return
             cached = self._find_cached(sequence)
             # Starting on a prompt that does not fit whole would only lead to its preemption.
             needed = self._blocks_for(len(sequence.token_ids)) - sum(map(self.pool.is_held, cached))
@@ -181,6 +192,24 @@ class Scheduler:
             self._add_chunk(step, sequence, count)
             spare_tokens -= count
 
+    def _leave_room_for_guesses(self, step: Step) -> None:
+        """They get what is left over, of the budget and of the pool."""
+        step.spare_tokens = self._token_budget - sum(len(chunk.token_ids) for chunk in step.chunks)
+        for chunk in step.chunks:
+            if chunk.samples and len(chunk.token_ids) == 1:
+                sequence = self._running[chunk.sequence_id]
+                end = min(sequence.computed_count + self._lookahead, sequence.max_length - 1)
+                # A block stays free for each sequence's own next token.
+                if self._blocks_for(end) - len(sequence.block_ids) + len(self._running) <= self.pool.free_count:
+                    self._grow(sequence, end)
+                chunk.block_ids, chunk.preemption_count = sequence.block_ids, sequence.preemption_count
+                chunk.spare_count = min(end, len(sequence.block_ids) * self.block_size) - sequence.computed_count
+
+    def _grow(self, sequence: Sequence, token_count: int) -> None:
+        if token_count > len(sequence.block_ids) * self.block_size:
+            new_blocks = self.pool.allocate(self._blocks_for(token_count) - len(sequence.block_ids))
+            sequence.block_ids = sequence.block_ids + array("i", new_blocks)
+
     def _start_running(self, sequence: Sequence) -> None:
         self._waiting.discard(sequence)
         last = next(reversed(self._running.values()), sequence)
@@ -191,9 +220,7 @@ class Scheduler:
     def _add_chunk(self, step: Step, sequence: Sequence, count: int) -> None:
         start = sequence.computed_count
         end = sequence.computed_count = start + count
-        if end > len(sequence.block_ids) * self.block_size:
-            new_blocks = self.pool.allocate(self._blocks_for(end) - len(sequence.block_ids))
-            sequence.block_ids = sequence.block_ids + array("i", new_blocks)
+        self._grow(sequence, end)
         token_ids = [PLACEHOLDER_TOKEN] if sequence.placeholder_count else sequence.token_ids[start:end]
         samples = end >= len(sequence.token_ids)
         step.chunks.append(Chunk(sequence.sequence_id, start, token_ids, sequence.block_ids, samples))
@@ -261,8 +288,10 @@ class Scheduler:
             sequence.stale_steps = sequence.steps_in_flight
             sequence.placeholder_count = 0
             sequence.computed_count = chunk.start + len(chunk.token_ids) - (not result.token_ids)
+            sequence.computed_count += result.accepted_count
 
         update = SequenceUpdate(sequence.sequence_id, result.token_ids, result.logprobs)
+        update.draft_count, update.accepted_count = result.draft_count, result.accepted_count
         for count, token_id in enumerate(result.token_ids, 1):
             sequence.token_ids.append(token_id)
             is_end_token = token_id in sequence.admission.end_token_ids

@@ -37,10 +37,13 @@ class Sequence:
         self.block_ids = array("i")
         # Leading blocks that have been offered to the prefix cache.
         self.published_count = 0
-        self._hashes = [root_hash(cache_salt)]
+        self._hashes = [
+            root_hash(cache_salt) if admission.adapter is None else root_hash(cache_salt, admission.adapter.digest)
+        ]
 
         # For the prompt's tokens from the second on, as far as they have landed.
         self.prompt_logprobs: list[TokenLogprobs] = []
+        self.pooled: list[float] | None = None
         # Prompt tokens that came from the prefix cache, before any preemption.
         self.cached_token_count = 0
         self.preemption_count = 0
@@ -80,3 +83,5 @@ class SequenceUpdate:
     logprobs: list[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
     error: str | None = None
+    draft_count: int = 0
+    accepted_count: int = 0

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from octavo.adapters import Adapter
 from octavo.media import ImageInput
 from octavo.sampling.rules import TokenRules
 from octavo.sampling_params import SamplingParams
@@ -29,6 +30,9 @@ class Admission:
     end_token_ids: frozenset[int]
     rules: TokenRules = field(default_factory=TokenRules)
     images: tuple[ImageInput, ...] = ()
+    adapter: Adapter | None = None
+    # For a pair of texts that an encoder scores: where the second begins.
+    second_text_start: int | None = None
 
 
 @dataclass(slots=True)
@@ -42,6 +46,10 @@ class Chunk:
     block_ids: array[int]
     # Whether the chunk reaches the sequence's last known token, so that the next one is sampled.
     samples: bool
+    # How many guessed tokens the executor may append. The blocks cover them too.
+    spare_count: int = 0
+    # The sequence's. While it stays the same, so do the blocks that the sequence had.
+    preemption_count: int = 0
 
 
 @dataclass(slots=True)
@@ -52,6 +60,8 @@ class Step:
     admitted: list[Admission] = field(default_factory=list)
     # Sequences that no later step names. A step with no chunks may carry only these.
     released: list[int] = field(default_factory=list)
+    # What the chunks leave of the step's budget, for guessed tokens.
+    spare_tokens: int = 0
 
 
 @dataclass(slots=True)
@@ -77,6 +87,11 @@ class ChunkResult:
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     # With an error: what the chunk wrote to the cache is wrong from this position on.
     spoiled_from: int | None = None
+    # From a model that embeds or scores, beside one token that stands for nothing.
+    pooled: list[float] | None = None
+    # How many guesses were appended to the chunk, and how many of `token_ids` were among them and so are in the cache.
+    draft_count: int = 0
+    accepted_count: int = 0
 
 
 class Executor(Protocol):

@@ -97,7 +97,7 @@ class Director:
             result.token_ids.append(token_id)
             if sampler.params.logprobs is not None:
                 result.logprobs = [TokenLogprobs(*outcome.logprobs[row])]
-        for row, result in enumerate(order.scored, len(order.sampled)):
+        for row, result in enumerate(order.scored, order.work.sampled_count):
             result.prompt_logprobs.append(TokenLogprobs(*outcome.logprobs[row]))
             if result.prompt_logprobs[-1].rank == 0:
                 result.error = _FAILURES[LOGITS_NOT_FINITE]

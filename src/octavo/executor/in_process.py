@@ -9,7 +9,7 @@ import torch
 
 from octavo.engine.step import ChunkResult, Step
 from octavo.errors import EngineDeadError
-from octavo.executor.director import Director
+from octavo.executor.directors import StepDirector
 from octavo.executor.worker import Worker
 from octavo.ops.interface import Batch
 
@@ -20,8 +20,8 @@ class InProcessExecutor:
     max_steps_in_flight = 1
     runs_ahead = True
 
-    def __init__(self, worker: Worker, director: Director) -> None:
-        self._parts: tuple[Worker, Director] | None = (worker, director)
+    def __init__(self, worker: Worker, director: StepDirector) -> None:
+        self._parts: tuple[Worker, StepDirector] | None = (worker, director)
         self.block_count = worker.report.block_count
 
     def watch(self, on_failure: Callable[[str], None]) -> None:
@@ -39,7 +39,7 @@ class InProcessExecutor:
     def close(self) -> None:
         self._parts = None
 
-    def _open_parts(self) -> tuple[Worker, Director]:
+    def _open_parts(self) -> tuple[Worker, StepDirector]:
         if self._parts is None:
             raise EngineDeadError("The engine is closed.")
         return self._parts
@@ -48,10 +48,9 @@ class InProcessExecutor:
 class OverlappingExecutor(InProcessExecutor):
     """Drives a card from its own thread. The caller meanwhile makes text, and schedules and packs the next step."""
 
-    max_steps_in_flight = 2
-
-    def __init__(self, worker: Worker, director: Director) -> None:
+    def __init__(self, worker: Worker, director: StepDirector, *, runs_ahead: bool = True) -> None:
         super().__init__(worker, director)
+        self.max_steps_in_flight = 2 if runs_ahead else 1
         self._thread = ThreadPoolExecutor(1, "octavo-card")
 
     def submit(self, step: Step) -> Future[list[ChunkResult]]:
@@ -64,12 +63,12 @@ class OverlappingExecutor(InProcessExecutor):
         torch.cuda.empty_cache()
 
 
-def _run(worker: Worker, director: Director, step: Step, batch: Batch) -> list[ChunkResult]:
+def _run(worker: Worker, director: StepDirector, step: Step, batch: Batch) -> list[ChunkResult]:
     order = director.order(step, batch)
     return director.settle(order, worker.run(order.work))
 
 
-def _run_on_card(worker: Worker, director: Director, step: Step, batch: Batch) -> list[ChunkResult]:
+def _run_on_card(worker: Worker, director: StepDirector, step: Step, batch: Batch) -> list[ChunkResult]:
     try:
         with worker.ops.activate():
             return _run(worker, director, step, batch)

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from octavo.config import generation
 from octavo.config.cache_size import GIB
 from octavo.config.settings import EngineConfig
+from octavo.config.speculation import read_speculation
 from octavo.engine.step import Executor
-from octavo.executor.director import Director
+from octavo.executor.directors import make_director
 from octavo.executor.in_process import InProcessExecutor, OverlappingExecutor
 from octavo.executor.plan import ModelPlan
+from octavo.executor.speculation.loading import load_draft, plan_draft
 from octavo.executor.worker import Worker, WorkerReport
 from octavo.logs import logger
 from octavo.ops.notes import Note
@@ -23,15 +25,18 @@ def start_executors(plan: ModelPlan) -> tuple[EngineConfig, Sequence[Executor]]:
     end_token_ids = generation.end_token_ids(source, vocabulary_size)
     default_sampling = generation.default_sampling(source)
     logger.info("model %s (%s, %s)", source.name, source.config["model_type"], plan.conversion.description)
-    report, executors = _start_ranks(plan) if arguments.uses_ranks else _start_here(plan)
+    speculation = read_speculation(arguments)
+    draft_plan = None if speculation is None else plan_draft(plan, speculation)
+    report, executors = _start_ranks(plan) if arguments.uses_ranks else _start_here(plan, draft_plan)
+    if speculation is not None:
+        logger.info(
+            "guessing up to %d tokens with %s", speculation.num_speculative_tokens, speculation.model or "n-grams"
+        )
     logger.info("back end %s", report.description)
     size = f"{report.block_count * report.block_bytes / GIB:.2f} GiB"
-    logger.info(
-        "KV cache of %s tokens (%s); sequences of up to %s",
-        f"{report.block_count * arguments.block_size:,}",
-        size if report.is_on_card else f"up to {size}, taken as used",
-        f"{report.max_model_len:,}",
-    )
+    size = size if report.is_on_card else f"up to {size}, taken as used"
+    cache = f"KV cache of {report.block_count * arguments.block_size:,} tokens ({size})"
+    logger.info("%s; sequences of up to %s", "no KV cache" if plan.is_encoder else cache, f"{report.max_model_len:,}")
     config = EngineConfig(
         arguments=arguments,
         source=source,
@@ -43,16 +48,24 @@ def start_executors(plan: ModelPlan) -> tuple[EngineConfig, Sequence[Executor]]:
         max_num_batched_tokens=report.max_num_batched_tokens,
         end_token_ids=end_token_ids,
         default_sampling=default_sampling,
+        tasks=plan.tasks,
+        is_encoder=plan.is_encoder,
     )
     return config, executors
 
 
-def _start_here(plan: ModelPlan) -> tuple[WorkerReport, Sequence[Executor]]:
+def _start_here(plan: ModelPlan, draft_plan: ModelPlan | None) -> tuple[WorkerReport, Sequence[Executor]]:
     _log(plan.choice.notes)
     worker = Worker(plan)
+    draft = None
+    if draft_plan is not None:
+        draft, worker.report = load_draft(draft_plan, plan, worker)
     worker.allocate(worker.report.block_count)
-    director = Director(plan.spec.vocabulary_size, plan.cache.block_size, worker.ops)
-    return worker.report, [(OverlappingExecutor if plan.choice.cards else InProcessExecutor)(worker, director)]
+    director = make_director(plan, worker.ops, draft)
+    if not plan.choice.cards:
+        return worker.report, [InProcessExecutor(worker, director)]
+    # With guesses, a step's length is known only once the step before has landed.
+    return worker.report, [OverlappingExecutor(worker, director, runs_ahead=not plan.arguments.speculative_config)]
 
 
 def _start_ranks(plan: ModelPlan) -> tuple[WorkerReport, Sequence[Executor]]:

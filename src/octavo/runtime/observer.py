@@ -19,6 +19,8 @@ class StepRecord:
     first_token_latencies: list[float] = field(default_factory=list)
     # Seconds since its last token, for each other sequence that advanced.
     token_gaps: list[float] = field(default_factory=list)
+    # For each sequence that guessed: how many tokens, and how many of them were right.
+    drafts: list[tuple[int, int]] = field(default_factory=list)
 
 
 @dataclass(slots=True)

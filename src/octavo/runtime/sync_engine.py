@@ -10,7 +10,9 @@ import time
 from collections.abc import Callable, Iterable
 
 from octavo.config.settings import EngineConfig
+from octavo.config.speculation import read_speculation
 from octavo.engine.core import EngineCore
+from octavo.engine.gates import fits_whole, limit_adapters
 from octavo.engine.replicas import Replicas
 from octavo.engine.scheduler import Scheduler, SchedulerStats
 from octavo.engine.sequence import Sequence
@@ -92,7 +94,15 @@ class SyncEngine:
             own_params = later_params if index else params
             sequence_id = next(self._sequence_ids)
             admission = Admission(
-                sequence_id, prompt_token_ids, own_params, seed + index, end_token_ids, request.rules, request.images
+                sequence_id,
+                prompt_token_ids,
+                own_params,
+                seed + index,
+                end_token_ids,
+                request.rules,
+                request.images,
+                request.adapter,
+                request.second_text_start,
             )
             sequences.append(Sequence(admission, max_length, request.cache_salt, request.priority))
         self._replicas.add(sequences)
@@ -123,6 +133,8 @@ class SyncEngine:
                 logger.error("Request %r failed: %s", progress.request.request_id, update.error)
                 self._cut_short(progress, "error", update.error)
                 continue
+            if update.draft_count:
+                record.drafts.append((update.draft_count, update.accepted_count))
             try:
                 progress.extend(completion, update, now, record)
             except Exception as error:
@@ -165,11 +177,15 @@ class SyncEngine:
 
 
 def _make_scheduler(config: EngineConfig) -> Scheduler:
+    speculation = read_speculation(config.arguments)
     return Scheduler(
         block_count=config.block_count,
         block_size=config.block_size,
         max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=config.max_num_batched_tokens,
-        enable_prefix_caching=config.arguments.enable_prefix_caching,
-        long_prefill_token_threshold=config.arguments.long_prefill_token_threshold,
+        enable_prefix_caching=config.arguments.enable_prefix_caching and not config.is_encoder,
+        long_prefill_token_threshold=0 if config.is_encoder else config.arguments.long_prefill_token_threshold,
+        gates=[fits_whole] * config.is_encoder
+        + [limit_adapters(config.arguments.max_loras)] * config.arguments.enable_lora,
+        lookahead=0 if speculation is None else speculation.num_speculative_tokens,
     )

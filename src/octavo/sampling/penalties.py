@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+
 import numpy as np
 
 from octavo.ops.draws import Penalties
@@ -25,6 +27,12 @@ class PenaltyTable:
     @staticmethod
     def is_needed(params: SamplingParams) -> bool:
         return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
+
+    def copy(self) -> PenaltyTable:
+        other = copy.copy(self)
+        other._places, other._counts = self._places.copy(), self._counts.copy()
+        other._token_ids, other._values = self._token_ids.copy(), self._values.copy()
+        return other
 
     def add(self, token_id: int) -> None:
         place = self._places.setdefault(token_id, len(self._places))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import copy
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from octavo.errors import GenerationError
 from octavo.ops.draws import Bias, Draw
 from octavo.sampling.penalties import PenaltyTable
 from octavo.sampling.processors import apply_processors
@@ -69,6 +71,38 @@ class SequenceSampler:
             allowed_bits,
             is_seeded=params.seed is not None,
         )
+
+    def fork(self) -> SequenceSampler:
+        """A copy that can take tokens without this one."""
+        other = copy.copy(self)
+        other.output_token_ids = self.output_token_ids.copy()
+        other._penalties = self._penalties and self._penalties.copy()
+        other._grammar = self._grammar and self._grammar.copy()
+        return other
+
+    def draws_after(self, first: Draw, guesses: Iterable[int], row: int) -> list[Draw]:
+        """The draw that would follow each guess, if `first` and the draws after it gave those. Nothing changes here.
+
+        The list ends before a guess that the mask forbids, or that would end the sequence.
+        """
+        ahead = self.fork()
+        draws: list[Draw] = []
+        draw = first
+        for guess in guesses:
+            bits = draw.allowed_bits
+            if guess in self._end_token_ids or (bits is not None and not int(bits[guess // 32]) >> guess % 32 & 1):
+                break
+            ahead.accept(guess)
+            try:
+                draw = ahead.next_draw(row + len(draws))
+            except GenerationError:
+                # If the sequence does get there, its own draw will fail.
+                break
+            if draw.penalties is not None:
+                # The next guess changes the table's values in place.
+                draw.penalties.values = draw.penalties.values.copy()
+            draws.append(draw)
+        return draws
 
     def process(self, logits: torch.Tensor, draw: Draw) -> torch.Tensor:
         """Run the logits processors on one row. The sampler takes finite logits, so bans move to the draw's mask."""

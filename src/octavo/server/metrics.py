@@ -11,6 +11,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from octavo.async_llm import AsyncLLM
+from octavo.config.speculation import read_speculation
 from octavo.server.metrics_log import ThroughputLog
 from octavo.server.metrics_totals import EngineTotals, Histogram
 from octavo.server.service import ModelService
@@ -46,6 +47,7 @@ class _EngineCollector(Collector):
     def __init__(self, engine: AsyncLLM, totals: EngineTotals, model_name: str) -> None:
         self._engine = engine
         self._totals = totals
+        self._speculation = read_speculation(engine.config.arguments)
         # A name from the command line may hold bytes that are not UTF-8.
         self._labels = {"engine": "0", "model_name": model_name.encode(errors="backslashreplace").decode()}
 
@@ -92,6 +94,23 @@ class _EngineCollector(Collector):
         yield finished
         for name, histogram in totals.histograms.items():
             yield self._histogram(name, histogram)
+        if self._speculation is not None:
+            yield from self._measure_guesses(self._speculation.num_speculative_tokens)
+
+    def _measure_guesses(self, longest: int) -> Iterator[Metric]:
+        drafts = dict(self._totals.drafts)
+        accepted = [sum(count for length, count in drafts.items() if length > place) for place in range(longest)]
+        counters = {
+            "drafts": (sum(drafts.values()), "Times that a sequence guessed ahead."),
+            "draft_tokens": (self._totals.draft_tokens, "Tokens guessed."),
+            "accepted_tokens": (sum(accepted), "Guessed tokens that were right."),
+        }
+        for name, (total, description) in counters.items():
+            yield self._add(Metric(f"vllm:spec_decode_num_{name}", description, "counter"), "_total", total)
+        by_place = Metric("vllm:spec_decode_num_accepted_tokens_per_pos", "Right guesses, by their place.", "counter")
+        for place, count in enumerate(accepted):
+            self._add(by_place, "_total", count, position=str(place))
+        yield by_place
 
     def _histogram(self, name: str, histogram: Histogram) -> Metric:
         metric = Metric(f"vllm:{name}", histogram.description, "histogram")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
 from typing import get_args
 
@@ -54,6 +55,9 @@ class EngineTotals:
         self.prompt_tokens = 0
         self.cached_prompt_tokens = 0
         self.generated_tokens = 0
+        self.draft_tokens = 0
+        # How many drafts had each number of their tokens accepted.
+        self.drafts: Counter[int] = Counter()
         self.finish_counts: dict[str, int] = dict.fromkeys(get_args(FinishReason), 0)
         tokens = _one_two_five(max_model_len)
         described: dict[str, tuple[Sequence[float], str]] = {
@@ -80,6 +84,9 @@ class EngineTotals:
         self.prompt_tokens += record.prompt_tokens
         self.cached_prompt_tokens += record.cached_prompt_tokens
         self.generated_tokens += record.generated_tokens
+        for draft_count, accepted_count in record.drafts:
+            self.draft_tokens += draft_count
+            self.drafts[accepted_count] += 1
         computed = record.prompt_tokens - record.cached_prompt_tokens
         self.histograms["iteration_tokens_total"].add(computed + record.generated_tokens)
         self.histograms["time_to_first_token_seconds"].add(*record.first_token_latencies)

@@ -12,7 +12,7 @@ from typing import Any
 from octavo.config.place import places
 from octavo.engine.step import ChunkResult, Step
 from octavo.errors import EngineDeadError
-from octavo.executor.director import Director, Order
+from octavo.executor.directors import make_director
 from octavo.executor.distributed.launch import RankHandle, launch
 from octavo.executor.plan import ModelPlan
 from octavo.executor.work import Outcome
@@ -68,7 +68,7 @@ class DistributedExecutor:
         self._ranks = ranks
         self._handles = {number: ranks.cluster.ranks[number] for number in numbers}
         self._first_stage = numbers[: plan.arguments.tensor_parallel_size]
-        self._director = Director(plan.spec.vocabulary_size, plan.cache.block_size, ReferenceOps())
+        self._director = make_director(plan, ReferenceOps())
         self._lock = threading.Lock()
         self.block_count = block_count
         self.max_steps_in_flight = plan.arguments.pipeline_parallel_size
@@ -91,7 +91,7 @@ class DistributedExecutor:
     def close(self) -> None:
         self._ranks.cluster.close()
 
-    def _collect(self, order: Order, replies: dict[int, Future[Outcome]]) -> Future[list[ChunkResult]]:
+    def _collect(self, order: Any, replies: dict[int, Future[Outcome]]) -> Future[list[ChunkResult]]:
         results: Future[list[ChunkResult]] = Future()
         outcome, missing = Outcome(), set(replies)
 

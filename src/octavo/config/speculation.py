@@ -1,0 +1,88 @@
+"""Reads `speculative_config`."""
+
+from __future__ import annotations
+
+import os
+import reprlib
+from dataclasses import dataclass, fields
+
+from octavo.config.arguments import EngineArgs, option
+from octavo.config.validation import check_fields
+from octavo.errors import ConfigurationError
+from octavo.suggestions import did_you_mean
+
+_NGRAM_NAMES = ("ngram", "[ngram]")
+_ONLY_FOR_NGRAMS = ("prompt_lookup_min", "prompt_lookup_max")
+_ONLY_FOR_MODELS = ("model", "revision", "quantization", "draft_tensor_parallel_size")
+_LIMITS = {"num_speculative_tokens": 64, "prompt_lookup_min": 32, "prompt_lookup_max": 32}
+
+
+@dataclass
+class Speculation:
+    """The fields are the keys of `speculative_config`."""
+
+    method: str = option("ngram", "ngram or draft_model.")
+    num_speculative_tokens: int = option(16, "The most tokens that a sequence guesses in a step.", minimum=1)
+    disable_by_batch_size: int | None = option(None, "Guess nothing in a step of more sequences.", minimum=1)
+    max_model_len: int | None = option(None, "Guess nothing past this length.", minimum=2)
+    prompt_lookup_min: int = option(1, "The shortest ending to look up.", minimum=1)
+    prompt_lookup_max: int = option(4, "The longest ending to look up.", minimum=1)
+    model: str | None = option(None, "The draft model.")
+    revision: str | None = option(None, "Its branch, tag or commit.")
+    quantization: str | None = option(None, "Quantise it while loading.")
+    draft_tensor_parallel_size: int = option(1, "It is never split.", minimum=1)
+
+
+def read_speculation(arguments: EngineArgs) -> Speculation | None:
+    """None if the engine does not guess."""
+    if not arguments.speculative_config:
+        return None
+    try:
+        return _read(arguments)
+    except ConfigurationError as error:
+        raise ConfigurationError(f"In speculative_config: {error}") from None
+
+
+def _read(arguments: EngineArgs) -> Speculation:
+    given = {key: value for key, value in (arguments.speculative_config or {}).items() if value is not None}
+    known = [entry.name for entry in fields(Speculation)]
+    for key in given:
+        if key not in known:
+            hint = did_you_mean(str(key), known) or f" The keys are {', '.join(known)}."
+            raise ConfigurationError(f"there is no key {reprlib.repr(key)}.{hint}")
+    if isinstance(given.get("model"), os.PathLike):
+        given["model"] = os.fspath(given["model"])
+    if given.get("model") in _NGRAM_NAMES:
+        given.setdefault("method", "ngram")
+        del given["model"]
+    method = given.setdefault("method", "draft_model" if "model" in given else None)
+    if method is None or (method == "draft_model" and not given.get("model")):
+        raise ConfigurationError('name a draft model with "model", or give "method": "ngram".')
+    if method not in (*_NGRAM_NAMES, "draft_model"):
+        raise ConfigurationError(
+            f"Octavo does not support the method {reprlib.repr(method)}. Use ngram or draft_model."
+        )
+    uses_model = method == "draft_model"
+    for key in _ONLY_FOR_NGRAMS if uses_model else _ONLY_FOR_MODELS:
+        if key in given and (key, given[key]) != ("draft_tensor_parallel_size", 1):
+            raise ConfigurationError(f"{key} does not apply to the method {method}. Drop it.")
+
+    if uses_model:
+        given.setdefault("num_speculative_tokens", 5)
+    speculation = Speculation(**given)
+    check_fields(speculation)
+    for key, limit in _LIMITS.items():
+        if getattr(speculation, key) > limit:
+            raise ConfigurationError(f"{key} must be at most {limit}, but is {getattr(speculation, key)}.")
+    if speculation.prompt_lookup_min > speculation.prompt_lookup_max:
+        if "prompt_lookup_max" in given:
+            raise ConfigurationError("prompt_lookup_min must not be above prompt_lookup_max.")
+        speculation.prompt_lookup_max = speculation.prompt_lookup_min
+    if speculation.draft_tensor_parallel_size != 1:
+        raise ConfigurationError("a draft model is never split. Drop draft_tensor_parallel_size.")
+    if uses_model and arguments.uses_ranks:
+        raise ConfigurationError(
+            "a draft model runs in the engine's own process, which has no device when the model runs in ranks. "
+            'Use "method": "ngram", or drop the parallel sizes and distributed_executor_backend.'
+        )
+    return speculation

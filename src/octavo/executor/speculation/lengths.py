@@ -1,0 +1,53 @@
+"""Chooses how far each sequence guesses: as far as gives the most tokens a second."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from octavo.executor.speculation.costs import StepCosts
+from octavo.executor.speculation.proposer import Offer
+
+# A guess with less chance than this gains less than the error of the costs.
+_LEAST_CHANCE = 0.1
+# Likewise, the whole plan must beat plain decoding by this factor.
+_LEAST_GAIN = 1.03
+
+
+def choose_lengths(
+    offers: Sequence[Offer],
+    costs: StepCosts,
+    guessing_cost: Callable[[int, int], float],
+    *,
+    sampled_count: int,
+    token_count: int,
+    budget: int,
+) -> None:
+    """Set each offer's `length`. Without guesses the step has `token_count` tokens, and makes `sampled_count`."""
+    plain_cost = costs.estimate(sampled_count)
+    if not plain_cost:
+        return
+    guesses = []
+    for index, offer in enumerate(offers):
+        chance = 1.0
+        for depth, next_chance in enumerate(offer.chances, 1):
+            chance *= next_chance
+            if chance < _LEAST_CHANCE:
+                break
+            guesses.append((-chance, depth, index))
+    # The likeliest first, which keeps each sequence's in their order.
+    guesses = sorted(guesses)[:budget]
+
+    # Prompts in the step are read whatever is chosen, so their time is left out.
+    fixed_cost = plain_cost - costs.estimate(token_count)
+    expected, deepest = float(sampled_count), 0
+    best_rate, best_count = _LEAST_GAIN * sampled_count / plain_cost, 0
+    for count, (negated_chance, depth, index) in enumerate(guesses, 1):
+        expected -= negated_chance
+        deepest = max(deepest, depth)
+        if depth == 1:
+            fixed_cost += offers[index].entry_cost
+        rate = expected / (fixed_cost + costs.estimate(token_count + count) + guessing_cost(deepest, count))
+        if rate > best_rate:
+            best_rate, best_count = rate, count
+    for _, depth, index in guesses[:best_count]:
+        offers[index].length = depth

@@ -1,0 +1,99 @@
+"""Checks a draft model against the one that it guesses for, and fits both caches into the memory of one."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tokenizers import Tokenizer
+
+from octavo.config.cache_size import GIB, count_blocks
+from octavo.config.machine import available_memory
+from octavo.config.settings import EmbeddedTokenizer, ModelSource
+from octavo.config.speculation import Speculation
+from octavo.errors import CheckpointError, ConfigurationError
+from octavo.executor.plan import ModelPlan, plan_model
+from octavo.executor.speculation.draft_model import DraftModel
+from octavo.executor.worker import Worker, WorkerReport
+from octavo.logs import logger
+
+# A fine-tune may rename a few spare tokens.
+_LEAST_SHARED = 0.95
+_GRAPH_BYTES = GIB // 2
+
+
+def plan_draft(target: ModelPlan, speculation: Speculation) -> ModelPlan | None:
+    """None if the guesses need no model. It reads no weights."""
+    if "generate" not in target.tasks:
+        raise ConfigurationError(f"{target.source.name} generates no text to guess. Drop speculative_config.")
+    if speculation.model is None:
+        return None
+    # The device and the step's sizes carry over. What describes the large model does not.
+    arguments = replace(
+        target.arguments,
+        model=speculation.model,
+        revision=speculation.revision,
+        quantization=speculation.quantization,
+        tokenizer=None,
+        tokenizer_revision=None,
+        hf_overrides=None,
+        load_format="auto",
+        model_impl="auto",
+        max_model_len=None,
+        gpu_memory_utilization=None,
+        speculative_config=None,
+        enable_lora=False,
+        profile_ops=False,
+    )
+    try:
+        plan = plan_model(arguments)
+    except (CheckpointError, ConfigurationError) as error:
+        raise type(error)(f"The draft model cannot be used. {error}") from error
+    if "generate" not in plan.tasks:
+        raise ConfigurationError(f"The draft model {plan.source.name} generates no text. Name one that does.")
+    if not _share_tokens(plan, target):
+        raise ConfigurationError(
+            f"The draft model {plan.source.name} has other tokens than {target.source.name}, so its guesses would "
+            'be wrong. Name a smaller model of the same family, or use "method": "ngram".'
+        )
+    length = min(target.wanted_length, plan.spec.context_length)
+    # The true count of blocks is settled once both models are loaded.
+    block_count = -(-length // arguments.block_size)
+    return replace(plan, arguments=replace(arguments, max_model_len=length, num_gpu_blocks_override=block_count))
+
+
+def load_draft(plan: ModelPlan, target_plan: ModelPlan, target: Worker) -> tuple[DraftModel, WorkerReport]:
+    """`target` has no cache yet. The report is its own, for a cache in which each block holds both models' keys."""
+    report = target.report
+    if before := target.ops.card_memory():
+        share = 0.99 * before[0] / before[1]
+        plan = replace(plan, arguments=replace(plan.arguments, gpu_memory_utilization=share))
+    worker = Worker(plan)
+    if before and (after := target.ops.card_memory()):
+        spare = report.block_count * report.block_bytes - (before[0] - after[0]) - _GRAPH_BYTES
+    else:
+        spare = available_memory()
+    arguments, block_bytes = target_plan.arguments, report.block_bytes + worker.report.block_bytes
+    fitting = count_blocks(arguments, target_plan.spec.context_length, block_bytes, spare, is_on_card=report.is_on_card)
+    block_count = min(fitting, report.block_count)
+    length = min(report.max_model_len, block_count * arguments.block_size)
+    if length < report.max_model_len:
+        logger.warning("with the draft model's share of the KV cache, sequences are limited to %d tokens", length)
+    worker.allocate(block_count)
+    report = replace(report, block_count=block_count, block_bytes=block_bytes, max_model_len=length)
+    return DraftModel(worker, plan, target_plan.spec.vocabulary_size), report
+
+
+def _share_tokens(draft: ModelPlan, target: ModelPlan) -> bool:
+    ours, theirs = _vocabulary(draft.source), _vocabulary(target.source)
+    if ours is None or theirs is None:
+        return draft.spec.vocabulary_size == target.spec.vocabulary_size
+    return len(ours.items() & theirs.items()) >= _LEAST_SHARED * min(len(ours), len(theirs))
+
+
+def _vocabulary(source: ModelSource) -> dict[str, int] | None:
+    if isinstance(source.tokenizer, EmbeddedTokenizer):
+        return dict(source.tokenizer.backend.get_vocab())
+    try:
+        return dict(Tokenizer.from_file(str(source.tokenizer / "tokenizer.json")).get_vocab())
+    except Exception:  # The library raises no narrower type, and a draft needs no tokenizer of its own.
+        return None
