@@ -12,7 +12,17 @@ if TYPE_CHECKING:
     from octavo.inputs import PromptType, TextPrompt, TokensPrompt
     from octavo.llm import LLM
     from octavo.llm_engine import LLMEngine
-    from octavo.outputs import CompletionOutput, RequestOutput
+    from octavo.outputs import (
+        CompletionOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        PoolingOutput,
+        PoolingRequestOutput,
+        RequestOutput,
+        ScoringOutput,
+        ScoringRequestOutput,
+    )
+    from octavo.pooling_params import PoolingParams
     from octavo.sampling_params import SamplingParams
     from octavo.version import __version__, __version_tuple__
 
@@ -22,11 +32,18 @@ __all__ = [
     "AsyncLLM",
     "AsyncLLMEngine",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineArgs",
     "LLMEngine",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "PromptType",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "TextPrompt",
     "TokensPrompt",
     "__version__",
@@ -40,11 +57,18 @@ _MODULE_OF = {
     "AsyncLLM": "async_llm",
     "AsyncLLMEngine": "async_llm_engine",
     "CompletionOutput": "outputs",
+    "EmbeddingOutput": "outputs",
+    "EmbeddingRequestOutput": "outputs",
     "EngineArgs": "config.arguments",
     "LLMEngine": "llm_engine",
+    "PoolingOutput": "outputs",
+    "PoolingParams": "pooling_params",
+    "PoolingRequestOutput": "outputs",
     "PromptType": "inputs",
     "RequestOutput": "outputs",
     "SamplingParams": "sampling_params",
+    "ScoringOutput": "outputs",
+    "ScoringRequestOutput": "outputs",
     "TextPrompt": "inputs",
     "TokensPrompt": "inputs",
     "__version__": "version",

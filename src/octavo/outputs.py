@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
 
@@ -98,3 +98,51 @@ class RequestOutput:
     _: KW_ONLY
     # How many of the prompt's tokens came from the prefix cache.
     num_cached_tokens: int = 0
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass(eq=False)
+class PoolingOutput:
+    # A float32 tensor on the CPU.
+    data: Any
+
+    @property
+    def embedding(self) -> list[float]:
+        """The name under which vLLM 0.5 and 0.6 gave the vector."""
+        return list(self.data.tolist())
+
+
+_Pooled = TypeVar("_Pooled")
+
+
+@dataclass
+class PoolingRequestOutput(Generic[_Pooled]):
+    """The result for one text, or for one pair of texts."""
+
+    request_id: str
+    outputs: _Pooled
+    # As the model read them, after any truncation.
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    finished: bool = True
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    """What `LLM.embed` gives."""
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    """What `LLM.score` gives."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from octavo.engine.sequence import Sequence, SequenceUpdate
 from octavo.engine.step import TokenLogprobs
@@ -21,6 +21,13 @@ from octavo.runtime.request import Request
 from octavo.sampling_params import RequestOutputKind, SamplingParams
 from octavo.text.output_text import OutputText
 from octavo.text.tokenizer import Tokenizer
+
+
+@dataclass(kw_only=True)
+class PooledOutput(RequestOutput):
+    """The one output of a request to a model that embeds or scores, unless the request failed."""
+
+    pooled: list[float]
 
 
 class Completion:
@@ -171,6 +178,17 @@ class RequestProgress:
             return None
         if self._unfinished_count and (kind is RequestOutputKind.FINAL_ONLY or _picks_best(request.params)):
             return None
+        if (pooled := self.completions[0].sequence.pooled) is not None:
+            return PooledOutput(
+                request.request_id,
+                request.prompt,
+                request.prompt_token_ids,
+                prompt_logprobs=None,
+                outputs=[],
+                finished=True,
+                num_cached_tokens=self.cached_token_count,
+                pooled=pooled,
+            )
         if self._is_scoring_prompt and not self._take_prompt_logprobs() and self._unfinished_count:
             return None
         prompt_logprobs = self._prompt_logprobs
@@ -184,6 +202,7 @@ class RequestProgress:
             self._report_completions(),
             not self._unfinished_count,
             self._metrics,
+            request.lora_request,
             num_cached_tokens=self.cached_token_count,
         )
 

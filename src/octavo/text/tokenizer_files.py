@@ -12,6 +12,7 @@ from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers
 
 from octavo.checkpoints.word_splitting import QWEN2_WORDS, byte_level_words
 from octavo.errors import CheckpointError
+from octavo.text.encoder_stages import ENCODER_TOKENS, has_usual_model, set_encoder_stages
 
 _END_OF_TEXT = "<|endoftext|>"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -22,6 +23,8 @@ _DEFAULT_CLASSES: dict[str | None, str] = {
     **dict.fromkeys(("qwen3", "qwen3_moe", "qwen2_vl", "qwen2_5_vl"), "Qwen2Tokenizer"),
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
     "gpt2": "GPT2Tokenizer",
+    "bert": "BertTokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
 }
 # For these, Transformers distrusts the declared class.
 _FORCED_CLASSES: dict[str | None, str] = {
@@ -54,11 +57,11 @@ def read_tokenizer(folder: Path, trust_remote_code: bool = False) -> tuple[token
         backend = tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises nothing more exact.
         raise CheckpointError(f"Cannot read {path}: {error}. Repair it or download it again.") from error
+    if "added_tokens_decoder" not in settings:
+        settings.update(read_settings(folder / "special_tokens_map.json"))
     class_name = _imitated_class(backend, settings, read_settings(folder / "config.json"))
     if class_name is None:
         return _borrow_from_transformers(folder, settings, trust_remote_code)
-    if "added_tokens_decoder" not in settings:
-        settings.update(read_settings(folder / "special_tokens_map.json"))
     # The file's post-processor alone decides on BOS and EOS.
     settings.pop("add_bos_token", None)
     settings.pop("add_eos_token", None)
@@ -67,9 +70,14 @@ def read_tokenizer(folder: Path, trust_remote_code: bool = False) -> tuple[token
         return backend, settings
     # A new object, because added tokens are matched in the form that the normaliser had when they were added.
     rebuilt = tokenizers.Tokenizer(backend.model)
-    settings = {**_STAGES[class_name](rebuilt, settings), **settings}
-    if backend.post_processor is not None:
-        rebuilt.post_processor = backend.post_processor
+    if class_name in ENCODER_TOKENS:
+        if backend.normalizer is not None:
+            rebuilt.normalizer = backend.normalizer
+        settings = {**set_encoder_stages(class_name, rebuilt, settings), **settings}
+    else:
+        settings = {**_STAGES[class_name](rebuilt, settings), **settings}
+        if backend.post_processor is not None:
+            rebuilt.post_processor = backend.post_processor
     rebuilt.add_tokens([token for _, token in sorted(backend.get_added_tokens_decoder().items())])
     return rebuilt, settings
 
@@ -160,7 +168,9 @@ def _imitated_class(backend: tokenizers.Tokenizer, settings: dict[str, Any], con
         return _PLAIN_CLASS
     if name == "LlamaTokenizer" and isinstance(backend.decoder, decoders.ByteLevel):
         return _PLAIN_CLASS
-    # The classes build a BPE of their own from the file's vocabulary, and this module keeps the file's.
+    if name in ENCODER_TOKENS:
+        return name if has_usual_model(name, backend, named_special_tokens(settings)) else None
+    # The other classes build a BPE of their own from the file's vocabulary, and this module keeps the file's.
     model = backend.model
     if not isinstance(model, tokenizers.models.BPE) or model.ignore_merges:
         return None

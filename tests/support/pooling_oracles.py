@@ -1,0 +1,48 @@
+"""What Transformers gives for two small real models."""
+
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+QUERY = "What is the capital of France?"
+DOCUMENTS = ["Horses eat hay.", "Paris is the capital of France.", "Lyon lies on the Rhône, in France. " * 4]
+
+
+@cache
+def _load(kind, name):
+    return AutoTokenizer.from_pretrained(name), kind.from_pretrained(name, dtype=torch.float32)
+
+
+@contextmanager
+def _inference():
+    """On inputs this small, PyTorch's threads only wait for each other."""
+    thread_count = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch.set_num_threads(thread_count)
+
+
+@_inference()
+def expected_embeddings(texts, **tokenizing):
+    tokenizer, model = _load(AutoModel, EMBEDDER)
+    batch = tokenizer(texts, padding=True, return_tensors="pt", **tokenizing)
+    return torch.nn.functional.normalize((model(**batch).last_hidden_state * batch.attention_mask[..., None]).sum(1))
+
+
+@_inference()
+def expected_scores(queries, documents, **tokenizing):
+    tokenizer, model = _load(AutoModelForSequenceClassification, RERANKER)
+    return model(**tokenizer(queries, documents, padding=True, return_tensors="pt", **tokenizing)).logits[:, 0].tolist()
+
+
+def assert_same_vectors(ours, expected):
+    # For vectors of length 1, a cosine of 0.9999 is a distance of 0.014.
+    assert torch.tensor(ours).shape == expected.shape
+    assert (torch.tensor(ours) - expected).norm(dim=1).max() < 0.014
