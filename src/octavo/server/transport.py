@@ -52,7 +52,7 @@ class GenerationResponse(Response):
         sending = asyncio.create_task(
             self._send_stream(send) if self._stream else self._send_body(scope, receive, send)
         )
-        leaving = asyncio.create_task(_wait_for_disconnect(receive))
+        leaving = asyncio.create_task(wait_for_disconnect(receive))
         try:
             await asyncio.wait((sending, leaving), return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -79,6 +79,6 @@ class GenerationResponse(Response):
         await send({"type": "http.response.body", "body": ending.encode()})
 
 
-async def _wait_for_disconnect(receive: Receive) -> None:
+async def wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
