@@ -56,8 +56,8 @@ def test_no_prompt_runs_if_one_is_bad(llm, executor):
 
 
 def test_what_is_not_supported_is_refused_by_name(llm):
-    with pytest.raises(InvalidRequestError, match="lora_request"):
-        llm.generate("hi", lora_request=object())
+    with pytest.raises(InvalidRequestError, match="prompt_adapter_request"):
+        llm.generate("hi", prompt_adapter_request=object())
     with pytest.raises(InvalidRequestError, match="priority"):
         llm.chat(HELLO, priority=[1])
     with pytest.raises(InvalidRequestError, match="tools"):

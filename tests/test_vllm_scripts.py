@@ -85,8 +85,8 @@ def test_priority_decides_the_order(tiny_llama):
     assert [result.prompt for result in sorted(results, key=lambda r: r.metrics.first_token_ts)] == ["b", "c", "a"]
 
 
-def test_an_adapter_is_refused(llm):
-    with pytest.raises(ValueError, match="lora_request"):
+def test_an_adapter_needs_enable_lora(llm):
+    with pytest.raises(ValueError, match="enable_lora=True"):
         llm.generate("a", lora_request=LoRARequest("sql", 1, "path"))
 
 

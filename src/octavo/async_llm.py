@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
@@ -12,10 +13,14 @@ from octavo.config.arguments import EngineArgs
 from octavo.engine.scheduler import SchedulerStats
 from octavo.errors import InvalidRequestError
 from octavo.inputs import PromptType
+from octavo.lora.request import LoRARequest
 from octavo.outputs import RequestOutput
+from octavo.runtime.adapters import NamedAdapter
+from octavo.runtime.call_options import refuse_unsupported
 from octavo.runtime.engine_thread import EngineThread
 from octavo.runtime.mailbox import raise_if_failed
 from octavo.runtime.observer import EngineObserver
+from octavo.runtime.pooling import PoolingJobs
 from octavo.runtime.request import Request, RequestBuilder, RequestOptions, prompt_images
 from octavo.runtime.startup import start_engine
 from octavo.runtime.sync_engine import SyncEngine
@@ -31,7 +36,11 @@ class AsyncLLM:
         self.tokenizer = builder.tokenizer
         self.chat_template = builder.chat_template
         self.images = builder.images
+        self.adapters = builder.adapters
+        self.pooling = PoolingJobs(builder)
         self.preparing_threads = PreparingThreads()
+        # Requests that wait for a download must not take the threads that tokenise the others.
+        self._adapter_threads = ThreadPoolExecutor(64, "octavo-adapters")
         self._builder = builder
         self._observers = engine.observers
         # Requests that the engine does not know yet, and whether each has been aborted meanwhile.
@@ -45,11 +54,15 @@ class AsyncLLM:
         engine_args: EngineArgs,
         chat_template: str | None = None,
         *,
+        lora_modules: Iterable[LoRARequest] = (),
         start_engine_loop: bool = True,
         usage_context: object = None,
     ) -> AsyncLLM:
-        """Load a model. This blocks until it is ready. The last two arguments are vLLM's, and change nothing."""
-        builder, engine = start_engine(engine_args, chat_template)
+        """Load a model. This blocks until it is ready. The last two arguments are vLLM's, and change nothing.
+
+        `lora_modules` are read ahead of the model's weights, so that a bad adapter is refused early.
+        """
+        builder, engine = start_engine(engine_args, chat_template, lora_modules)
         # Later it would hold up the running streams. A model that cannot be constrained says so when it is asked.
         with suppress(InvalidRequestError):
             builder.grammars.index_vocabulary()
@@ -60,6 +73,12 @@ class AsyncLLM:
     ) -> Request:
         """Tokenise, validate and compile, on any thread. Raises `InvalidRequestError`."""
         return self._builder.from_prompt(prompt, params, request_id, options or RequestOptions())
+
+    async def load_adapter(self, lora_request: LoRARequest | None) -> NamedAdapter | None:
+        """Read and check an adapter off the event loop, for `RequestOptions`. Raises `InvalidRequestError`."""
+        if lora_request is None:
+            return None
+        return await asyncio.get_running_loop().run_in_executor(self._adapter_threads, self.adapters.load, lora_request)
 
     async def run(self, requests: Sequence[Request]) -> AsyncGenerator[RequestOutput, None]:
         """Submit requests together and yield all their outputs. Closing or cancelling this aborts them.
@@ -79,7 +98,7 @@ class AsyncLLM:
         prompt: PromptType | None = None,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         *,
         priority: int = 0,
         trace_headers: None = None,
@@ -89,15 +108,14 @@ class AsyncLLM:
 
         `inputs` is the old name of `prompt`.
         """
-        for name, value in (("lora_request", lora_request), ("trace_headers", trace_headers)):
-            if value is not None:
-                raise InvalidRequestError(f"Octavo does not support {name}. Leave it out.", name)
+        refuse_unsupported(trace_headers=trace_headers)
         given = inputs if prompt is None else prompt
         if given is None or request_id is None:
             raise InvalidRequestError("generate needs a prompt and a request_id.", "prompt")
         self._preparing[request_id] = False
         try:
-            prepare = partial(self.prepare, given, sampling_params, request_id, RequestOptions(priority))
+            options = RequestOptions(priority, adapter=await self.load_adapter(lora_request))
+            prepare = partial(self.prepare, given, sampling_params, request_id, options)
             request = await self.preparing_threads.run(prepare, prompt_images(given))
         finally:
             was_aborted = self._preparing.pop(request_id, False)

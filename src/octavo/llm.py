@@ -17,7 +17,9 @@ from octavo.beam_search import BeamSearchOutput
 from octavo.config.arguments import EngineArgs
 from octavo.errors import ConfigurationError, InvalidRequestError
 from octavo.inputs import ChatMessage, PromptType
+from octavo.llm_pooling import PoolingCalls
 from octavo.logs import logger
+from octavo.lora.request import LoRARequest
 from octavo.outputs import RequestOutput
 from octavo.runtime.beams import BeamSearch
 from octavo.runtime.call_options import read_call_options, refuse_unsupported
@@ -45,7 +47,7 @@ _POSITIONAL_NAMES = (
 )
 
 
-class LLM:
+class LLM(PoolingCalls):
     """A loaded model. Any number of threads may use it at once, and their requests share steps.
 
     Args:
@@ -76,7 +78,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: object = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         *,
         prompt_adapter_request: None = None,
         guided_options_request: Mapping[str, Any] | None = None,
@@ -94,16 +96,24 @@ class LLM:
             sampling_params: One for all prompts, or one for each. None takes the model's defaults.
             prompt_token_ids: The old way to give token ids. `prompts` is then only reported back.
             use_tqdm: Whether to show a progress bar, or a function that makes one as `tqdm` does.
+            lora_request: An adapter for all prompts, or one for each, where None is the base model.
             guided_options_request: The old way to give a constraint, such as `{"guided_regex": ...}`.
             priority: One for each prompt. Under the priority policy, lower values run first.
             tokenization_kwargs: `add_special_tokens`, `truncate_prompt_tokens`, `truncation_side`, or
                 `truncation` and `max_length`.
             mm_processor_kwargs: Settings of the image processor, such as `max_pixels`.
         """
-        refuse_unsupported(lora_request=lora_request, prompt_adapter_request=prompt_adapter_request)
+        refuse_unsupported(prompt_adapter_request=prompt_adapter_request)
         batch = _as_batch(prompts, Integral) if prompt_token_ids is None else _pair(prompts, prompt_token_ids)
         requests = self._prepare_all(
-            batch, sampling_params, None, priority, tokenization_kwargs, mm_processor_kwargs, guided_options_request
+            batch,
+            sampling_params,
+            None,
+            lora_request,
+            priority,
+            tokenization_kwargs,
+            mm_processor_kwargs,
+            guided_options_request,
         )
         return self._run_all(requests, use_tqdm)
 
@@ -112,7 +122,7 @@ class LLM:
         messages: Sequence[ChatMessage] | Sequence[Sequence[ChatMessage]],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: object = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: Sequence[int] | None = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
@@ -124,7 +134,6 @@ class LLM:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them, rendered with the chat template."""
-        refuse_unsupported(lora_request=lora_request)
         if isinstance(tokenization_kwargs, Mapping) and tokenization_kwargs.get("add_special_tokens"):
             raise InvalidRequestError(
                 "A chat template writes the special tokens itself. Leave add_special_tokens out.", "tokenization_kwargs"
@@ -138,7 +147,13 @@ class LLM:
             chat_template_kwargs=chat_template_kwargs,
         )
         requests = self._prepare_all(
-            _as_batch(messages, Mapping), sampling_params, options, priority, tokenization_kwargs, mm_processor_kwargs
+            _as_batch(messages, Mapping),
+            sampling_params,
+            options,
+            lora_request,
+            priority,
+            tokenization_kwargs,
+            mm_processor_kwargs,
         )
         return self._run_all(requests, use_tqdm)
 
@@ -146,6 +161,8 @@ class LLM:
         self,
         prompt: PromptType | Sequence[ChatMessage],
         sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
         **chat_options: Any,
     ) -> Generator[RequestOutput, None, None]:
         """Complete one prompt or conversation, and yield what is new as it comes.
@@ -163,7 +180,8 @@ class LLM:
             name = next(iter(chat_options))
             raise InvalidRequestError(f"{name} is not an argument for a prompt that is no conversation.", name)
         chat = ChatOptions(**chat_options) if is_conversation else None
-        request = self._prepare(prompt, sampling_params, chat, 0, None, processor_kwargs)
+        adapter = self._builder.adapters.load(lora_request)
+        request = self._prepare(prompt, sampling_params, chat, adapter, 0, None, processor_kwargs)
         request.params.output_kind = RequestOutputKind.DELTA
         return self._stream(request)
 
@@ -171,7 +189,7 @@ class LLM:
         self,
         prompts: PromptType | Sequence[PromptType],
         params: BeamSearchParams,
-        lora_request: object = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         use_tqdm: bool = False,
         concurrency_limit: int | None = None,
     ) -> list[BeamSearchOutput]:
@@ -180,7 +198,6 @@ class LLM:
         Args:
             concurrency_limit: How many prompts are searched at once. Default: all.
         """
-        refuse_unsupported(lora_request=lora_request)
         if not isinstance(params, BeamSearchParams):
             raise InvalidRequestError(f"params must be a BeamSearchParams, not {type(params).__name__}.", "params")
         if concurrency_limit is not None and (not isinstance(concurrency_limit, int) or concurrency_limit < 1):
@@ -188,7 +205,7 @@ class LLM:
         params = dataclasses.replace(params)
         if params.temperature:
             logger.info("temperature has no effect on a beam search, which ranks by the model's own logprobs")
-        prepared = self._prepare_all(_as_batch(prompts, Integral), SamplingParams(), None)
+        prepared = self._prepare_all(_as_batch(prompts, Integral), SamplingParams(), None, lora_request)
         searches = [BeamSearch(self._builder, prompt, params) for prompt in prepared]
         with tqdm(total=len(searches), desc="Searching", unit="prompt", disable=not use_tqdm) as bar:
             while running := [search for search in searches if not search.is_finished][:concurrency_limit]:
@@ -237,14 +254,25 @@ class LLM:
         return self._builder.from_conversation(prompt, chat, params, request_id, options)
 
     def _prepare_all(
-        self, prompts: list[Any], params: Any, chat: ChatOptions | None, priority: Any = None, *call: Any
+        self,
+        prompts: list[Any],
+        params: Any,
+        chat: ChatOptions | None,
+        lora_request: Any,
+        priority: Any = None,
+        *call: Any,
     ) -> list[Request]:
         params = _one_for_each(params, len(prompts), "sampling_params")
         priorities = _one_for_each(0 if priority is None else priority, len(prompts), "priority")
+        lora_requests = _one_for_each(lora_request, len(prompts), "lora_request")
+        # Each is read once, so that the whole call sees one version of its files.
+        distinct = {id(each): each for each in lora_requests}
+        adapters = {key: self._builder.adapters.load(each) for key, each in distinct.items()}
         requests = []
         for index, prompt in enumerate(prompts):
             try:
-                request = self._prepare(prompt, params[index], chat, priorities[index], *call)
+                adapter = adapters[id(lora_requests[index])]
+                request = self._prepare(prompt, params[index], chat, adapter, priorities[index], *call)
             except InvalidRequestError as error:
                 if len(prompts) == 1:
                     raise

@@ -10,6 +10,7 @@ from typing import Any
 from octavo.config.arguments import EngineArgs
 from octavo.errors import EngineDeadError, InvalidRequestError
 from octavo.inputs import PromptType
+from octavo.lora.request import LoRARequest
 from octavo.outputs import RequestOutput
 from octavo.runtime.call_options import read_call_options, refuse_unsupported
 from octavo.runtime.description import EngineDescription, Metric, read_metrics
@@ -42,7 +43,7 @@ class LLMEngine(EngineDescription):
         prompt: PromptType | None = None,
         params: SamplingParams | None = None,
         arrival_time: float | None = None,
-        lora_request: object = None,
+        lora_request: LoRARequest | None = None,
         *,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         trace_headers: None = None,
@@ -52,14 +53,14 @@ class LLMEngine(EngineDescription):
     ) -> str:
         """Validate and queue a request, and return its id. `inputs` is the old name of `prompt`."""
         self.check_health()
-        refuse_unsupported(
-            lora_request=lora_request, trace_headers=trace_headers, prompt_adapter_request=prompt_adapter_request
-        )
+        refuse_unsupported(trace_headers=trace_headers, prompt_adapter_request=prompt_adapter_request)
         given = [value for value in (prompt, inputs) if value is not None]
         if len(given) != 1:
             raise InvalidRequestError("Give the prompt once, as prompt or as inputs.", "prompt")
         params = self._builder.default_params() if params is None else params
-        params, options = read_call_options(params, priority, tokenization_kwargs)
+        params, options = read_call_options(
+            params, self._builder.adapters.load(lora_request), priority, tokenization_kwargs
+        )
         request = self._builder.from_prompt(given[0], params, request_id, options)
         if arrival_time is not None:
             request = dataclasses.replace(request, arrival_time=arrival_time)

@@ -47,7 +47,7 @@ def test_renamed_names_work():
     ("values", "message"),
     [
         ({"nnodes": 2}, "nnodes=2"),
-        ({"enable_lora": True}, "enable_lora"),
+        ({"enable_prompt_adapter": True}, "enable_prompt_adapter"),
         ({"task": "embed"}, "task='embed'"),
         ({"logprobs_mode": "processed_logprobs"}, "logprobs_mode"),
         ({"structured_outputs_config": {"disable_any_whitespace": True}}, "disable_any_whitespace"),

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 def running_engine(arguments: EngineArgs, serving: ServerOptions) -> Iterator[AsyncLLM]:
     from octavo.async_llm import AsyncLLM
 
-    engine = AsyncLLM.from_engine_args(arguments, chat_template=serving.chat_template)
+    adapters = serving.adapters(arguments).values()
+    engine = AsyncLLM.from_engine_args(arguments, chat_template=serving.chat_template, lora_modules=adapters)
     try:
         yield engine
     finally:

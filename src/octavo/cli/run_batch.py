@@ -37,7 +37,7 @@ def run(options: Options) -> None:
     arguments, serving = options.build(EngineArgs), options.build(ServerOptions)
     entries = read_entries(files.input_file)
     results = ResultFile(files.output_file, files.input_file, entries)
-    pending = results.pending(serving.served_model_name or [arguments.model])
+    pending = results.pending([*serving.model_names(arguments), *serving.adapters(arguments)])
     if done := len(entries) - len(pending):
         logger.info("%s already has %d of the %d results", files.output_file, done, len(entries))
     if not pending:

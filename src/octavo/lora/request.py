@@ -9,12 +9,28 @@ __all__ = ["LoRARequest"]
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """Scripts can import and make one. Octavo loads no adapters, so it refuses a request that brings one."""
+    """Asks for the PEFT adapter at `lora_path`, which is a folder or a Hugging Face name.
+
+    The name, the id and the base's name are labels. An adapter is known by its content, so they need not be unique.
+    """
 
     lora_name: str
     lora_int_id: int
     lora_path: str = ""
     base_model_name: str | None = None
+    # Read the adapter anew. A folder's changes are noticed without this; those on the Hub are not.
     load_inplace: bool = False
     # The old name of `lora_path`.
     lora_local_path: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.lora_name
+
+    @property
+    def adapter_id(self) -> int:
+        return self.lora_int_id
+
+    @property
+    def path(self) -> str:
+        return self.lora_path or self.lora_local_path or ""

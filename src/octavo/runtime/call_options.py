@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import Any
 
 from octavo.errors import InvalidRequestError
+from octavo.runtime.adapters import NamedAdapter
 from octavo.runtime.request import RequestOptions
 from octavo.sampling_params import GuidedDecodingParams, SamplingParams
 from octavo.suggestions import did_you_mean
@@ -27,6 +28,7 @@ def refuse_unsupported(**arguments: object) -> None:
 
 def read_call_options(
     params: SamplingParams,
+    adapter: NamedAdapter | None = None,
     priority: object = 0,
     tokenization_kwargs: object = None,
     mm_processor_kwargs: Mapping[str, Any] | None = None,
@@ -57,7 +59,9 @@ def read_call_options(
     if constraint is not None:
         params = dataclasses.replace(params, guided_decoding=constraint)
 
-    options = RequestOptions(priority=int(priority), truncation_side=side, mm_processor_kwargs=mm_processor_kwargs)
+    options = RequestOptions(
+        priority=int(priority), truncation_side=side, mm_processor_kwargs=mm_processor_kwargs, adapter=adapter
+    )
     if "add_special_tokens" in tokenization:
         options = dataclasses.replace(options, add_special_tokens=bool(tokenization["add_special_tokens"]))
     return params, options

@@ -9,11 +9,15 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any, Literal
 
+from octavo.adapters import Adapter
 from octavo.config.settings import EngineConfig
 from octavo.errors import InvalidRequestError
 from octavo.inputs import ChatMessage, PromptType
+from octavo.lora.request import LoRARequest
 from octavo.media import ImageInput
 from octavo.params import checks
+from octavo.runtime.adapters import AdapterStore, NamedAdapter
+from octavo.runtime.tasks import require_task
 from octavo.sampling.grammar import GrammarCompiler
 from octavo.sampling.rules import TokenRules
 from octavo.sampling_params import ReasoningSpan, SamplingParams
@@ -42,6 +46,10 @@ class Request:
     priority: int = 0
     cache_salt: bytes = b""
     images: tuple[ImageInput, ...] = ()
+    adapter: Adapter | None = None
+    second_text_start: int | None = None
+    # What named the adapter, for the outputs.
+    lora_request: LoRARequest | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,8 @@ class RequestOptions:
     mm_processor_kwargs: Mapping[str, Any] | None = None
     # The argument that a refusal of the prompt names.
     prompt_field: str = "prompt"
+    # From `AdapterStore.load`.
+    adapter: NamedAdapter | None = None
 
 
 _PLAIN = RequestOptions()
@@ -84,6 +94,7 @@ class RequestBuilder:
     tokenizer: Tokenizer
     chat_template: ChatTemplate
     images: PromptImages = field(default_factory=TextOnly)
+    adapters: AdapterStore = field(default_factory=AdapterStore)
 
     def default_params(self) -> SamplingParams:
         return SamplingParams.from_optional(**self.config.default_sampling)
@@ -95,6 +106,7 @@ class RequestBuilder:
     def from_prompt(
         self, prompt: PromptType, params: SamplingParams | None, request_id: str, options: RequestOptions = _PLAIN
     ) -> Request:
+        require_task(self.config, "generate")
         arrival_time = time.time()
         text, token_ids = _read_prompt(prompt)
         if token_ids is None:
@@ -120,6 +132,7 @@ class RequestBuilder:
         request_id: str,
         options: RequestOptions = _PLAIN,
     ) -> Request:
+        require_task(self.config, "generate")
         arrival_time = time.time()
         messages, sources = take_images(messages, self.images.placeholder)
         text = self.chat_template.render(
@@ -171,7 +184,10 @@ class RequestBuilder:
             )
         max_length = min(context, len(token_ids) + (context if params.max_tokens is None else params.max_tokens))
         rules = self._rules(params, options.reasoning)
-        return Request(request_id, text, token_ids, params, max_length, arrival_time, rules, priority, images=images)
+        request = Request(request_id, text, token_ids, params, max_length, arrival_time, rules, priority, images=images)
+        if options.adapter is None:
+            return request
+        return replace(request, adapter=options.adapter.adapter, lora_request=options.adapter.request)
 
     def _rules(self, params: SamplingParams, reasoning: ReasoningSpan | None) -> TokenRules:
         bad_sequences: dict[tuple[int, ...], None] = {}

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 
 from octavo.async_llm import AsyncLLM
 from octavo.errors import OctavoError
-from octavo.server import messages, metrics, responses
+from octavo.server import adapters, messages, metrics, pooling, responses
 from octavo.server.answer import CHAT_URL, COMPLETION_URL, prepare_reply, read_body
 from octavo.server.bodies import ChatBody, CompletionBody
 from octavo.server.errors import ErrorBody, describe_error
@@ -48,7 +48,7 @@ def build_app(engine: AsyncLLM, options: ServerOptions) -> FastAPI:
     _add_generation_routes(app, service)
     _add_model_routes(app, service)
     _add_status_routes(app, engine)
-    for module in (responses, messages, metrics):
+    for module in (responses, messages, pooling, adapters, metrics):
         module.add_routes(app, service)
     return app
 
@@ -82,16 +82,21 @@ def _add_model_routes(app: FastAPI, service: ModelService) -> None:
         "max_model_len": service.engine.config.max_model_len,
     }
 
+    def describe(name: str) -> dict[str, Any]:
+        if (adapter := service.adapters.get(name)) is None:
+            return {"id": name, **card}
+        return {"id": name, **card, "root": adapter.path, "parent": adapter.base_model_name or service.names[0]}
+
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return JsonBody({"object": "list", "data": [{"id": name, **card} for name in service.names]})
+        return JsonBody({"object": "list", "data": [describe(name) for name in (*service.names, *service.adapters)]})
 
     @app.get("/v1/models/{model:path}")
     async def show_model(model: str) -> Response:
         if not model:
             return await list_models()
         service.check_model(model)
-        return JsonBody({"id": model, **card})
+        return JsonBody(describe(model))
 
     @app.post("/tokenize")
     async def tokenize_prompt(body: TokenizeBody) -> Response:

@@ -99,6 +99,7 @@ class Generation:
         self._prompt_logprobs: list[PromptLogprobs | None] = [None] * len(requests)
         # The client may have chosen it.
         self.id = call_id
+        self.adapter_name = None if requests[0].lora_request is None else requests[0].lora_request.lora_name
         # Up to date with the last event.
         self.usage = Usage(sum(len(request.prompt_token_ids) for request in requests))
 

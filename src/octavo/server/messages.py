@@ -75,7 +75,7 @@ class _MessagesReply(BlockReply):
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
             "role": "assistant",
-            "model": service.names[0],
+            "model": generation.adapter_name or service.names[0],
         }
 
     def whole(self) -> dict[str, Any]:

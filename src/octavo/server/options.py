@@ -5,14 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from octavo.config.arguments import option
+from octavo.config.arguments import EngineArgs, option
 from octavo.config.validation import check_fields
+from octavo.errors import ConfigurationError
+from octavo.lora.request import LoRARequest
+from octavo.server.lora_modules import read_lora_modules
 
 
 @dataclass(kw_only=True)
 class ServerOptions:
     served_model_name: list[str] | None = option(
         None, "The model's names in the API. Replies carry the first. Default: MODEL."
+    )
+    lora_modules: list[str] | None = option(
+        None, 'Adapters that a request can name as its model, each as name=path or {"name": ..., "path": ...}.'
     )
     # The engine reads this one as it starts, so that a bad template is refused before the weights load.
     chat_template: str | None = option(None, "A Jinja template or its file, in place of the model's.")
@@ -34,8 +40,24 @@ class ServerOptions:
     def __post_init__(self) -> None:
         if isinstance(self.served_model_name, str):
             self.served_model_name = [self.served_model_name]
+        if isinstance(self.lora_modules, str):
+            self.lora_modules = [self.lora_modules]
         check_fields(self)
+        read_lora_modules(self.lora_modules)
         # Imported here so that `--help` need not load the tokenizer and template libraries.
         from octavo.text.reply_parser import ParserChoice
 
         ParserChoice.check_names(self.tool_call_parser, self.reasoning_parser)
+
+    def model_names(self, arguments: EngineArgs) -> list[str]:
+        return list(self.served_model_name or [arguments.model])
+
+    def adapters(self, arguments: EngineArgs) -> dict[str, LoRARequest]:
+        """`lora_modules`, by name."""
+        requests = read_lora_modules(self.lora_modules)
+        if requests and not arguments.enable_lora:
+            raise ConfigurationError("--lora-modules needs --enable-lora.")
+        for name in self.model_names(arguments):
+            if name in requests:
+                raise ConfigurationError(f"--lora-modules has {name!r}, which is the model's name. Choose another.")
+        return requests

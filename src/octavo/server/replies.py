@@ -41,7 +41,7 @@ class OpenAIReply(ABC):
             "id": f"{self.id_prefix}-{generation.id}",
             "object": self.body_object,
             "created": int(time.time()),
-            "model": service.names[0],
+            "model": generation.adapter_name or service.names[0],
         }
         # What all chunks share is written once.
         self._chunk_head = f'data: {_to_json({**self._head, "object": self.chunk_object})[:-1]},"choices":['

@@ -42,7 +42,7 @@ class _ResponsesReply(BlockReply):
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": service.names[0],
+            "model": generation.adapter_name or service.names[0],
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,

@@ -14,7 +14,9 @@ from octavo.async_llm import AsyncLLM
 from octavo.errors import InvalidRequestError
 from octavo.inputs import ChatMessage
 from octavo.logs import logger
+from octavo.runtime.adapters import NamedAdapter
 from octavo.runtime.request import Request, RequestOptions
+from octavo.runtime.tasks import require_task
 from octavo.sampling_params import RequestOutputKind, SamplingParams
 from octavo.server.errors import UnknownModelError, client_field_names
 from octavo.server.generation import Generation
@@ -73,7 +75,9 @@ class ModelService:
         self.engine = engine
         self.options = options
         # Replies carry the first.
-        self.names = list(options.served_model_name or [engine.config.arguments.model])
+        self.names = options.model_names(engine.config.arguments)
+        # By the name that a request gives as its model. Only the event loop touches this.
+        self.adapters = options.adapters(engine.config.arguments)
         self.created = int(time.time())
         self._parsers = ParserChoice.detect(
             engine.chat_template,
@@ -83,18 +87,23 @@ class ModelService:
         )
 
     def check_model(self, name: str | None) -> None:
-        if name and name not in self.names:
+        if name and name not in self.names and name not in self.adapters:
+            known = ", ".join([*self.names, *self.adapters])
             raise UnknownModelError(
-                f"The model {reprlib.repr(name)} does not exist. This server has: {', '.join(self.names)}.", "model"
+                f"The model {reprlib.repr(name)} does not exist. This server has: {known}.", "model"
             )
 
     async def prepare(self, call: ChatCall | CompletionCall) -> Generation:
         self.check_model(call.model)
+        require_task(self.engine.config, "generate")
+        lora_request = self.adapters.get(call.model or "")
         await self.engine.check_health()
+        with client_field_names({"lora_request": "model"}):
+            adapter = await self.engine.load_adapter(lora_request)
         with client_field_names(call.field_names):
             call, images = self._take_images(call)
             # Templates, tokenising, images and grammars can take long, and must not hold up the streams.
-            return await self.engine.preparing_threads.run(partial(self._validate, call, images), images)
+            return await self.engine.preparing_threads.run(partial(self._validate, call, images, adapter), images)
 
     async def tokenize(self, call: ChatCall | CompletionCall) -> list[int]:
         """The ids of the call's first prompt, whether or not they fit the context."""
@@ -121,7 +130,9 @@ class ModelService:
         messages, images = take_images(call.messages, self.engine.images.placeholder)
         return replace(call, messages=messages), images
 
-    def _validate(self, call: ChatCall | CompletionCall, images: list[ImageSource]) -> Generation:
+    def _validate(
+        self, call: ChatCall | CompletionCall, images: list[ImageSource], adapter: NamedAdapter | None
+    ) -> Generation:
         settings: dict[str, Any] = {
             "max_tokens": None if isinstance(call, ChatCall) else _COMPLETION_MAX_TOKENS,
             **self.engine.config.default_sampling,
@@ -149,6 +160,7 @@ class ModelService:
             reasoning=None if plan is None else plan.reasoning,
             mm_processor_kwargs=call.mm_processor_kwargs,
             prompt_field="messages" if isinstance(call, ChatCall) else "prompt",
+            adapter=adapter,
         )
         # The engine's ids are always our own, so that two clients may choose the same one.
         unique_id = uuid.uuid4().hex
