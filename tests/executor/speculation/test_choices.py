@@ -55,7 +55,7 @@ def test_lengths_follow_acceptance_and_load():
 
 def test_one_slow_step_is_outvoted_and_old_costs_are_forgotten():
     costs = StepCosts()
-    for token_count, seconds in [(1, 10), (1, 500), (1, 10), (11, 30)]:
+    for token_count, seconds in [(1, 10), (1, 500), (1, 10), (6, 400), (11, 30)]:
         costs.record(token_count, seconds)
     assert [costs.estimate(count) for count in (1, 6, 21)] == [10, 20, 50]
     for _ in range(500):

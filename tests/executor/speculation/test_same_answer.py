@@ -7,8 +7,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from octavo import LLM, AsyncEngineArgs, AsyncLLM, SamplingParams
 from octavo.executor.speculation import director
+from octavo.lora.request import LoRARequest
 from octavo.sampling_params import StructuredOutputsParams
 from tests.support.app import served_in_process
+from tests.support.peft_adapters import ATTENTION, save_adapter
 from tests.support.tiny_models import save_tiny_model
 
 NGRAM = {"method": "ngram"}
@@ -117,6 +119,19 @@ def test_limits_turn_guessing_off(tiny_llama, drafts, limit):
     with LLM(tiny_llama, speculative_config=NGRAM | limit) as llm:
         llm.generate([SHARED] * 2, SamplingParams(allowed_token_ids=FEW, max_tokens=30), use_tqdm=False)
     assert not drafts
+
+
+def test_adapters(tiny_llama, tmp_path, drafts):
+    adapter = LoRARequest("a", 1, save_adapter(tmp_path, tiny_llama, target_modules=ATTENTION))
+    prompts, params = requests()
+    adapters = [None if index % 2 else adapter for index in range(len(prompts))]
+    found = []
+    for config in (None, NGRAM, {"model": tiny_llama}):
+        with LLM(tiny_llama, backend="cpu", enable_lora=True, speculative_config=config) as llm:
+            results = llm.generate(prompts, params, lora_request=adapters, use_tqdm=False)
+        found.append([result.outputs for result in results])
+    assert found[0] == found[1] == found[2]
+    assert any(accepted for _, accepted in drafts)
 
 
 def test_pipeline_stages(tiny_llama, expected, drafts):

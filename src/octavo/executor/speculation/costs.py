@@ -15,7 +15,7 @@ _LIFETIME = 400
 
 
 class StepCosts:
-    """A line through the median of each class of sizes."""
+    """A convex line under the medians of the classes of sizes."""
 
     def __init__(self) -> None:
         self._step_count = 0
@@ -35,10 +35,10 @@ class StepCosts:
         for other, (_, _, step) in list(self._medians.items()):
             if step + _LIFETIME < self._step_count:
                 del self._medians[other], self._samples[other]
-        points = sorted(self._medians.values())
-        self._sizes = [0, *(size for size, _, _ in points)]
-        self._seconds = [0.0, *(time for _, time, _ in points)]
-        # More tokens never cost less, and noise only ever adds time.
+        points = _lower_hull(sorted((size, time) for size, time, _ in self._medians.values()))
+        self._sizes = [0, *(size for size, _ in points)]
+        self._seconds = [0.0, *(time for _, time in points)]
+        # More tokens never cost less.
         for index in reversed(range(1, len(points))):
             self._seconds[index] = min(self._seconds[index : index + 2])
 
@@ -50,3 +50,16 @@ class StepCosts:
         high = min(bisect_left(sizes, token_count, 1), len(sizes) - 1)
         slope = (seconds[high] - seconds[high - 1]) / (sizes[high] - sizes[high - 1])
         return seconds[high] + slope * (token_count - sizes[high])
+
+
+def _lower_hull(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
+    """Cost is convex: flat while memory is the limit, and rising once arithmetic is. What lies above that is noise."""
+    hull: list[tuple[int, float]] = []
+    for size, time in points:
+        while len(hull) > 1:
+            (first_size, first_time), (last_size, last_time) = hull[-2:]
+            if (last_time - first_time) * (size - first_size) < (time - first_time) * (last_size - first_size):
+                break
+            hull.pop()
+        hull.append((size, time))
+    return hull
