@@ -164,3 +164,11 @@ def test_the_minilm_cross_encoder_matches_transformers():
     errors = score(LLM(name), query, documents) - Classifier.from_pretrained(name)(**inputs).logits[:, 0]
     print(f"largest error {errors.abs().max():.1e}")
     assert errors.abs().max() < 0.01
+
+
+def test_the_cuda_back_end_scores_alike(tmp_path):
+    pytest.importorskip("triton")
+    model = save_pooling_model(tmp_path, "bert", Classifier, num_labels=1, num_hidden_layers=1)
+    assert_close(
+        score(LLM(str(tmp_path), backend="cuda"), documents=DOCUMENTS[:2]), logits(model, tmp_path)[:2].sigmoid()
+    )
