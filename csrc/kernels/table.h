@@ -88,6 +88,12 @@ struct Product {
 constexpr int kRankUnit = 4;
 constexpr int kDownLine = 16;
 
+struct LowRankHalf {
+  const void* values;
+  bool is_float16;
+  int rank;
+};
+
 // The cache is stored as pages of 16 tokens of one head: keys as [dimension][token], then values as
 // [token][dimension], their dimensions padded to a multiple of 16.
 constexpr int kPageTokens = 16;
@@ -141,11 +147,11 @@ struct Kernels {
   void (*add)(const float* left, const float* right, int width, float* output);
   void (*scale)(const float* input, float factor, int width, float* output);
   void (*add_scaled)(const float* input, float factor, int width, float* sums);
-  // For each of `count` listed rows: narrow[row * stride + r] = down[r] . input[row], up to the padded rank.
-  void (*project_down)(const float* down, int rank, const float* input, int width, const int32_t* rows, int count,
-                       float* narrow, size_t stride);
+  // For each of `count` listed rows: narrow[row * stride + r] = scale * down[r] . input[row], up to the padded rank.
+  void (*project_down)(const LowRankHalf& down, float scale, const float* input, int width, const int32_t* rows,
+                       int count, float* narrow, size_t stride);
   // For each listed row: sums[row - first_row] += narrow[row * stride] @ up, which is [rank][kPanelWidth].
-  void (*project_up)(const float* up, int rank, const float* narrow, size_t stride, const int32_t* rows, int count,
+  void (*project_up)(const LowRankHalf& up, const float* narrow, size_t stride, const int32_t* rows, int count,
                      int first_row, float* sums);
   void (*cap)(const float* input, float limit, int width, float* output);
   // The bias may be null.

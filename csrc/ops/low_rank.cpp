@@ -3,7 +3,7 @@
 namespace octavo {
 namespace {
 
-constexpr int kCacheLineFloats = 16;
+constexpr int kCacheLine = 64;
 constexpr int kRowsPerTask = 32;
 
 }  // namespace
@@ -23,28 +23,34 @@ void AdapterRows::assign(const int32_t* slots, int row_count) {
   }
 }
 
-LowRank::LowRank(const float* down, const float* up, int rank, int outputs, int inputs)
-    : rank(rank), outputs(outputs), inputs(inputs) {
+template <typename Stored>
+LowRank::LowRank(const Stored* down, const Stored* up, float scale, int rank, int outputs, int inputs)
+    : scale(scale), rank(rank), outputs(outputs), inputs(inputs), value_bytes_(sizeof(Stored)) {
   require(rank > 0 && outputs > 0 && inputs > 0, "an update cannot be empty");
   const size_t width = round_up(inputs, kDownLine), down_count = round_up(rank, kRankUnit) * width;
   const size_t count = down_count + size_t(round_up(outputs, kPanelWidth)) * rank;
   // Not from the arena of the weights, which gives nothing back when an adapter is replaced.
-  memory_ = std::make_unique<float[]>(count + kCacheLineFloats);
+  size_t room = count * sizeof(Stored) + kCacheLine;
+  memory_ = std::make_unique<uint8_t[]>(room);
   void* start = memory_.get();
-  size_t room = (count + kCacheLineFloats) * sizeof(float);
-  down_ = static_cast<float*>(std::align(kCacheLineFloats * sizeof(float), count * sizeof(float), start, room));
-  up_ = down_ + down_count;
+  Stored* packed_down = static_cast<Stored*>(std::align(kCacheLine, count * sizeof(Stored), start, room));
+  Stored* packed_up = packed_down + down_count;
+  down_ = reinterpret_cast<const uint8_t*>(packed_down);
+  up_ = reinterpret_cast<const uint8_t*>(packed_up);
   for (int r = 0; r < rank; ++r) {
-    float* target = down_ + (r - r % kRankUnit) * width + r % kRankUnit * kDownLine;
+    Stored* target = packed_down + (r - r % kRankUnit) * width + r % kRankUnit * kDownLine;
     for (int i = 0; i < inputs; i += kDownLine) {
       std::copy_n(down + size_t(r) * inputs + i, std::min(kDownLine, inputs - i), target + size_t(i) * kRankUnit);
     }
   }
   for (size_t output = 0; output < size_t(outputs); ++output) {
-    float* target = up_ + (output - output % kPanelWidth) * rank + output % kPanelWidth;
+    Stored* target = packed_up + (output - output % kPanelWidth) * rank + output % kPanelWidth;
     for (int r = 0; r < rank; ++r) target[r * kPanelWidth] = up[output * rank + r];
   }
 }
+
+template LowRank::LowRank(const float*, const float*, float, int, int, int);
+template LowRank::LowRank(const uint16_t*, const uint16_t*, float, int, int, int);
 
 Updates::Updates(std::shared_ptr<const AdapterRows> rows, int outputs, int inputs)
     : outputs(outputs), inputs(inputs), rows_(std::move(rows)), slots_(rows_->slot_count()) {}
@@ -74,14 +80,14 @@ UpdatePass::UpdatePass(Context& context, const std::vector<const Updates*>& proj
       largest_rank = std::max(largest_rank, update->rank);
     }
     // Whole lines, so that no two tasks write to one.
-    stride_ += round_up(largest_rank, kCacheLineFloats);
+    stride_ += round_up(largest_rank, kCacheLine / int(sizeof(float)));
   }
   if (stride_ > 0) narrow_ = context.low_rank_scratch.reserve<float>(rows * stride_);
 }
 
 void UpdatePass::project_down(int task, const float* input) const {
   const Part& part = tasks_[task];
-  kernels_.project_down(part.update->down(), part.update->rank, input, part.update->inputs, part.rows,
+  kernels_.project_down(part.update->down(), part.update->scale, input, part.update->inputs, part.rows,
                         int(part.rows_end - part.rows), narrow_ + part.column, stride_);
 }
 
@@ -90,8 +96,7 @@ void UpdatePass::add_to_panel(int projection, int panel, int first_row, int end_
     if (part.projection != projection) continue;
     const int32_t* first = std::lower_bound(part.rows, part.rows_end, first_row);
     const int count = int(std::lower_bound(first, part.rows_end, end_row) - first);
-    kernels_.project_up(part.update->up(panel), part.update->rank, narrow_ + part.column, stride_, first, count,
-                        first_row, sums);
+    kernels_.project_up(part.update->up(panel), narrow_ + part.column, stride_, first, count, first_row, sums);
   }
 }
 

@@ -32,20 +32,23 @@ class AdapterRows {
   std::vector<Group> groups_;
 };
 
-// up @ down, in the layouts of `Kernels::project_down` and `Kernels::project_up`.
+// scale * up @ down, in the layouts of `Kernels::project_down` and `Kernels::project_up`.
 class LowRank {
  public:
-  // `down` is [rank][inputs], and `up` is [outputs][rank].
-  LowRank(const float* down, const float* up, int rank, int outputs, int inputs);
+  // `down` is [rank][inputs], and `up` is [outputs][rank]. Stored is float, or uint16_t for the bits of float16.
+  template <typename Stored>
+  LowRank(const Stored* down, const Stored* up, float scale, int rank, int outputs, int inputs);
 
-  const float* down() const { return down_; }
-  const float* up(int panel) const { return up_ + size_t(panel) * rank * kPanelWidth; }
+  LowRankHalf down() const { return {down_, value_bytes_ == 2, rank}; }
+  LowRankHalf up(int panel) const { return {up_ + panel * value_bytes_ * rank * kPanelWidth, value_bytes_ == 2, rank}; }
 
+  const float scale;
   const int rank, outputs, inputs;
 
  private:
-  std::unique_ptr<float[]> memory_;
-  float *down_, *up_;
+  const size_t value_bytes_;
+  std::unique_ptr<uint8_t[]> memory_;
+  const uint8_t *down_, *up_;
 };
 
 // What each slot's adapter adds to one matrix.

@@ -161,6 +161,15 @@ void bind_runtime(nb::module_& module) {
       });
 }
 
+template <typename Stored>
+void load_update(Updates& updates, Context& context, int slot, const Array<Stored, 2>& down, const Array<Stored, 2>& up,
+                 float scale) {
+  require(down.shape(0) == up.shape(1), "the halves of an update must have one rank");
+  Working working(context);
+  updates.load(slot, std::make_shared<LowRank>(down.data(), up.data(), scale, int(down.shape(0)), int(up.shape(0)),
+                                               int(down.shape(1))));
+}
+
 void bind_adapters(nb::module_& module) {
   nb::class_<AdapterRows>(module, "AdapterRows")
       .def(nb::init<int>(), "slot_count"_a)
@@ -171,13 +180,8 @@ void bind_adapters(nb::module_& module) {
 
   nb::class_<Updates>(module, "Updates")
       .def(nb::init<std::shared_ptr<const AdapterRows>, int, int>(), "rows"_a, "outputs"_a, "inputs"_a)
-      .def("load",
-           [](Updates& updates, Context& context, int slot, const Array<float, 2>& down, const Array<float, 2>& up) {
-             require(down.shape(0) == up.shape(1), "the halves of an update must have one rank");
-             Working working(context);
-             updates.load(slot, std::make_shared<LowRank>(down.data(), up.data(), int(down.shape(0)), int(up.shape(0)),
-                                                          int(down.shape(1))));
-           })
+      .def("load", load_update<float>)
+      .def("load_float16", load_update<uint16_t>)
       .def("clear", [](Updates& updates, Context& context, int slot) {
         Working working(context);
         updates.load(slot, nullptr);

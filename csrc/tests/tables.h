@@ -71,6 +71,7 @@ struct Input : Buffer {
 // Working memory starts as NaN, so that a read of stale data shows.
 inline std::vector<Table> run_for_all(Context& context, const Op& op, const std::vector<Input>& inputs) {
   context.shared_scratch.poison();
+  context.low_rank_scratch.poison();
   for (Scratch& scratch : context.thread_scratch) scratch.poison();
   for (Buffer& buffer : context.op_buffers) buffer.poison();
   std::vector<Buffer> outputs(op.output_count);

@@ -96,8 +96,8 @@ def test_a_vision_models_decoder(tiny_vision_model):
     assert_generates_as_merged(model, AutoModelForImageTextToText.from_pretrained(model), backend="cpu")
 
 
-@pytest.mark.parametrize("quantization", [None, "int4"])
-def test_the_same_answer(tiny_llama, monkeypatch, quantization):
+@pytest.mark.parametrize(("quantization", "dtype"), [(None, "float32"), ("int4", "bfloat16")])
+def test_the_same_answer(tiny_llama, monkeypatch, quantization, dtype):
     oracle = load(tiny_llama)
     # The prompt that is checked has 250 tokens, and so takes the second.
     choices = [None, *(adapt(oracle, seed)[0] for seed in (1, 2))]
@@ -106,7 +106,7 @@ def test_the_same_answer(tiny_llama, monkeypatch, quantization):
         return give_adapters(LLM(*arguments, **settings), lambda prompt: choices[len(prompt) % 3])
 
     monkeypatch.setattr(same_answer, "LLM", start)
-    same_answer.assert_same_answer(tiny_llama, quantization=quantization, **LORA)
+    same_answer.assert_same_answer(tiny_llama, quantization=quantization, dtype=dtype, **LORA)
 
 
 def test_an_adapter_that_does_not_fit_is_refused_and_its_slot_recovers(tiny_llama):

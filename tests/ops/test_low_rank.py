@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from octavo.adapters import LowRank
 from octavo.ops.cpu.backend import CpuOps
 from octavo.ops.interface import Projection
 from octavo.ops.reference.backend import ReferenceOps
@@ -23,8 +24,8 @@ class Case:
             for ranks in RANKS
         ]
 
-    def bind(self, ops, adapted=True):
-        rows = ops.adapter_rows(len(RANKS), 64)
+    def bind(self, ops, adapted=True, dtype=torch.float32):
+        rows = ops.adapter_rows(len(RANKS), 64, dtype)
         self.sites = [rows.updates(*weight.shape) if adapted else None for weight in self.weights]
         parts = list(map(Projection, map(ops.matrix, self.weights), self.biases, self.sites))
         program = ops.program(ops.gated_linear(*parts, "silu") if self.gated else ops.linear(parts), 1)
@@ -64,10 +65,26 @@ def test_a_quantised_base_gets_an_unrounded_update(cpu, form):
     torch.testing.assert_close(ours(x, slots) - ours(x, None), expected, atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("form", ["float", "int4"])
-def test_a_row_depends_on_its_own_adapter_alone(cpu, form):
+@pytest.mark.parametrize("factor", [1.0, 2.0**-40, 2.0**40])
+def test_a_model_of_16_bits_keeps_updates_in_float16_whatever_their_range(cpu, factor):
+    def change_all(change):
+        case.updates = [[update and LowRank(*change(*update)) for update in slot] for slot in case.updates]
+
+    case = Case(107, 73)
+    x, slots = case.draw(30)
+    exact = case.bind(ReferenceOps())(x, slots)
+    change_all(lambda down, up: (down * factor, up / factor))
+    rounded = case.bind(cpu, dtype=torch.bfloat16)(x, slots)
+    assert 1e-5 < (rounded - exact).abs().max() < 2e-3
+    # An adapter that was saved in bfloat16 loses nothing.
+    change_all(lambda *halves: [torch.from_numpy(half).bfloat16().float().numpy() for half in halves])
+    assert torch.equal(case.bind(cpu, dtype=torch.bfloat16)(x, slots), case.bind(cpu)(x, slots))
+
+
+@pytest.mark.parametrize(("form", "dtype"), [("float", torch.float32), ("int4", torch.float16)])
+def test_a_row_depends_on_its_own_adapter_alone(cpu, form, dtype):
     case = Case(107, 1120, form, gated=True)
-    ours, (x, slots) = case.bind(cpu), case.draw(230)
+    ours, (x, slots) = case.bind(cpu, dtype=dtype), case.draw(230)
     together = ours(x, slots)
     assert torch.equal(together, torch.cat([ours(x[[row]], [slot]) for row, slot in enumerate(slots)]))
     base = case.bind(cpu, adapted=False)(x, None)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
+
 from octavo.adapters import Adapter, LowRank
 from octavo.ops.interface import Batch, Integers, Ops, Updates
 
@@ -21,10 +23,10 @@ class _Site:
 
 
 class AdapterBank:
-    def __init__(self, ops: Ops, slot_count: int, max_rank: int) -> None:
+    def __init__(self, ops: Ops, slot_count: int, max_rank: int, dtype: torch.dtype) -> None:
         self._max_rank = max_rank
-        self._tokens = ops.adapter_rows(slot_count, max_rank)
-        self._output_rows = ops.adapter_rows(slot_count, max_rank)
+        self._tokens = ops.adapter_rows(slot_count, max_rank, dtype)
+        self._output_rows = ops.adapter_rows(slot_count, max_rank, dtype)
         self._sites: list[_Site] = []
         self._digests: dict[int, bytes] = {}
 

@@ -72,7 +72,7 @@ class LayerBuilder:
 
     def enable_adapters(self, slot_count: int, max_rank: int) -> AdapterBank:
         """Comes before the model is built."""
-        self._bank = AdapterBank(self.ops, slot_count, max_rank)
+        self._bank = AdapterBank(self.ops, slot_count, max_rank, self.conversion.dtype)
         return self._bank
 
     def in_layer(self, index: int, path: str, *, sees_output_rows: bool = False) -> LayerBuilder:

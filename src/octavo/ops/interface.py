@@ -157,7 +157,8 @@ class Ops(ABC):
         """Take a weight over. It stays packed, and no longer depends on the checkpoint's files."""
 
     @abstractmethod
-    def adapter_rows(self, slot_count: int, max_rank: int) -> AdapterRows: ...
+    def adapter_rows(self, slot_count: int, max_rank: int, dtype: torch.dtype = torch.float32) -> AdapterRows:
+        """`dtype` is the model's. If it has 16 bits, updates may be kept in 16 bits too."""
 
     @abstractmethod
     def embedding(self, matrix: Matrix, scale: float = 1.0, first_row: int | None = None) -> Layer:

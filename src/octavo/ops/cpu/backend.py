@@ -108,8 +108,9 @@ class CpuOps(Ops):
     def matrix(self, weight: Weight) -> _native.Matrix:
         return pack(self.context, weight)
 
-    def adapter_rows(self, slot_count: int, max_rank: int) -> AdapterRows:
-        return NativeAdapterRows(self.context, slot_count)
+    def adapter_rows(self, slot_count: int, max_rank: int, dtype: torch.dtype = torch.float32) -> AdapterRows:
+        # Reading the updates is most of their cost in a decoding step.
+        return NativeAdapterRows(self.context, slot_count, is_float16=dtype.itemsize == 2)
 
     def embedding(self, matrix: _native.Matrix, scale: float = 1.0, first_row: int | None = None) -> Layer:
         return self._layer(_native.embedding(matrix, scale, first_row))

@@ -67,7 +67,7 @@ class CudaOps(ReferenceOps):
             return FloatWeight(weight.values.to(self.device, self.dtype, copy=True).contiguous())
         return super().matrix(weight)
 
-    def adapter_rows(self, slot_count: int, max_rank: int) -> AdapterRows:
+    def adapter_rows(self, slot_count: int, max_rank: int, dtype: torch.dtype = torch.float32) -> AdapterRows:
         return CardAdapterRows(self._target, slot_count, max_rank)
 
     def linear(self, projections: Sequence[Projection], activation: Activation = "identity") -> Layer:

@@ -66,7 +66,7 @@ class ReferenceOps(Ops):
             lambda tensor: tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
         )
 
-    def adapter_rows(self, slot_count: int, max_rank: int) -> AdapterRows:
+    def adapter_rows(self, slot_count: int, max_rank: int, dtype: torch.dtype = torch.float32) -> AdapterRows:
         return ReferenceAdapterRows(self.device)
 
     def embedding(self, matrix: Weight, scale: float = 1.0, first_row: int | None = None) -> Layer:
