@@ -7,10 +7,11 @@ import octavo
 from octavo.config.old_names import OLD_NAMES
 
 DOCS = Path(__file__).parents[1] / "docs"
+POOLED = "EmbeddingOutput EmbeddingRequestOutput PoolingOutput PoolingRequestOutput ScoringOutput ScoringRequestOutput"
 # Each of these is a promise. Add to the list with care, and take nothing away.
 SURFACE = {
     "octavo": "LLM AsyncEngineArgs AsyncLLM AsyncLLMEngine CompletionOutput EngineArgs LLMEngine PromptType "
-    "RequestOutput SamplingParams TextPrompt TokensPrompt __version__ __version_tuple__",
+    "RequestOutput SamplingParams TextPrompt TokensPrompt __version__ __version_tuple__ PoolingParams " + POOLED,
     "octavo.beam_search": "BeamSearchOutput BeamSearchSequence",
     "octavo.engine.arg_utils": "AsyncEngineArgs EngineArgs",
     "octavo.engine.async_llm_engine": "AsyncEngineArgs AsyncLLMEngine",
@@ -21,7 +22,8 @@ SURFACE = {
     "octavo.inputs": "PromptType TextPrompt TokensPrompt",
     "octavo.logprobs": "Logprob PromptLogprobs SampleLogprobs",
     "octavo.lora.request": "LoRARequest",
-    "octavo.outputs": "CompletionOutput Logprob RequestOutput RequestStateStats",
+    "octavo.outputs": "CompletionOutput Logprob RequestOutput RequestStateStats " + POOLED,
+    "octavo.pooling_params": "PoolingParams",
     "octavo.sampling_params": "BeamSearchParams GuidedDecodingParams LogitsProcessor RequestOutputKind "
     "SamplingParams StructuredOutputsParams",
     "octavo.sequence": "Logprob PromptLogprobs SampleLogprobs",

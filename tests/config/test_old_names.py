@@ -48,7 +48,7 @@ def test_renamed_names_work():
     [
         ({"nnodes": 2}, "nnodes=2"),
         ({"enable_prompt_adapter": True}, "enable_prompt_adapter"),
-        ({"task": "embed"}, "task='embed'"),
+        ({"task": "reward"}, "task='reward'"),
         ({"logprobs_mode": "processed_logprobs"}, "logprobs_mode"),
         ({"structured_outputs_config": {"disable_any_whitespace": True}}, "disable_any_whitespace"),
         ({"max_modle_len": 5}, r"Did you mean max_model_len\?"),

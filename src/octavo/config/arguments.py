@@ -123,6 +123,20 @@ class EngineArgs:
     max_logprobs: int = option(20, "The most logprobs that a request may ask for; -1 for no limit.", minimum=-1)
     disable_log_stats: bool = option(False, "Turn off the throughput log, which only the server writes.")
 
+    enable_lora: bool = option(False, "Let requests name a LoRA adapter.")
+    max_loras: int = option(8, "The most adapters in one step. Requests for others wait.", minimum=1)
+    max_lora_rank: int = option(64, "The highest rank of an adapter.", minimum=1)
+    max_cpu_loras: int | None = option(None, "The most adapters kept in memory. Default: 4 times max_loras.", minimum=1)
+    speculative_config: dict[str, Any] | None = option(
+        None, 'How to guess tokens ahead: {"method": "ngram"}, or {"model": NAME} for a draft model.', aliases=("-sc",)
+    )
+    runner: Literal["auto", "generate", "pooling"] = option(
+        "auto", "The model's job: pooling embeds or scores. auto tells by its files."
+    )
+    pooler_config: dict[str, Any] | None = option(
+        None, 'Replaces what the model\'s files say, as in {"pooling_type": "MEAN", "normalize": true}.'
+    )
+
     limit_mm_per_prompt: dict[str, Any] | None = option(
         None, 'The most images in a prompt, as {"image": 2}. Default: 64.'
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from octavo.errors import ConfigurationError
@@ -66,6 +67,18 @@ def _attention_config(value: Any) -> dict[str, Any]:
     return {} if backend is None else {"attention_backend": backend}
 
 
+def _speculative(key: str, value: Any) -> dict[str, Any]:
+    return {"speculative_config": {key: value}}
+
+
+def _runner(name: str, value: Any) -> dict[str, Any]:
+    if value not in ("generate", "embed", "embedding", "score", "classify"):
+        raise ConfigurationError(
+            f"Octavo does not support {name}={reprlib.repr(value)}. It generates, embeds and scores."
+        )
+    return {"runner": "generate" if value == "generate" else "pooling"}
+
+
 def _structured_outputs_config(value: Any) -> dict[str, Any]:
     settings = _settings("structured_outputs_config", value)
     return {key if key == "reasoning_parser" else f"guided_decoding_{key}": item for key, item in settings.items()}
@@ -73,8 +86,19 @@ def _structured_outputs_config(value: Any) -> dict[str, Any]:
 
 _INTERNAL = OldName(note="it tunes a part of vLLM that Octavo does not have")
 _SERVER_INTERNAL = replace(_INTERNAL, is_server_only=True)
-_NO_ADAPTERS = "It loads no adapters. Merge the adapter into the model."
-_ONLY_GENERATION = OldName(refusal="It runs models for text generation only.")
+_ONLY_LORA = "Its only adapters are LoRA's, through --enable-lora."
+_SPECULATIVE_KEYS = {
+    "ngram_prompt_lookup_max": "prompt_lookup_max",
+    "ngram_prompt_lookup_min": "prompt_lookup_min",
+    "num_speculative_tokens": "num_speculative_tokens",
+    "spec_method": "method",
+    "spec_model": "model",
+    "spec_tokens": "num_speculative_tokens",
+    "speculative_disable_by_batch_size": "disable_by_batch_size",
+    "speculative_max_model_len": "max_model_len",
+    "speculative_model": "model",
+    "speculative_model_quantization": "quantization",
+}
 
 OLD_NAMES: dict[str, OldName] = {
     # Renamed.
@@ -88,6 +112,10 @@ OLD_NAMES: dict[str, OldName] = {
         rename=lambda value: {"distributed_executor_backend": "ray"}, neutral=(False,), takes_value=False
     ),
     "data_parallel_backend": OldName(rename=lambda value: {"distributed_executor_backend": value}, neutral=("mp",)),
+    **{name: OldName(rename=partial(_speculative, key)) for name, key in _SPECULATIVE_KEYS.items()},
+    "task": OldName(rename=partial(_runner, "task"), neutral=("auto",)),
+    "convert": OldName(rename=partial(_runner, "convert"), neutral=("auto", "none")),
+    "override_pooler_config": OldName(rename=lambda value: {"pooler_config": value}),
     "rope_scaling": OldName(rename=_rope_scaling),
     "rope_theta": OldName(rename=_rope_theta),
     "structured_outputs_config": OldName(rename=_structured_outputs_config),
@@ -128,18 +156,14 @@ OLD_NAMES: dict[str, OldName] = {
         guided_decoding_backend=("auto", "guidance"),
     ),
     **_each(
-        OldName(note="Octavo does not speculate, which changes only the speed"),
-        """ngram_prompt_lookup_max ngram_prompt_lookup_min num_speculative_tokens spec_decoding_acceptance_method
-        spec_method spec_model spec_tokens speculative_disable_by_batch_size speculative_draft_tensor_parallel_size
-        speculative_max_model_len speculative_model speculative_model_quantization
+        OldName(note="Octavo measures what a guess gains, and never lets one change the answer"),
+        """spec_decoding_acceptance_method speculative_draft_tensor_parallel_size
         typical_acceptance_sampler_posterior_alpha typical_acceptance_sampler_posterior_threshold""",
         "disable_logprobs_during_spec_decoding speculative_disable_mqa_scorer",
     ),
-    "speculative_config": OldName(note="Octavo does not speculate, which changes only the speed", aliases=("-sc",)),
     **_each(
-        OldName(note="Octavo loads no adapters"),
-        """lora_dtype lora_extra_vocab_size max_cpu_loras max_lora_rank max_loras max_prompt_adapter_token
-        max_prompt_adapters""",
+        OldName(note="it tunes a part of vLLM's adapters that Octavo does not have"),
+        "lora_dtype lora_extra_vocab_size max_prompt_adapter_token max_prompt_adapters",
         "enable_lora_bias fully_sharded_loras",
     ),
     **_each(OldName(note="Octavo reads no video, and lays transparent images on white"), "media_io_kwargs"),
@@ -157,15 +181,8 @@ OLD_NAMES: dict[str, OldName] = {
         node_rank=0,
     ),
     **_each(OldName(refusal="It runs on CPUs and NVIDIA GPUs."), "override_neuron_config"),
-    **_each(OldName(refusal=_NO_ADAPTERS), "qlora_adapter_name_or_path", "enable_lora enable_prompt_adapter"),
-    **_each(OldName(refusal=_NO_ADAPTERS, takes_many=True, is_server_only=True), "lora_modules prompt_adapters"),
-    **_each(
-        _ONLY_GENERATION,
-        "override_pooler_config pooler_config",
-        task=("auto", "generate"),
-        runner=("auto", "generate"),
-        convert=("auto", "none"),
-    ),
+    **_each(OldName(refusal=_ONLY_LORA), "qlora_adapter_name_or_path", "enable_prompt_adapter"),
+    **_each(OldName(refusal=_ONLY_LORA, takes_many=True, is_server_only=True), "prompt_adapters"),
     **_each(
         OldName(refusal="It reads Hugging Face's files. Name a repository that has them."),
         "hf_config_path",

@@ -50,3 +50,7 @@ class EngineConfig:
     end_token_ids: frozenset[int]
     # The model's own defaults, under the names of `SamplingParams`.
     default_sampling: dict[str, Any]
+    # What the model can do: "generate", or some of "embed" and "score".
+    tasks: tuple[str, ...] = ("generate",)
+    # It has no cache, and reads a prompt whole.
+    is_encoder: bool = False

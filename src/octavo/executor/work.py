@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import torch
 
+from octavo.adapters import Adapter
 from octavo.engine.step import Chunk
 from octavo.media import ImageInput
 from octavo.ops.draws import Draw
-from octavo.ops.interface import Batch, RowLogprobs
+from octavo.ops.interface import Batch, Integers, RowLogprobs
 
 
 class ImagePrompt(NamedTuple):
@@ -35,6 +36,12 @@ class Work:
     raw_rows: list[int] = field(default_factory=list)
     # For each scored row, the prompt's next token and a top count.
     scored: list[tuple[int, int]] = field(default_factory=list)
+    # Adapters that this step is the first to need, by the slot that each takes over.
+    loaded_adapters: dict[int, Adapter] = field(default_factory=dict)
+    # For each token, its adapter's slot or -1. None if no token has one.
+    adapter_slots: Integers | None = None
+    # For each token, whether it belongs to the second text of a pair.
+    token_types: Integers | None = None
 
 
 class Failure(NamedTuple):
@@ -50,11 +57,13 @@ class Outcome:
     token_ids: dict[int, int] = field(default_factory=dict)
     logprobs: dict[int, RowLogprobs] = field(default_factory=dict)
     raw_logits: dict[int, torch.Tensor] = field(default_factory=dict)
-    # By the chunk's index.
+    # The rest are by the chunk's index.
+    pooled: dict[int, list[float]] = field(default_factory=dict)
     failures: dict[int, Failure] = field(default_factory=dict)
 
     def add(self, other: Outcome) -> None:
         self.token_ids |= other.token_ids
         self.logprobs |= other.logprobs
         self.raw_logits |= other.raw_logits
+        self.pooled |= other.pooled
         self.failures |= other.failures

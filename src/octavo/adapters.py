@@ -1,0 +1,28 @@
+"""A LoRA adapter, as the engine takes it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+class LowRank(NamedTuple):
+    """Adds up @ down to a matrix. The adapter's scale is in `up`."""
+
+    # [rank, inputs]
+    down: NDArray[np.float32]
+    # [outputs, rank]
+    up: NDArray[np.float32]
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    # Covers all that changes the model's output, and so neither the name nor the path.
+    digest: bytes
+    # By a decoder layer's index and the module's path within it, such as "3.self_attn.q_proj".
+    updates: Mapping[str, LowRank] = field(repr=False)
