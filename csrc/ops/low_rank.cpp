@@ -24,16 +24,13 @@ void AdapterRows::assign(const int32_t* slots, int row_count) {
 }
 
 template <typename Stored>
-LowRank::LowRank(const Stored* down, const Stored* up, float scale, int rank, int outputs, int inputs)
+LowRank::LowRank(Arena& arena, const Stored* down, const Stored* up, float scale, int rank, int outputs, int inputs)
     : scale(scale), rank(rank), outputs(outputs), inputs(inputs), value_bytes_(sizeof(Stored)) {
   require(rank > 0 && outputs > 0 && inputs > 0, "an update cannot be empty");
   const size_t width = round_up(inputs, kDownLine), down_count = round_up(rank, kRankUnit) * width;
   const size_t count = down_count + size_t(round_up(outputs, kPanelWidth)) * rank;
-  // Not from the arena of the weights, which gives nothing back when an adapter is replaced.
-  size_t room = count * sizeof(Stored) + kCacheLine;
-  memory_ = std::make_unique<uint8_t[]>(room);
-  void* start = memory_.get();
-  Stored* packed_down = static_cast<Stored*>(std::align(kCacheLine, count * sizeof(Stored), start, room));
+  memory_ = arena.allocate(count * sizeof(Stored));
+  Stored* packed_down = reinterpret_cast<Stored*>(memory_.get());
   Stored* packed_up = packed_down + down_count;
   down_ = reinterpret_cast<const uint8_t*>(packed_down);
   up_ = reinterpret_cast<const uint8_t*>(packed_up);
@@ -49,8 +46,8 @@ LowRank::LowRank(const Stored* down, const Stored* up, float scale, int rank, in
   }
 }
 
-template LowRank::LowRank(const float*, const float*, float, int, int, int);
-template LowRank::LowRank(const uint16_t*, const uint16_t*, float, int, int, int);
+template LowRank::LowRank(Arena&, const float*, const float*, float, int, int, int);
+template LowRank::LowRank(Arena&, const uint16_t*, const uint16_t*, float, int, int, int);
 
 Updates::Updates(std::shared_ptr<const AdapterRows> rows, int outputs, int inputs)
     : outputs(outputs), inputs(inputs), rows_(std::move(rows)), slots_(rows_->slot_count()) {}

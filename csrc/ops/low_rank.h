@@ -37,7 +37,7 @@ class LowRank {
  public:
   // `down` is [rank][inputs], and `up` is [outputs][rank]. Stored is float, or uint16_t for the bits of float16.
   template <typename Stored>
-  LowRank(const Stored* down, const Stored* up, float scale, int rank, int outputs, int inputs);
+  LowRank(Arena& arena, const Stored* down, const Stored* up, float scale, int rank, int outputs, int inputs);
 
   LowRankHalf down() const { return {down_, value_bytes_ == 2, rank}; }
   LowRankHalf up(int panel) const { return {up_ + panel * value_bytes_ * rank * kPanelWidth, value_bytes_ == 2, rank}; }
@@ -47,7 +47,7 @@ class LowRank {
 
  private:
   const size_t value_bytes_;
-  std::unique_ptr<uint8_t[]> memory_;
+  Bytes memory_;
   const uint8_t *down_, *up_;
 };
 

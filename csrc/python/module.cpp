@@ -162,15 +162,16 @@ void bind_runtime(nb::module_& module) {
 }
 
 template <typename Stored>
-void load_update(Updates& updates, Context& context, int slot, const Array<Stored, 2>& down, const Array<Stored, 2>& up,
-                 float scale) {
+void load_update(Updates& updates, Context& context, Arena& arena, int slot, const Array<Stored, 2>& down,
+                 const Array<Stored, 2>& up, float scale) {
   require(down.shape(0) == up.shape(1), "the halves of an update must have one rank");
   Working working(context);
-  updates.load(slot, std::make_shared<LowRank>(down.data(), up.data(), scale, int(down.shape(0)), int(up.shape(0)),
-                                               int(down.shape(1))));
+  updates.load(slot, std::make_shared<LowRank>(arena, down.data(), up.data(), scale, int(down.shape(0)),
+                                               int(up.shape(0)), int(down.shape(1))));
 }
 
 void bind_adapters(nb::module_& module) {
+  nb::class_<Arena>(module, "Arena").def(nb::init<>());
   nb::class_<AdapterRows>(module, "AdapterRows")
       .def(nb::init<int>(), "slot_count"_a)
       .def("assign", [](AdapterRows& rows, Context& context, const Array<int32_t, 1>& slots) {

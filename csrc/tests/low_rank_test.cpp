@@ -20,7 +20,8 @@ TEST(each_row_adds_its_own_low_rank_update) {
   for (int slot = 0; slot < 2; ++slot) {
     const int rank = kRanks[slot];
     const Table down = random_table(random, rank, kInputs, 0.2), up = random_table(random, kOutputs, rank);
-    updates->load(slot, std::make_shared<LowRank>(down.row(0), up.row(0), 1.f, rank, kOutputs, kInputs));
+    Arena arena;
+    updates->load(slot, std::make_shared<LowRank>(arena, down.row(0), up.row(0), 1.f, rank, kOutputs, kInputs));
     for (int row = 0; row < kRows; ++row) {
       for (int r = 0; r < rank && slots[row] == slot; ++r) {
         const Numbers weights = down.numbers(r);

@@ -50,6 +50,8 @@ class AdapterBank:
     def _load(self, slot: int, adapter: Adapter) -> None:
         self._digests.pop(slot, None)
         self._require_sites(adapter)
+        self._tokens.renew(slot)
+        self._output_rows.renew(slot)
         for site in self._sites:
             update = adapter.updates.get(site.key)
             site.updates.load(slot, None if update is None else self._cut(update, site))

@@ -60,6 +60,9 @@ class Updates(ABC):
 class AdapterRows(ABC):
     """Which adapter each row of a step takes. Layers read it as they run, so no program is prepared again."""
 
+    def renew(self, slot: int) -> None:  # noqa: B027 (most back ends have nothing to do)
+        """Comes before another adapter is loaded into the slot."""
+
     @abstractmethod
     def assign(self, slots: Integers | None) -> None:
         """A slot or -1 for each row. None if no row has an adapter."""

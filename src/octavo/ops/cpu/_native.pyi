@@ -87,6 +87,8 @@ class Matrix:
         input_order: NDArray[np.int32] | None = None,
     ) -> None: ...
 
+class Arena: ...
+
 class AdapterRows:
     def __init__(self, slot_count: int) -> None: ...
     def assign(self, context: Context, slots: NDArray[np.int32], /) -> None: ...
@@ -94,10 +96,24 @@ class AdapterRows:
 class Updates:
     def __init__(self, rows: AdapterRows, outputs: int, inputs: int) -> None: ...
     def load(
-        self, context: Context, slot: int, down: NDArray[np.float32], up: NDArray[np.float32], scale: float, /
+        self,
+        context: Context,
+        arena: Arena,
+        slot: int,
+        down: NDArray[np.float32],
+        up: NDArray[np.float32],
+        scale: float,
+        /,
     ) -> None: ...
     def load_float16(
-        self, context: Context, slot: int, down: NDArray[np.uint16], up: NDArray[np.uint16], scale: float, /
+        self,
+        context: Context,
+        arena: Arena,
+        slot: int,
+        down: NDArray[np.uint16],
+        up: NDArray[np.uint16],
+        scale: float,
+        /,
     ) -> None: ...
     def clear(self, context: Context, slot: int, /) -> None: ...
 

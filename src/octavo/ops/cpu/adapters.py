@@ -13,7 +13,10 @@ from octavo.ops.interface import AdapterRows, Integers, Updates
 
 
 class NativeUpdates(Updates):
-    def __init__(self, context: _native.Context, native: _native.Updates, *, is_float16: bool) -> None:
+    def __init__(
+        self, context: _native.Context, native: _native.Updates, arenas: list[_native.Arena], *, is_float16: bool
+    ) -> None:
+        self._arenas = arenas
         self._is_float16 = is_float16
         self._context = context
         self.native = native
@@ -23,10 +26,15 @@ class NativeUpdates(Updates):
             self.native.clear(self._context, slot)
         elif self._is_float16:
             (down, down_scale), (up, up_scale) = map(_to_float16, update)
-            self.native.load_float16(self._context, slot, down, up, down_scale * up_scale)
+            self.native.load_float16(self._context, self._arenas[slot], slot, down, up, down_scale * up_scale)
         else:
             self.native.load(
-                self._context, slot, np.ascontiguousarray(update.down), np.ascontiguousarray(update.up), 1.0
+                self._context,
+                self._arenas[slot],
+                slot,
+                np.ascontiguousarray(update.down),
+                np.ascontiguousarray(update.up),
+                1.0,
             )
 
 
@@ -35,12 +43,19 @@ class NativeAdapterRows(AdapterRows):
         self._is_float16 = is_float16
         self._context = context
         self._native = _native.AdapterRows(slot_count)
+        # Huge pages, for a tenth of a step. An arena is given back only whole, so each adapter has its own.
+        self._arenas = [_native.Arena() for _ in range(slot_count)]
+
+    def renew(self, slot: int) -> None:
+        self._arenas[slot] = _native.Arena()
 
     def assign(self, slots: Integers | None) -> None:
         self._native.assign(self._context, np.empty(0, np.int32) if slots is None else slots)
 
     def updates(self, outputs: int, inputs: int) -> NativeUpdates:
-        return NativeUpdates(self._context, _native.Updates(self._native, outputs, inputs), is_float16=self._is_float16)
+        return NativeUpdates(
+            self._context, _native.Updates(self._native, outputs, inputs), self._arenas, is_float16=self._is_float16
+        )
 
 
 def _to_float16(values: NDArray[np.float32]) -> tuple[NDArray[np.uint16], float]:
