@@ -9,8 +9,9 @@ from octavo.executor.speculation.proposer import Offer
 
 # A guess with less chance than this gains less than the error of the costs.
 _LEAST_CHANCE = 0.1
-# Likewise, the whole plan must beat plain decoding by this factor.
-_LEAST_GAIN = 1.03
+# Likewise, the whole plan must beat plain decoding by a margin. It grows with the load, because the costs of large
+# steps are learnt from prompts, whose tokens need no logits and no draw.
+_MARGIN, _MARGIN_PER_SEQUENCE, _LARGEST_MARGIN = 0.015, 0.015, 0.25
 
 
 def choose_lengths(
@@ -40,7 +41,8 @@ def choose_lengths(
     # Prompts in the step are read whatever is chosen, so their time is left out.
     fixed_cost = plain_cost - costs.estimate(token_count)
     expected, deepest = float(sampled_count), 0
-    best_rate, best_count = _LEAST_GAIN * sampled_count / plain_cost, 0
+    margin = min(_MARGIN + _MARGIN_PER_SEQUENCE * sampled_count, _LARGEST_MARGIN)
+    best_rate, best_count = (1 + margin) * sampled_count / plain_cost, 0
     for count, (negated_chance, depth, index) in enumerate(guesses, 1):
         expected -= negated_chance
         deepest = max(deepest, depth)
