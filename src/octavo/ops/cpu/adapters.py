@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ from octavo.ops.interface import AdapterRows, Integers, Updates
 
 class NativeUpdates(Updates):
     def __init__(
-        self, context: _native.Context, native: _native.Updates, arenas: list[_native.Arena], *, is_float16: bool
+        self, context: _native.Context, native: _native.Updates, arenas: dict[int, _native.Arena], *, is_float16: bool
     ) -> None:
         self._arenas = arenas
         self._is_float16 = is_float16
@@ -44,10 +45,10 @@ class NativeAdapterRows(AdapterRows):
         self._context = context
         self._native = _native.AdapterRows(slot_count)
         # Huge pages, for a tenth of a step. An arena is given back only whole, so each adapter has its own.
-        self._arenas = [_native.Arena() for _ in range(slot_count)]
+        self._arenas: dict[int, _native.Arena] = defaultdict(_native.Arena)
 
     def renew(self, slot: int) -> None:
-        self._arenas[slot] = _native.Arena()
+        self._arenas.pop(slot, None)
 
     def assign(self, slots: Integers | None) -> None:
         self._native.assign(self._context, np.empty(0, np.int32) if slots is None else slots)
