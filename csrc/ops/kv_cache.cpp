@@ -77,7 +77,7 @@ KvCache::KvCache(CacheType type, int heads, int head_size, int block_size, float
 
 void KvCache::allocate(int block_count) {
   require(block_count > 0, "a cache needs at least one block");
-  memory_ = reserve_pages(block_bytes() * block_count);
+  memory_ = reserve_pages(block_bytes() * block_count, /*starts_small=*/true);
   block_count_ = block_count;
 }
 

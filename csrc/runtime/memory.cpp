@@ -24,7 +24,7 @@ constexpr size_t align_up(size_t value, size_t alignment) { return (value + alig
 
 }  // namespace
 
-Bytes reserve_pages(size_t size) {
+Bytes reserve_pages(size_t size, [[maybe_unused]] bool starts_small) {
   size = std::max(size, kCacheLine);
 #ifdef _WIN32
   void* start = VirtualAlloc(nullptr, size, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
@@ -38,6 +38,7 @@ Bytes reserve_pages(size_t size) {
   auto* data = reinterpret_cast<uint8_t*>(align_up(reinterpret_cast<uintptr_t>(start), huge ? kHugePage : 1));
 #ifdef MADV_HUGEPAGE
   if (huge) madvise(data, size, MADV_HUGEPAGE);
+  if (huge && starts_small) madvise(data, kHugePage, MADV_NOHUGEPAGE);
 #endif
   return Bytes(data, [start, mapped](uint8_t*) { munmap(start, mapped); });
 #endif

@@ -9,7 +9,8 @@ namespace octavo {
 using Bytes = std::shared_ptr<uint8_t>;
 
 // Zeroed memory that the system commits as it is touched, in huge pages where it can.
-Bytes reserve_pages(size_t size);
+// With `starts_small`, the first stretch has small pages, so that a little use takes little memory.
+Bytes reserve_pages(size_t size, bool starts_small = false);
 
 // Packs many weights into shared mappings, so that small ones sit in huge pages too.
 class Arena {

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from octavo.config.arguments import EngineArgs
+from octavo.config.machine import release_free_memory
 from octavo.engine.scheduler import SchedulerStats
 from octavo.errors import InvalidRequestError
 from octavo.inputs import PromptType
@@ -66,6 +67,7 @@ class AsyncLLM:
         # Later it would hold up the running streams. A model that cannot be constrained says so when it is asked.
         with suppress(InvalidRequestError):
             builder.grammars.index_vocabulary()
+        release_free_memory()
         return cls(builder, engine)
 
     def prepare(

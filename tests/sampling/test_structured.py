@@ -163,3 +163,12 @@ def test_thinking_is_free_and_the_answer_is_not(markers_are_tokens, is_open, tex
         return is_allowed
 
     assert all(map(follows, [*tokenizer.encode(text), 2])) == is_valid
+
+
+def test_logits_past_the_tokenizer_are_masked():
+    tokenizer, end_token_id = tiny_tokenizer(), 2
+    compiler = GrammarCompiler(tokenizer.backend_tokenizer.to_str, 1024, [end_token_id])
+    bits = compiler.compile(StructuredOutputsParams(regex="a*")).allowed_bits()
+    assert len(bits) == 1024 // 32
+    allowed = {token_id for token_id in range(1024) if int(bits[token_id // 32]) >> token_id % 32 & 1}
+    assert allowed == {end_token_id, tokenizer.convert_tokens_to_ids("a")}

@@ -33,10 +33,11 @@ class Grammar:
         return self._matcher.is_stopped()
 
     def allowed_bits(self) -> NDArray[np.int32]:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.int32, self._word_count)
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.int32)[: self._word_count]
         if self._matcher.is_error():
             raise GenerationError(f"The constraint cannot be followed: {_summary(self._matcher.get_error())}")
-        return bits
+        # The model may have logits past the tokenizer's last token, and none of those is allowed.
+        return bits if len(bits) == self._word_count else np.pad(bits, (0, self._word_count - len(bits)))
 
     def accept(self, token_id: int) -> None:
         """A failure shows in the next mask."""
@@ -60,12 +61,8 @@ class GrammarCompiler:
                 try:
                     if not self._end_token_ids:
                         raise ValueError("it has no end token")
-                    text = self._tokenizer_json()
-                    try:
-                        self._vocabulary = LLTokenizer(text, self._vocabulary_size, self._end_token_ids)
-                    except ValueError:
-                        # The tokenizer may have more tokens than the model has logits.
-                        self._vocabulary = LLTokenizer(text, None, self._end_token_ids)
+                    # Not padded to the model's logits, since ids with no token would take memory too.
+                    self._vocabulary = LLTokenizer(self._tokenizer_json(), None, self._end_token_ids)
                 except ValueError as error:
                     raise InvalidRequestError(f"This model's output cannot be constrained: {error}.", FIELD) from None
             return self._vocabulary
