@@ -48,6 +48,7 @@ class AsyncLLM:
         self._preparing: dict[str, bool] = {}
         self._thread = EngineThread(engine)
         self._thread.close_with(self)
+        self.failure = self._thread.failure
 
     @classmethod
     def from_engine_args(

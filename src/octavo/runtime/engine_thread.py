@@ -7,6 +7,7 @@ import atexit
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
 
@@ -37,6 +38,9 @@ class EngineThread:
         self._lock = threading.Lock()
         self._stop_message: str | None = None
         self._open_mailboxes: weakref.WeakSet[Mailbox] = weakref.WeakSet()
+        # Gets the cause if the engine stops without having been closed. Running, so that no waiter can cancel it.
+        self.failure: Future[str] = Future()
+        self.failure.set_running_or_notify_cancel()
         # Only the engine's thread touches these.
         self._mailbox_of: dict[str, Mailbox] = {}
         self._to_wake: set[Mailbox] = set()
@@ -142,6 +146,8 @@ class EngineThread:
         for mailbox in self._to_wake:
             mailbox.fail(EngineDeadError(message))
         self._wake_readers()
+        if message != _CLOSED:
+            self.failure.set_result(message)
         self._mailbox_of.clear()
         self._engine.close()
 
