@@ -5,7 +5,6 @@ import http.client
 import json
 import math
 import shutil
-import time
 from contextlib import aclosing, closing
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import pytest
 from octavo import AsyncLLM, EngineArgs
 from octavo.errors import GenerationError
 from tests.support.app import served_in_process
-from tests.support.server import PATIENCE_SECONDS
+from tests.support.waiting import wait_until
 
 CONTEXT = 50_000
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -34,13 +33,6 @@ def served(tiny_llama, tmp_path_factory):
     with served_in_process(engine, served_model_name=["tiny"]) as running:
         yield running
     engine.shutdown()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def change_outputs(monkeypatch, engine, change):

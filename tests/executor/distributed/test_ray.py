@@ -6,7 +6,6 @@ import secrets
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import openai
@@ -20,6 +19,7 @@ from octavo.errors import ConfigurationError
 from octavo.executor.distributed.launch import launch
 from tests.support.hosts import joined_hosts
 from tests.support.server import PATIENCE_SECONDS, running_server
+from tests.support.waiting import wait_until
 
 # Ray's own health check needs longer than this to give up on a node.
 NOTICE_SECONDS = 10
@@ -53,13 +53,6 @@ def start_node(host, *flags):
 
 def ranks_on(host):
     return [process for process in host.processes() if process.name().startswith(("ray::Rank", "ray::Probed"))]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + EXIT_SECONDS
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def test_two_nodes_serve_one_model_until_one_is_killed(hosts, tiny_llama, monkeypatch):
@@ -96,7 +89,7 @@ def test_two_nodes_serve_one_model_until_one_is_killed(hosts, tiny_llama, monkey
         assert f"({other.address}) died" in health.text
         with pytest.raises(openai.InternalServerError, match=named):
             server.client.completions.create(**request)
-        wait_until(lambda: not ranks_on(head))
+        wait_until(lambda: not ranks_on(head), EXIT_SECONDS)
 
 
 def test_a_local_cluster_keeps_to_loopback_and_ends_with_its_driver(hosts):
@@ -120,7 +113,7 @@ def test_a_local_cluster_keeps_to_loopback_and_ends_with_its_driver(hosts):
             assert ranks_on(host)
         finally:
             driver.kill()
-    wait_until(lambda: not host.processes())
+    wait_until(lambda: not host.processes(), EXIT_SECONDS)
 
 
 @pytest.mark.parametrize(

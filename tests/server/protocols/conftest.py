@@ -4,7 +4,6 @@ import dataclasses
 import http.client
 import json
 import threading
-import time
 from contextlib import aclosing, closing
 
 import anthropic
@@ -47,12 +46,6 @@ class Served:
     @property
     def prompt(self):
         return self.engine.tokenizer.decode(self.request.prompt_token_ids, skip_special_tokens=False)
-
-    def wait_until(self, condition):
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while not condition():
-            assert time.monotonic() < deadline
-            time.sleep(0.02)
 
     def send(self, path, body=None):
         """An open connection whose reply has not been read."""

@@ -11,6 +11,7 @@ from octavo import AsyncLLM
 from octavo.server import metrics, metrics_log
 from octavo.server.metrics_totals import Histogram
 from tests.runtime.fake_model import fake_parts
+from tests.support.waiting import wait_until
 
 HI = [{"role": "user", "content": "Hi"}]
 CHAT = "/v1/chat/completions"
@@ -92,7 +93,7 @@ def test_work_ends_when_the_client_leaves(served, path, fields, stream):
             now = scrape(served)
             return (now["num_requests_running"], now["num_requests_waiting"]) == (running, waiting)
 
-        served.wait_until(has_load)
+        wait_until(has_load)
 
     count = fields.get("n", 1)
     body = {**fields, "stream": stream, "ignore_eos": True}
@@ -109,8 +110,8 @@ def test_work_ends_when_the_client_leaves(served, path, fields, stream):
         wait_for_load(3, 0)
     wait_for_load(0, 0)
     aborted = "request_success_total[abort]"
-    served.wait_until(lambda: scrape(served)[aborted] == before[aborted] + 2 * count + 3)
-    served.wait_until(lambda: scrape(served)["kv_cache_usage_perc"] == 0)
+    wait_until(lambda: scrape(served)[aborted] == before[aborted] + 2 * count + 3)
+    wait_until(lambda: scrape(served)["kv_cache_usage_perc"] == 0)
     assert scrape(served)["e2e_request_latency_seconds_count"] == before["e2e_request_latency_seconds_count"]
 
 
