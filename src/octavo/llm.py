@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import os
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from numbers import Integral
 from typing import Any
@@ -15,12 +15,13 @@ from tqdm import tqdm
 
 from octavo.beam_search import BeamSearchOutput
 from octavo.config.arguments import EngineArgs
-from octavo.errors import ConfigurationError, InvalidRequestError
+from octavo.errors import InvalidRequestError
 from octavo.inputs import ChatMessage, PromptType
 from octavo.llm_pooling import PoolingCalls
 from octavo.logs import logger
 from octavo.lora.request import LoRARequest
 from octavo.outputs import RequestOutput
+from octavo.runtime.arguments import as_batch, name_positional, one_for_each, pair_with_token_ids
 from octavo.runtime.beams import BeamSearch
 from octavo.runtime.call_options import read_call_options, refuse_unsupported
 from octavo.runtime.description import EngineDescription, Metric, read_metrics
@@ -29,22 +30,6 @@ from octavo.runtime.mailbox import raise_if_failed
 from octavo.runtime.request import ChatOptions, Request
 from octavo.runtime.startup import start_engine
 from octavo.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
-
-# The arguments after `model`, as vLLM took them by position.
-_POSITIONAL_NAMES = (
-    "tokenizer",
-    "tokenizer_mode",
-    "skip_tokenizer_init",
-    "trust_remote_code",
-    "tensor_parallel_size",
-    "dtype",
-    "quantization",
-    "revision",
-    "tokenizer_revision",
-    "seed",
-    "gpu_memory_utilization",
-    "swap_space",
-)
 
 
 class LLM(PoolingCalls):
@@ -60,7 +45,7 @@ class LLM(PoolingCalls):
     def __init__(
         self, model: str | os.PathLike[str], *positional: Any, chat_template: str | None = None, **engine_arguments: Any
     ) -> None:
-        arguments = EngineArgs(os.fspath(model), **_name_positional(positional, engine_arguments))
+        arguments = EngineArgs(os.fspath(model), **name_positional(positional, engine_arguments))
         self._builder, engine = start_engine(arguments, chat_template)
         self.llm_engine = EngineDescription(self._builder)
         self.model_config = self.llm_engine.model_config
@@ -104,7 +89,9 @@ class LLM(PoolingCalls):
             mm_processor_kwargs: Settings of the image processor, such as `max_pixels`.
         """
         refuse_unsupported(prompt_adapter_request=prompt_adapter_request)
-        batch = _as_batch(prompts, Integral) if prompt_token_ids is None else _pair(prompts, prompt_token_ids)
+        batch = (
+            as_batch(prompts, Integral) if prompt_token_ids is None else pair_with_token_ids(prompts, prompt_token_ids)
+        )
         requests = self._prepare_all(
             batch,
             sampling_params,
@@ -147,7 +134,7 @@ class LLM(PoolingCalls):
             chat_template_kwargs=chat_template_kwargs,
         )
         requests = self._prepare_all(
-            _as_batch(messages, Mapping),
+            as_batch(messages, Mapping),
             sampling_params,
             options,
             lora_request,
@@ -205,7 +192,7 @@ class LLM(PoolingCalls):
         params = dataclasses.replace(params)
         if params.temperature:
             logger.info("temperature has no effect on a beam search, which ranks by the model's own logprobs")
-        prepared = self._prepare_all(_as_batch(prompts, Integral), SamplingParams(), None, lora_request)
+        prepared = self._prepare_all(as_batch(prompts, Integral), SamplingParams(), None, lora_request)
         searches = [BeamSearch(self._builder, prompt, params) for prompt in prepared]
         with tqdm(total=len(searches), desc="Searching", unit="prompt", disable=not use_tqdm) as bar:
             while running := [search for search in searches if not search.is_finished][:concurrency_limit]:
@@ -262,9 +249,9 @@ class LLM(PoolingCalls):
         priority: Any = None,
         *call: Any,
     ) -> list[Request]:
-        params = _one_for_each(params, len(prompts), "sampling_params")
-        priorities = _one_for_each(0 if priority is None else priority, len(prompts), "priority")
-        lora_requests = _one_for_each(lora_request, len(prompts), "lora_request")
+        params = one_for_each(params, len(prompts), "sampling_params")
+        priorities = one_for_each(0 if priority is None else priority, len(prompts), "priority")
+        lora_requests = one_for_each(lora_request, len(prompts), "lora_request")
         # Each is read once, so that the whole call sees one version of its files.
         distinct = {id(each): each for each in lora_requests}
         adapters = {key: self._builder.adapters.load(each) for key, each in distinct.items()}
@@ -300,49 +287,3 @@ class LLM(PoolingCalls):
             for output in outputs:
                 raise_if_failed(output)
                 yield output
-
-
-def _as_batch(value: Any, part_type: type) -> list[Any]:
-    """`value` as a list of inputs. A list whose items are of `part_type` is itself one input."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
-        return [value]
-    items = list(value)
-    return [items] if items and isinstance(items[0], part_type) else items
-
-
-def _one_for_each(value: Any, count: int, name: str) -> Sequence[Any]:
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if not isinstance(value, list | tuple | range):
-        return [value] * count
-    if len(value) != count:
-        raise InvalidRequestError(
-            f"There are {count} prompts but {len(value)} {name}. Give one for all, or one for each.", name
-        )
-    return value
-
-
-def _pair(prompts: Any, prompt_token_ids: Any) -> list[dict[str, Any]]:
-    batch = _as_batch(prompt_token_ids, Integral)
-    texts = [None] * len(batch) if prompts is None else _as_batch(prompts, Integral)
-    if len(texts) != len(batch):
-        raise InvalidRequestError(
-            f"There are {len(texts)} prompts but {len(batch)} prompt_token_ids. Give only one of the two.",
-            "prompt_token_ids",
-        )
-    return [{"prompt": text, "prompt_token_ids": token_ids} for text, token_ids in zip(texts, batch, strict=True)]
-
-
-def _name_positional(values: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
-    names = list(_POSITIONAL_NAMES)
-    # Later versions have a path where the earlier ones have a number.
-    if len(values) > 4 and isinstance(values[4], str):
-        names.insert(4, "allowed_local_media_path")
-    if len(values) > len(names):
-        raise ConfigurationError(f"Give LLM's arguments after {names[-1]} by name.")
-    named = dict(zip(names, values, strict=False))
-    if repeated := sorted(named.keys() & keywords.keys()):
-        raise ConfigurationError(f"{repeated[0]} is given twice, by position and by name.")
-    return named | keywords
