@@ -106,6 +106,14 @@ def test_a_repeated_id_is_refused_and_spares_the_first(engine, executor):
     assert run(repeat()).outputs[0].text == "abcab"
 
 
+def test_a_fault_in_queueing_a_request_spares_the_engine(engine, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("octavo.runtime.sync_engine.RequestProgress", lambda *parts: 1 / 0)
+        run(last(engine.generate("hi", SHORT, "first")))
+    assert run(last(engine.generate("hi", SHORT, "second"))).outputs[0].text == "abcab"
+    assert not engine.failure.done()
+
+
 def test_a_failed_request_raises_and_the_next_one_runs(engine, executor):
     executor.outcomes.append("The logits are not numbers.")
     with pytest.raises(GenerationError, match="not numbers"):

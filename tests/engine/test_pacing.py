@@ -1,6 +1,6 @@
 import pytest
 
-from tests.engine.test_scheduler import Rig
+from tests.engine.rig import Rig
 
 
 def members(step):

@@ -1,81 +1,12 @@
 import pickle
-from collections import defaultdict
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from octavo.engine.core import EngineCore
-from octavo.engine.replicas import Replicas
-from octavo.engine.scheduler import Scheduler
-from octavo.engine.sequence import Sequence
-from octavo.engine.step import PLACEHOLDER_TOKEN, Admission
+from octavo.engine.step import PLACEHOLDER_TOKEN
 from octavo.errors import EngineDeadError, InvalidRequestError
-from octavo.sampling_params import SamplingParams
-from tests.engine.fake_executor import FakeExecutor, HashModel
-
-
-class Rig:
-    """A scheduler and its loop over the fake executor, with what each sequence has been given."""
-
-    def __init__(
-        self, blocks=64, block_size=4, seqs=8, budget=64, depth=2, caching=True, vocabulary=50, chunk=0, runs_ahead=True
-    ):
-        self.scheduler = Scheduler(
-            block_count=blocks,
-            block_size=block_size,
-            max_num_seqs=seqs,
-            max_num_batched_tokens=budget,
-            enable_prefix_caching=caching,
-            long_prefill_token_threshold=chunk,
-        )
-        self.executor = FakeExecutor(HashModel(range(vocabulary)), blocks, block_size, depth, runs_ahead)
-        self.core = Replicas([EngineCore(self.scheduler, self.executor)])
-        self.sequences = []
-        self.tokens = defaultdict(list)
-        self.endings = {}
-
-    def add(self, prompt, max_tokens, end_tokens=(), seed=0, priority=0, salt=b""):
-        admission = Admission(len(self.sequences), list(prompt), SamplingParams(), seed, frozenset(end_tokens))
-        self.sequences.append(Sequence(admission, len(prompt) + max_tokens, salt, priority))
-        self.scheduler.add(self.sequences[-1])
-        return self.sequences[-1]
-
-    def abort(self, sequence_id):
-        self.scheduler.abort(sequence_id)
-        self.endings.setdefault(sequence_id, "abort")
-
-    def step(self):
-        for update in self.core.step():
-            assert update.sequence_id not in self.endings
-            self.tokens[update.sequence_id] += update.token_ids
-            if update.finish_reason:
-                self.endings[update.sequence_id] = update.finish_reason
-
-    def fail_next_step(self):
-        def fail(step):
-            self.executor.before_step = lambda step: None
-            raise RuntimeError("out of memory")
-
-        self.executor.before_step = fail
-
-    def finish(self):
-        """Run to the end, and check everything that must hold then."""
-        for _ in range(5000):
-            if not self.core.has_work:
-                break
-            self.step()
-        assert not self.core.has_work
-        for sequence in self.sequences:
-            expected = self.executor.model.generate(sequence.admission, sequence.max_length)
-            tokens, ending = self.tokens[sequence.sequence_id], self.endings[sequence.sequence_id]
-            if ending in ("abort", "error"):
-                assert tokens == expected[: len(tokens)]
-            else:
-                assert tokens == expected
-                assert (ending == "stop") == (tokens[-1] in sequence.admission.end_token_ids)
-        assert not self.executor.admissions
-        assert self.scheduler.pool.used_count == 0
+from tests.engine.rig import Rig
 
 
 @pytest.fixture(autouse=True)
@@ -111,7 +42,10 @@ def test_every_request_ends_with_its_own_answer_and_no_block_leaks(depth, runs_a
     blocks = -(-21 // block_size) + data.draw(st.integers(0, 4))
     seqs, budget = data.draw(st.integers(1, 6)), data.draw(st.integers(1, 24))
     caching, chunk = data.draw(st.integers(0, 5)) < 5, data.draw(st.sampled_from([0, 0, 2, 5]))
-    rig = Rig(blocks, block_size, seqs, budget, depth, caching, vocabulary=3, chunk=chunk, runs_ahead=runs_ahead)
+    gap = data.draw(st.sampled_from([0, 0.2]))
+    rig = Rig(
+        blocks, block_size, seqs, budget, depth, caching, vocabulary=3, chunk=chunk, runs_ahead=runs_ahead, gap=gap
+    )
     events = st.one_of(calm_events + (rough_events if is_rough else []))
     opening = data.draw(st.lists(additions, min_size=2, max_size=5))
     for kind, *values in opening + data.draw(st.lists(events, min_size=8, max_size=30)):

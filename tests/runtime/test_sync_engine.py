@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 
 from octavo import SamplingParams
 from octavo.outputs import Logprob
 from octavo.runtime.mailbox import Mailbox
+from octavo.runtime.progress import Completion
 from octavo.sampling_params import RequestOutputKind
 from octavo.text.output_text import OutputText
 from tests.runtime.fake_model import END, fake_parts, ids
@@ -107,6 +110,54 @@ def test_a_fault_in_one_request_s_text_ends_that_request_alone(monkeypatch):
     outputs = run(fake_parts(), SamplingParams(n=2, stop="!"), SamplingParams())
     assert endings(outputs) == {"0": ["error", "error"], "1": ["length"]}
     assert "ZeroDivisionError" in outputs[0].outputs[0].stop_reason
+
+
+@pytest.mark.parametrize("kind", RequestOutputKind)
+def test_a_fault_in_one_request_s_output_ends_that_request_alone(monkeypatch, kind):
+    report = Completion.report
+    monkeypatch.setattr(Completion, "report", lambda self: 1 / 0 if self._params.n == 2 else report(self))
+    outputs = run(fake_parts(), SamplingParams(n=2, output_kind=kind), SamplingParams())
+    assert endings(outputs) == {"0": ["error", "error"], "1": ["length"]}
+
+
+def test_a_fault_in_the_metrics_ends_no_request(caplog):
+    parts = fake_parts()
+    parts[1].observers.append(SimpleNamespace(step_ended=lambda record: 1 / 0, request_ended=lambda record: 1 / 0))
+    assert endings(run(parts, SamplingParams(max_tokens=2))) == {"0": ["length"]}
+    assert "metrics failed" in caplog.text
+
+
+def test_a_call_of_many_prompts_takes_turns_with_later_calls():
+    builder, engine, _ = fake_parts()
+    order = []
+
+    def call(name, count):
+        for place in range(count):
+            engine.add_request(builder.from_prompt("hi", SamplingParams(max_tokens=1), f"{name}{place}"), place)
+
+    def step():
+        order.extend(output.request_id for output in engine.step())
+
+    call("first", 400)
+    while len(order) < 200:
+        step()
+    call("small", 1)
+    call("second", 100)
+    while engine.has_work:
+        step()
+    assert order.index("small0") < 230
+    assert order.index("first250") < order.index("second99") < order.index("first350")
+    assert [name for name in order if name.startswith("first")] == [f"first{place}" for place in range(400)]
+
+
+def test_unread_deltas_are_kept_in_few_objects():
+    params = SamplingParams(max_tokens=250, logprobs=0, output_kind=RequestOutputKind.DELTA)
+    parts = fake_parts()
+    mailbox = Mailbox([parts[0].from_prompt("hi", params, "0")], print)
+    for delta in run(parts, params):
+        mailbox.put(delta)
+    assert len(mailbox._unread["0"]) < 64
+    assert mailbox.take()[0].outputs == run(fake_parts(), SamplingParams(max_tokens=250, logprobs=0))[-1].outputs
 
 
 def test_one_failed_completion_fails_its_request_alone():

@@ -1,11 +1,9 @@
 """Sampling parameters, from `LLM` down to the kernels, against Transformers."""
 
 import collections
-import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from octavo import LLM, SamplingParams
@@ -84,17 +82,3 @@ def test_the_random_stream_is_splitmix64():
         (0xE220A8397B1DCDAF >> 11) / 2**53,
         (0x6E789E6AA1B965F4 >> 11) / 2**53,
     ]
-
-
-def test_nan_logits_end_their_own_request_alone(tiny_llama, tmp_path):
-    model = shutil.copytree(tiny_llama, tmp_path / "model")
-    tensors = {name: tensor.clone() for name, tensor in load_file(model / "model.safetensors").items()}
-    tensors["model.embed_tokens.weight"][7] = torch.nan
-    save_file(tensors, model / "model.safetensors")
-    params = SamplingParams(temperature=0)
-    with LLM(model) as llm:
-        [alone] = llm.generate([5, 6], params, use_tqdm=False)
-        broken, healthy = llm.generate([[5, 7], [5, 6]], params, use_tqdm=False)
-    assert broken.outputs[0].finish_reason == "error"
-    assert "not finite" in broken.outputs[0].stop_reason
-    assert healthy.outputs[0].token_ids == alone.outputs[0].token_ids

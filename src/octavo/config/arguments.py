@@ -120,6 +120,9 @@ class EngineArgs:
         "fcfs", "The order of requests: by arrival, or by priority (lowest first) and then arrival."
     )
     long_prefill_token_threshold: int = option(0, "The most tokens of one prompt in a step; 0 for no limit.", minimum=0)
+    target_token_gap_ms: float = option(
+        200.0, "While answers are streamed, size the chunks of prompts so that a step takes this long; 0 for any.", 0
+    )
     max_logprobs: int = option(20, "The most logprobs that a request may ask for; -1 for no limit.", minimum=-1)
     disable_log_stats: bool = option(False, "Turn off the throughput log, which only the server writes.")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Callable, Container
 from concurrent.futures import Future
@@ -17,10 +18,15 @@ from octavo.logs import logger
 class EngineCore:
     """Keeps as many steps in flight as the executor takes. It never waits for one."""
 
-    def __init__(self, scheduler: Scheduler, executor: Executor) -> None:
+    def __init__(
+        self, scheduler: Scheduler, executor: Executor, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
         self.scheduler = scheduler
         self.executor = executor
-        self._in_flight: deque[tuple[Step, Future[list[ChunkResult]]]] = deque()
+        self._clock = clock
+        # Each with the time of its submission.
+        self._in_flight: deque[tuple[Step, Future[list[ChunkResult]], float]] = deque()
+        self._landing_time = clock()
 
     @property
     def has_work(self) -> bool:
@@ -37,8 +43,9 @@ class EngineCore:
             step = self.scheduler.schedule(self._resting())
             if step is None:
                 break
+            submission_time = self._clock()
             future = self._submit(step)
-            self._in_flight.append((step, future))
+            self._in_flight.append((step, future, submission_time))
             future.add_done_callback(on_done)
 
     def can_land(self) -> bool:
@@ -46,9 +53,14 @@ class EngineCore:
 
     def land(self) -> list[SequenceUpdate]:
         """Take in the oldest step, which has ended. Raises only if the engine is dead."""
-        step, future = self._in_flight.popleft()
+        step, future, submission_time = self._in_flight.popleft()
+        # The gap that a stream sees: from step to step, or in a pipeline, the way through all the stages.
+        start = max(submission_time, self._landing_time) if self.executor.runs_ahead else submission_time
+        self._landing_time = self._clock()
         error = future.exception()
         if error is None:
+            if step.prompt_load is not None:
+                self.scheduler.prompt_costs.record(step.prompt_load, self._landing_time - start)
             return self.scheduler.land(step, future.result())
         if isinstance(error, EngineDeadError):
             raise error

@@ -12,8 +12,10 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from octavo.engine.block_pool import BlockPool
+from octavo.engine.budget import PromptCosts, StepBudget
 from octavo.engine.gates import Gate
 from octavo.engine.sequence import Sequence, SequenceUpdate
+from octavo.engine.spoilage import trace_spoilage
 from octavo.engine.step import PLACEHOLDER_TOKEN, Chunk, ChunkResult, Step
 from octavo.engine.waiting_queue import WaitingQueue
 from octavo.errors import InvalidRequestError
@@ -44,6 +46,7 @@ class Scheduler:
         max_num_batched_tokens: int,
         enable_prefix_caching: bool = True,
         long_prefill_token_threshold: int = 0,
+        token_gap_seconds: float = 0,
         gates: Iterable[Gate] = (),
         lookahead: int = 0,
     ) -> None:
@@ -53,6 +56,8 @@ class Scheduler:
         self.block_size = block_size
         self._token_budget = max_num_batched_tokens
         self._longest_chunk = long_prefill_token_threshold or max_num_batched_tokens
+        self._token_gap_seconds = token_gap_seconds
+        self.prompt_costs = PromptCosts()
         # Every running sequence is sure of one token a step.
         self._max_running = min(max_num_seqs, max_num_batched_tokens)
         self.caches_prefixes = enable_prefix_caching
@@ -109,8 +114,10 @@ class Scheduler:
     def schedule(self, resting: Container[int] = ()) -> Step | None:
         """The next step, without the `resting` sequences, or None if nothing can be done before another lands."""
         step = Step()
-        spare_tokens = self._continue_running(step, resting)
-        self._admit_waiting(step, spare_tokens)
+        budget = StepBudget(self._token_budget, self.running, self.prompt_costs, self._token_gap_seconds)
+        if self._continue_running(step, budget, resting):
+            self._admit_waiting(step, budget)
+        step.prompt_load = budget.load()
         if self._lookahead:
             self._leave_room_for_guesses(step)
         step.released, self._released = self._released, []
@@ -145,39 +152,62 @@ class Scheduler:
             self._drain(chunk.sequence_id)
         return updates
 
-    def _continue_running(self, step: Step, resting: Container[int]) -> int:
-        """Schedule the running sequences. Returns how many tokens are left for new ones."""
-        spare_tokens = self._token_budget - len(self._running)
+    def _continue_running(self, step: Step, budget: StepBudget, resting: Container[int]) -> bool:
+        """Schedule the running sequences. Returns whether they all found room, so that new ones may start."""
         is_crowded = False
         for sequence in list(self._running.values()):
             if is_crowded and sequence.sequence_id not in self._running:
                 break
             known_count = len(sequence.token_ids) + sequence.placeholder_count
             if known_count >= sequence.max_length or sequence.sequence_id in resting:
-                spare_tokens += 1
+                budget.spare_tokens += 1
                 continue
-            if known_count - sequence.computed_count > self.block_size:
-                self._adopt(sequence, self._find_cached(sequence))
-            count = min(known_count - sequence.computed_count, 1 + spare_tokens, self._longest_chunk)
+            count = known_count - sequence.computed_count
+            if count > 1:
+                count = self._size_chunk(sequence, budget)
             missing_blocks = self._blocks_for(sequence.computed_count + count) - len(sequence.block_ids)
             if missing_blocks > 0 and missing_blocks > self.pool.free_count:
                 is_crowded = True
                 if not self._make_room(sequence, missing_blocks):
                     # Those of lower rank rest too, so that their steps land and they can be preempted.
                     break
+            if count > 1:
+                budget.spend(sequence, sequence.computed_count, count - 1)
             self._add_chunk(step, sequence, count)
-            spare_tokens -= count - 1
-        return 0 if is_crowded else spare_tokens
+        return not is_crowded
 
-    def _admit_waiting(self, step: Step, spare_tokens: int) -> None:
-        while self._waiting and spare_tokens > 0 and len(self._running) < self._max_running:
+    def _size_chunk(self, sequence: Sequence, budget: StepBudget) -> int:
+        """For a running sequence that is in its prompt. It leaves half of what it could take to a far shorter one."""
+        longest = self._longest_chunk
+        if sequence.missing_count > self.block_size and (cached := self._find_cached(sequence)):
+            # Cached blocks can only follow a full one.
+            if unfilled_count := len(sequence.block_ids) * self.block_size - sequence.computed_count:
+                longest = min(longest, unfilled_count)
+            else:
+                self._adopt(sequence, cached)
+        spare_tokens = budget.allow(sequence, sequence.computed_count)
+        if sequence.missing_count > spare_tokens > 1 and 2 * self._shortest_prompt() < sequence.missing_count:
+            spare_tokens //= 2
+        return min(sequence.missing_count, 1 + spare_tokens, longest)
+
+    def _shortest_prompt(self) -> int:
+        """The fewest tokens that a prompt lacks, of the running ones and the next to start."""
+        counts = [sequence.missing_count for sequence in self.running if not sequence.is_decoding]
+        if self._waiting and len(self._running) < self._max_running:
+            first = self._waiting.first()
+            counts.append(first.missing_count - len(self._find_cached(first)) * self.block_size)
+        return min(counts)
+
+    def _admit_waiting(self, step: Step, budget: StepBudget) -> None:
+        while self._waiting and budget.spare_tokens > 0 and len(self._running) < self._max_running:
             sequence = self._waiting.first()
-            if not all(gate(sequence, self.running, spare_tokens) for gate in self._gates):
+            if not all(gate(sequence, self.running, budget.spare_tokens) for gate in self._gates):
                 return
             cached = self._find_cached(sequence)
+            spare_tokens = budget.allow(sequence, len(cached) * self.block_size)
             # Starting on a prompt that does not fit whole would only lead to its preemption.
             needed = self._blocks_for(len(sequence.token_ids)) - sum(map(self.pool.is_held, cached))
-            if needed > self.pool.free_count:
+            if not spare_tokens or needed > self.pool.free_count:
                 return
             self._start_running(sequence)
             if not sequence.is_admitted:
@@ -188,9 +218,9 @@ class Scheduler:
                 if self.caches_prefixes:
                     self._prefix_query_count += len(sequence.token_ids)
             self._adopt(sequence, cached)
-            count = min(len(sequence.token_ids) - sequence.computed_count, spare_tokens, self._longest_chunk)
+            count = min(sequence.missing_count, spare_tokens, self._longest_chunk)
+            budget.spend(sequence, sequence.computed_count, count)
             self._add_chunk(step, sequence, count)
-            spare_tokens -= count
 
     def _leave_room_for_guesses(self, step: Step) -> None:
         """They get what is left over, of the budget and of the pool."""
@@ -233,13 +263,11 @@ class Scheduler:
         return -(-token_count // self.block_size)
 
     def _find_cached(self, sequence: Sequence) -> list[int]:
-        """The cached blocks that continue a sequence which stands at the end of its own."""
+        """The cached blocks that would follow the sequence's own."""
         found: list[int] = []
-        first = len(sequence.block_ids)
-        is_aligned = sequence.computed_count == first * self.block_size
-        if self.caches_prefixes and is_aligned and not sequence.is_scoring_prompt:
+        if self.caches_prefixes and not sequence.is_scoring_prompt:
             # The last token is always computed, for its logits.
-            for index in range(first, (len(sequence.token_ids) - 1) // self.block_size):
+            for index in range(len(sequence.block_ids), (len(sequence.token_ids) - 1) // self.block_size):
                 block_id = self.pool.find(sequence.block_hash(index, self.block_size))
                 if block_id is None:
                     break
@@ -304,37 +332,18 @@ class Scheduler:
         return update
 
     def _end_dependents(self, spoiled_from: dict[int, int], error: str) -> list[SequenceUpdate]:
+        """Withdraw each sequence's blocks from that position on, and end whatever relies on them."""
+        first_spoiled = {sequence_id: position // self.block_size for sequence_id, position in spoiled_from.items()}
+        spoiled, dependents = trace_spoilage({**self._running, **self._draining}, first_spoiled)
+        self.pool.withdraw(spoiled)
         updates = []
-        for sequence in self._withdraw_dependents(spoiled_from):
+        for sequence in dependents:
+            # Leaves it nothing to publish when its blocks are freed.
+            sequence.computed_count = 0
             if not sequence.is_finished:
                 updates.append(SequenceUpdate(sequence.sequence_id, [], None, "error", error))
                 self._finish(sequence)
         return updates
-
-    def _withdraw_dependents(self, spoiled_from: dict[int, int]) -> list[Sequence]:
-        """Withdraw each sequence's blocks from that position on, and those computed from them, and so on."""
-        holders = {**self._running, **self._draining}
-        spoiled: set[int] = set()
-        dependents: dict[int, Sequence] = {}
-        # For each sequence, the index of a spoiled block. All after it are spoiled too.
-        found = {sequence_id: position // self.block_size for sequence_id, position in spoiled_from.items()}
-        while found:
-            spoiled_before = len(spoiled)
-            for sequence_id, index in found.items():
-                dependents[sequence_id] = holders[sequence_id]
-                spoiled.update(holders[sequence_id].block_ids[index:])
-            if len(spoiled) == spoiled_before:
-                break
-            for sequence_id, sequence in holders.items():
-                for index, block_id in enumerate(sequence.block_ids):
-                    if block_id in spoiled:
-                        found[sequence_id] = index
-                        break
-        self.pool.withdraw(spoiled)
-        for sequence in dependents.values():
-            # Leaves it nothing to publish when its blocks are freed.
-            sequence.computed_count = 0
-        return list(dependents.values())
 
     def _finish(self, sequence: Sequence) -> None:
         sequence.is_finished = True

@@ -9,15 +9,19 @@ from dataclasses import dataclass
 from octavo.engine.block_pool import hash_block, root_hash
 from octavo.engine.step import Admission, TokenLogprobs
 from octavo.outputs import FinishReason
+from octavo.sampling_params import RequestOutputKind
 
 
 class Sequence:
     """Its known tokens are `token_ids` and the placeholders. Steps bring `computed_count` up to them."""
 
-    def __init__(self, admission: Admission, max_length: int, cache_salt: bytes = b"", priority: int = 0) -> None:
+    def __init__(
+        self, admission: Admission, max_length: int, cache_salt: bytes = b"", priority: int = 0, turn: int = 0
+    ) -> None:
         self.sequence_id = admission.sequence_id
         # Lower runs first. Ids rise with time, so equals run in order of arrival.
-        self.rank = (priority, self.sequence_id)
+        self.rank = (priority, turn, self.sequence_id)
+        self.turn = turn
         self.admission = admission
         self.is_admitted = False
         # Prompt and output together.
@@ -49,6 +53,23 @@ class Sequence:
         self.preemption_count = 0
         # When it first ran, on `time.monotonic`'s clock.
         self.scheduled_time = 0.0
+
+    @property
+    def missing_count(self) -> int:
+        """Known tokens that are still to be computed."""
+        return len(self.token_ids) + self.placeholder_count - self.computed_count
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.missing_count <= 1
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether somebody waits for each token."""
+        return self.admission.params.output_kind is not RequestOutputKind.FINAL_ONLY
+
+    def has_image_after(self, position: int) -> bool:
+        return bool(self.admission.images) and position < self.admission.images[-1].end
 
     @property
     def is_scoring_prompt(self) -> bool:

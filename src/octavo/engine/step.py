@@ -53,6 +53,16 @@ class Chunk:
 
 
 @dataclass(slots=True)
+class PromptLoad:
+    """What the time of a step that reads prompts depends on."""
+
+    # Of the whole step.
+    token_count: int
+    mean_position: float
+    has_image: bool
+
+
+@dataclass(slots=True)
 class Step:
     """One forward pass. Each layer writes all chunks to the cache before any chunk reads it."""
 
@@ -62,6 +72,7 @@ class Step:
     released: list[int] = field(default_factory=list)
     # What the chunks leave of the step's budget, for guessed tokens.
     spare_tokens: int = 0
+    prompt_load: PromptLoad | None = None
 
 
 @dataclass(slots=True)

@@ -12,7 +12,7 @@ class WaitingQueue:
 
     def __init__(self) -> None:
         self._sequences: dict[int, Sequence] = {}
-        self._ranks: list[tuple[int, int]] = []
+        self._ranks: list[tuple[int, int, int]] = []
 
     def __len__(self) -> int:
         return len(self._sequences)
@@ -25,9 +25,9 @@ class WaitingQueue:
         heapq.heappush(self._ranks, sequence.rank)
 
     def first(self) -> Sequence:
-        while self._ranks[0][1] not in self._sequences:
+        while self._ranks[0][-1] not in self._sequences:
             heapq.heappop(self._ranks)
-        return self._sequences[self._ranks[0][1]]
+        return self._sequences[self._ranks[0][-1]]
 
     def discard(self, sequence: Sequence) -> None:
         self._sequences.pop(sequence.sequence_id, None)

@@ -12,7 +12,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from octavo.engine.scheduler import SchedulerStats
-from octavo.errors import EngineDeadError, InvalidRequestError
+from octavo.errors import EngineDeadError
 from octavo.logs import logger
 from octavo.outputs import RequestOutput
 from octavo.runtime.mailbox import Mailbox
@@ -169,10 +169,10 @@ class EngineThread:
 
     def _add(self, mailbox: Mailbox) -> None:
         try:
-            for request in mailbox.requests:
-                self._engine.add_request(request)
+            for place, request in enumerate(mailbox.requests):
+                self._engine.add_request(request, place)
                 self._mailbox_of[request.request_id] = mailbox
-        except InvalidRequestError as error:
+        except Exception as error:
             self._drop(mailbox)
             mailbox.fail(error)
             self._to_wake.add(mailbox)

@@ -12,6 +12,9 @@ from octavo.outputs import CompletionOutput, RequestOutput
 from octavo.runtime.request import Request
 from octavo.sampling_params import RequestOutputKind
 
+# A delta is hundreds of bytes of objects around one token.
+_DELTAS_MERGED_AT_ONCE = 64
+
 
 class Mailbox:
     """Collects the outputs of requests that were submitted together. A slow reader gets them merged.
@@ -33,15 +36,23 @@ class Mailbox:
         self._delta_ids = {r.request_id for r in requests if r.params.output_kind is RequestOutputKind.DELTA}
         self._lock = threading.Lock()
         self._unread: dict[str, list[RequestOutput]] = {}
+        # How many of a request's unread deltas, at the end, are still unmerged.
+        self._loose_counts: dict[str, int] = {}
         self._error: Exception | None = None
 
     def put(self, output: RequestOutput) -> None:
+        request_id = output.request_id
         with self._lock:
-            if output.request_id in self._delta_ids:
-                # Merged when read. Merging here would copy the text again for every token.
-                self._unread.setdefault(output.request_id, []).append(output)
+            if request_id in self._delta_ids and (deltas := self._unread.get(request_id)):
+                deltas.append(output)
+                self._loose_counts[request_id] = count = self._loose_counts[request_id] + 1
+                # In runs, since merging each into the whole would copy the text again for every token.
+                if count == _DELTAS_MERGED_AT_ONCE:
+                    deltas[-count:] = [_merge(deltas[-count:])]
+                    self._loose_counts[request_id] = 0
             else:
-                self._unread[output.request_id] = [output]
+                self._unread[request_id] = [output]
+                self._loose_counts[request_id] = 1
 
     def fail(self, error: Exception) -> None:
         with self._lock:

@@ -206,6 +206,16 @@ class RequestProgress:
             num_cached_tokens=self.cached_token_count,
         )
 
+    def report_failure(self, error: str) -> RequestOutput:
+        """The last output, for when `report` itself fails. It holds nothing that could fail again."""
+        request = self.request
+        for completion in self.completions:
+            completion.finish_reason = "error"
+        failed = [CompletionOutput(index, "", [], None, None, "error", error) for index in range(request.params.n)]
+        return RequestOutput(
+            request.request_id, request.prompt, request.prompt_token_ids, None, failed, True, self._metrics
+        )
+
     def record(self) -> RequestRecord:
         ends = [(completion.finish_reason or "abort", completion.token_count) for completion in self.completions]
         return RequestRecord(self.request, self._metrics, self.cached_token_count, ends)

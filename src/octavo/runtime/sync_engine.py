@@ -37,6 +37,8 @@ class SyncEngine:
         self.observers: list[EngineObserver] = []
         self._seeds = random.Random(config.arguments.seed)
         self._sequence_ids = itertools.count()
+        # The turn of the last call, and the latest turn that has been served.
+        self._call_turn = self._served_turn = 0
         # Unfinished ones, by request id and by sequence id.
         self._requests: dict[str, RequestProgress] = {}
         self._completions: dict[int, tuple[RequestProgress, Completion]] = {}
@@ -67,7 +69,8 @@ class SyncEngine:
         """Make the present or the next `step` return without waiting. Safe in a finaliser."""
         self._replicas.interrupt()
 
-    def add_request(self, request: Request) -> None:
+    def add_request(self, request: Request, place: int = 0) -> None:
+        """`place` is its index in its call. It queues as if it had come that many calls later, so calls take turns."""
         if request.request_id in self._requests:
             raise InvalidRequestError(
                 f"A request with the id {request.request_id!r} is still running. Give each its own id.",
@@ -89,6 +92,9 @@ class SyncEngine:
             later_params = copy.copy(params)
             later_params.prompt_logprobs = None
         max_length = max(request.max_length, len(prompt_token_ids) + 1)
+        if not place:
+            self._call_turn = max(self._call_turn + 1, self._served_turn)
+        turn = self._call_turn + place
         sequences = []
         for index in range(count):
             own_params = later_params if index else params
@@ -104,9 +110,10 @@ class SyncEngine:
                 request.adapter,
                 request.second_text_start,
             )
-            sequences.append(Sequence(admission, max_length, request.cache_salt, request.priority))
+            sequences.append(Sequence(admission, max_length, request.cache_salt, request.priority, turn))
+        progress = RequestProgress(request, sequences, self._tokenizer)
         self._replicas.add(sequences)
-        progress = self._requests[request.request_id] = RequestProgress(request, sequences, self._tokenizer)
+        self._requests[request.request_id] = progress
         for completion in progress.completions:
             self._completions[completion.sequence.sequence_id] = (progress, completion)
 
@@ -130,21 +137,21 @@ class SyncEngine:
             progress, completion = self._completions[update.sequence_id]
             advanced[progress] = None
             if update.error is not None:
-                logger.error("Request %r failed: %s", progress.request.request_id, update.error)
+                logger.error("Request %r failed: %r", progress.request.request_id, update.error)
                 self._cut_short(progress, "error", update.error)
                 continue
+            if not completion.token_count:
+                self._served_turn = max(self._served_turn, completion.sequence.turn)
             if update.draft_count:
                 record.drafts.append((update.draft_count, update.accepted_count))
             try:
                 progress.extend(completion, update, now, record)
             except Exception as error:
-                logger.exception("Request %r failed while its text was made.", progress.request.request_id)
-                self._cut_short(progress, "error", f"Making the text failed: {type(error).__name__}: {error}")
+                self._cut_short(progress, "error", _describe_text_failure(progress, error))
             if completion.finish_reason is not None:
                 self._forget(completion)
         if record.generated_tokens or record.prompt_tokens:
-            for observer in self.observers:
-                observer.step_ended(record)
+            self._tell_observers(lambda observer: observer.step_ended(record))
         return self._report(advanced)
 
     def reset_prefix_cache(self) -> None:
@@ -166,14 +173,33 @@ class SyncEngine:
     def _report(self, advanced: Iterable[RequestProgress]) -> list[RequestOutput]:
         outputs = []
         for progress in advanced:
-            output = progress.report()
+            try:
+                output = progress.report()
+            except Exception as error:
+                message = _describe_text_failure(progress, error)
+                self._cut_short(progress, "error", message)
+                output = progress.report_failure(message)
             if output is not None:
                 outputs.append(output)
             if progress.is_finished:
-                del self._requests[progress.request.request_id]
-                for observer in self.observers:
-                    observer.request_ended(progress.record())
+                self._retire(progress)
         return outputs
+
+    def _retire(self, progress: RequestProgress) -> None:
+        del self._requests[progress.request.request_id]
+        self._tell_observers(lambda observer: observer.request_ended(progress.record()))
+
+    def _tell_observers(self, tell: Callable[[EngineObserver], None]) -> None:
+        for observer in self.observers:
+            try:
+                tell(observer)
+            except Exception:
+                logger.exception("Counting for the metrics failed.")
+
+
+def _describe_text_failure(progress: RequestProgress, error: Exception) -> str:
+    logger.exception("Request %r failed while its text was made.", progress.request.request_id)
+    return f"Making the text failed: {type(error).__name__}: {error}"
 
 
 def _make_scheduler(config: EngineConfig) -> Scheduler:
@@ -185,6 +211,7 @@ def _make_scheduler(config: EngineConfig) -> Scheduler:
         max_num_batched_tokens=config.max_num_batched_tokens,
         enable_prefix_caching=config.arguments.enable_prefix_caching and not config.is_encoder,
         long_prefill_token_threshold=0 if config.is_encoder else config.arguments.long_prefill_token_threshold,
+        token_gap_seconds=config.arguments.target_token_gap_ms / 1000 if "generate" in config.tasks else 0,
         gates=[fits_whole] * config.is_encoder
         + [limit_adapters(config.arguments.max_loras)] * config.arguments.enable_lora,
         lookahead=0 if speculation is None else speculation.num_speculative_tokens,

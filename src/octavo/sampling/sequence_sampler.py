@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from octavo.errors import GenerationError
 from octavo.ops.draws import Bias, Draw
+from octavo.sampling.guarded_grammar import GuardedGrammar
 from octavo.sampling.penalties import PenaltyTable
 from octavo.sampling.processors import apply_processors
 from octavo.sampling.random_stream import uniform
@@ -37,7 +38,7 @@ class SequenceSampler:
         self._seed = seed
         self._end_token_ids = end_token_ids
         self._penalties = PenaltyTable(params, prompt_token_ids) if PenaltyTable.is_needed(params) else None
-        self._grammar = None if rules.grammar is None else rules.grammar.copy()
+        self._grammar = None if rules.grammar is None else GuardedGrammar(rules.grammar).copy()
 
         biases = dict(params.logit_bias or {})
         # For each length, the tokens that each ending of the output bans.
