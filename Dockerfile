@@ -23,6 +23,4 @@ RUN mkdir --parents .cache/huggingface
 # A published port does not reach the container's loopback address.
 ENV OCTAVO_HOST=0.0.0.0
 EXPOSE 8000
-# The first process of a container ignores SIGTERM until the server is up, and never this one.
-STOPSIGNAL SIGINT
 ENTRYPOINT ["octavo", "serve"]

@@ -1,8 +1,6 @@
 """`python -m octavo` is the `octavo` command."""
 
-import sys
-
-from octavo.cli.main import main
+from octavo.cli.main import run_as_program
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_as_program()

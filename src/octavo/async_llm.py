@@ -49,6 +49,7 @@ class AsyncLLM:
         self._thread = EngineThread(engine)
         self._thread.close_with(self)
         self.failure = self._thread.failure
+        self.fail_requests = self._thread.fail_requests
 
     @classmethod
     def from_engine_args(

@@ -1,28 +1,30 @@
-"""Serves an engine that the test can reach, under uvicorn on a free loopback port."""
+"""Serves an engine that the test can reach, as `octavo serve` does, on a free loopback port."""
 
-import threading
-from contextlib import contextmanager
+import dataclasses
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
-import uvicorn
-
-from octavo.server.address import listen, reserve
-from octavo.server.app import build_app
+from octavo.errors import EngineDeadError
+from octavo.server.address import reserve
+from octavo.server.listen_options import ListenOptions
 from octavo.server.options import ServerOptions
+from octavo.server.run import HttpServer
 from tests.support.server import connect
+
+_LISTENING = {field.name for field in dataclasses.fields(ListenOptions)}
 
 
 @contextmanager
 def served_in_process(engine, **options):
-    app = build_app(engine, ServerOptions(**options))
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=5))
+    """Takes the fields of `ServerOptions` and `ListenOptions`. The engine outlives the server."""
+    listening = ListenOptions(**{name: options.pop(name) for name in _LISTENING & options.keys()})
     with reserve("127.0.0.1", 0) as reserved:
-        url = listen(reserved)
-        thread = threading.Thread(target=server.run, args=([reserved],), daemon=True)
-        thread.start()
+        server = HttpServer(engine, ServerOptions(**options), listening, reserved, listening.load_tls())
+        url = server.start()
         try:
             with connect(url) as client:
-                yield SimpleNamespace(engine=engine, url=url, client=client)
+                yield SimpleNamespace(engine=engine, url=url, client=client, server=server)
         finally:
-            server.should_exit = True
-            thread.join()
+            server.stop(5)
+            with suppress(EngineDeadError):
+                server.wait()

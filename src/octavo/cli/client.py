@@ -13,7 +13,7 @@ from typing import Any, cast
 from urllib.parse import urlsplit
 
 from octavo.cli.terminal import Piece, printable
-from octavo.config.arguments import option
+from octavo.config.arguments import option, secret
 from octavo.errors import ConfigurationError, GenerationError, InvalidRequestError
 
 _DEFAULT_URL = "http://localhost:8000/v1"
@@ -26,7 +26,7 @@ _ERROR_BYTES = 4096
 class ClientOptions:
     url: str = option(_DEFAULT_URL, "The server's base URL.")
     model_name: str | None = option(None, "The model to ask. Default: the first that the server lists.")
-    api_key: str | None = option(None, "The server's key. Default: OPENAI_API_KEY, or VLLM_API_KEY.")
+    api_key: str | None = secret("The server's key. Default: OPENAI_API_KEY, or VLLM_API_KEY.")
 
 
 class Client:

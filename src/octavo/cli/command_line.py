@@ -8,7 +8,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn, TypeVar
 
 from octavo.cli.config_file import Setting, read_settings
@@ -66,9 +66,11 @@ class CommandParser(argparse.ArgumentParser):
         super().__init__(f"octavo {command}", usage, summary, allow_abbrev=False)
         self._command = command
         self._names: list[str] = []
+        self._secret_names: set[str] = set()
         for title, kind in {**groups, "general": _GeneralOptions}.items():
             add_field_flags(self, kind, title)
             self._names += [field.name for field in dataclasses.fields(kind)]
+            self._secret_names |= {field.name for field in dataclasses.fields(kind) if not field.repr}
         if has_engine:
             self.add_argument("MODEL", nargs="?", help="The same as --model.")
             add_old_flags(self, is_server=True)
@@ -99,6 +101,10 @@ class CommandParser(argparse.ArgumentParser):
 
     def _read_plain(self, arguments: Sequence[str]) -> dict[str, Any]:
         namespace, unknown = self.parse_known_args(with_dashes(arguments))
+        for flag, word in self._words_after_secrets(with_dashes(arguments)):
+            is_second_model = word == getattr(namespace, "MODEL", None) and getattr(namespace, "model", word) != word
+            if is_second_model or (word in unknown and not word.startswith("--")):
+                raise UsageError(f"A word after {flag} belongs to no flag. Write {flag}='VALUE', with the quotes.")
         for word in unknown:
             if word.startswith("-"):
                 self._find(word.partition("=")[0])
@@ -108,6 +114,17 @@ class CommandParser(argparse.ArgumentParser):
         if (model := values.pop("MODEL", None)) is not None and values.setdefault("model", model) != model:
             raise ConfigurationError(f"Two models are named, {model} and {values['model']}. Give one.")
         return values
+
+    def _words_after_secrets(self, arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
+        """An error must not quote them, for they may be a part of the secret."""
+        flag = None
+        for word in arguments:
+            if action := self._option_string_actions.get(name := word.partition("=")[0]):
+                flag = name if action.dest in self._secret_names else None
+            elif word.startswith("--"):
+                flag = None
+            elif flag is not None:
+                yield flag, word
 
     def _find(self, flag: str) -> argparse.Action:
         flags = self._option_string_actions

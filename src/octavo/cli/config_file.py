@@ -43,7 +43,10 @@ def read_settings(path: str) -> list[Setting]:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         odd_space = re.search(r"(?m)^ *\t|\xa0", text)
         remedy = " Replace its tabs and no-break spaces with plain spaces." if odd_space else ""
-        raise ConfigurationError(f"{path}, line {line}, is not valid YAML: {error.problem}.{remedy}") from error
+        # What reads as an alias or a tag may be a key that starts with * or !.
+        problem, count = re.subn(r"\b(alias|tag|handle) ['\"].*", r"\1", str(error.problem))
+        remedy = " Put quotes around the value." if count else remedy
+        raise ConfigurationError(f"{path}, line {line}, is not valid YAML: {problem}.{remedy}") from error
     except ConfigurationError:
         raise
     except (yaml.YAMLError, ValueError, RecursionError) as error:

@@ -6,11 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from octavo.cli.signals import run_briefly
 from octavo.config.arguments import EngineArgs
 from octavo.server.options import ServerOptions
 
 if TYPE_CHECKING:
     from octavo.async_llm import AsyncLLM
+
+# A step can take minutes. The command is ending, and ranks follow it by themselves.
+_SHUTDOWN_SECONDS = 1.0
 
 
 @contextmanager
@@ -22,4 +26,4 @@ def running_engine(arguments: EngineArgs, serving: ServerOptions) -> Iterator[As
     try:
         yield engine
     finally:
-        engine.shutdown()
+        run_briefly(engine.shutdown, _SHUTDOWN_SECONDS)

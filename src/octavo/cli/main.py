@@ -6,11 +6,13 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from octavo.cli import chat, complete, doctor, run_batch, serve
 from octavo.cli.bench import latency, throughput
 from octavo.cli.bench import serve as bench_serve
 from octavo.cli.command_line import CommandParser, Options, UsageError
+from octavo.cli.signals import EXIT_INTERRUPTED, exit_now
 from octavo.errors import OctavoError
 from octavo.version import __version__
 
@@ -19,7 +21,6 @@ _COMMANDS = {"serve": serve, "run-batch": run_batch, "chat": chat, "complete": c
 _BENCHMARKS = {"latency": latency, "throughput": throughput, "serve": bench_serve}
 _EVERY_COMMAND = _COMMANDS | {f"bench {name}": command for name, command in _BENCHMARKS.items()}
 _EXIT_USAGE = 2
-_EXIT_INTERRUPTED = 130
 
 
 def parse(arguments: Sequence[str]) -> Options:
@@ -46,9 +47,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"octavo error: {error}", file=sys.stderr)
         return _EXIT_USAGE if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
-        return _EXIT_INTERRUPTED
+        return EXIT_INTERRUPTED
     except BrokenPipeError:
         # The reader, such as `head`, has left. Python's last flush must not fail on the same pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     return 0
+
+
+def run_as_program(arguments: Sequence[str] | None = None) -> NoReturn:
+    if (status := main(arguments)) == EXIT_INTERRUPTED:
+        exit_now(status)
+    sys.exit(status)

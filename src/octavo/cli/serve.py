@@ -2,27 +2,94 @@
 
 from __future__ import annotations
 
+import gc
+import os
+import sys
+import threading
+from contextlib import suppress
+from typing import TYPE_CHECKING, NoReturn
+
 from octavo.cli.command_line import Options
 from octavo.cli.loading import running_engine
+from octavo.cli.signals import EXIT_INTERRUPTED, exit_now, hearing_signals
 from octavo.config.arguments import EngineArgs
+from octavo.errors import EngineDeadError
 from octavo.logs import logger
+from octavo.server.access_log import adopt_uvicorn_log
 from octavo.server.address import reserve, reserve_path
 from octavo.server.listen_options import ListenOptions
 from octavo.server.options import ServerOptions
 
+if TYPE_CHECKING:
+    from octavo.server.run import HttpServer
+
 SUMMARY = "Serve a model through OpenAI's HTTP API."
 GROUPS = {"HTTP": ListenOptions, "replies": ServerOptions, "engine": EngineArgs}
 
+# How long an orderly end may take, once the requests' time is up.
+_EXIT_SECONDS = 3.0
+
+
+class _Ending:
+    """What a signal does at each stage, and the exit status that follows."""
+
+    def __init__(self) -> None:
+        self.server: HttpServer | None = None
+        self.socket_path: str | None = None
+        self.patience = 0.0
+        self.status = 0
+
+    def on_signal(self, is_interrupt: bool) -> None:
+        if is_interrupt:
+            self.status = self.status or EXIT_INTERRUPTED
+        if self.server is None:
+            self.exit()
+        self._remove_socket()
+        seconds, self.patience = 0.0 if is_interrupt else self.patience, 0.0
+        self.server.stop(seconds)
+        timer = threading.Timer(min(seconds + _EXIT_SECONDS, threading.TIMEOUT_MAX), self.exit)
+        timer.daemon = True
+        timer.start()
+
+    def exit(self) -> NoReturn:
+        self._remove_socket()
+        exit_now(self.status)
+
+    def _remove_socket(self) -> None:
+        """Only once, since the next server may take the path while this one finishes its requests."""
+        path, self.socket_path = self.socket_path, None
+        if path is not None:
+            with suppress(OSError):
+                os.unlink(path)
+
 
 def run(options: Options) -> None:
+    """Once it has served, this ends the process."""
+    ending = _Ending()
+    with hearing_signals(ending.on_signal):
+        _serve(options, ending)
+
+
+def _serve(options: Options, ending: _Ending) -> NoReturn:
     arguments = options.build(EngineArgs)
     serving = options.build(ServerOptions)
     listening = options.build(ListenOptions)
     tls = listening.load_tls()
     if listening.uds and options.values.keys() & {"host", "port"}:
         logger.info("--host and --port have no effect beside --uds")
-    address = reserve_path(listening.uds) if listening.uds else reserve(listening.host, listening.port)
-    with address as reserved, running_engine(arguments, serving) as engine:
-        from octavo.server.run import run_server
+    with reserve_path(listening.uds) if listening.uds else reserve(listening.host, listening.port) as reserved:
+        ending.socket_path, ending.patience = listening.uds, listening.shutdown_timeout
+        with running_engine(arguments, serving) as engine:
+            from octavo.server.run import HttpServer
 
-        run_server(engine, serving, listening, reserved, tls)
+            adopt_uvicorn_log(listening)
+            ending.server = server = HttpServer(engine, serving, listening, reserved, tls)
+            # All that is loaded so far lives for ever. A collection that walked it would pause every stream.
+            gc.freeze()
+            logger.info("serving on %s", server.start())
+            try:
+                server.wait()
+            except EngineDeadError as error:
+                ending.status = 1
+                print(f"octavo error: {error}", file=sys.stderr)
+        ending.exit()

@@ -26,6 +26,11 @@ def option(default: T, description: str, minimum: float | None = None, aliases: 
     return field(default=default, metadata={"help": description, "minimum": minimum, "aliases": aliases})
 
 
+def secret(description: str) -> Any:
+    """An option that no repr and no error shows."""
+    return field(default=None, repr=False, metadata={"help": description})
+
+
 def _taking_old_names(cls: type[T]) -> type[T]:
     """Lets a dataclass's constructor take vLLM's other names too, and None for a default."""
     initialize = cls.__init__
@@ -59,7 +64,7 @@ class EngineArgs:
         "What runs the model: vllm is Octavo's own code, transformers is slower, and auto tries them in turn.",
     )
     download_dir: str | None = option(None, "Where downloads go. Default: the Hugging Face cache.")
-    hf_token: str | bool | None = option(None, "The token for a gated model. Default: the saved login.")
+    hf_token: str | bool | None = secret("The token for a gated model. Default: the saved login.")
     hf_overrides: dict[str, Any] | None = option(None, "Values that replace those of config.json.")
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = option(
         "auto", "The type of unquantised weights. auto keeps the checkpoint's."
@@ -124,6 +129,15 @@ class EngineArgs:
         200.0, "While answers are streamed, size the chunks of prompts so that a step takes this long; 0 for any.", 0
     )
     max_logprobs: int = option(20, "The most logprobs that a request may ask for; -1 for no limit.", minimum=-1)
+    max_prompt_chars: int | None = option(
+        None,
+        "The most characters of one text that are tokenised. Default: 4 million, or 16 for each token of the context.",
+        minimum=1,
+    )
+    max_schema_depth: int = option(64, "The deepest nesting of a JSON schema that constrains an output.", minimum=1)
+    max_grammar_ms_per_token: float = option(
+        20.0, "The processor time that a constraint may take for a token, on average.", minimum=0.001
+    )
     disable_log_stats: bool = option(False, "Turn off the throughput log, which only the server writes.")
 
     enable_lora: bool = option(False, "Let requests name a LoRA adapter.")

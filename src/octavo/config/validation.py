@@ -31,7 +31,8 @@ def check_fields(instance: Any) -> None:
         kinds = _alternatives(hints[field.name])
         if not any(_matches(value, kind) for kind in kinds):
             expected = " or ".join(_describe(kind) for kind in kinds)
-            raise ConfigurationError(f"{field.name} must be {expected}, but is {reprlib.repr(value)}.")
+            shown = reprlib.repr(value) if field.repr else f"of type {type(value).__name__}"
+            raise ConfigurationError(f"{field.name} must be {expected}, but is {shown}.")
         if minimum is not None and value is not None and not value >= minimum:
             raise ConfigurationError(f"{field.name} must be at least {minimum}, but is {value}.")
 

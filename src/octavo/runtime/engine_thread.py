@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 
@@ -112,6 +113,17 @@ class EngineThread:
         if threading.current_thread() is not self._thread:
             self._thread.join(timeout)
 
+    def fail_requests(self, message: str) -> None:
+        """Begin to close. Readers get `EngineDeadError` at once, however long the current step takes."""
+        with self._lock:
+            self._stop_message = self._stop_message or message
+            mailboxes = list(self._open_mailboxes)
+        self._send(self._begin_closing)
+        for mailbox in mailboxes:
+            mailbox.fail(EngineDeadError(message))
+            with suppress(RuntimeError):
+                mailbox.wake() if mailbox.loop is None else mailbox.loop.call_soon_threadsafe(mailbox.wake)
+
     def _send(self, command: Callable[[], None]) -> None:
         self._commands.put(command)
         # An idle replica or stage can start on a request while the others' steps are still in flight.
@@ -141,10 +153,10 @@ class EngineThread:
             logger.exception("The engine has stopped.")
             message = f"{_STOPPED}: {type(error).__name__}: {error}"
         with self._lock:
-            self._stop_message = message
+            self._stop_message = stop_message = self._stop_message or message
             self._to_wake.update(self._open_mailboxes)
         for mailbox in self._to_wake:
-            mailbox.fail(EngineDeadError(message))
+            mailbox.fail(EngineDeadError(stop_message))
         self._wake_readers()
         if message != _CLOSED:
             self.failure.set_result(message)

@@ -6,13 +6,17 @@ import hashlib
 import hmac
 import re
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
+from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from octavo.errors import EngineDeadError
+from octavo.server.errors import describe_error
 from octavo.server.listen_options import ListenOptions
+from octavo.server.messages import _error as anthropic_error
 
 # Probes and scrapers bring no key. Any other path is guarded, so a new route cannot be forgotten.
 _OPEN_PATHS = ("/health", "/ping", "/metrics")
@@ -22,7 +26,7 @@ _REQUEST_ID = re.compile(rb"[ -~]{1,256}")
 
 def control_access(app: ASGIApp, options: ListenOptions) -> ASGIApp:
     if options.api_key:
-        app = _KeyGuard(app, options.api_key, options.root_path or "")
+        app = _KeyGuard(app, options)
     if options.allowed_origins:
         # Outside the guard: a preflight has no key, and a page must be able to read a 401.
         app = CORSMiddleware(
@@ -36,9 +40,20 @@ def control_access(app: ASGIApp, options: ListenOptions) -> ASGIApp:
     return _RequestIds(app) if options.enable_request_id_headers else app
 
 
+def refusal(scope: Scope, options: ListenOptions, status: int, message: str) -> Response:
+    """An error in the route's protocol, from outside the app."""
+    _, body = describe_error(EngineDeadError(message) if status == 503 else HTTPException(status, message))
+    return JSONResponse(anthropic_error(status, body) if _speaks_anthropic(scope, options) else body, status)
+
+
+def _speaks_anthropic(scope: Scope, options: ListenOptions) -> bool:
+    return bool(scope["path"].startswith(("/v1/messages", f"{options.root_path or ''}/v1/messages")))
+
+
 class _KeyGuard:
-    def __init__(self, app: ASGIApp, keys: Sequence[str], root_path: str) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, options: ListenOptions) -> None:
+        self._app, self._options = app, options
+        keys, root_path = options.api_key or (), options.root_path or ""
         # Digests have one length, so the comparison's time tells nothing of a key's.
         self._digests = [hashlib.sha256(key.encode(errors="surrogateescape")).digest() for key in keys]
         self._open_paths = {root + path for root in ("", root_path) for path in _OPEN_PATHS}
@@ -47,7 +62,15 @@ class _KeyGuard:
         if scope["type"] == "lifespan" or scope["path"] in self._open_paths or self._has_key(scope):
             await self._app(scope, receive, send)
         else:
-            await JSONResponse({"error": "Unauthorized"}, 401, {"www-authenticate": "Bearer"})(scope, receive, send)
+            await self._unauthorized(scope)(scope, receive, send)
+
+    def _unauthorized(self, scope: Scope) -> Response:
+        if _speaks_anthropic(scope, self._options):
+            response = refusal(scope, self._options, 401, "The request has no valid key. Send one in `x-api-key`.")
+        else:
+            response = JSONResponse({"error": "Unauthorized"}, 401)
+        response.headers["www-authenticate"] = "Bearer"
+        return response
 
     def _has_key(self, scope: Scope) -> bool:
         offered = [hashlib.sha256(key).digest() for key in _offered_keys(scope)]

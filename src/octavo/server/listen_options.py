@@ -7,7 +7,7 @@ import ssl
 from dataclasses import dataclass, field
 from typing import Literal, NoReturn
 
-from octavo.config.arguments import option
+from octavo.config.arguments import option, secret
 from octavo.config.validation import check_fields
 from octavo.errors import ConfigurationError
 
@@ -21,7 +21,9 @@ class ListenOptions:
     port: int = option(8000, "0 takes any free port.")
     uds: str | None = option(None, "The path of a Unix socket to listen on, in place of the host and port.")
     root_path: str | None = option(None, "The path under which a proxy offers the server.")
-    api_key: list[str] | None = option(None, "Requests must bring one of these keys. Default: VLLM_API_KEY, or none.")
+    api_key: list[str] | None = secret("Requests must bring one of these keys. Default: VLLM_API_KEY, or none.")
+    max_header_bytes: int = option(65536, "The most that a request's line and headers may take.", minimum=1024)
+    shutdown_timeout: float = option(20.0, "Seconds that running requests get to finish after SIGTERM.", minimum=0)
 
     allowed_origins: list[str] | None = option(None, "The web origins that may call the server, or *. Default: none.")
     allowed_methods: list[str] | None = option(None, "The methods that those origins may use. Default: all.")
@@ -46,6 +48,8 @@ class ListenOptions:
         if self.api_key is None and (key := os.environ.get("VLLM_API_KEY")):
             self.api_key = [key]
         if self.api_key is not None:
+            if not all(isinstance(key, str) for key in self.api_key):
+                raise ConfigurationError("Each key of --api-key must be a string. Put quotes around it.")
             # HTTP drops the space around a header, so a key that kept it could never match.
             self.api_key = [key.strip() for key in self.api_key]
             if not (self.api_key and all(self.api_key)):

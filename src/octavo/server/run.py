@@ -1,79 +1,159 @@
-"""Runs the app under uvicorn until a signal stops it."""
+"""Serves an engine until it is told to stop, or the engine fails."""
 
 from __future__ import annotations
 
 import asyncio
-import gc
-import logging
 import socket
 import ssl
+import sys
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import uvicorn
+from starlette.types import Receive, Scope, Send
 
 from octavo.async_llm import AsyncLLM
+from octavo.errors import EngineDeadError
 from octavo.logs import logger
-from octavo.server.access import control_access
+from octavo.server import sockets
+from octavo.server.access import control_access, refusal
 from octavo.server.address import listen
 from octavo.server.app import build_app
+from octavo.server.connection import Connection, Connections
 from octavo.server.listen_options import ListenOptions
 from octavo.server.options import ServerOptions
 
 # Longer than clients and proxies keep an idle connection, so that they never reuse one as it closes.
 _KEEP_ALIVE_SECONDS = 75
-_SHUTDOWN_SECONDS = 5
+_BACKLOG = 2048
+# For probes and clients to learn why the engine has stopped.
+_FAILURE_SECONDS = 5.0
+# For the last errors to be written, and then to be read.
+_LAST_WORDS_SECONDS = 0.5
+_POLL_SECONDS = 0.02
+_CUT_SHORT = "The server is shutting down, and its engine has stopped. Send the request again."
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, engine: AsyncLLM) -> None:
-        super().__init__(config)
-        self._engine = engine
+class HttpServer:
+    """In place of uvicorn's `Server`, which wakes ten times a second and cancels requests with no reply."""
 
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        urls = [listen(reserved, "https" if self.config.ssl else "http") for reserved in sockets or ()]
-        await super().startup(sockets)
-        logger.info("serving on %s", ", ".join(urls))
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # Ends the running requests with an error. Otherwise uvicorn would wait for each of them.
-        await asyncio.to_thread(self._engine.shutdown)
-        await super().shutdown(sockets)
-
-
-def run_server(
-    engine: AsyncLLM,
-    serving: ServerOptions,
-    listening: ListenOptions,
-    reserved: socket.socket,
-    tls: ssl.SSLContext | None,
-) -> None:
-    app = build_app(engine, serving)
-    # Set here and not in uvicorn, so that routes answer whether or not the proxy strips the prefix.
-    app.root_path = listening.root_path or ""
-    _adopt_uvicorn_log(listening)
-    config = uvicorn.Config(
-        control_access(app, listening),
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        log_level=listening.uvicorn_log_level or logger.getEffectiveLevel(),
-        access_log=not listening.disable_uvicorn_access_log,
-        server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
-    )
-    config.load()
-    config.ssl = tls
-    # All that is loaded so far lives for ever. A collection that walked it would pause every stream.
-    gc.freeze()
-    _Server(config, engine).run([reserved])
-
-
-def _adopt_uvicorn_log(listening: ListenOptions) -> None:
-    logging.getLogger("uvicorn").handlers = list(logger.handlers)
-    if listening.disable_access_log_for_endpoints:
-        paths = [path.strip() for path in listening.disable_access_log_for_endpoints.split(",")]
-        quiet = {root + path for root in ("", listening.root_path or "") for path in paths}
-        # A line's arguments are the client, the method, the path with its query, and more.
-        logging.getLogger("uvicorn.access").addFilter(
-            lambda line: not isinstance(line.args, tuple) or str(line.args[2]).partition("?")[0] not in quiet
+    def __init__(
+        self,
+        engine: AsyncLLM,
+        serving: ServerOptions,
+        listening: ListenOptions,
+        reserved: socket.socket,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
+        self.app = build_app(engine, serving)
+        # Set here and not in uvicorn, so that routes answer whether or not the proxy strips the prefix.
+        self.app.root_path = listening.root_path or ""
+        self._config = uvicorn.Config(
+            control_access(self.app, listening), ws="none", log_config=None, timeout_keep_alive=_KEEP_ALIVE_SECONDS
         )
+        self._config.load()
+        self.connections = Connections(
+            sockets.make_room_for_connections(), listening.max_header_bytes, serving.client_timeout
+        )
+        self._engine, self._listening, self._reserved, self._tls = engine, listening, reserved, tls
+        self._loop = _new_loop()
+        self._is_told_to_stop: Future[None] = Future()
+        self._deadline = float("inf")
+        self._ended: Future[None] = Future()
+        self._thread = threading.Thread(target=self._run, name="octavo-http", daemon=True)
+
+    def start(self) -> str:
+        """Serve on a thread of its own. Returns the URL."""
+        sockets.keep_alive(self._reserved)
+        url = listen(self._reserved, "https" if self._tls else "http")
+        self._thread.start()
+        return url
+
+    def stop(self, seconds: float) -> None:
+        """Take no more requests, and give the running ones this long. A later call may shorten the time."""
+        # The loop may have ended.
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._stop, seconds)
+
+    def wait(self) -> None:
+        """Raises `EngineDeadError` if the engine has failed."""
+        self._ended.result()
+        if self._engine.failure.done():
+            raise EngineDeadError(self._engine.failure.result())
+
+    def _run(self) -> None:
+        try:
+            self._loop.run_until_complete(self._serve())
+            self._loop.close()
+        except BaseException as error:
+            self._ended.set_exception(error)
+        else:
+            self._ended.set_result(None)
+
+    async def _serve(self) -> None:
+        listener = await self._loop.create_server(
+            partial(Connection, self._config, self.connections),
+            sock=self._reserved,
+            backlog=_BACKLOG,
+            **self._tls_settings(),
+        )
+        failure = asyncio.wrap_future(self._engine.failure)
+        failure.add_done_callback(lambda _: self._loop.call_later(_FAILURE_SECONDS, self._stop, 0))
+        await asyncio.wrap_future(self._is_told_to_stop)
+        listener.close()
+        self.connections.is_stopping = True
+        for connection in self.connections.every():
+            connection.shutdown()
+        if not await self._wait_for_replies():
+            await self._cut_short()
+        for connection in self.connections.every():
+            connection.line.drop() if connection.is_busy() else connection.line.close_now()
+        await asyncio.sleep(_POLL_SECONDS)
+
+    def _tls_settings(self) -> dict[str, Any]:
+        if self._tls is None:
+            return {}
+        settings = {"ssl": self._tls, "ssl_handshake_timeout": self.connections.timeout}
+        if sys.platform != "win32" or sys.version_info >= (3, 11):
+            # This limit would cut off a slow reader. A `Line` drops only one that has stopped.
+            settings["ssl_shutdown_timeout"] = 86400
+        return settings
+
+    def _stop(self, seconds: float) -> None:
+        self._deadline = min(self._deadline, self._loop.time() + seconds)
+        if not self._is_told_to_stop.done():
+            self._is_told_to_stop.set_result(None)
+
+    async def _wait_for_replies(self) -> bool:
+        while any(connection.is_busy() for connection in self.connections.every()):
+            if self._loop.time() >= self._deadline:
+                return False
+            await asyncio.sleep(_POLL_SECONDS)
+        return True
+
+    async def _cut_short(self) -> None:
+        """Waits for neither the engine's step nor a thread that prepares a request."""
+        message = self._engine.failure.result() if self._engine.failure.done() else _CUT_SHORT
+
+        async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
+            await refusal(scope, self._listening, 503, message)(scope, receive, send)
+
+        logger.info("ending the unfinished requests")
+        refusing = control_access(refuse, self._listening)
+        for connection in self.connections.every():
+            await connection.answer_with(refusing)
+        # A stream that has begun carries the engine's error.
+        self._engine.fail_requests(message)
+        self._deadline = self._loop.time() + _LAST_WORDS_SECONDS
+        await self._wait_for_replies()
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()

@@ -114,7 +114,7 @@ def test_a_death_fails_every_call_and_ends_the_other_ranks():
 
 @on_posix
 @pytest.mark.parametrize(
-    ("name", "cause"), [("SIGKILL", "out of memory"), ("SIGSEGV", "Segmentation fault"), ("SIGTERM", "")]
+    ("name", "cause"), [("SIGKILL", "out of memory"), ("SIGSEGV", "Segmentation fault"), ("SIGUSR1", "")]
 )
 def test_an_idle_rank_s_death_names_the_signal(name, cause):
     with running(1) as (cluster, deaths):
@@ -157,7 +157,7 @@ def test_closing_ends_a_rank_that_reads_nothing_and_is_no_death():
 
 
 @on_posix
-def test_a_rank_outlives_ctrl_c_and_the_thread_that_started_it():
+def test_a_rank_outlives_ctrl_c_sigterm_and_the_thread_that_started_it():
     with ThreadPoolExecutor(1) as pool:
 
         def start():
@@ -167,6 +167,7 @@ def test_a_rank_outlives_ctrl_c_and_the_thread_that_started_it():
         cluster, process = pool.submit(start).result()
     try:
         process.send_signal(signal.SIGINT)
+        process.send_signal(signal.SIGTERM)
         # Longer than a rank gives itself once Linux has told it of its parent's end.
         time.sleep(3.5)
         assert ask(cluster.ranks[0], "echo", 1) == 1

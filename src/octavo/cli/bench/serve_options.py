@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from octavo.cli.bench.options import given
 from octavo.cli.command_line import UsageError
-from octavo.config.arguments import option
+from octavo.config.arguments import option, secret
 from octavo.config.validation import check_fields
 
 METRICS = {
@@ -32,7 +32,7 @@ class TargetOptions:
     host: str | None = option(None, "Default: 127.0.0.1.")
     port: int | None = option(None, "Default: 8000.")
     endpoint: str | None = option(None, "The route. Default: /v1/completions, or /v1/chat/completions.")
-    api_key: str | None = option(None, "The server's key. Default: OPENAI_API_KEY, or VLLM_API_KEY.")
+    api_key: str | None = secret("The server's key. Default: OPENAI_API_KEY, or VLLM_API_KEY.")
     header: list[str] | None = option(None, "Further headers, each as NAME=VALUE.")
     model: str | None = option(None, "The model to ask. Default: the first that the server lists.")
     served_model_name: str | None = option(None, "The name that requests carry, if not --model.")

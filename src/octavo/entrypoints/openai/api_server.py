@@ -2,7 +2,7 @@
 
 import sys
 
-from octavo.cli.main import main
+from octavo.cli.main import run_as_program
 
 if __name__ == "__main__":
-    sys.exit(main(["serve", *sys.argv[1:]]))
+    run_as_program(["serve", *sys.argv[1:]])

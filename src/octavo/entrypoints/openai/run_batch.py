@@ -2,7 +2,7 @@
 
 import sys
 
-from octavo.cli.main import main
+from octavo.cli.main import run_as_program
 
 if __name__ == "__main__":
-    sys.exit(main(["run-batch", *sys.argv[1:]]))
+    run_as_program(["run-batch", *sys.argv[1:]])

@@ -7,6 +7,7 @@ import faulthandler
 import importlib
 import os
 import pickle
+import select
 import shutil
 import signal
 import sys
@@ -73,8 +74,10 @@ def _take_pipes() -> tuple[IO[bytes], IO[bytes]]:
 
 
 def _ignore_the_terminal() -> None:
-    """What Ctrl-C means is for the driver to say. In a group of its own, a rank also takes its compilers with it."""
+    """What a signal means is for the driver to say. In a group of its own, a rank also takes its compilers with it."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # systemd sends it to every process of a service, whose running requests still need this one.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if sys.platform != "win32":
         os.setpgid(0, 0)
 
@@ -88,6 +91,7 @@ def _follow_driver(driver_id: int, folder: str) -> None:
             with suppress(psutil.NoSuchProcess):
                 psutil.Process(driver_id).wait()
         else:
+            _sleep_until_exit(parent_id)
             while os.getppid() == parent_id:
                 time.sleep(_POLL_SECONDS)
         _leave(folder)
@@ -101,6 +105,17 @@ def _follow_driver(driver_id: int, folder: str) -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGALRM, signal.SIGQUIT))
         libc.signal(signal.SIGQUIT, libc.alarm)
         libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGQUIT))
+
+
+def _sleep_until_exit(parent_id: int) -> None:
+    """Where the kernel can tell, which spares an idle rank the polling."""
+    if sys.platform == "linux":
+        with suppress(AttributeError, OSError):
+            handle = select.poll()
+            handle.register(os.pidfd_open(parent_id), select.POLLIN)
+            # The id may have been another process's by then.
+            if os.getppid() == parent_id:
+                handle.poll()
 
 
 def _leave(folder: str) -> NoReturn:
