@@ -18,7 +18,9 @@ from typing import Any, BinaryIO
 from octavo.config.text_files import DAMAGE, read_lines
 from octavo.errors import ConfigurationError
 from octavo.logs import logger
+from octavo.server.json_shape import Shape, measure
 
+_MAX_DEPTH = 400
 _ID_PREFIX = "octavo-"
 _RESULT_START = f'{{"id": "{_ID_PREFIX}'
 
@@ -59,12 +61,15 @@ def read_entries(name: str) -> list[Entry]:
 
 
 def _parse_request(text: str) -> tuple[dict[str, Any], str | None]:
+    # Well within Python's own limit, which depends on who calls the parser.
+    if measure(text.encode(errors="replace"), Shape(_MAX_DEPTH, len(text))).depth > _MAX_DEPTH:
+        return {}, f"is nested too deeply: the limit is {_MAX_DEPTH} levels."
     try:
         request = json.loads(text.replace(DAMAGE, "\ufffd"))
     except json.JSONDecodeError as error:
         return {}, f"is not JSON, at column {error.colno}: {error.msg}. Write each request on one line."
-    except (ValueError, RecursionError):
-        return {}, "has a number that is too long, or is nested too deeply."
+    except ValueError:
+        return {}, "has a number that is too long."
     if not isinstance(request, dict):
         return {}, "must be one JSON object, with `custom_id`, `url` and `body`."
     if DAMAGE in text:

@@ -148,6 +148,7 @@ OLD_NAMES: dict[str, OldName] = {
         "max_log_len",
         "disable_log_requests enable_log_requests",
     ),
+    **_each(OldName(note="only the server limits its queue"), "max_num_queued_reqs"),
     **_each(OldName(note="only the server has names for a model"), "served_model_name"),
     **_each(OldName(note="--reasoning-parser is enough", is_server_only=True), switches="enable_reasoning"),
     **_each(
@@ -210,6 +211,10 @@ OLD_NAMES: dict[str, OldName] = {
         switches="guided_decoding_disable_additional_properties guided_decoding_disable_any_whitespace",
     ),
     **_each(OldName(refusal="Only its server parses reasoning."), reasoning_parser=""),
+    **_each(
+        OldName(refusal="Its server limits the queue with --max-num-queued-reqs and --max-queued-bytes."),
+        "max_num_queued_tokens",
+    ),
     **_each(OldName(refusal="It exports no traces."), "collect_detailed_traces otlp_traces_endpoint"),
     **_each(
         OldName(refusal="It loads no plugins."),

@@ -7,7 +7,7 @@ import os
 import reprlib
 from dataclasses import replace
 
-from fastapi import Depends, FastAPI, Response
+from fastapi import FastAPI, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 from starlette.exceptions import HTTPException
@@ -16,6 +16,7 @@ from octavo.errors import InvalidRequestError
 from octavo.logs import logger
 from octavo.lora.request import LoRARequest
 from octavo.runtime.adapters import AdapterNotFoundError
+from octavo.server.door import Visit, post
 from octavo.server.errors import UnknownModelError, client_field_names
 from octavo.server.fields import Body
 from octavo.server.service import ModelService
@@ -42,20 +43,31 @@ def add_routes(app: FastAPI, service: ModelService) -> None:
     # Two changes at once could both find a name free.
     changing = asyncio.Lock()
 
-    async def require_on() -> None:
+    def require_on() -> None:
         if not is_on:
             raise HTTPException(404, f"This route is off. Start the server with --enable-lora and {_SWITCH}=1.")
 
-    @app.post("/v1/load_lora_adapter", dependencies=[Depends(require_on)], include_in_schema=is_on)
-    async def load_lora_adapter(body: LoadAdapterBody) -> Response:
-        body.check_other_fields()
-        async with changing:
-            await _load(service, body)
+    def end_change(loading: asyncio.Future[None]) -> None:
+        changing.release()
+        # Its client may have left, and would not hear of a failure.
+        if not loading.cancelled():
+            loading.exception()
+
+    @post(app, service, "/v1/load_lora_adapter", queues=False, include_in_schema=is_on)
+    async def load_lora_adapter(body: LoadAdapterBody, visit: Visit) -> Response:
+        require_on()
+        await visit.ticket.read(body.check_other_fields)
+        await changing.acquire()
+        # A load that has begun cannot be stopped, and the names must agree with the engine's adapters after it.
+        loading = asyncio.ensure_future(_load(service, body))
+        loading.add_done_callback(end_change)
+        await asyncio.shield(loading)
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
-    @app.post("/v1/unload_lora_adapter", dependencies=[Depends(require_on)], include_in_schema=is_on)
-    async def unload_lora_adapter(body: UnloadAdapterBody) -> Response:
-        body.check_other_fields()
+    @post(app, service, "/v1/unload_lora_adapter", queues=False, include_in_schema=is_on)
+    async def unload_lora_adapter(body: UnloadAdapterBody, visit: Visit) -> Response:
+        require_on()
+        await visit.ticket.read(body.check_other_fields)
         async with changing:
             if body.lora_name not in service.adapters:
                 raise UnknownModelError(f"No adapter has the name {reprlib.repr(body.lora_name)}.", "lora_name")

@@ -5,25 +5,28 @@ from __future__ import annotations
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from octavo.async_llm import AsyncLLM
 from octavo.errors import OctavoError
-from octavo.server import adapters, messages, metrics, pooling, responses
+from octavo.server import adapters, messages, metrics, pooling, responses, tokenizing
 from octavo.server.answer import CHAT_URL, COMPLETION_URL, prepare_reply, read_body
 from octavo.server.bodies import ChatBody, CompletionBody
-from octavo.server.errors import ErrorBody, describe_error
+from octavo.server.door import Visit, post
+from octavo.server.errors import ErrorBody
+from octavo.server.limits import Limits
 from octavo.server.options import ServerOptions
 from octavo.server.service import ModelService
-from octavo.server.tokenizing import DetokenizeBody, TokenizeBody, detokenize, tokenize
-from octavo.server.transport import GenerationResponse, JsonBody
+from octavo.server.transport import JsonBody, error_response, generation_response
 from octavo.version import __version__
 
 # For the OpenAPI document. Without "4XX", FastAPI would promise its own 422.
 _FAILURES: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": ErrorBody, "description": "The request is at fault."},
-    "5XX": {"model": ErrorBody, "description": "The request failed while it ran, or the engine has stopped."},
+    "5XX": {
+        "model": ErrorBody,
+        "description": "The request failed while it ran, the queue is full, or the engine has stopped.",
+    },
 }
 _BODY_OR_STREAM: dict[int | str, dict[str, Any]] = {
     200: {"description": "OpenAI's reply, or with `stream` its chunks.", "content": {"text/event-stream": {}}}
@@ -31,45 +34,52 @@ _BODY_OR_STREAM: dict[int | str, dict[str, Any]] = {
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
-    status, body = describe_error(error)
-    if isinstance(error, HTTPException):
-        return JsonBody(body, status, error.headers)
-    if isinstance(error, OctavoError | RequestValidationError):
-        return JsonBody(body, status)
+    response = error_response(request.scope, error)
     # After any other exception uvicorn drops the connection, and the client must know not to reuse it.
-    return JsonBody(body, status, {"connection": "close"})
+    if not isinstance(error, OctavoError | HTTPException):
+        response.headers["connection"] = "close"
+    return response
 
 
-def build_app(engine: AsyncLLM, options: ServerOptions) -> FastAPI:
-    service = ModelService(engine, options)
-    app = FastAPI(title="Octavo", version=__version__, redoc_url=None, responses=_FAILURES)
-    for kind in (OctavoError, RequestValidationError, HTTPException, Exception):
+def build_app(engine: AsyncLLM, options: ServerOptions, limits: Limits | None = None, has_docs: bool = True) -> FastAPI:
+    service = ModelService(engine, options, limits or Limits())
+    app = FastAPI(
+        title="Octavo",
+        version=__version__,
+        openapi_url="/openapi.json" if has_docs else None,
+        redoc_url=None,
+        responses=_FAILURES,
+    )
+    app.state.service = service
+    for kind in (OctavoError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     _add_generation_routes(app, service)
     _add_model_routes(app, service)
     _add_status_routes(app, engine)
-    for module in (responses, messages, pooling, adapters, metrics):
+    for module in (tokenizing, responses, messages, pooling, adapters, metrics):
         module.add_routes(app, service)
     return app
 
 
 def _add_generation_routes(app: FastAPI, service: ModelService) -> None:
-    async def generate(body: ChatBody | CompletionBody, request: Request) -> Response:
-        body.request_id = request.headers.get("x-request-id") or body.request_id
-        return GenerationResponse(*await prepare_reply(service, body), body.stream)
+    async def generate(body: ChatBody | CompletionBody, visit: Visit) -> Response:
+        body.request_id = visit.request_id or body.request_id
+        generation, reply = await prepare_reply(service, body, visit.ticket)
+        return await generation_response(visit.ticket, generation, reply, body.stream)
 
-    @app.post(CHAT_URL, responses=_BODY_OR_STREAM)
-    async def create_chat_completion(body: ChatBody, request: Request) -> Response:
-        return await generate(body, request)
+    @post(app, service, CHAT_URL, responses=_BODY_OR_STREAM)
+    async def create_chat_completion(body: ChatBody, visit: Visit) -> Response:
+        return await generate(body, visit)
 
-    @app.post(COMPLETION_URL, responses=_BODY_OR_STREAM)
-    async def create_completion(body: CompletionBody, request: Request) -> Response:
-        return await generate(body, request)
+    @post(app, service, COMPLETION_URL, responses=_BODY_OR_STREAM)
+    async def create_completion(body: CompletionBody, visit: Visit) -> Response:
+        return await generate(body, visit)
 
-    @app.post("/invocations", responses=_BODY_OR_STREAM)
-    async def invoke(body: dict[str, Any], request: Request) -> Response:
+    @post(app, service, "/invocations", responses=_BODY_OR_STREAM)
+    async def invoke(body: dict[str, Any], visit: Visit) -> Response:
         """SageMaker's route: a chat completion if the body has `messages`, and otherwise a completion."""
-        return await generate(read_body(CHAT_URL if "messages" in body else COMPLETION_URL, body), request)
+        url = CHAT_URL if "messages" in body else COMPLETION_URL
+        return await generate(await visit.ticket.read(lambda: read_body(url, body)), visit)
 
 
 def _add_model_routes(app: FastAPI, service: ModelService) -> None:
@@ -97,14 +107,6 @@ def _add_model_routes(app: FastAPI, service: ModelService) -> None:
             return await list_models()
         service.check_model(model)
         return JsonBody(describe(model))
-
-    @app.post("/tokenize")
-    async def tokenize_prompt(body: TokenizeBody) -> Response:
-        return JsonBody(await tokenize(service, body))
-
-    @app.post("/detokenize")
-    async def detokenize_tokens(body: DetokenizeBody) -> Response:
-        return JsonBody(await detokenize(service, body))
 
 
 def _add_status_routes(app: FastAPI, engine: AsyncLLM) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -10,12 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from octavo.server.generation import Delta
+from octavo.server.json_writing import ToJson, event_json
 
 Event: TypeAlias = dict[str, Any]
 BlockKind: TypeAlias = Literal["reasoning", "text", "call"]
-
-# ASCII only: some clients also split a stream's lines at U+0085 and U+2028.
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 @dataclass(slots=True)
@@ -36,7 +33,10 @@ class Block:
 class BlockReply(ABC):
     """A `Reply` with one choice. A whole body goes through the same steps as a stream, so the two agree."""
 
-    def __init__(self) -> None:
+    def __init__(self, head_value_count: int = 0) -> None:
+        """`head_value_count` is for what the reply repeats of the request, at its start and its end."""
+        self._head_value_count = head_value_count
+        self._token_count = 0
         self.blocks: list[Block] = []
         # The delta with the finish reason, once it has come.
         self.ending: Delta | None = None
@@ -73,23 +73,29 @@ class BlockReply(ABC):
     def is_cut_short(self) -> bool:
         return self.ending is not None and self.ending.finish_reason == "length"
 
+    def value_count(self, delta: Delta) -> int:
+        if delta.finish_reason is not None:
+            return self._head_value_count + self._token_count + len(delta.token_ids)
+        return len(delta.token_ids) + (0 if self._has_started else self._head_value_count)
+
     def body(self, choices: list[Delta]) -> dict[str, Any]:
         (choice,) = choices
         for _ in self._advance(choice):
             pass
         return self.whole()
 
-    def chunk(self, delta: Delta) -> str:
-        return self.write(self._advance(delta))
+    def chunk(self, delta: Delta, to_json: ToJson) -> str:
+        self._token_count += len(delta.token_ids)
+        return self.write(self._advance(delta), to_json)
 
-    def last_chunk(self) -> str:
-        return self.write(self.on_end())
+    def last_chunk(self, to_json: ToJson) -> str:
+        return self.write(self.on_end(), to_json)
 
     def error_chunk(self, error: Exception) -> str:
-        return self.write(self._start()) + self.write(self.on_error(error))
+        return self.write(self._start(), event_json) + self.write(self.on_error(error), event_json)
 
-    def write(self, events: Iterable[Event]) -> str:
-        return "".join(f"event: {event['type']}\ndata: {_to_json(event)}\n\n" for event in events)
+    def write(self, events: Iterable[Event], to_json: ToJson) -> str:
+        return "".join(f"event: {event['type']}\ndata: {to_json(event)}\n\n" for event in events)
 
     def _start(self) -> Iterator[Event]:
         if not self._has_started:

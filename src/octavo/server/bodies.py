@@ -7,9 +7,9 @@ from typing import Any, Literal, cast
 from pydantic import BaseModel, Field, StrictInt
 
 from octavo.errors import InvalidRequestError
+from octavo.server.calls import ChatCall, CompletionCall
 from octavo.server.constraints import ConstraintFields
-from octavo.server.fields import Body, SharedSampling
-from octavo.server.service import ChatCall, CompletionCall
+from octavo.server.fields import Body, Label, SharedSampling
 from octavo.text.reply_parser import NamedTool
 
 
@@ -46,8 +46,8 @@ class GenerationBody(_SamplingFields, ConstraintFields):
     return_tokens_as_token_ids: bool | None = None
     truncation_side: Literal["left", "right"] = "left"
     priority: int = 0
-    cache_salt: str | None = None
-    request_id: str | None = None
+    cache_salt: Label | None = None
+    request_id: Label | None = None
     # Names the end user to OpenAI, and has no effect on a result there either.
     user: str | None = None
 

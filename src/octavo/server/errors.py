@@ -2,22 +2,53 @@
 
 from __future__ import annotations
 
+import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import traceback
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any
 
-from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from octavo.errors import EngineDeadError, GenerationError, InvalidRequestError
+from octavo.errors import EngineDeadError, GenerationError, InvalidRequestError, OctavoError
 from octavo.logs import logger
+
+# A message may quote the request.
+_MAX_MESSAGE_LENGTH = 4096
+_MAX_FIELD_LENGTH = 256
+_SEE_LOG = "The server's log has the cause."
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
 
 class UnknownModelError(InvalidRequestError):
     """The request names a model that this server does not have."""
+
+
+class MalformedBodyError(InvalidRequestError):
+    """The body is not a JSON object, or a field is missing or has the wrong type."""
+
+
+class TooLargeError(InvalidRequestError):
+    """The request takes more bytes than the server allows."""
+
+
+class OverloadedError(OctavoError):
+    """The server has no room for the request now."""
+
+
+class ClientLeftError(OctavoError):
+    """Nobody waits for the answer any more."""
 
 
 class ErrorDetail(BaseModel):
@@ -55,39 +86,52 @@ def client_field_names(names: Mapping[str, str]) -> Iterator[None]:
 
 def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
     status, kind, message, field = _classify(error)
-    return status, {"error": {"message": message, "type": kind, "param": field, "code": status}}
+    if len(message) > _MAX_MESSAGE_LENGTH:
+        message = f"{message[: _MAX_MESSAGE_LENGTH // 2]}...{message[-_MAX_MESSAGE_LENGTH // 2 :]}"
+    param = field and field[:_MAX_FIELD_LENGTH]
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": status}}
+
+
+def anthropic_error(status: int, openai_body: dict[str, Any]) -> dict[str, Any]:
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    message, field = openai_body["error"]["message"], openai_body["error"]["param"]
+    # This form has no other place for the field.
+    if field and f"`{field}" not in message:
+        message = f"{field}: {message}"
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def log_fault(error: BaseException) -> None:
+    """An exception's message may quote a prompt, so only the level DEBUG shows it."""
+    if logger.isEnabledFor(logging.DEBUG):
+        logger.error("A request failed on a fault in Octavo.", exc_info=error)
+        return
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None and cause not in chain:
+        chain.append(cause)
+    traces = ["".join([*traceback.format_tb(link.__traceback__), type(link).__name__]) for link in reversed(chain)]
+    logger.error("A request failed on a fault in Octavo. --log-level debug shows its message.\n%s", "\n".join(traces))
 
 
 def _classify(error: Exception) -> tuple[int, str, str, str | None]:
     if isinstance(error, UnknownModelError):
         return 404, "NotFoundError", str(error), error.field
+    if isinstance(error, TooLargeError):
+        return 413, "Content Too Large", str(error), error.field
+    if isinstance(error, MalformedBodyError):
+        return 400, "Bad Request", str(error), error.field
     if isinstance(error, InvalidRequestError):
         return 400, "BadRequestError", str(error), error.field
-    if isinstance(error, RequestValidationError):
-        return 400, "Bad Request", *_describe_body_faults(error.errors())
+    if isinstance(error, RecursionError):
+        return 400, "BadRequestError", "The request is nested too deeply. Flatten it.", None
     if isinstance(error, HTTPException):
         return error.status_code, HTTPStatus(error.status_code).phrase, error.detail, None
+    if isinstance(error, OverloadedError):
+        return 503, "Service Unavailable", str(error), None
+    # What these two quote is for the operator: hosts, paths, a rank's output, or another request's data.
     if isinstance(error, EngineDeadError):
-        return 503, "ServiceUnavailableError", str(error), None
+        return 503, "ServiceUnavailableError", re.sub(r"(?s)[:\n]\s.*", f". {_SEE_LOG}", str(error)), None
     if isinstance(error, GenerationError):
-        return 500, "InternalServerError", str(error), None
-    logger.error("A request failed on a fault in Octavo.", exc_info=error)
+        return 500, "InternalServerError", re.sub(r"(?s)(?<= failed): .*", f". {_SEE_LOG}", str(error)), None
+    log_fault(error)
     return 500, "InternalServerError", "The server failed on this request. Its log has the cause.", None
-
-
-def _describe_body_faults(faults: Sequence[Any]) -> tuple[str, str | None]:
-    """Describes the first field at fault. A location reads ("body", field, ...)."""
-    first = faults[0]
-    if first["type"] == "json_invalid":
-        return f"The body is not valid JSON, at character {first['loc'][1]}: {first['ctx']['error']}.", None
-    if len(first["loc"]) < 2:
-        return "The body must be a JSON object, sent with `Content-Type: application/json`.", None
-    field = str(first["loc"][1])
-    # A field that takes several forms has one fault for each form.
-    reasons = dict.fromkeys(_reason(fault) for fault in faults if fault["loc"][1:2] == (field,))
-    return f"`{field}` is not valid: {'; or '.join(reasons)}.", field
-
-
-def _reason(fault: Mapping[str, Any]) -> str:
-    is_inner_key = fault["type"] == "missing" and len(fault["loc"]) > 2
-    return f"It needs `{fault['loc'][-1]}`" if is_inner_key else str(fault["msg"])

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import reprlib
+from collections.abc import Mapping
 from functools import lru_cache
 from itertools import islice
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, StrictInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, StrictInt, ValidationError, model_validator
+from pydantic_core import CoreSchema
 
 from octavo.errors import InvalidRequestError
 from octavo.logs import logger
+from octavo.server.errors import MalformedBodyError
 from octavo.suggestions import did_you_mean
+
+_Body = TypeVar("_Body", bound=BaseModel)
+# A label is repeated for each sequence or chunk.
+MAX_LABEL_LENGTH = 1024
+Label = Annotated[str, Field(max_length=MAX_LABEL_LENGTH)]
 
 # Fields of OpenAI and vLLM that would change the result, and are refused by a body that does not declare them.
 # Each has the values, besides null, that ask for nothing and are therefore accepted.
@@ -39,8 +47,44 @@ def _warn_once_of_unknown_field(name: str, known: tuple[str, ...]) -> None:
     )
 
 
+def _stop_at_first_fault(schema: object) -> None:
+    """Otherwise each list and mapping would report every one of its items, in each of a field's forms."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        schema = [part for key, part in schema.items() if key not in ("default", "metadata")]
+    if isinstance(schema, list | tuple):
+        for part in schema:
+            _stop_at_first_fault(part)
+
+
+def validate_body(kind: type[_Body], body: dict[str, Any]) -> _Body:
+    """A refusal describes the first field at fault."""
+    try:
+        return kind.model_validate(body)
+    except ValidationError as error:
+        faults = error.errors(include_url=False, include_context=False, include_input=False)
+    place = faults[0]["loc"][:1]
+    # A field that takes several forms has one fault for each form.
+    reasons = "; or ".join(dict.fromkeys(_reason(fault) for fault in faults if fault["loc"][:1] == place))
+    if not place:
+        raise MalformedBodyError(f"The body is not valid: {reasons}.")
+    raise MalformedBodyError(f"`{place[0]}` is not valid: {reasons}.", str(place[0]))
+
+
+def _reason(fault: Mapping[str, Any]) -> str:
+    is_inner_key = fault["type"] == "missing" and len(fault["loc"]) > 1
+    return f"It needs `{fault['loc'][-1]}`" if is_inner_key else str(fault["msg"])
+
+
 class Body(BaseModel):
     model_config = ConfigDict(extra="allow")
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler) -> CoreSchema:
+        schema = handler(source)
+        _stop_at_first_fault(schema)
+        return schema
 
     @model_validator(mode="before")
     @classmethod

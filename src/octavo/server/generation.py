@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -13,6 +14,9 @@ from octavo.runtime.request import Request
 from octavo.sampling_params import ReasoningSpan
 from octavo.text.reply_parser import ReplyParser, ReplyPlan, ToolCallPiece
 from octavo.text.tokenizer import Tokenizer
+
+# Deltas that are ready, and writes that fit their buffer, never give the event loop a turn.
+_DELTAS_A_TURN = 128
 
 
 @dataclass(slots=True)
@@ -95,7 +99,9 @@ class Generation:
         self._engine = engine
         self._requests = requests
         self._plan = plan
-        self._choices_per_prompt = requests[0].params.n
+        self._readers: dict[int, _ChoiceReader | None] = {}
+        self.params = requests[0].params
+        self._choices_per_prompt = self.params.n
         self._prompt_logprobs: list[PromptLogprobs | None] = [None] * len(requests)
         # The client may have chosen it.
         self.id = call_id
@@ -105,6 +111,10 @@ class Generation:
 
     def prompt_token_ids(self, choice: int) -> list[int]:
         return self._requests[choice // self._choices_per_prompt].prompt_token_ids
+
+    def first_choices(self) -> range:
+        """One of each prompt."""
+        return range(0, len(self._requests) * self._choices_per_prompt, self._choices_per_prompt)
 
     def prompt_text(self, choice: int) -> str:
         """The prompt as the model saw it."""
@@ -118,11 +128,10 @@ class Generation:
         return self._prompt_logprobs[choice // self._choices_per_prompt]
 
     async def events(self) -> AsyncGenerator[Delta, None]:
-        """Closing or cancelling this aborts whatever still runs."""
+        """The text as the model wrote it, for `parse`. Closing or cancelling this aborts whatever still runs."""
         places = {request.request_id: place for place, request in enumerate(self._requests)}
         cached = [0] * len(places)
-        usage = self.usage
-        readers = self._make_readers()
+        usage, count = self.usage, 0
         async with aclosing(self._engine.run(self._requests)) as outputs:
             async for output in outputs:
                 place = places[output.request_id]
@@ -132,7 +141,10 @@ class Generation:
                     self._prompt_logprobs[place] = output.prompt_logprobs
                 for completion in output.outputs:
                     usage.completion_tokens += len(completion.token_ids)
-                    delta = Delta(
+                    count += 1
+                    if count % _DELTAS_A_TURN == 0:
+                        await asyncio.sleep(0)
+                    yield Delta(
                         place * self._choices_per_prompt + completion.index,
                         completion.text,
                         completion.token_ids,
@@ -140,25 +152,31 @@ class Generation:
                         completion.finish_reason,
                         completion.stop_reason,
                     )
-                    if readers:
-                        readers[delta.choice].read(delta, usage)
-                    yield delta
 
-    async def choices(self) -> list[Delta]:
-        """Runs to the end, and gives each choice whole."""
+    def parse(self, delta: Delta) -> Delta:
+        """Splits off the reasoning and the tool calls, on any thread. It must get every delta, in order."""
+        if self._plan is not None:
+            if delta.choice not in self._readers:
+                self._readers[delta.choice] = self._make_reader(self._plan)
+            if (reader := self._readers[delta.choice]) is not None:
+                reader.read(delta, self.usage)
+        return delta
+
+    async def collect(self) -> list[Delta]:
+        """Runs to the end."""
         async with aclosing(self.events()) as events:
-            return join_deltas([delta async for delta in events])
+            return [delta async for delta in events]
 
-    def _make_readers(self) -> list[_ChoiceReader]:
-        """One for each choice, or none if the text needs no parsing."""
-        readers = []
-        for _ in range(len(self._requests) * self._choices_per_prompt):
-            if self._plan is None or (parser := self._plan.new_parser()) is None:
-                break
-            span = self._plan.reasoning
-            counter = None if span is None else _ReasoningCounter(span, self._engine.tokenizer)
-            readers.append(_ChoiceReader(parser, counter))
-        return readers
+    def choices(self, deltas: list[Delta]) -> list[Delta]:
+        """Each choice whole and parsed, from all the deltas."""
+        return join_deltas(map(self.parse, deltas))
+
+    def _make_reader(self, plan: ReplyPlan) -> _ChoiceReader | None:
+        """None if the text needs no parsing."""
+        if (parser := plan.new_parser()) is None:
+            return None
+        counter = None if plan.reasoning is None else _ReasoningCounter(plan.reasoning, self._engine.tokenizer)
+        return _ChoiceReader(parser, counter)
 
 
 def join_deltas(deltas: Iterable[Delta]) -> list[Delta]:

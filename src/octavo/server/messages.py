@@ -1,30 +1,23 @@
-"""Anthropic's Messages API: its routes, its replies and its errors."""
+"""Anthropic's Messages API: its routes and its replies."""
 
 from __future__ import annotations
 
 import json
 import uuid
-from collections.abc import Awaitable, Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 from pydantic_core import from_json
 
 from octavo.server.blocks import Block, BlockReply, Event
-from octavo.server.errors import describe_error
+from octavo.server.door import Visit, post
+from octavo.server.errors import anthropic_error, describe_error
 from octavo.server.generation import Generation
 from octavo.server.messages_body import CountTokensBody, MessagesBody
 from octavo.server.service import ModelService
-from octavo.server.transport import GenerationResponse, JsonBody
+from octavo.server.transport import MESSAGES_URL, JsonBody, generation_response
 
-_PATH = "/v1/messages"
-_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    429: "rate_limit_error",
-}
 # The type of a block's deltas, and the key of their text.
 _DELTA_FORMS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -34,36 +27,15 @@ _DELTA_FORMS = {
 
 
 def add_routes(app: FastAPI, service: ModelService) -> None:
-    """Call this after the app has its exception handlers, which it wraps."""
-    for kind, handler in list(app.exception_handlers.items()):
-        app.add_exception_handler(kind, partial(_reword_error, handler))
+    @post(app, service, MESSAGES_URL)
+    async def create_message(body: MessagesBody, visit: Visit) -> Response:
+        generation = await service.prepare(body.to_call, visit.ticket)
+        reply = _MessagesReply(service, body, generation)
+        return await generation_response(visit.ticket, generation, reply, body.stream)
 
-    @app.post(_PATH)
-    async def create_message(body: MessagesBody) -> Response:
-        generation = await service.prepare(body.to_call())
-        return GenerationResponse(generation, _MessagesReply(service, body, generation), body.stream)
-
-    @app.post(f"{_PATH}/count_tokens")
-    async def count_message_tokens(body: CountTokensBody) -> Response:
-        return JsonBody({"input_tokens": await service.count_tokens(body.to_call())})
-
-
-async def _reword_error(handler: Callable[..., Any], request: Request, error: Exception) -> Response:
-    pending: Awaitable[Response] = handler(request, error)
-    response = await pending
-    if not request.scope["path"].removeprefix(request.scope.get("root_path", "")).startswith(_PATH):
-        return response
-    headers = {name: value for name, value in response.headers.items() if name != "content-length"}
-    return JsonBody(_error(response.status_code, json.loads(bytes(response.body))), response.status_code, headers)
-
-
-def _error(status: int, openai_body: dict[str, Any]) -> Event:
-    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    message, field = openai_body["error"]["message"], openai_body["error"]["param"]
-    # This form has no other place for the field.
-    if field and f"`{field}" not in message:
-        message = f"{field}: {message}"
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    @post(app, service, f"{MESSAGES_URL}/count_tokens", queues=False)
+    async def count_message_tokens(body: CountTokensBody, visit: Visit) -> Response:
+        return JsonBody({"input_tokens": len(await service.tokenize(body.to_call, visit.ticket))})
 
 
 class _MessagesReply(BlockReply):
@@ -105,7 +77,7 @@ class _MessagesReply(BlockReply):
         yield {"type": "message_stop"}
 
     def on_error(self, error: Exception) -> Iterator[Event]:
-        yield _error(*describe_error(error))
+        yield anthropic_error(*describe_error(error))
 
     def _content(self, block: Block) -> dict[str, Any]:
         if block.kind == "text":

@@ -11,7 +11,7 @@ from pydantic import Field
 from octavo.errors import InvalidRequestError
 from octavo.logs import logger
 from octavo.sampling_params import StructuredOutputsParams
-from octavo.server.service import ChatCall
+from octavo.server.calls import ChatCall
 from octavo.server.translation import (
     Conversation,
     Node,

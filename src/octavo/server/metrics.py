@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
 from fastapi import FastAPI, Response
@@ -35,7 +35,7 @@ def add_routes(app: FastAPI, service: ModelService) -> None:
         engine.observe(ThroughputLog(engine))
     # Not the global one, which belongs to the application and could hold only one engine.
     registry = CollectorRegistry()
-    registry.register(_EngineCollector(engine, totals, service.names[0]))
+    registry.register(_EngineCollector(engine, totals, service.admission.rejections, service.names[0]))
     ProcessCollector(registry=registry)
 
     @app.get("/metrics")
@@ -44,9 +44,10 @@ def add_routes(app: FastAPI, service: ModelService) -> None:
 
 
 class _EngineCollector(Collector):
-    def __init__(self, engine: AsyncLLM, totals: EngineTotals, model_name: str) -> None:
+    def __init__(self, engine: AsyncLLM, totals: EngineTotals, rejections: Mapping[str, int], model_name: str) -> None:
         self._engine = engine
         self._totals = totals
+        self._rejections = rejections
         self._speculation = read_speculation(engine.config.arguments)
         # A name from the command line may hold bytes that are not UTF-8.
         self._labels = {"engine": "0", "model_name": model_name.encode(errors="backslashreplace").decode()}
@@ -92,6 +93,10 @@ class _EngineCollector(Collector):
         for reason, count in totals.finish_counts.items():
             self._add(finished, "_total", count, finished_reason=reason)
         yield finished
+        rejected = Metric("vllm:admission_rejections", "Requests that found the queue full, by the limit.", "counter")
+        for reason, count in self._rejections.items():
+            self._add(rejected, "_total", count, reason=reason)
+        yield rejected
         for name, histogram in totals.histograms.items():
             yield self._histogram(name, histogram)
         if self._speculation is not None:

@@ -7,16 +7,17 @@ import struct
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, ClassVar, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt, model_validator
 
 from octavo.errors import InvalidRequestError
 from octavo.outputs import EmbeddingRequestOutput, PoolingRequestOutput, ScoringRequestOutput
 from octavo.pooling_params import PoolingParams
 from octavo.runtime.pooling import PoolingJob, PoolingJobs, Texts
 from octavo.runtime.pooling_requests import PoolingOptions
-from octavo.server.fields import Body
+from octavo.server.fields import Body, Label
 
 # vLLM's fields on these routes that would change the result.
 _UNSUPPORTED = ("messages", "instruction", "chat_template_kwargs", "additional_data", "softmax")
@@ -32,13 +33,17 @@ class PoolingBody(Body):
     add_special_tokens: bool = True
     use_activation: bool | None = Field(None, validation_alias=AliasChoices("use_activation", "activation"))
     priority: int = 0
-    cache_salt: str | None = None
-    request_id: str | None = None
+    cache_salt: Label | None = None
+    request_id: Label | None = None
     # Names the end user to OpenAI, and has no effect on a result there either.
     user: str | None = None
 
     @abstractmethod
-    def to_job(self, jobs: PoolingJobs) -> PoolingJob[Any]: ...
+    def count_inputs(self) -> tuple[int, str]:
+        """With the field that holds them."""
+
+    @abstractmethod
+    def to_job(self, jobs: PoolingJobs, options: PoolingOptions) -> PoolingJob[Any]: ...
 
     @abstractmethod
     def reply(self, results: list[Any]) -> dict[str, Any]:
@@ -55,7 +60,7 @@ class PoolingBody(Body):
             truncate_prompt_tokens=self.truncate_prompt_tokens, use_activation=self.use_activation, **more
         )
 
-    def _options(self) -> PoolingOptions:
+    def options(self) -> PoolingOptions:
         return PoolingOptions(self.add_special_tokens, self.truncation_side, None, self.priority, self.cache_salt)
 
 
@@ -70,14 +75,20 @@ class EmbeddingBody(PoolingBody):
     embed_dtype: Literal["float32", "float16"] = Field("float32", description="For base64.")
     endianness: Literal["native", "little", "big"] = Field("little", description="For base64.")
 
-    def to_job(self, jobs: PoolingJobs) -> PoolingJob[EmbeddingRequestOutput]:
-        given: Any = self.input
-        prompts = _some([given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given, "input")
+    def count_inputs(self) -> tuple[int, str]:
+        return len(self._prompts()), "input"
+
+    def to_job(self, jobs: PoolingJobs, options: PoolingOptions) -> PoolingJob[EmbeddingRequestOutput]:
+        prompts = self._prompts()
         params = self._params(dimensions=self.dimensions, normalize=self.normalize)
-        return jobs.embed(prompts, [params] * len(prompts), self._options(), "input")
+        return jobs.embed(prompts, [params] * len(prompts), options, "input")
 
     def reply(self, results: list[EmbeddingRequestOutput]) -> dict[str, Any]:
         return _listing("embedding", [self._encode(result.outputs.embedding) for result in results], results)
+
+    def _prompts(self) -> list[Any]:
+        given: Any = self.input
+        return _some([given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given, "input")
 
     def _encode(self, vector: list[float]) -> list[float] | str:
         if self.encoding_format == "float":
@@ -94,14 +105,19 @@ class _PairsBody(PoolingBody):
     max_tokens_per_doc: int = Field(0, ge=0, description="0 for no limit.")
 
     def _score(
-        self, jobs: PoolingJobs, queries: str | list[str], documents: str | list[str], fields: tuple[str, str]
+        self,
+        jobs: PoolingJobs,
+        options: PoolingOptions,
+        queries: str | list[str],
+        documents: str | list[str],
+        fields: tuple[str, str],
     ) -> PoolingJob[ScoringRequestOutput]:
         limits = (self.max_tokens_per_query, self.max_tokens_per_doc)
         first, second = (
             Texts([texts] if isinstance(texts, str) else _some(texts, field), field, limit or None)
             for texts, field, limit in zip((queries, documents), fields, limits, strict=True)
         )
-        return jobs.score(first, second, self._params(), self._options())
+        return jobs.score(first, second, self._params(), options)
 
 
 class ScoreBody(_PairsBody):
@@ -117,13 +133,18 @@ class ScoreBody(_PairsBody):
     documents: str | list[str] | None = None
     items: str | list[str] | None = None
 
-    def to_job(self, jobs: PoolingJobs) -> PoolingJob[ScoringRequestOutput]:
-        first = self._one_of("text_1", "data_1", "queries")
-        second = self._one_of("text_2", "data_2", "documents", "items")
-        return self._score(jobs, getattr(self, first), getattr(self, second), (first, second))
+    def count_inputs(self) -> tuple[int, str]:
+        return max((_count(getattr(self, field)), field) for field in self._fields())
+
+    def to_job(self, jobs: PoolingJobs, options: PoolingOptions) -> PoolingJob[ScoringRequestOutput]:
+        first, second = self._fields()
+        return self._score(jobs, options, getattr(self, first), getattr(self, second), (first, second))
 
     def reply(self, results: list[ScoringRequestOutput]) -> dict[str, Any]:
         return _listing("score", [result.outputs.score for result in results], results)
+
+    def _fields(self) -> tuple[str, str]:
+        return self._one_of("text_1", "data_1", "queries"), self._one_of("text_2", "data_2", "documents", "items")
 
     def _one_of(self, *names: str) -> str:
         given = [name for name in names if getattr(self, name) is not None]
@@ -138,6 +159,14 @@ class Document(BaseModel):
 
     text: str
 
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_one_other_key(cls, data: Any) -> Any:
+        """Each would be a fault of its own."""
+        if not isinstance(data, dict) or len(data) <= 2:
+            return data
+        return {key: data[key] for key in ("text", *islice(data, 2)) if key in data}
+
 
 class RerankBody(_PairsBody):
     id_prefix = "rerank"
@@ -147,8 +176,11 @@ class RerankBody(_PairsBody):
     top_n: int = Field(0, ge=0, description="0 for all.")
     return_documents: bool = True
 
-    def to_job(self, jobs: PoolingJobs) -> PoolingJob[ScoringRequestOutput]:
-        return self._score(jobs, self.query, self._texts(), ("query", "documents"))
+    def count_inputs(self) -> tuple[int, str]:
+        return _count(self.documents), "documents"
+
+    def to_job(self, jobs: PoolingJobs, options: PoolingOptions) -> PoolingJob[ScoringRequestOutput]:
+        return self._score(jobs, options, self.query, self._texts(), ("query", "documents"))
 
     def reply(self, results: list[ScoringRequestOutput]) -> dict[str, Any]:
         texts = self._texts()
@@ -162,6 +194,10 @@ class RerankBody(_PairsBody):
     def _texts(self) -> list[str]:
         documents = [self.documents] if isinstance(self.documents, str) else self.documents
         return [document if isinstance(document, str) else document.text for document in documents]
+
+
+def _count(texts: str | list[Any]) -> int:
+    return 1 if isinstance(texts, str) else len(texts)
 
 
 def _some(items: list[Any], field: str) -> list[Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import time
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
@@ -10,14 +9,17 @@ from typing import Any, ClassVar
 from octavo.server.bodies import ChatBody, CompletionBody, GenerationBody
 from octavo.server.errors import describe_error
 from octavo.server.generation import Delta, Generation
+from octavo.server.json_writing import ToJson, event_json
 from octavo.server.logprobs import LogprobWriter, write_prompt_logprobs
 from octavo.server.service import ModelService
 from octavo.text.reply_parser import ToolCallPiece
 
 _DONE = "data: [DONE]\n\n"
-
-# ASCII only: some clients also split a stream's lines at U+0085 and U+2028.
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_VALUES_A_CHOICE = 16
+_VALUES_A_LOGPROB = 4
+# What takes the time and memory of one value.
+_IDS_A_VALUE = 4
+_CHARACTERS_A_VALUE = 32
 
 
 class OpenAIReply(ABC):
@@ -27,6 +29,8 @@ class OpenAIReply(ABC):
 
     def __init__(self, service: ModelService, body: GenerationBody, generation: Generation) -> None:
         self._generation = generation
+        self._is_stream = body.stream
+        self._values_a_token = 1 + _logprob_values(generation.params.logprobs)
         writes_ids = body.return_tokens_as_token_ids
         if writes_ids is None:
             writes_ids = service.options.return_tokens_as_token_ids
@@ -44,41 +48,52 @@ class OpenAIReply(ABC):
             "model": generation.adapter_name or service.names[0],
         }
         # What all chunks share is written once.
-        self._chunk_head = f'data: {_to_json({**self._head, "object": self.chunk_object})[:-1]},"choices":['
+        self._chunk_head = f'data: {event_json({**self._head, "object": self.chunk_object})[:-1]},"choices":['
+
+    @abstractmethod
+    def repeated_value_count(self) -> int:
+        """How many values the prompts will add to what is in memory at once."""
+
+    @abstractmethod
+    def _prompt_value_count(self, choice: int) -> int: ...
 
     @abstractmethod
     def _whole_choice(self, delta: Delta) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _first_chunks(self, delta: Delta) -> str: ...
+    def _first_chunks(self, delta: Delta, to_json: ToJson) -> str: ...
 
     @abstractmethod
     def _streamed_choice(self, delta: Delta) -> dict[str, Any]: ...
 
+    def value_count(self, delta: Delta) -> int:
+        count = _VALUES_A_CHOICE + len(delta.token_ids) * self._values_a_token
+        return count if delta.choice in self._started_choices else count + self._prompt_value_count(delta.choice)
+
     def body(self, choices: list[Delta]) -> dict[str, Any]:
         return {**self._head, "choices": list(map(self._whole_choice, choices)), "usage": self._usage()}
 
-    def chunk(self, delta: Delta) -> str:
+    def chunk(self, delta: Delta, to_json: ToJson) -> str:
         has_news = delta.text or delta.reasoning or delta.tool_calls or delta.finish_reason
         if not (has_news or delta.logprobs or self._returns_ids):
             return ""
         if delta.choice in self._started_choices:
-            return self._chunk(self._streamed_choice(delta))
+            return self._chunk(to_json(self._streamed_choice(delta)))
         self._started_choices.add(delta.choice)
-        return self._first_chunks(delta)
+        return self._first_chunks(delta, to_json)
 
-    def last_chunk(self) -> str:
+    def last_chunk(self, to_json: ToJson) -> str:
         if not self._ends_with_usage:
             return _DONE
-        return f'{self._chunk_head}],"usage":{_to_json(self._usage())}}}\n\n{_DONE}'
+        return f'{self._chunk_head}],"usage":{to_json(self._usage())}}}\n\n{_DONE}'
 
     def error_chunk(self, error: Exception) -> str:
-        return f"data: {_to_json(describe_error(error)[1])}\n\n{_DONE}"
+        return f"data: {event_json(describe_error(error)[1])}\n\n{_DONE}"
 
-    def _chunk(self, choice: dict[str, Any], more_fields: str = "") -> str:
+    def _chunk(self, choice: str, more_fields: str = "") -> str:
         if self._repeats_usage:
-            more_fields += f',"usage":{_to_json(self._usage())}'
-        return f"{self._chunk_head}{_to_json(choice)}]{more_fields}}}\n\n"
+            more_fields += f',"usage":{event_json(self._usage())}'
+        return f"{self._chunk_head}{choice}]{more_fields}}}\n\n"
 
     def _choice(self, delta: Delta, key: str, content: object, logprobs: dict[str, Any] | None) -> dict[str, Any]:
         choice = {"index": delta.choice, key: content, "logprobs": logprobs, "finish_reason": delta.finish_reason}
@@ -95,6 +110,11 @@ class OpenAIReply(ABC):
         if with_logprobs:
             fields["prompt_logprobs"] = write_prompt_logprobs(self._generation.prompt_logprobs(choice))
         return fields
+
+    def _prompt_fields_value_count(self, choice: int) -> int:
+        length = len(self._generation.prompt_token_ids(choice))
+        ids = length // _IDS_A_VALUE if self._returns_ids else 0
+        return ids + length * _logprob_values(self._generation.params.prompt_logprobs)
 
     def _usage(self) -> dict[str, Any]:
         usage = self._generation.usage
@@ -116,12 +136,20 @@ class CompletionReply(OpenAIReply):
         self._body = body
         self._text_offsets: dict[int, int] = {}
 
+    def repeated_value_count(self) -> int:
+        once = sum(map(self._prompt_value_count, self._generation.first_choices()))
+        return once if self._is_stream else once * self._generation.params.n
+
+    def _prompt_value_count(self, choice: int) -> int:
+        echoed = len(self._generation.prompt_token_ids(choice)) // _IDS_A_VALUE if self._body.echo else 0
+        return echoed + self._prompt_fields_value_count(choice)
+
     def _whole_choice(self, delta: Delta) -> dict[str, Any]:
         choice = self._echoed_choice(delta) if self._body.echo else self._streamed_choice(delta)
         return choice | self._prompt_fields(delta.choice, self._body.prompt_logprobs is not None)
 
-    def _first_chunks(self, delta: Delta) -> str:
-        return self._chunk(self._whole_choice(delta))
+    def _first_chunks(self, delta: Delta, to_json: ToJson) -> str:
+        return self._chunk(to_json(self._whole_choice(delta)))
 
     def _streamed_choice(self, delta: Delta) -> dict[str, Any]:
         logprobs = None
@@ -161,6 +189,14 @@ class ChatReply(OpenAIReply):
         self._role = last["role"] if body.continue_final_message else service.options.response_role
         self._echo = _message_text(last) if body.echo and last["role"] == self._role else ""
 
+    def repeated_value_count(self) -> int:
+        copies = 1 if self._is_stream else self._generation.params.n
+        return copies * len(self._echo) // _CHARACTERS_A_VALUE + self._prompt_fields_value_count(0)
+
+    def _prompt_value_count(self, choice: int) -> int:
+        fields = self._prompt_fields_value_count(0) if self._is_stream or not choice else 0
+        return len(self._echo) // _CHARACTERS_A_VALUE + fields
+
     def body(self, choices: list[Delta]) -> dict[str, Any]:
         return super().body(choices) | self._prompt_fields(0, self._scores_prompt)
 
@@ -176,12 +212,12 @@ class ChatReply(OpenAIReply):
         }
         return self._chat_choice(delta, "message", message)
 
-    def _first_chunks(self, delta: Delta) -> str:
+    def _first_chunks(self, delta: Delta, to_json: ToJson) -> str:
         role = {"role": self._role, "content": self._echo}
         opening = {"index": delta.choice, "delta": role, "logprobs": None, "finish_reason": None}
         prompt = self._prompt_fields(delta.choice, self._scores_prompt)
-        more_fields = "".join(f',"{name}":{_to_json(value)}' for name, value in prompt.items())
-        return self._chunk(opening, more_fields) + self._chunk(self._streamed_choice(delta))
+        more_fields = "".join(f',"{name}":{to_json(value)}' for name, value in prompt.items())
+        return self._chunk(to_json(opening), more_fields) + self._chunk(to_json(self._streamed_choice(delta)))
 
     def _streamed_choice(self, delta: Delta) -> dict[str, Any]:
         content: dict[str, Any] = {"content": delta.text}
@@ -207,6 +243,10 @@ class ChatReply(OpenAIReply):
         elif delta.tool_calls:
             fields["tool_calls"] = [_tool_call(piece, streamed) for piece in delta.tool_calls]
         return fields
+
+
+def _logprob_values(top_count: int | None) -> int:
+    return 0 if top_count is None else (1 + top_count) * _VALUES_A_LOGPROB
 
 
 def _function(piece: ToolCallPiece) -> dict[str, Any]:

@@ -11,12 +11,16 @@ from typing import Any
 from fastapi import FastAPI, Response
 
 from octavo.server.blocks import Block, BlockReply, Event
+from octavo.server.door import Visit, post
 from octavo.server.errors import describe_error
 from octavo.server.generation import Generation
+from octavo.server.json_writing import ToJson
 from octavo.server.responses_body import ResponsesBody
 from octavo.server.service import ModelService
-from octavo.server.transport import GenerationResponse
+from octavo.server.transport import generation_response
 
+# About so much of a request, such as its tools, makes one value of what the reply repeats.
+_BODY_BYTES_A_VALUE = 32
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _EVENT_STEMS = {
     "reasoning": "response.reasoning_text",
@@ -26,15 +30,18 @@ _EVENT_STEMS = {
 
 
 def add_routes(app: FastAPI, service: ModelService) -> None:
-    @app.post("/v1/responses")
-    async def create_response(body: ResponsesBody) -> Response:
-        generation = await service.prepare(body.to_call())
-        return GenerationResponse(generation, _ResponsesReply(service, body, generation), body.stream)
+    @post(app, service, "/v1/responses")
+    async def create_response(body: ResponsesBody, visit: Visit) -> Response:
+        generation = await service.prepare(body.to_call, visit.ticket)
+        reply = _ResponsesReply(service, body, generation, visit.ticket.body_bytes // _BODY_BYTES_A_VALUE)
+        return await generation_response(visit.ticket, generation, reply, body.stream)
 
 
 class _ResponsesReply(BlockReply):
-    def __init__(self, service: ModelService, body: ResponsesBody, generation: Generation) -> None:
-        super().__init__()
+    def __init__(
+        self, service: ModelService, body: ResponsesBody, generation: Generation, head_value_count: int
+    ) -> None:
+        super().__init__(head_value_count)
         self._generation = generation
         self._sequence_numbers = itertools.count()
         defaults = service.engine.config.default_sampling
@@ -82,8 +89,9 @@ class _ResponsesReply(BlockReply):
             return {**response, "status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         return {**response, "status": "completed", "completed_at": int(time.time())}
 
-    def write(self, events: Iterable[Event]) -> str:
-        return super().write({**event, "sequence_number": next(self._sequence_numbers)} for event in events)
+    def write(self, events: Iterable[Event], to_json: ToJson) -> str:
+        numbered = ({**event, "sequence_number": next(self._sequence_numbers)} for event in events)
+        return super().write(numbered, to_json)
 
     def on_start(self) -> Iterator[Event]:
         yield {"type": "response.created", "response": self._head}

@@ -5,62 +5,33 @@ from __future__ import annotations
 import reprlib
 import time
 import uuid
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, Literal
+from typing import Any
 
 from octavo.async_llm import AsyncLLM
 from octavo.errors import InvalidRequestError
-from octavo.inputs import ChatMessage
 from octavo.logs import logger
 from octavo.runtime.adapters import NamedAdapter
 from octavo.runtime.request import Request, RequestOptions
 from octavo.runtime.tasks import require_task
 from octavo.sampling_params import RequestOutputKind, SamplingParams
+from octavo.server.admission import Admission, Ticket
+from octavo.server.call_limits import FEW_PROMPTS, check_lists, count_sequences
+from octavo.server.calls import Call, ChatCall, CompletionCall
 from octavo.server.errors import UnknownModelError, client_field_names
 from octavo.server.generation import Generation
+from octavo.server.limits import Limits
 from octavo.server.options import ServerOptions
-from octavo.text.reply_parser import NamedTool, ParserChoice, ReplyPlan
+from octavo.text.reply_parser import ParserChoice, ReplyPlan
 from octavo.vision.sources import ImageSource, take_images
 
 _COMPLETION_MAX_TOKENS = 16
-
-
-@dataclass(kw_only=True)
-class Call:
-    model: str | None
-    # Only what the client set, under the names of `SamplingParams`.
-    sampling: dict[str, Any]
-    stream: bool
-    add_special_tokens: bool
-    request_id: str | None = None
-    priority: int = 0
-    cache_salt: str | None = None
-    truncation_side: Literal["left", "right"] = "left"
-    mm_processor_kwargs: Mapping[str, Any] | None = None
-    # The protocol's name for a field, where it differs from the engine's. Errors use it.
-    field_names: Mapping[str, str] = field(default_factory=dict)
-
-
-@dataclass(kw_only=True)
-class CompletionCall(Call):
-    prompts: Sequence[str | list[int]]
-
-
-@dataclass(kw_only=True)
-class ChatCall(Call):
-    messages: Sequence[ChatMessage]
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    template: str | None = None
-    template_variables: Mapping[str, Any] | None = None
-    documents: list[dict[str, Any]] | None = None
-    reasoning_effort: str | None = None
-    # In the shape of OpenAI's chat tools.
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
-    parallel_tool_calls: bool = True
+# At the tokenizer's peak.
+_BYTES_A_TOKENIZED_BYTE = 160
+# Settings that are costly to copy or compile, and have no part in reading a prompt.
+_SHARED_SETTINGS = ("stop", "stop_token_ids", "logit_bias", "allowed_token_ids", "bad_words", "structured_outputs")
 
 
 @lru_cache(maxsize=16)
@@ -71,7 +42,10 @@ def _warn_once(message: str) -> None:
 class ModelService:
     """The served model. Everything that can refuse a call happens before its generation is returned."""
 
-    def __init__(self, engine: AsyncLLM, options: ServerOptions) -> None:
+    def __init__(self, engine: AsyncLLM, options: ServerOptions, limits: Limits | None = None) -> None:
+        """Without `limits` there are none."""
+        self.limits = limits or Limits.none()
+        self.admission = Admission(self.limits, engine.preparing_threads)
         self.engine = engine
         self.options = options
         # Replies carry the first.
@@ -93,45 +67,50 @@ class ModelService:
                 f"The model {reprlib.repr(name)} does not exist. This server has: {known}.", "model"
             )
 
-    async def prepare(self, call: ChatCall | CompletionCall) -> Generation:
+    async def prepare(self, to_call: Callable[[], ChatCall | CompletionCall], ticket: Ticket) -> Generation:
+        call, images = await ticket.read(lambda: self._take_images(to_call()))
         self.check_model(call.model)
         require_task(self.engine.config, "generate")
         lora_request = self.adapters.get(call.model or "")
+        prompt_count = 1 if isinstance(call, ChatCall) else len(call.prompts)
+        with client_field_names(call.field_names):
+            count = count_sequences(self.limits, prompt_count, "prompt", call.sampling)
+            check_lists(self.limits, call.sampling, self.engine.config.vocabulary_size)
         await self.engine.check_health()
+        ticket.hold_places(count)
         with client_field_names({"lora_request": "model"}):
             adapter = await self.engine.load_adapter(lora_request)
         with client_field_names(call.field_names):
-            call, images = self._take_images(call)
             # Templates, tokenising, images and grammars can take long, and must not hold up the streams.
-            return await self.engine.preparing_threads.run(partial(self._validate, call, images, adapter), images)
+            validate = partial(self._validate, call, images, adapter, ticket)
+            return await ticket.prepare(validate, images, is_slow=prompt_count > FEW_PROMPTS or _brings_program(call))
 
-    async def tokenize(self, call: ChatCall | CompletionCall) -> list[int]:
+    async def tokenize(self, to_call: Callable[[], ChatCall | CompletionCall], ticket: Ticket) -> list[int]:
         """The ids of the call's first prompt, whether or not they fit the context."""
 
         def encode() -> list[int]:
             prompt = self._render(call) if isinstance(call, ChatCall) else call.prompts[0]
             if isinstance(prompt, str):
+                ticket.hold_bytes(len(prompt.encode(errors="surrogatepass")) * _BYTES_A_TOKENIZED_BYTE)
                 prompt = self.engine.tokenizer.encode(prompt, call.add_special_tokens)
             if not isinstance(call, ChatCall):
                 return prompt
             return self.engine.images.spell(prompt, images, call.mm_processor_kwargs or {}, "messages")
 
+        call, images = await ticket.read(lambda: self._take_images(to_call()))
         self.check_model(call.model)
         with client_field_names(call.field_names):
-            call, images = self._take_images(call)
-            return await self.engine.preparing_threads.run(encode, images)
-
-    async def count_tokens(self, call: ChatCall | CompletionCall) -> int:
-        return len(await self.tokenize(call))
+            return await ticket.prepare(encode, images, is_slow=_brings_program(call))
 
     def _take_images(self, call: ChatCall | CompletionCall) -> tuple[ChatCall | CompletionCall, list[ImageSource]]:
         if not isinstance(call, ChatCall):
             return call, []
-        messages, images = take_images(call.messages, self.engine.images.placeholder)
+        with client_field_names(call.field_names):
+            messages, images = take_images(call.messages, self.engine.images.placeholder)
         return replace(call, messages=messages), images
 
     def _validate(
-        self, call: ChatCall | CompletionCall, images: list[ImageSource], adapter: NamedAdapter | None
+        self, call: ChatCall | CompletionCall, images: list[ImageSource], adapter: NamedAdapter | None, ticket: Ticket
     ) -> Generation:
         settings: dict[str, Any] = {
             "max_tokens": None if isinstance(call, ChatCall) else _COMPLETION_MAX_TOKENS,
@@ -164,7 +143,7 @@ class ModelService:
         )
         # The engine's ids are always our own, so that two clients may choose the same one.
         unique_id = uuid.uuid4().hex
-        requests = []
+        requests: list[Request] = []
         with client_field_names(field_names):
             params = SamplingParams.from_optional(**settings)
             for index, prompt in enumerate(prompts):
@@ -172,8 +151,15 @@ class ModelService:
                 form["multi_modal_data"] = {"image": images}
                 if call.cache_salt is not None:
                     form["cache_salt"] = call.cache_salt
-                requests.append(self.engine.prepare(form, params, f"{unique_id}-{index}", options))
-                self._check_room(len(requests[-1].prompt_token_ids), call)
+                request = self.engine.prepare(form, params, f"{unique_id}-{index}", options)
+                self._check_room(len(request.prompt_token_ids), call)
+                ticket.hold_request(request)
+                if requests:
+                    # One copy serves every prompt. Otherwise the cost would be the product of the two sizes.
+                    request = replace(request, params=requests[0].params, rules=requests[0].rules)
+                elif len(prompts) > 1:
+                    params = SamplingParams.from_optional(**settings | dict.fromkeys(_SHARED_SETTINGS))
+                requests.append(request)
         call_id = call.request_id or unique_id
         if self.options.enable_log_requests:
             _log_call(call_id, call, requests)
@@ -252,6 +238,13 @@ class ModelService:
                 f"Shorten the prompt, or set `max_tokens` to at most {limit - prompt_length}.",
                 "max_tokens",
             )
+
+
+def _brings_program(call: Call) -> bool:
+    """Whether it has a grammar to compile, or a template of its own."""
+    if isinstance(call, ChatCall) and (call.template is not None or call.tool_choice not in ("auto", "none")):
+        return True
+    return call.sampling.get("structured_outputs") is not None
 
 
 def _log_call(call_id: str, call: Call, requests: list[Request]) -> None:

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-import asyncio
+from functools import cache
 from typing import Any
 
+from fastapi import FastAPI, Response
 from pydantic import Field, StrictInt
 
 from octavo.errors import InvalidRequestError
 from octavo.server.bodies import ConversationFields, with_tool_messages
+from octavo.server.calls import ChatCall, CompletionCall
+from octavo.server.door import Visit, post
 from octavo.server.fields import Body
-from octavo.server.service import ChatCall, CompletionCall, ModelService
+from octavo.server.service import ModelService
+from octavo.server.transport import json_response
+
+# The tokenizer's own lists, as it decodes.
+_BYTES_A_DECODED_TOKEN = 128
 
 
 class TokenizeBody(ConversationFields):
@@ -36,22 +43,42 @@ class DetokenizeBody(Body):
     tokens: list[StrictInt]
 
 
-async def tokenize(service: ModelService, body: TokenizeBody) -> dict[str, Any]:
-    token_ids = await service.tokenize(body.to_call())
-    spell = service.engine.tokenizer.backend.id_to_token
-    return {
-        "count": len(token_ids),
-        "max_model_len": service.engine.config.max_model_len,
-        "tokens": token_ids,
-        "token_strs": list(map(spell, token_ids)) if body.return_token_strs else None,
-    }
+def add_routes(app: FastAPI, service: ModelService) -> None:
+    tokenizer, config = service.engine.tokenizer, service.engine.config
 
+    @cache
+    def id_count() -> int:
+        return max(config.vocabulary_size, int(tokenizer.backend.get_vocab_size()))
 
-async def detokenize(service: ModelService, body: DetokenizeBody) -> dict[str, Any]:
-    body.check_other_fields()
-    service.check_model(body.model)
-    tokenizer = service.engine.tokenizer
-    size = max(service.engine.config.vocabulary_size, tokenizer.backend.get_vocab_size())
-    if body.tokens and not 0 <= min(body.tokens) <= max(body.tokens) < size:
-        raise InvalidRequestError(f"`tokens` holds an id outside the model's vocabulary (0 to {size - 1}).", "tokens")
-    return {"prompt": await asyncio.to_thread(tokenizer.decode, body.tokens)}
+    @post(app, service, "/tokenize", queues=False)
+    async def tokenize_prompt(body: TokenizeBody, visit: Visit) -> Response:
+        token_ids = await service.tokenize(body.to_call, visit.ticket)
+
+        def describe() -> dict[str, Any]:
+            spell = tokenizer.backend.id_to_token
+            return {
+                "count": len(token_ids),
+                "max_model_len": config.max_model_len,
+                "tokens": token_ids,
+                # Unlike `map`, a loop lets other threads run.
+                "token_strs": [spell(token_id) for token_id in token_ids] if body.return_token_strs else None,
+            }
+
+        return await json_response(visit.ticket, describe, len(token_ids))
+
+    @post(app, service, "/detokenize", queues=False)
+    async def detokenize_tokens(body: DetokenizeBody, visit: Visit) -> Response:
+        def decode() -> str:
+            body.check_other_fields()
+            size = id_count()
+            if not all(0 <= token_id < size for token_id in body.tokens):
+                raise InvalidRequestError(
+                    f"`tokens` holds an id outside the model's vocabulary (0 to {size - 1}).", "tokens"
+                )
+            # The batch call frees the GIL.
+            return str(tokenizer.backend.decode_batch([body.tokens], skip_special_tokens=False)[0])
+
+        service.check_model(body.model)
+        visit.ticket.hold_bytes(len(body.tokens) * _BYTES_A_DECODED_TOKEN)
+        text = await visit.ticket.prepare(decode)
+        return await json_response(visit.ticket, lambda: {"prompt": text}, len(body.tokens))

@@ -11,9 +11,10 @@ from octavo.errors import InvalidRequestError
 from octavo.sampling_params import StructuredOutputsParams
 from octavo.server.bodies import ChatBody
 from octavo.server.constraints import ConstraintFields
-from octavo.server.fields import SharedSampling
+from octavo.server.fields import Label, SharedSampling
 
 _T = TypeVar("_T")
+_CALL_FIELDS = ("model", "stream", "priority", "cache_salt", "mm_processor_kwargs")
 _KIND_NAMES: dict[type, str] = {str: "a string", bool: "true or false", list: "a list", dict: "an object"}
 
 
@@ -25,7 +26,7 @@ class TranslatedBody(SharedSampling, ConstraintFields):
     model: str | None = None
     stream: bool = False
     priority: int = 0
-    cache_salt: str | None = None
+    cache_salt: Label | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
 
@@ -50,7 +51,7 @@ class TranslatedBody(SharedSampling, ConstraintFields):
         field_names: Mapping[str, str],
     ) -> dict[str, Any]:
         """Fields of `ChatCall`, from the protocol's own settings and those that it shares."""
-        settings = {**self.model_dump(include=set(SharedSampling.model_fields)), **sampling}
+        settings = {**{name: getattr(self, name) for name in SharedSampling.model_fields}, **sampling}
         names = dict(field_names)
         extra_constraint = self.constraint()
         if constraint and extra_constraint:
@@ -61,7 +62,7 @@ class TranslatedBody(SharedSampling, ConstraintFields):
             names["structured_outputs"], settings["structured_outputs"] = constraint
         variables = {} if thinks is None else {"enable_thinking": thinks}
         return {
-            **self.model_dump(include={"model", "stream", "priority", "cache_salt", "mm_processor_kwargs"}),
+            **{name: getattr(self, name) for name in _CALL_FIELDS},
             "sampling": {name: value for name, value in settings.items() if value is not None},
             "add_special_tokens": False,
             "template_variables": {**variables, **(self.chat_template_kwargs or {})},
@@ -138,8 +139,7 @@ class Conversation:
 
     def add_reasoning(self, text: str) -> None:
         if text:
-            turn = self._turn("assistant")
-            turn["reasoning"] = turn.get("reasoning", "") + text
+            self._turn("assistant").setdefault("reasoning", []).append(text)
 
     def add_call(self, call_id: str, name: str, arguments: str) -> None:
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
@@ -149,7 +149,11 @@ class Conversation:
         self._messages.append({"role": "tool", "tool_call_id": call_id, "content": parts})
 
     def messages(self) -> list[dict[str, Any]]:
-        return [{**message, "content": _simplest(message["content"])} for message in self._messages]
+        messages = [{**message, "content": _simplest(message["content"])} for message in self._messages]
+        for message in messages:
+            if "reasoning" in message:
+                message["reasoning"] = "".join(message["reasoning"])
+        return messages
 
     def _turn(self, role: str) -> dict[str, Any]:
         if not self._messages or self._messages[-1]["role"] != role:

@@ -1,17 +1,23 @@
-"""Sends a generation over HTTP, and aborts it when the client leaves."""
+"""Sends replies, streams and errors over HTTP."""
 
 from __future__ import annotations
 
 import asyncio
-import json
+from collections.abc import Callable
 from contextlib import aclosing
+from functools import partial
 from typing import Any, Protocol
 
+from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from octavo.server.admission import SMALL_REPLY_VALUES, Ticket
+from octavo.server.errors import OverloadedError, anthropic_error, describe_error, log_fault
 from octavo.server.generation import Delta, Generation
+from octavo.server.json_writing import ToJson, body_bytes, event_json, large_body_blocks, large_event_json
 
+MESSAGES_URL = "/v1/messages"
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -23,62 +29,102 @@ _STREAM_HEADERS = (
 class Reply(Protocol):
     """One protocol's way to write a generation. A chunk is any number of whole server-sent events."""
 
+    def value_count(self, delta: Delta) -> int:
+        """Roughly how many JSON values the delta adds to the body, or will be in its chunk."""
+
     def body(self, choices: list[Delta]) -> dict[str, Any]: ...
 
-    def chunk(self, delta: Delta) -> str: ...
+    def chunk(self, delta: Delta, to_json: ToJson) -> str: ...
 
-    def last_chunk(self) -> str: ...
+    def last_chunk(self, to_json: ToJson) -> str: ...
 
     def error_chunk(self, error: Exception) -> str: ...
 
 
 class JsonBody(JSONResponse):
     def render(self, content: Any) -> bytes:
-        # A lone surrogate, quoted from a request, becomes its JSON escape.
-        text = json.dumps(content, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-        return text.encode(errors="backslashreplace")
+        return body_bytes(content)
 
 
-class GenerationResponse(Response):
-    """Speaks ASGI directly: a token costs one string and one write."""
+def error_response(scope: Scope, error: Exception) -> Response:
+    """In the form of the protocol that the path belongs to."""
+    status, body = describe_error(error)
+    headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
+    if isinstance(error, OverloadedError):
+        headers["retry-after"] = "1"
+    if scope["path"].removeprefix(scope.get("root_path", "")).startswith(MESSAGES_URL):
+        body = anthropic_error(status, body)
+    return JsonBody(body, status, headers)
 
-    def __init__(self, generation: Generation, reply: Reply, stream: bool) -> None:
-        super().__init__()
-        self._generation = generation
-        self._reply = reply
-        self._stream = stream
+
+async def json_response(ticket: Ticket, build: Callable[[], Any], value_count: int) -> Response:
+    """A large body is built and written on a thread."""
+    if value_count <= SMALL_REPLY_VALUES:
+        return JsonBody(build())
+    blocks = await ticket.write(lambda: large_body_blocks(build()), value_count)
+    ticket.hold_reply(sum(map(len, blocks)))
+    return _LargeBody(blocks)
+
+
+async def generation_response(ticket: Ticket, generation: Generation, reply: Reply, stream: bool) -> Response:
+    if stream:
+        return _Stream(ticket, generation, reply)
+    deltas = await generation.collect()
+    return await json_response(
+        ticket, lambda: reply.body(generation.choices(deltas)), sum(map(reply.value_count, deltas))
+    )
+
+
+class _LargeBody(Response):
+    """Each block waits until the client has room for it."""
+
+    def __init__(self, blocks: list[bytes]) -> None:
+        super().__init__(headers={"content-length": str(sum(map(len, blocks)))}, media_type="application/json")
+        self._blocks = blocks[::-1]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sending = asyncio.create_task(
-            self._send_stream(send) if self._stream else self._send_body(scope, receive, send)
-        )
-        leaving = asyncio.create_task(wait_for_disconnect(receive))
-        try:
-            await asyncio.wait((sending, leaving), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            leaving.cancel()
-            sending.cancel()
-        await asyncio.wait((sending,))
-        if not sending.cancelled():
-            sending.result()
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        while self._blocks:
+            await send({"type": "http.response.body", "body": self._blocks.pop(), "more_body": bool(self._blocks)})
+            await asyncio.sleep(0)
 
-    async def _send_body(self, scope: Scope, receive: Receive, send: Send) -> None:
-        choices = await self._generation.choices()
-        await JsonBody(self._reply.body(choices))(scope, receive, send)
 
-    async def _send_stream(self, send: Send) -> None:
+class _Stream(Response):
+    """Speaks ASGI directly: a token costs one string and one write."""
+
+    def __init__(self, ticket: Ticket, generation: Generation, reply: Reply) -> None:
+        super().__init__()
+        self._ticket = ticket
+        self._generation = generation
+        self._reply = reply
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
         try:
-            async with aclosing(self._generation.events()) as events:
-                async for delta in events:
-                    if chunk := self._reply.chunk(delta):
-                        await send({"type": "http.response.body", "body": chunk.encode(), "more_body": True})
-            ending = self._reply.last_chunk()
+            ending = await self._send_deltas(send)
         except Exception as error:  # The status has gone out, so the stream must carry the error.
-            ending = self._reply.error_chunk(error)
-        await send({"type": "http.response.body", "body": ending.encode()})
+            try:
+                ending = (await self._ticket.read(partial(self._reply.error_chunk, error))).encode()
+            except Exception as second:
+                log_fault(second)
+                ending = f"event: error\ndata: {event_json(describe_error(error)[1])}\n\n".encode()
+        await send({"type": "http.response.body", "body": ending})
 
+    async def _send_deltas(self, send: Send) -> bytes:
+        """Returns the last chunk."""
+        reply, count = self._reply, 0
+        async with aclosing(self._generation.events()) as events:
+            async for delta in events:
+                if (count := reply.value_count(delta)) <= SMALL_REPLY_VALUES:
+                    chunk = self._chunk(delta, event_json)
+                else:
+                    chunk = await self._ticket.write(partial(self._chunk, delta, large_event_json), count)
+                if chunk:
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        # The last chunk repeats no more than the last delta's did.
+        return await self._ticket.write(
+            lambda: reply.last_chunk(large_event_json if count > SMALL_REPLY_VALUES else event_json).encode(), count
+        )
 
-async def wait_for_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+    def _chunk(self, delta: Delta, to_json: ToJson) -> bytes:
+        return self._reply.chunk(self._generation.parse(delta), to_json).encode()

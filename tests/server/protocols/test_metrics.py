@@ -25,7 +25,7 @@ def scrape(served):
     for family in text_string_to_metric_families(text):
         for sample in family.samples if family.name.startswith("vllm:") else ():
             assert (sample.labels["model_name"], sample.labels["engine"]) == (served.name, "0")
-            detail = sample.labels.get("le") or sample.labels.get("finished_reason")
+            detail = sample.labels.get("le") or sample.labels.get("finished_reason") or sample.labels.get("reason")
             key = sample.name.removeprefix("vllm:") + (f"[{detail}]" if detail else "")
             assert key not in values
             values[key] = sample.value
@@ -131,7 +131,9 @@ def test_throughput_is_logged_only_while_there_is_traffic(monkeypatch, caplog, i
     engine = AsyncLLM(builder, stepped)
     # The test takes the steps itself.
     engine.shutdown()
-    metrics.add_routes(FastAPI(), SimpleNamespace(engine=engine, names=["fake"]))
+    metrics.add_routes(
+        FastAPI(), SimpleNamespace(engine=engine, names=["fake"], admission=SimpleNamespace(rejections={}))
+    )
     assert not timers
     stepped.add_request(builder.from_prompt("x" * 20, None, "a"))
     while stepped.has_work:

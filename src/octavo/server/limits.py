@@ -1,0 +1,61 @@
+"""What the server takes from its clients. The command line takes these as flags."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import dataclass, field, fields
+
+from octavo.config.arguments import option
+from octavo.config.validation import check_fields
+from octavo.errors import ConfigurationError
+
+
+def _option_with_variable(default: int, variable: str, description: str) -> int:
+    def read() -> int:
+        text = os.environ.get(variable, "").strip() or str(default)
+        if not text.isdecimal() or int(text) < 1:
+            raise ConfigurationError(f"{variable} must be a whole number above 0, but is {text!r}.")
+        return int(text)
+
+    return field(
+        default_factory=read, metadata={"help": f"{description} Default: {variable}, or {default}.", "minimum": 1}
+    )
+
+
+@dataclass(kw_only=True)
+class Limits:
+    max_body_bytes: int = option(128 * 2**20, "The largest body of a request.", minimum=1)
+    client_timeout: float = option(
+        60.0, "Seconds that a client may take over its headers, or stall while it sends or reads.", minimum=0.1
+    )
+    max_json_depth: int = option(256, "How deeply a body's lists and objects may nest.", minimum=1)
+    max_json_values: int = option(
+        500_000, "The most keys, strings, lists and objects in a body. Eight numbers count as one.", minimum=1
+    )
+    max_n: int = _option_with_variable(16384, "VLLM_MAX_N_SEQUENCES", "The largest n or best_of.")
+    max_prompts: int = _option_with_variable(
+        16384, "VLLM_MAX_COMPLETION_PROMPTS", "The most prompts, inputs or documents in a request."
+    )
+    max_stop_strings: int = _option_with_variable(
+        256, "VLLM_MAX_STOP_STRINGS", "The most stop strings in a request, and the most stop token ids."
+    )
+    max_bad_words: int = _option_with_variable(1024, "VLLM_MAX_NUM_BAD_WORDS", "The most bad words in a request.")
+    max_stop_len: int = option(1024, "The most characters in a stop string or a bad word.", minimum=1)
+    max_num_queued_reqs: int = option(
+        65536, "The most sequences that run or wait. An idle server takes any one request.", minimum=1
+    )
+    max_queued_bytes: int | None = option(
+        None,
+        "The memory for the bodies, tokens, images and replies of unfinished requests. "
+        "Default: a quarter of what is free once the model has loaded, and at least 1G.",
+        minimum=1,
+    )
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    @classmethod
+    def none(cls) -> Limits:
+        """For a caller that is trusted."""
+        return cls(**dict.fromkeys((entry.name for entry in fields(cls)), sys.maxsize))
