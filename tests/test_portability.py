@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from octavo.cli import terminal
-from octavo.text import chat_template
+from octavo.text import template_runner
 
 ROOT = Path(__file__).parents[1]
 # Each is allowed only where the code has asked which platform it is on.
@@ -195,9 +195,9 @@ def test_a_template_may_ask_for_unpadded_dates_on_windows(monkeypatch):
                 raise ValueError("Invalid format string")
             return super().strftime(pattern)
 
-    monkeypatch.setattr(chat_template, "datetime", WindowsTime)
-    template = chat_template._compile("{{ strftime_now('%B %-d, %Y, %-H:%M, %d %%-d') }}")
-    assert template.render() == "March 7, 2025, 0:05, 07 %-d"
+    monkeypatch.setattr(template_runner, "datetime", WindowsTime)
+    source = "{{ strftime_now('%B %-d, %Y, %-H:%M, %d %%-d') }}"
+    assert template_runner.run_template(source, {}) == "March 7, 2025, 0:05, 07 %-d"
 
 
 def test_pipes_carry_every_script_on_windows(monkeypatch):

@@ -36,6 +36,7 @@ class AsyncLLM:
         self.config = builder.config
         self.tokenizer = builder.tokenizer
         self.chat_template = builder.chat_template
+        self.long_texts = builder.long_texts
         self.images = builder.images
         self.adapters = builder.adapters
         self.pooling = PoolingJobs(builder)

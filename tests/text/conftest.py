@@ -51,6 +51,21 @@ def metaspace():
     return tokenizer
 
 
+@pytest.fixture
+def tokenized_chars(monkeypatch):
+    """The characters in each call of the library."""
+    from octavo.text.tokenizer import Tokenizer as OurTokenizer
+
+    sizes, encode_all = [], OurTokenizer.encode_all
+
+    def counting(self, texts, add_special_tokens):
+        sizes.append(sum(len("".join(text) if isinstance(text, tuple) else text) for text in texts))
+        return encode_all(self, texts, add_special_tokens)
+
+    monkeypatch.setattr(OurTokenizer, "encode_all", counting)
+    return sizes
+
+
 @pytest.fixture(scope="session")
 def tokenizer_files():
     return {make.__name__: make().to_str() for make in (byte_level, byte_fallback, metaspace)}

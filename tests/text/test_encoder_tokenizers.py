@@ -13,7 +13,9 @@ from transformers import AutoTokenizer
 from octavo import EngineArgs, PoolingParams
 from octavo.errors import InvalidRequestError
 from octavo.runtime.pooling_requests import PoolingInput, PoolingOptions, PoolingRequests
+from octavo.text.long_text import LongTexts
 from octavo.text.tokenizer import Tokenizer
+from tests.support.text import english_text
 
 BERT = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = [
@@ -53,6 +55,42 @@ def requests_for(folder):
 def both(request):
     folder = download(request.param)
     return requests_for(folder), AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_long_texts_and_pairs_are_truncated_as_if_read_whole(both, side, monkeypatch):
+    build, _ = both
+    long, longer = english_text()[:8000], english_text()[::-1] * 2
+    contents = [longer, ("why?", longer), (longer, "why?"), (long, longer), (longer, long)]
+
+    def truncated():
+        return [own.prompt_token_ids for size in (64, 65) for own in build(contents, size, truncation_side=side)]
+
+    found = truncated()
+    # Transformers takes seconds for two long texts. The truncation of whole texts is compared with it below.
+    monkeypatch.setattr(LongTexts, "shortened", lambda self, text, count, side: text)
+    assert found == truncated()
+
+
+def test_a_huge_input_is_refused_or_truncated_from_a_small_part(both, tokenized_chars):
+    build, _ = both
+    huge = english_text() * 1000
+    for content in (huge, ("why?", huge), (huge, "why?")):
+        with pytest.raises(InvalidRequestError, match=r"index 0 of `input`.*maximum context length is 1024"):
+            build([content])
+        assert len(build([content], 100)[0].prompt_token_ids) == 100
+    assert sum(tokenized_chars) < 200_000
+
+
+@pytest.mark.parametrize("filler", ["x", " ", "\x00", "\u0301", "龥"], ids=ascii)
+def test_a_long_input_that_fits_is_not_refused(both, filler):
+    build, theirs = both
+    text = f"a {filler * 140_000} b"
+    if len(expected := theirs(text).input_ids) <= 1024:
+        assert build([text])[0].prompt_token_ids == expected
+    else:
+        with pytest.raises(InvalidRequestError, match="maximum context length"):
+            build([text])
 
 
 def test_texts_are_neither_padded_nor_cut(both):

@@ -1,7 +1,8 @@
 import pytest
 import tokenizers
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
 from octavo.sampling_params import SamplingParams
 from octavo.text.output_text import OutputText
@@ -46,6 +47,64 @@ def test_random_tokens_decode_as_in_the_library(by_style, ids):
     tokenizer = by_style["byte_level"]
     ids = [*ids, *tokenizer.encode(".", False)]
     assert "".join(stream(tokenizer, ids)[0]) == tokenizer.decode(ids, skip_special_tokens=True)
+
+
+@pytest.fixture(scope="module")
+def theirs(by_style):
+    return {style: AutoTokenizer.from_pretrained(tokenizer.folder) for style, tokenizer in by_style.items()}
+
+
+@pytest.mark.parametrize("style", ["byte_level", "byte_fallback", "metaspace"])
+@settings(seeded, max_examples=100)
+@given(parts=st.lists(st.text(max_size=4) | st.integers(0, 599), max_size=12), skip=st.booleans())
+def test_any_characters_among_any_tokens_decode_as_in_transformers(by_style, theirs, style, parts, skip):
+    tokenizer = by_style[style]
+    prompt = tokenizer.encode("a")
+    ids = [n for part in [*parts, "."] for n in (tokenizer.encode(part, False) if isinstance(part, str) else [part])]
+    # A vocabulary's own byte tokens could form invalid runs, of which Transformers loses the valid bytes too.
+    assume(not any(isinstance(part, int) and "<0x" in (tokenizer.backend.id_to_token(part) or "") for part in parts))
+    text = tokenizer.decode(prompt, skip) + "".join(stream(tokenizer, ids, prompt, skip_special_tokens=skip)[0])
+    assert text == theirs[style].decode(prompt + ids, skip_special_tokens=skip)
+
+
+@seeded
+@given(content=st.binary(max_size=12))
+def test_any_byte_tokens_read_as_python_reads_the_bytes(by_style, content):
+    tokenizer = by_style["byte_fallback"]
+    ids = [tokenizer.backend.token_to_id(f"<0x{byte:02X}>") for byte in content + b"."]
+    assert "".join(stream(tokenizer, ids, tokenizer.encode("a"))[0]) == (content + b".").decode(errors="replace")
+
+
+@settings(seeded, max_examples=400)
+@given(
+    text=st.text("xz", max_size=16),
+    stops=st.lists(st.text("xz", min_size=2, max_size=7), min_size=1, max_size=8),
+    unchecked=st.integers(0, 16),
+)
+def test_stops_that_overlap_hold_back_exactly_what_could_still_match(by_style, text, stops, unchecked):
+    tokenizer = by_style["byte_level"]
+    ids = [tokenizer.encode(character, False)[0] for character in text]
+    pieces, stop = stream(tokenizer, ids, unchecked=unchecked, stop=stops)
+    for end in range(1, len(text) + 1):
+        so_far, shown = text[:end], "".join(pieces[:end])
+        if end > unchecked and (matches := [own for own in stops if so_far.endswith(own)]):
+            assert stop == max(matches, key=len)
+            assert "".join(pieces) == so_far.removesuffix(stop)
+            return
+        held = max(size for own in stops for size in range(len(own)) if so_far.endswith(own[:size]))
+        assert shown == so_far[: end - held]
+    assert ("".join(pieces), stop) == (text, None)
+
+
+@pytest.mark.parametrize("token", ["🦜", "</s>", "x"])
+def test_nothing_that_is_kept_grows_with_the_output(by_style, token):
+    tokenizer = by_style["byte_level"]
+    output = OutputText(tokenizer, [1], SamplingParams(stop=["x" * 9 + "z", "\ufffd" * 9 + "z"]))
+    token_id = tokenizer.encode(token, False)[0]
+    for _ in range(2000):
+        output.append(token_id, check_stop=True)
+        output.take()
+    assert sum(len(value) for value in vars(output).values() if isinstance(value, str | bytes | list)) <= 10
 
 
 @settings(seeded, max_examples=600)

@@ -1,3 +1,5 @@
+import cProfile
+import itertools
 import json
 
 import pytest
@@ -160,6 +162,56 @@ def test_any_text_reads_the_same_in_pieces(form, text, size, span, hidden):
     assert parse(pieces, form, reasoning=span, hidden=hidden) == whole
     if not (whole[2] or span or hidden):
         assert whole[1] == text
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@settings(seeded, max_examples=100)
+@given(
+    opening=st.sampled_from(["", "<tool_call>{", "[TOOL_CALLS]", '{"name": "get_time", "arguments": ', "[get_time(a="]),
+    parts=st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=15),
+    ending=st.sampled_from(["", ")]", "}}"]),
+    cuts=st.lists(st.integers(0, 120), max_size=10),
+    span=st.sampled_from([None, THINK, OPENED]),
+)
+def test_any_characters_read_the_same_at_any_cuts(form, opening, parts, ending, cuts, span):
+    text = opening + "".join(parts) + ending
+    pieces = [text[start:end] for start, end in itertools.pairwise([0, *sorted(cuts), None])]
+    whole = parse([text], form, reasoning=span)
+    assert parse(pieces, form, reasoning=span) == whole
+    json.dumps(whole, ensure_ascii=False).encode()
+
+
+@pytest.mark.parametrize("form", ["hermes", "llama3_json", "mistral", "forced"])
+def test_deep_arguments_come_back_as_written(form):
+    arguments = '{"a":' * 5000 + "1" + "}" * 5000
+    text = "".join(FORMATS[form].openers[:1]) + f'{{"name": "get_time", "arguments": {arguments}}}'
+    assert parse([text], form) == ("", "", [("get_time", arguments)])
+
+
+@pytest.mark.parametrize("value", ["-" * 20_000 + "1", "1+" * 20_000 + "1", "9" * 20_000, "'\0'"], ids=len)
+def test_what_breaks_python_s_parser_is_content(value):
+    text = f"[get_time(a={value})]"
+    assert parse([text], "pythonic") == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("form", "opening", "repeated"),
+    [
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": "', "b"),
+        ("hermes", '<tool_call>{"arguments": ', "["),
+        ("hermes", "", "<tool_call>{"),
+        ("hermes", "<think>", " "),
+        ("mistral", "[TOOL_CALLS]", "f"),
+        ("pythonic", "[get_time(a=", "('"),
+    ],
+)
+def test_the_work_on_an_unclosed_call_is_linear(form, opening, repeated):
+    def steps(count):
+        profile = cProfile.Profile()
+        profile.runcall(parse, [opening, *[repeated] * count], form, reasoning=THINK)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert steps(2000) < 10.5 * steps(200)
 
 
 words = st.lists(st.sampled_from(FRAGMENTS), max_size=4).map("".join)

@@ -62,7 +62,7 @@ def test_the_pixel_limit_needs_only_the_header():
         decode(encoded(Image.new("1", (2000, 2000)))[:60])
 
 
-@settings(max_examples=150, deadline=None)
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from(["PNG", "JPEG", "WEBP"]), st.integers(0, 700), st.binary(max_size=4))
 def test_a_damaged_file_is_read_or_refused(kind, place, damage):
     content = encoded(noise(16, 16), kind)

@@ -1,5 +1,8 @@
 import json
 import shutil
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +17,7 @@ from octavo.runtime.request import ChatOptions, RequestOptions
 from octavo.vision import reader
 from tests.support.images import data_url, encoded, image_builder, noise, question
 from tests.support.vision_models import image_placeholder
+from tests.support.waiting import wait_until
 
 QWEN = image_placeholder("qwen2_vl")
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -221,3 +225,46 @@ def test_settings_nested_as_transformers_5_saves_them(vision_folder, tmp_path):
 def test_bad_arguments(vision_folder, settings, words):
     with pytest.raises(ConfigurationError, match=words):
         image_builder(vision_folder("qwen2_vl"), **settings)
+
+
+@pytest.mark.parametrize("step", ["open_image", "upright_rgb", "_digest"])
+@pytest.mark.parametrize("fault", [MemoryError, OverflowError, IndexError])
+def test_any_fault_on_an_image_is_its_request_s(qwen, monkeypatch, step, fault):
+    def fail(*values):
+        raise fault
+
+    with monkeypatch.context() as patch, pytest.raises(InvalidRequestError, match=f"Image 1 .*{fault.__name__}"):
+        patch.setattr(reader, step, fail)
+        complete(qwen, noise(56, 56))
+    assert complete(qwen, noise(56, 56)).images
+
+
+@pytest.mark.parametrize(("side", "most"), [(112, 1), (56, 4)])
+def test_large_images_are_decoded_one_at_a_time(vision_folder, monkeypatch, side, most):
+    builder = image_builder(vision_folder("qwen2_vl"), max_image_pixels=112 * 112)
+    decode, inside, release = reader.upright_rgb, [], threading.Event()
+
+    def held(image):
+        inside.append(image)
+        release.wait()
+        return decode(image)
+
+    monkeypatch.setattr(reader, "upright_rgb", held)
+    with ThreadPoolExecutor(8) as pool:
+        requests = pool.map(lambda seed: complete(builder, noise(side, side, seed)), range(8))
+        try:
+            wait_until(lambda: len(inside) >= most)
+            # Time for one more to get in, if it can.
+            time.sleep(0.1)
+            assert len(inside) == most
+        finally:
+            release.set()
+        assert len(list(requests)) == 8
+
+
+def test_a_long_data_url_may_be_escaped_throughout(qwen):
+    header, payload = data_url(noise(168, 168)).split(",")
+    expected = complete(qwen, f"{header},{payload}").images[0].digest
+    for plain in range(3):
+        escaped = payload[:plain] + "".join(f"%{ord(letter):02X}" for letter in payload[plain:])
+        assert complete(qwen, f"{header},{escaped}").images[0].digest == expected

@@ -54,7 +54,7 @@ class Director:
         image_prompts = []
         for new in step.admitted:
             self._samplers[new.sequence_id] = SequenceSampler(
-                new.params, new.rules, new.prompt_token_ids, new.seed, new.end_token_ids, self._vocabulary_size
+                new.params, new.rules, new.prompt_token_ids, new.seed, new.end_token_ids
             )
             if new.params.prompt_logprobs is not None:
                 self._scored_counts[new.sequence_id] = 0

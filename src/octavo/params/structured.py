@@ -11,7 +11,6 @@ from octavo.params import checks
 
 FIELD = "structured_outputs"
 _CONSTRAINTS = ("json", "regex", "choice", "grammar", "json_object")
-_MAX_SCHEMA_DEPTH = 64
 
 
 @dataclass
@@ -96,14 +95,10 @@ def _read_schema(schema: Any) -> dict[str, Any]:
         schema = schema.model_json_schema()
     try:
         copy = json.loads(schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False))
-    except (TypeError, ValueError, RecursionError) as error:
+    except RecursionError:
+        raise InvalidRequestError("The schema is nested too deeply to read. Flatten it with $ref.") from None
+    except (TypeError, ValueError) as error:
         raise InvalidRequestError(f"The schema is not JSON: {error}.") from None
     if not isinstance(copy, dict):
         raise checks.refusal("json", "a JSON schema, which is an object", copy)
-    level: list[Any] = [copy]
-    for _ in range(_MAX_SCHEMA_DEPTH):
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, dict | list)]
-    if level:
-        raise InvalidRequestError(f"The schema is nested more than {_MAX_SCHEMA_DEPTH} deep. Flatten it with $ref.")
     return copy

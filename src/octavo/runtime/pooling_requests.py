@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from octavo.errors import InvalidRequestError
@@ -14,12 +15,13 @@ from octavo.pooling_params import PoolingParams
 from octavo.runtime.request import Request, RequestBuilder
 from octavo.sampling.rules import TokenRules
 from octavo.sampling_params import RequestOutputKind, SamplingParams
+from octavo.text.long_text import LongTexts
 from octavo.text.tokenizer import require_unicode
 from octavo.text.tokenizer_files import read_settings
 from octavo.text.truncation import Truncation
 
 # An encoding takes far more memory than its ids.
-_TOKENIZED_AT_ONCE = 512
+_TOKENIZED_AT_ONCE, _CHARS_AT_ONCE = 512, 2**18
 _request_numbers = itertools.count()
 
 
@@ -43,6 +45,8 @@ class PoolingOptions:
     truncate_prompt_tokens: int | None = None
     priority: int = 0
     cache_salt: str | None = None
+    # Hears of each request as it is made, and may raise to end the work.
+    on_request: Callable[[Request], None] | None = None
 
 
 # Token ids, and their types if they are a pair's.
@@ -54,7 +58,8 @@ class PoolingRequests:
 
     def __init__(self, builder: RequestBuilder) -> None:
         self._config = builder.config
-        self._builder = builder
+        self._tokenizer = builder.tokenizer
+        self._long_texts = LongTexts(builder.tokenizer, builder.config)
         self._params = SamplingParams(temperature=0, output_kind=RequestOutputKind.FINAL_ONLY)
         # The constructor takes 0 only beside prompt_logprobs.
         self._params.max_tokens = 0
@@ -73,8 +78,7 @@ class PoolingRequests:
             raise checks.refusal("cache_salt", "a string that is not empty", "")
         salt = (options.cache_salt or "").encode(errors="surrogatepass")
         requests = []
-        for start in range(0, len(inputs), _TOKENIZED_AT_ONCE):
-            batch = inputs[start : start + _TOKENIZED_AT_ONCE]
+        for batch in self._batches(inputs, options):
             for item, (token_ids, types) in zip(batch, self._tokenize(batch, options), strict=True):
                 self._check(token_ids, item)
                 request = Request(
@@ -91,12 +95,46 @@ class PoolingRequests:
                     second_text_start=types.index(1) if types and 1 in types else None,
                 )
                 requests.append(request)
+                if options.on_request is not None:
+                    options.on_request(request)
         return requests
 
+    def _batches(self, inputs: Sequence[PoolingInput], options: PoolingOptions) -> Iterator[list[PoolingInput]]:
+        """The inputs with their texts cleaned, and shortened as far as truncation would drop their tokens."""
+        # One query meets many documents.
+        clean, shorten = lru_cache(2)(self._clean), lru_cache(2)(self._long_texts.shortened)
+        batch: list[PoolingInput] = []
+        size = 0
+        for item in inputs:
+            if not isinstance(item.content, list):
+                given = item.content if isinstance(item.content, tuple) else (item.content,)
+                texts = [clean(text, item.field) for text in given]
+                for place, count in enumerate(self._needed_counts(item, texts, options)):
+                    if count is not None:
+                        texts[place] = shorten(texts[place], count, options.truncation_side)
+                    elif self._long_texts.cannot_fit(texts[place]):
+                        raise _refusal(item, self._too_long(f"far more, in {len(texts[place]):,} characters"))
+                    self._long_texts.check_size(texts[place], item.field)
+                size += sum(map(len, texts))
+                item = item._replace(content=texts[0] if len(texts) == 1 else (texts[0], texts[1]))
+            batch.append(item)
+            if len(batch) == _TOKENIZED_AT_ONCE or size > _CHARS_AT_ONCE:
+                yield batch
+                batch, size = [], 0
+        yield batch
+
+    def _needed_counts(self, item: PoolingInput, texts: list[str], options: PoolingOptions) -> list[int | None]:
+        """For each text, the tokens beyond which more make no difference to its truncation. None if none is cut."""
+        total = self._total_limit(item.params.truncate_prompt_tokens or options.truncate_prompt_tokens)
+        if total and len(texts) == 2 and self._long_texts.is_moderate(shorter := min(texts, key=len)):
+            # The text with more tokens gets the odd one, so it must still have more. A token has a byte at least.
+            total = max(total, len(shorter.encode()) + 1)
+        context = self._config.max_model_len
+        return [limit if limit and limit <= context else total for limit in item.limits[: len(texts)]]
+
     def _tokenize(self, batch: Sequence[PoolingInput], options: PoolingOptions) -> list[_Tokens]:
-        texts = [self._clean(item.content, item.field) for item in batch if not isinstance(item.content, list)]
-        backend = self._builder.tokenizer.backend
-        encodings = iter(backend.encode_batch_fast(texts, add_special_tokens=options.add_special_tokens))
+        texts = [item.content for item in batch if not isinstance(item.content, list)]
+        encodings = iter(self._tokenizer.encode_all(texts, options.add_special_tokens))
         results: list[_Tokens] = []
         for item in batch:
             encoding = None if isinstance(item.content, list) else next(encodings)
@@ -113,11 +151,9 @@ class PoolingRequests:
             results.append((token_ids, types))
         return results
 
-    def _clean(self, content: str | tuple[str, str], field: str) -> str | tuple[str, ...]:
-        if isinstance(content, tuple):
-            return tuple(str(self._clean(text, field)) for text in content)
-        require_unicode(content, field)
-        return content.lower() if self._lowers_case else content
+    def _clean(self, text: str, field: str) -> str:
+        require_unicode(text, field)
+        return text.lower() if self._lowers_case else text
 
     def _total_limit(self, asked: int | None) -> int | None:
         context = self._config.max_model_len
@@ -130,12 +166,19 @@ class PoolingRequests:
         if not token_ids:
             fault = "The input is empty. It needs at least one token."
         elif len(token_ids) > context:
-            fault = (
-                f"This model's maximum context length is {context} tokens, but the input has {len(token_ids)}. "
-                "Shorten it, or set truncate_prompt_tokens to -1."
-            )
+            fault = self._too_long(str(len(token_ids)))
         elif min(token_ids) < 0 or max(token_ids) >= size:
             fault = f"The input holds a token id outside the model's vocabulary (0 to {size - 1})."
         else:
             return
-        raise InvalidRequestError(f"At index {item.position} of `{item.field}`: {fault}", item.field)
+        raise _refusal(item, fault)
+
+    def _too_long(self, length: str) -> str:
+        return (
+            f"This model's maximum context length is {self._config.max_model_len} tokens, but the input has {length}. "
+            "Shorten it, or set truncate_prompt_tokens to -1."
+        )
+
+
+def _refusal(item: PoolingInput, fault: str) -> InvalidRequestError:
+    return InvalidRequestError(f"At index {item.position} of `{item.field}`: {fault}", item.field)

@@ -22,7 +22,8 @@ from octavo.sampling.grammar import GrammarCompiler
 from octavo.sampling.rules import TokenRules
 from octavo.sampling_params import ReasoningSpan, SamplingParams
 from octavo.text.chat_template import ChatTemplate
-from octavo.text.tokenizer import Tokenizer, require_unicode
+from octavo.text.long_text import LongTexts
+from octavo.text.tokenizer import Tokenizer
 from octavo.vision.prompts import PromptImages, Room, TextOnly
 from octavo.vision.sources import ImageSource, read_multi_modal_data, take_images
 
@@ -101,7 +102,13 @@ class RequestBuilder:
 
     @cached_property
     def grammars(self) -> GrammarCompiler:
-        return GrammarCompiler(self.tokenizer.to_json, self.config.vocabulary_size, self.config.end_token_ids)
+        config = self.config
+        limits = config.arguments.max_schema_depth, config.arguments.max_grammar_ms_per_token
+        return GrammarCompiler(self.tokenizer.to_json, config.vocabulary_size, config.end_token_ids, *limits)
+
+    @cached_property
+    def long_texts(self) -> LongTexts:
+        return LongTexts(self.tokenizer, self.config)
 
     def from_prompt(
         self, prompt: PromptType, params: SamplingParams | None, request_id: str, options: RequestOptions = _PLAIN
@@ -109,10 +116,6 @@ class RequestBuilder:
         require_task(self.config, "generate")
         arrival_time = time.time()
         text, token_ids = _read_prompt(prompt)
-        if token_ids is None:
-            if text is None:
-                raise InvalidRequestError(f"A prompt must be {_PROMPT_FORMS}.", "prompt")
-            token_ids = self.tokenizer.encode(text, options.add_special_tokens)
         extras: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {}
         if own := _read_processor_kwargs(extras.get("mm_processor_kwargs")):
             options = replace(options, mm_processor_kwargs=_read_processor_kwargs(options.mm_processor_kwargs) | own)
@@ -145,15 +148,14 @@ class RequestBuilder:
             variables=chat.chat_template_kwargs,
         )
         # The template writes the special tokens itself.
-        token_ids = self.tokenizer.encode(text, add_special_tokens=False)
-        options = replace(options, prompt_field="messages")
-        return self._build(request_id, text, token_ids, sources, params, options, arrival_time)
+        options = replace(options, prompt_field="messages", add_special_tokens=False)
+        return self._build(request_id, text, None, sources, params, options, arrival_time)
 
     def _build(
         self,
         request_id: str,
         text: str | None,
-        token_ids: list[int],
+        token_ids: list[int] | None,
         sources: list[ImageSource],
         params: SamplingParams | None,
         options: RequestOptions,
@@ -164,6 +166,15 @@ class RequestBuilder:
         params, context = self._snapshot(params), self.config.max_model_len
         field, keep = options.prompt_field, _kept_count(params, context)
         room = Room(context, field, keep, cuts_left=keep is not None and options.truncation_side == "left")
+        if token_ids is None:
+            if text is None:
+                raise InvalidRequestError(f"A prompt must be {_PROMPT_FORMS}.", "prompt")
+            if sources and keep is not None:
+                # Each image needs its placeholder, even one that truncation drops.
+                token_ids = self.long_texts.encode(text, options.add_special_tokens, field)
+            else:
+                side = options.truncation_side
+                token_ids = self.long_texts.encode_prompt(text, options.add_special_tokens, field, keep, side)
         changes = _read_processor_kwargs(options.mm_processor_kwargs)
         token_ids, images = self.images.expand(token_ids, sources, changes, room)
         if not token_ids:
@@ -190,16 +201,17 @@ class RequestBuilder:
         return replace(request, adapter=options.adapter.adapter, lora_request=options.adapter.request)
 
     def _rules(self, params: SamplingParams, reasoning: ReasoningSpan | None) -> TokenRules:
-        bad_sequences: dict[tuple[int, ...], None] = {}
-        for word in params.bad_words or ():
-            require_unicode(word, "bad_words")
+        bad_sequences = []
+        for word in dict.fromkeys(params.bad_words or ()):
+            if self.long_texts.cannot_fit(word):
+                raise checks.refusal("bad_words", "strings that fit the model's context", word)
             for spelling in (word.lstrip() or word, " " + word.lstrip() if word.strip() else word):
-                if token_ids := self.tokenizer.encode(spelling, add_special_tokens=False):
+                if token_ids := self.long_texts.encode(spelling, False, "bad_words"):
                     self._check_vocabulary(token_ids, "bad_words")
-                    bad_sequences[tuple(token_ids)] = None
+                    bad_sequences.append(token_ids)
         constraint = params.structured_outputs
         grammar = None if constraint is None else self.grammars.compile(constraint, reasoning)
-        return TokenRules(tuple(bad_sequences), grammar)
+        return TokenRules.build(params, bad_sequences, grammar, self.config.vocabulary_size)
 
     def _snapshot(self, params: SamplingParams | None) -> SamplingParams:
         if params is not None and not isinstance(params, SamplingParams):
@@ -210,6 +222,7 @@ class RequestBuilder:
         for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
             if token_ids := getattr(params, name):
                 self._check_vocabulary(list(token_ids), name)
+        params.stop_token_ids = list(dict.fromkeys(params.stop_token_ids or ()))
         params.logprobs = self._logprob_count(params.logprobs, "logprobs")
         params.prompt_logprobs = self._logprob_count(params.prompt_logprobs, "prompt_logprobs")
         return params

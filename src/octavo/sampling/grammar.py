@@ -2,89 +2,201 @@
 
 from __future__ import annotations
 
+import hashlib
 import threading
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from time import thread_time
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
+from octavo.config.arguments import EngineArgs
+from octavo.confinement import ConfinedJobs, TooCostlyError
 from octavo.errors import GenerationError, InvalidRequestError
 from octavo.params.structured import FIELD
 from octavo.sampling.grammar_source import write_grammar
+from octavo.sampling.grammar_trial import start_matcher, start_trials, summary
 from octavo.sampling_params import ReasoningSpan, StructuredOutputsParams
 
-_LONGEST_MESSAGE = 600
+# A grammar's first masks are its slowest, so it may run ahead of its allowance by this many tokens' worth.
+_TOKENS_IN_RESERVE = 50
+_COMPILED_AT_ONCE = 4
+
+
+class _TimeAccount:
+    """What the sequences of one request may still take of the engine's thread.
+
+    llguidance's own limits let an ambiguous grammar take longer for each token than for the last, without end.
+    """
+
+    def __init__(self, token_ms: float) -> None:
+        self._token_ms = token_ms
+        self._left_ms = token_ms * _TOKENS_IN_RESERVE
+        self.is_spent = False
+
+    def allow_token(self) -> None:
+        if self.is_spent:
+            raise GenerationError(
+                f"The constraint takes more than {self._token_ms:g} ms a token, which holds up other requests. "
+                "Make it simpler or less ambiguous, or raise --max-grammar-ms-per-token."
+            )
+        self._left_ms = min(self._left_ms + self._token_ms, self._token_ms * _TOKENS_IN_RESERVE)
+
+    def charge(self, started: float) -> None:
+        self._left_ms -= 1000 * (thread_time() - started)
+        self.is_spent |= self._left_ms < 0
+
+
+@dataclass(eq=False)
+class _Compiled:
+    """At the start of the output. Requests with the same constraint share one, so it is only ever copied."""
+
+    matcher: LLMatcher
 
 
 class Grammar:
     """A compiled constraint, at some place in an output."""
 
-    def __init__(self, matcher: LLMatcher, word_count: int) -> None:
-        self._matcher = matcher
+    def __init__(self, start: _Compiled, word_count: int, account: _TimeAccount) -> None:
+        self._start = start
         self._word_count = word_count
+        self._account = account
+        # Copied at its first use, so that a request which waits holds no copy.
+        self._own_matcher: LLMatcher | None = None
 
     def copy(self) -> Grammar:
-        return Grammar(self._matcher.deep_copy(), self._word_count)
+        other = Grammar(self._start, self._word_count, self._account)
+        if self._own_matcher is not None:
+            started = thread_time()
+            other._own_matcher = self._own_matcher.deep_copy()
+            self._account.charge(started)
+        return other
 
     @property
     def is_complete(self) -> bool:
         """Whether nothing but an end token can follow."""
-        return self._matcher.is_stopped()
+        return self._matcher().is_stopped()
 
     def allowed_bits(self) -> NDArray[np.int32]:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.int32)[: self._word_count]
-        if self._matcher.is_error():
-            raise GenerationError(f"The constraint cannot be followed: {_summary(self._matcher.get_error())}")
+        self._account.allow_token()
+        started = thread_time()
+        matcher = self._matcher()
+        bits = np.frombuffer(matcher.compute_bitmask(), np.int32)[: self._word_count]
+        self._account.charge(started)
+        if matcher.is_error():
+            raise GenerationError(f"The constraint cannot be followed: {summary(matcher.get_error())}")
         # The model may have logits past the tokenizer's last token, and none of those is allowed.
         return bits if len(bits) == self._word_count else np.pad(bits, (0, self._word_count - len(bits)))
 
     def accept(self, token_id: int) -> None:
         """A failure shows in the next mask."""
-        self._matcher.consume_token(token_id)
+        started = thread_time()
+        self._matcher().consume_token(token_id)
+        self._account.charge(started)
+
+    def _matcher(self) -> LLMatcher:
+        if self._own_matcher is None:
+            self._own_matcher = self._start.matcher.deep_copy()
+        return self._own_matcher
+
+
+class _Index(NamedTuple):
+    vocabulary: LLTokenizer
+    trials: ConfinedJobs
 
 
 class GrammarCompiler:
     """Safe to use from any thread. Compiling frees the GIL."""
 
-    def __init__(self, tokenizer_json: Callable[[], str], vocabulary_size: int, end_token_ids: Collection[int]) -> None:
+    def __init__(
+        self,
+        tokenizer_json: Callable[[], str],
+        vocabulary_size: int,
+        end_token_ids: Collection[int],
+        max_schema_depth: int = EngineArgs.max_schema_depth,
+        token_ms: float = EngineArgs.max_grammar_ms_per_token,
+    ) -> None:
         self._tokenizer_json = tokenizer_json
         self._vocabulary_size = vocabulary_size
         self._end_token_ids = sorted(end_token_ids)
+        self._max_schema_depth = max_schema_depth
+        self._token_ms = token_ms
         self._lock = threading.Lock()
-        self._vocabulary: LLTokenizer | None = None
+        self._index: _Index | None = None
+        self._turns = threading.Semaphore(_COMPILED_AT_ONCE)
+        # Nothing is kept longer than the last request that uses it.
+        self._in_use: WeakValueDictionary[bytes, _Compiled] = WeakValueDictionary()
 
-    def index_vocabulary(self) -> LLTokenizer:
+    def index_vocabulary(self) -> _Index:
         """Done once. It holds the GIL for some tenths of a second, so a server does it before it serves."""
         with self._lock:
-            if self._vocabulary is None:
+            if self._index is None:
                 try:
                     if not self._end_token_ids:
                         raise ValueError("it has no end token")
                     # Not padded to the model's logits, since ids with no token would take memory too.
-                    self._vocabulary = LLTokenizer(self._tokenizer_json(), None, self._end_token_ids)
+                    vocabulary = LLTokenizer(self._tokenizer_json(), None, self._end_token_ids)
                 except ValueError as error:
                     raise InvalidRequestError(f"This model's output cannot be constrained: {error}.", FIELD) from None
-            return self._vocabulary
+                special_ids = filter(vocabulary.is_special_token, range(vocabulary.vocab_size))
+                special_tokens = [(token_id, vocabulary.decode_str([token_id])) for token_id in special_ids]
+                trials = ConfinedJobs(start_trials, vocabulary.vocab_size, special_tokens, self._end_token_ids[0])
+                self._index = _Index(vocabulary, trials)
+            return self._index
 
     def compile(self, constraint: StructuredOutputsParams, reasoning: ReasoningSpan | None = None) -> Grammar:
-        vocabulary = self.index_vocabulary()
+        if _is_deeper(constraint.json, self._max_schema_depth):
+            raise InvalidRequestError(
+                f"The schema is nested more than {self._max_schema_depth} deep. Flatten it with $ref, or raise "
+                "--max-schema-depth.",
+                FIELD,
+            )
+        key = hashlib.sha256(repr((constraint, reasoning)).encode()).digest()
+        compiled = self._in_use.get(key)
+        if compiled is None:
+            with self._turns:
+                compiled = self._in_use[key] = self._in_use.get(key) or self._compile(constraint, reasoning)
+        return Grammar(compiled, -(-self._vocabulary_size // 32), _TimeAccount(self._token_ms))
+
+    def _compile(self, constraint: StructuredOutputsParams, reasoning: ReasoningSpan | None) -> _Compiled:
+        vocabulary, trials = self.index_vocabulary()
 
         def find_special_token(text: str) -> int | None:
             token_ids = vocabulary.tokenize_str(text, parse_special=True)
             return token_ids[0] if len(token_ids) == 1 and vocabulary.is_special_token(token_ids[0]) else None
 
+        def confined(step: str, text: str, verb: str) -> str:
+            try:
+                lark, problem = trials.run(step, text)
+            except TooCostlyError as error:
+                lark, problem = "", f"{error}. Make it smaller, or its chains of references shorter."
+            _refuse(verb, problem)
+            return str(lark)
+
+        lark = None if constraint.grammar is None else confined("translate", constraint.grammar, "read")
         try:
-            source = write_grammar(constraint, reasoning, find_special_token)
-            matcher = LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        except Exception as error:  # The reader of GBNF raises no narrower type.
-            raise InvalidRequestError(f"The constraint cannot be read: {_summary(str(error))}", FIELD) from None
-        # Some faults show only in the first mask. A warning means that a part of the constraint was left out.
-        matcher.compute_bitmask()
-        if problem := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
-            raise InvalidRequestError(f"The constraint cannot be enforced: {_summary(problem)}", FIELD)
-        return Grammar(matcher, -(-self._vocabulary_size // 32))
+            source = write_grammar(constraint, lark, reasoning, find_special_token)
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequestError(f"The constraint cannot be read: {summary(str(error))}", FIELD) from None
+        confined("compile", source, "enforced")
+        matcher, problem = start_matcher(vocabulary, source)
+        _refuse("enforced", problem)
+        return _Compiled(matcher)
 
 
-def _summary(message: str) -> str:
-    return " ".join(message.split())[:_LONGEST_MESSAGE]
+def _refuse(verb: str, problem: str) -> None:
+    if problem:
+        raise InvalidRequestError(f"The constraint cannot be {verb}: {problem}", FIELD)
+
+
+def _is_deeper(schema: Any, depth: int) -> bool:
+    level = [] if schema is None else [schema]
+    while level and depth:
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+        depth -= 1
+    return bool(level)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
 
 from octavo.sampling_params import ReasoningSpan, StructuredOutputsParams
 
@@ -19,10 +18,12 @@ _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 
 def write_grammar(
     constraint: StructuredOutputsParams,
+    lark: str | None,
     reasoning: ReasoningSpan | None,
     find_special_token: Callable[[str], int | None],
 ) -> str:
-    answer = _answer(constraint)
+    """`lark` is the constraint's `grammar` in Lark, if it has one."""
+    answer = _answer(constraint) if lark is None else {"lark_grammar": lark}
     if reasoning is None:
         return json.dumps({"grammars": [answer]})
     outer = {"lark_grammar": _after_reasoning(reasoning, find_special_token)}
@@ -34,8 +35,6 @@ def _answer(constraint: StructuredOutputsParams) -> dict[str, Any]:
         return {"lark_grammar": f"start: /{regex_to_lark(constraint.regex, 'd')}/" if constraint.regex else 'start: ""'}
     if constraint.choice is not None:
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, constraint.choice))}"}
-    if constraint.grammar is not None:
-        return {"lark_grammar": any_to_lark(constraint.grammar)}
 
     schema = {"type": "object"} if constraint.json is None else constraint.json
     if constraint.disable_additional_properties:

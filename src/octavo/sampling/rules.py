@@ -1,15 +1,80 @@
-"""The parts of a request's sampling that had to be worked out with the tokenizer."""
+"""The parts of a request's sampling that are worked out once, before the engine's thread sees it."""
 
 from __future__ import annotations
 
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo.ops.draws import Bias
 from octavo.sampling.grammar import Grammar
+from octavo.sampling_params import SamplingParams
+
+
+class EndingBans:
+    """The tokens that each ending of an output bans. A look-up costs about the length of one ending."""
+
+    def __init__(self, banned_after: Mapping[tuple[int, ...], Iterable[int]]) -> None:
+        # Backwards and sorted, so that whatever an output ends with is, or begins, the entry before its place.
+        self._endings = sorted(ending[::-1] for ending in banned_after)
+        self._banned = [np.fromiter(banned_after[ending[::-1]], np.int32) for ending in self._endings]
+        self._longest = max(map(len, self._endings))
+        # For each, the place of the longest other entry that begins it, or -1.
+        self._shorter: list[int] = []
+        for place, ending in enumerate(self._endings):
+            other = place - 1
+            while other >= 0 and ending[: len(self._endings[other])] != self._endings[other]:
+                other = self._shorter[other]
+            self._shorter.append(other)
+
+    def after(self, output: list[int]) -> Iterator[NDArray[np.int32]]:
+        backwards = tuple(output[: -self._longest - 1 : -1])
+        place = bisect_right(self._endings, backwards) - 1
+        shared = 0
+        for own, other in zip(backwards, self._endings[place], strict=False):
+            if own != other:
+                break
+            shared += 1
+        while place >= 0:
+            if len(self._endings[place]) <= shared:
+                yield self._banned[place]
+            place = self._shorter[place]
 
 
 @dataclass(frozen=True)
 class TokenRules:
-    # The last token of each is banned where the output ends with the others.
-    bad_sequences: tuple[tuple[int, ...], ...] = ()
+    """Its sequences share these, and change none."""
+
+    bias: Bias | None = None
+    allowed_bits: NDArray[np.int32] | None = None
+    bans: EndingBans | None = None
     # At the start of the output. Each sequence follows a copy.
     grammar: Grammar | None = None
+
+    @classmethod
+    def build(
+        cls,
+        params: SamplingParams,
+        bad_sequences: Iterable[Iterable[int]],
+        grammar: Grammar | None,
+        vocabulary_size: int,
+    ) -> TokenRules:
+        """The last token of a bad sequence is banned where the output ends with the others."""
+        by_ending: dict[tuple[int, ...], set[int]] = {}
+        for *before, last in bad_sequences:
+            by_ending.setdefault(tuple(before), set()).add(last)
+        biases = {**(params.logit_bias or {}), **dict.fromkeys(by_ending.pop((), ()), -np.inf)}
+        bias = Bias(np.array(list(biases), np.int32), np.array(list(biases.values()), np.float32)) if biases else None
+        allowed_bits = None
+        if params.allowed_token_ids is not None:
+            allowed = np.zeros(vocabulary_size, bool)
+            allowed[params.allowed_token_ids] = True
+            allowed_bits = pack_bits(allowed)
+        return cls(bias, allowed_bits, EndingBans(by_ending) if by_ending else None, grammar)
+
+
+def pack_bits(allowed: NDArray[np.bool_]) -> NDArray[np.int32]:
+    return np.packbits(np.pad(allowed, (0, -len(allowed) % 32)), bitorder="little").view(np.int32)

@@ -15,7 +15,7 @@ from octavo.sampling.guarded_grammar import GuardedGrammar
 from octavo.sampling.penalties import PenaltyTable
 from octavo.sampling.processors import apply_processors
 from octavo.sampling.random_stream import uniform
-from octavo.sampling.rules import TokenRules
+from octavo.sampling.rules import TokenRules, pack_bits
 from octavo.sampling_params import SamplingParams
 
 # What a processor's infinity becomes: it beats any logit, and still leaves room to divide by a temperature.
@@ -30,34 +30,20 @@ class SequenceSampler:
         prompt_token_ids: list[int],
         seed: int,
         end_token_ids: Collection[int],
-        vocabulary_size: int,
     ) -> None:
         self.params = params
         self.prompt_token_ids = prompt_token_ids
         self.output_token_ids: list[int] = []
         self._seed = seed
         self._end_token_ids = end_token_ids
+        self._banned_too_early = np.fromiter(end_token_ids if params.min_tokens else (), np.int32)
         self._penalties = PenaltyTable(params, prompt_token_ids) if PenaltyTable.is_needed(params) else None
         self._grammar = None if rules.grammar is None else GuardedGrammar(rules.grammar).copy()
-
-        biases = dict(params.logit_bias or {})
-        # For each length, the tokens that each ending of the output bans.
-        self._bans: dict[int, dict[tuple[int, ...], list[int]]] = {}
-        for *before, last in rules.bad_sequences:
-            if before:
-                self._bans.setdefault(len(before), {}).setdefault(tuple(before), []).append(last)
-            else:
-                biases[last] = -np.inf
-        self._bias = Bias(np.array(list(biases), np.int32), np.array(list(biases.values()), np.float32))
-        self._allowed_bits = None
-        if params.allowed_token_ids is not None:
-            allowed = np.zeros(vocabulary_size, bool)
-            allowed[params.allowed_token_ids] = True
-            self._allowed_bits = _pack_bits(allowed)
+        self._rules = rules
 
     def next_draw(self, row: int) -> Draw:
         params = self.params
-        allowed_bits = self._allowed_bits
+        allowed_bits = self._rules.allowed_bits
         if self._grammar is not None:
             allowed_bits = _both(allowed_bits, self._grammar.allowed_bits())
         return Draw(
@@ -109,7 +95,7 @@ class SequenceSampler:
         """Run the logits processors on one row. The sampler takes finite logits, so bans move to the draw's mask."""
         processors = self.params.logits_processors or ()
         logits = apply_processors(processors, self.prompt_token_ids, self.output_token_ids, logits)
-        draw.allowed_bits = _both(draw.allowed_bits, _pack_bits((logits != -torch.inf).cpu().numpy()))
+        draw.allowed_bits = _both(draw.allowed_bits, pack_bits((logits != -torch.inf).cpu().numpy()))
         return logits.nan_to_num(torch.nan, _FORCED_LOGIT, 0)
 
     def accept(self, token_id: int) -> None:
@@ -121,22 +107,17 @@ class SequenceSampler:
 
     def _next_bias(self) -> Bias | None:
         output = self.output_token_ids
-        banned: list[int] = []
-        for length, bans in self._bans.items():
-            banned += bans.get(tuple(output[-length:]), ())
+        banned = [] if self._rules.bans is None else list(self._rules.bans.after(output))
         # A finished grammar outranks min_tokens, which could only make it fail.
         if len(output) < self.params.min_tokens and not (self._grammar is not None and self._grammar.is_complete):
-            banned += self._end_token_ids
-        if not banned:
-            return self._bias if len(self._bias.token_ids) else None
-        return Bias(
-            np.concatenate([self._bias.token_ids, np.array(banned, np.int32)]),
-            np.concatenate([self._bias.values, np.full(len(banned), -np.inf, np.float32)]),
-        )
-
-
-def _pack_bits(allowed: NDArray[np.bool_]) -> NDArray[np.int32]:
-    return np.packbits(np.pad(allowed, (0, -len(allowed) % 32)), bitorder="little").view(np.int32)
+            banned.append(self._banned_too_early)
+        bias, count = self._rules.bias, sum(map(len, banned))
+        if not count:
+            return bias
+        values = np.full(count, -np.inf, np.float32)
+        if bias is None:
+            return Bias(np.concatenate(banned), values)
+        return Bias(np.concatenate([bias.token_ids, *banned]), np.concatenate([bias.values, values]))
 
 
 def _both(first: NDArray[np.int32] | None, second: NDArray[np.int32]) -> NDArray[np.int32]:

@@ -2,78 +2,29 @@
 
 from __future__ import annotations
 
-import json
 import re
+import reprlib
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from functools import lru_cache
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from octavo.config.text_files import read_text
+from octavo.confinement import ConfinedJobs, TooCostlyError
 from octavo.errors import CheckpointError, ConfigurationError, InvalidRequestError
 from octavo.text.messages import Message, plain_data, read_messages, with_content_format
+from octavo.text.template_runner import TemplateFailure, run_template, start_rendering
 from octavo.text.tokenizer import Tokenizer, require_unicode
 from octavo.text.tokenizer_files import read_settings
 from octavo.text.tool_prompts import TemplateTraits, fit_to_template, probe_template
 
 _CONTENT_FORMATS = ("auto", "string", "openai")
-_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
+# For a request's own template. The longest that models bring have some 20,000.
+_MAX_TEMPLATE_CHARS = 2**20
 # Marks a place in a message, to be found again in the prompt. The space shows whether the template trims.
 _MARK = "OCTAVO_MESSAGE_MARK "
 # Before a file's first tag and after its last. They would become part of every prompt.
 _OUTER_BLANK_LINES = re.compile(r"\A\s*\n(?=\{[{%#])|(?<=[}%#]\})[ \t]*\n\s*\Z")
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no text."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> jinja2.nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.Scope(body, lineno=line)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(
-    value: object,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-
-def _strftime_now(pattern: str) -> str:
-    now = datetime.now()
-
-    def unpadded(match: re.Match[str]) -> str:
-        return str(int(now.strftime(f"%{match[1]}"))) if match[1] else match[0]
-
-    # Templates are written on Linux, and Windows raises on its unpadded numbers, such as %-d.
-    return now.strftime(re.sub(r"%(?:%|-([dHIjmMS]))", unpadded, pattern))
-
-
-@lru_cache(maxsize=16)
-def _compile(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = _strftime_now
-    return environment.from_string(source)
 
 
 class ChatTemplate:
@@ -83,6 +34,7 @@ class ChatTemplate:
         """`sources` holds templates by name. The names `default` and `tool_use` are chosen unasked."""
         self.sources = dict(sources)
         self._special_tokens = dict(special_tokens)
+        self._foreign_templates = ConfinedJobs(start_rendering)
         self._detect_format = lru_cache(maxsize=16)(self._probe_format)
         self.traits = lru_cache(maxsize=16)(self._probe_traits)
 
@@ -130,10 +82,10 @@ class ChatTemplate:
         }
         try:
             prompt = self._run(source, conversation, context)
-        except jinja2.TemplateSyntaxError as error:
-            raise InvalidRequestError(_syntax_message(error), "chat_template") from error
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise InvalidRequestError(f"The chat template failed on these messages: {error}", "messages") from error
+        except TemplateFailure as failure:
+            if failure.kind == "syntax":
+                raise InvalidRequestError(_syntax_message(failure), "chat_template") from None
+            raise InvalidRequestError(f"The chat template failed on these messages: {failure}", "messages") from None
         require_unicode(prompt, "messages")
         return _cut_at_mark(prompt) if continue_final_message else prompt
 
@@ -146,10 +98,17 @@ class ChatTemplate:
 
     def _choose(self, template: str | None, has_tools: bool) -> str:
         if template is not None:
+            if len(template) > _MAX_TEMPLATE_CHARS and template not in self.sources.values():
+                raise InvalidRequestError(
+                    f"`chat_template` has more than {_MAX_TEMPLATE_CHARS:,} characters. Shorten it, or give it to the "
+                    "engine with --chat-template.",
+                    "chat_template",
+                )
+            # It is never taken for a file's name: the caller may be a client.
             if template not in self.sources and "{" not in template:
                 raise InvalidRequestError(
-                    f"`chat_template` {template!r} is neither a Jinja template nor the name of one of the "
-                    "model's. Pass the template's text.",
+                    f"`chat_template` {reprlib.repr(template)} is neither a Jinja template nor the name of one of "
+                    "the model's. Pass the template's text.",
                     "chat_template",
                 )
             return self.sources.get(template, template)
@@ -164,16 +123,28 @@ class ChatTemplate:
         return self.sources[name]
 
     def _run(self, source: str, messages: list[Message], context: Mapping[str, Any]) -> str:
-        return _compile(source).render(
-            {**self._special_tokens, "tools": None, "documents": None, **context, "messages": messages}
-        )
+        variables = {**self._special_tokens, "tools": None, "documents": None, **context, "messages": messages}
+        if source in self.sources.values() or not source:
+            return run_template(source, variables)
+        try:
+            kind, text = self._foreign_templates.run(source, variables)
+        except TooCostlyError as error:
+            kind, text = "limit", str(error)
+        except RecursionError:
+            kind, text = "error", "they are nested too deeply"
+        if kind == "limit":
+            # Not a `TemplateFailure`, after which the probes would each run into the limit again.
+            raise InvalidRequestError(f"`chat_template` was stopped: {text}. Simplify it.", "chat_template")
+        if kind is not None:
+            raise TemplateFailure(kind, text)
+        return str(text)
 
     def _probe_traits(self, source: str) -> TemplateTraits:
         def render(messages: list[Message], tools: list[Any] | None) -> str | None:
             conversation = with_content_format(messages, self._detect_format(source))
             try:
                 return self._run(source, conversation, {"tools": tools, "add_generation_prompt": True})
-            except Exception:
+            except TemplateFailure:
                 return None
 
         return probe_template(source, render)
@@ -184,7 +155,7 @@ class ChatTemplate:
         def reads(content: object) -> bool:
             try:
                 prompt = self._run(source, [{"role": "user", "content": content}], {})
-            except Exception:
+            except TemplateFailure:
                 return False
             # A template that expects a string may print the whole list, with the other key.
             return _MARK.strip() in prompt and "unread_key" not in prompt
@@ -237,8 +208,8 @@ def _cut_at_mark(prompt: str) -> str:
     return before if after.startswith(" ") else before.rstrip()
 
 
-def _syntax_message(error: jinja2.TemplateSyntaxError) -> str:
-    return f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}"
+def _syntax_message(failure: TemplateFailure) -> str:
+    return f"The chat template is not valid Jinja{',' if failure.kind == 'syntax' else ':'} {failure}"
 
 
 def _model_templates(tokenizer: Tokenizer) -> dict[str, str]:
@@ -272,7 +243,7 @@ def _read_override(override: str) -> str:
                 f"The chat template {source!r} is neither Jinja text nor a file that can be read: {error}"
             ) from error
     try:
-        _compile(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise ConfigurationError(_syntax_message(error)) from error
+        run_template(source, None)
+    except TemplateFailure as failure:
+        raise ConfigurationError(_syntax_message(failure)) from None
     return source

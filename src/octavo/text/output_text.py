@@ -6,6 +6,7 @@ from codecs import utf_8_decode
 from collections.abc import Sequence
 
 from octavo.sampling_params import SamplingParams
+from octavo.text.stop_strings import StopStrings
 from octavo.text.tokenizer import Tokenizer
 
 
@@ -22,8 +23,8 @@ class OutputText:
         is_spaced = params.skip_special_tokens or params.spaces_between_special_tokens
         self._unspaced_tokens = {} if is_spaced else tokenizer.added_tokens
         self._follows_added_token = False
-        self._stops = [params.stop] if isinstance(params.stop, str) else list(params.stop or ())
-        self._stop_initials = {stop[0] for stop in self._stops}
+        stops = [params.stop] if isinstance(params.stop, str) else params.stop
+        self._stops = StopStrings(stops) if stops else None
         self._shows_stop = params.include_stop_str_in_output
         # The output continues the prompt, so its first space goes only if the prompt shows no text.
         self._drops_space = tokenizer.drops_leading_space and not any(
@@ -53,18 +54,18 @@ class OutputText:
         if self._drops_space and text:
             self._drops_space = False
             text = text.removeprefix(" ")
-        if not self._stops:
+        if self._stops is None:
             self._ready += text
             return None
 
         window = self._possible_stop + text
         old_length = len(self._possible_stop)
-        if check_stop and (match := self._first_match(window, old_length)):
-            end, start = match
+        if check_stop and (match := self._stops.first_match(window, old_length)):
+            start, end = match
             self._ready += window[old_length:end] if self._shows_stop else window[:start]
             self._ended = True
             return window[start:end]
-        start = self._possible_start(window)
+        start = self._stops.possible_start(window)
         self._ready += text if self._shows_stop else window[:start]
         self._possible_stop = window[start:]
         return None
@@ -79,20 +80,3 @@ class OutputText:
         """The text that has become safe to show since the last call."""
         text, self._ready = self._ready, ""
         return text
-
-    def _first_match(self, window: str, old_length: int) -> tuple[int, int] | None:
-        """End and start of the match that ends first in the new text, however the text was cut in tokens."""
-        matches = [
-            (start + len(stop), start)
-            for stop in self._stops
-            if (start := window.find(stop, max(0, old_length - len(stop) + 1))) >= 0
-        ]
-        return min(matches, default=None)
-
-    def _possible_start(self, window: str) -> int:
-        for start, character in enumerate(window):
-            if character in self._stop_initials:
-                tail = window[start:]
-                if any(len(stop) > len(tail) and stop.startswith(tail) for stop in self._stops):
-                    return start
-        return len(window)

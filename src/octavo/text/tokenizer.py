@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,10 @@ from octavo.text.tokenizer_files import (
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _ID_LIMIT = 2**32
+# The library takes 100 bytes and more for a character, so work above this size is done one call at a time.
+_LONG = 2**19
+# Decoding fewer is over sooner than a thread could get the GIL back.
+_MANY_IDS = 2**14
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -36,7 +42,8 @@ _BYTE_OF_CHARACTER = _byte_level_alphabet()
 def require_unicode(text: str, field: str) -> None:
     """JSON and Python can both hold half of a surrogate pair, which no tokenizer takes."""
     try:
-        text.encode()
+        if not text.isascii():
+            text.encode()
     except UnicodeEncodeError as error:
         raise InvalidRequestError(
             f"`{field}` holds a lone surrogate (U+{ord(text[error.start]):04X}), which is not a character. "
@@ -79,6 +86,7 @@ class Tokenizer:
         self.drops_leading_space = self._in_context("▁a")[:1] == " " and self._join(["▁a"])[:1] != " "
         self._bytes: dict[int, bytes] = {}
         self._transformers_tokenizer: Any = None
+        self._long_turn = threading.Lock()
 
     @classmethod
     def load(cls, source: EmbeddedTokenizer | Path, trust_remote_code: bool = False) -> Tokenizer:
@@ -93,15 +101,22 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         require_unicode(text, "prompt")
-        # The batch call frees the GIL, and this one computes no offsets.
-        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        token_ids: list[int] = encoding.ids
+        token_ids: list[int] = self.encode_all([text], add_special_tokens)[0].ids
         return token_ids
+
+    def encode_all(self, texts: Sequence[str | tuple[str, str]], add_special_tokens: bool) -> list[Any]:
+        """The library's encodings of texts or pairs, which must be valid Unicode."""
+        size = sum(len(text) if isinstance(text, str) else sum(map(len, text)) for text in texts)
+        with self._long_turn if size > _LONG else nullcontext():
+            # Only the batch calls free the GIL, and this one computes no offsets.
+            return list(self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens))
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         known = [token_id for token_id in ids if 0 <= token_id < _ID_LIMIT]
-        text: str = self.backend.decode(known, skip_special_tokens=skip_special_tokens)
-        return text
+        if len(known) < _MANY_IDS:
+            return str(self.backend.decode(known, skip_special_tokens=skip_special_tokens))
+        with self._long_turn if len(known) > _LONG else nullcontext():
+            return str(self.backend.decode_batch([known], skip_special_tokens=skip_special_tokens)[0])
 
     def token_text(self, token_id: int) -> str:
         """How a token reads in the middle of a text. Parts of a character read as U+FFFD."""

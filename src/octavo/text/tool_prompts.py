@@ -92,16 +92,20 @@ def fit_to_template(messages: list[Message], tools: list[Any] | None, traits: Te
 def _with_tools_described(messages: list[Message], tools: list[Any]) -> list[Message]:
     """Uses no role that the conversation lacks, and keeps turns alternating, as some templates demand."""
     turns: list[Message] = []
-    follows_result = False
+    # The texts of the turns that begin with a result, by their place.
+    merged: dict[int, list[str]] = {}
     for message in messages:
         is_result = message["role"] == "tool"
         if is_result:
             message = {"role": "user", "content": f"<tool_response>\n{_text_of(message)}\n</tool_response>"}
-        if follows_result and message["role"] == "user":
-            turns[-1]["content"] += f"\n{_text_of(message)}"
+        if len(turns) - 1 in merged and message["role"] == "user":
+            merged[len(turns) - 1].append(_text_of(message))
         else:
+            if is_result:
+                merged[len(turns)] = [message["content"]]
             turns.append(message)
-            follows_result = is_result
+    for place, texts in merged.items():
+        turns[place]["content"] = "\n".join(texts)
     instructions = _INSTRUCTIONS.format(tools="\n".join(map(_to_json, tools)))
     parts = [_text_of(turns[0]), instructions]
     turns[0]["content"] = "\n\n".join(parts if turns[0]["role"] == "system" else reversed(parts))

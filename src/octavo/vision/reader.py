@@ -7,7 +7,7 @@ import json
 import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from PIL import Image
@@ -27,7 +27,8 @@ from octavo.vision.processors import PROCESSORS, Processor, Settings
 from octavo.vision.prompts import Room
 from octavo.vision.sources import ImageSource, UrlReader
 
-# Decoding one photograph can take hundreds of megabytes.
+# Decoding one photograph can take hundreds of megabytes. Of those with more than their share of
+# `max_image_pixels`, only one is decoded at a time.
 _IMAGES_AT_ONCE = 4
 
 
@@ -46,6 +47,7 @@ class ImageReader:
         self._urls = UrlReader(arguments)
         self._cache = ImageCache(arguments.mm_processor_cache_gb * 2**30)
         self._working = threading.Semaphore(_IMAGES_AT_ONCE)
+        self._working_on_large = threading.Lock()
         self._processor = processor = _load_processor(source)
         self.placeholder = processor.placeholder
         self._token_id = _image_token_id(processor.image_token, source, tokenizer)
@@ -145,16 +147,19 @@ class ImageReader:
         if entry is None:
             with self._working:
                 image = open_image(value, self._arguments.max_image_pixels)
-                self._check_size(image, settings, room)
-                image = upright_rgb(image)
-                digest = _digest(image.size, settings, image.tobytes())
-                entry = self._cache.get(digest) or self._preprocess(image, settings, digest)
+                pixels = max(image.width * image.height, self._scaled_pixels(image, settings, room))
+                is_large = pixels * _IMAGES_AT_ONCE > self._arguments.max_image_pixels
+                with self._working_on_large if is_large else nullcontext():
+                    image = upright_rgb(image)
+                    digest = _digest(image.size, settings, image.tobytes())
+                    entry = self._cache.get(digest) or self._preprocess(image, settings, digest)
+                    del image
                 self._cache.put(file_key or digest, entry)
         if len(entry.token_ids) > room:
             raise _NoRoomError(len(entry.token_ids))
         return entry
 
-    def _check_size(self, image: Image.Image, settings: Settings, room: float) -> None:
+    def _scaled_pixels(self, image: Image.Image, settings: Settings, room: float) -> float:
         try:
             count = self._processor.count_tokens(*image.size, settings)
             usual_count = self._processor.count_tokens(*image.size, self._settings)
@@ -168,6 +173,7 @@ class ImageReader:
             )
         if count > room:
             raise _NoRoomError(count)
+        return count * self._processor.token_pixels
 
     def _preprocess(self, image: Image.Image, settings: Settings, digest: bytes) -> PreparedImage:
         try:
@@ -199,6 +205,10 @@ def _naming(index: int, source: ImageSource, other_tokens: int, room: Room) -> I
             f"{error.token_count} and the rest of the prompt {other_tokens}. Send fewer or smaller images, lower "
             "their resolution with mm_processor_kwargs, or raise max_model_len.",
             room.field,
+        ) from None
+    except Exception as error:  # Pillow and NumPy raise many kinds on what they are given.
+        raise InvalidRequestError(
+            f"Image {index + 1} cannot be read: {type(error).__name__}: {error!s:.200}. Save it again.", source.field
         ) from None
 
 

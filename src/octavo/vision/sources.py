@@ -22,6 +22,7 @@ from octavo.vision.fetching import Fetcher, FetchTime, too_many_bytes
 
 _PART_TYPES = ("image_url", "image_pil", "image")
 _SCHEME = re.compile(r"(data|file|https?):", re.IGNORECASE)
+_UNQUOTED_AT_ONCE = 2**16
 _URL_SAFE_LETTERS = bytes.maketrans(b"-_", b"+/")
 
 
@@ -127,7 +128,7 @@ class UrlReader:
         if not header.lower().endswith(";base64"):
             raise ImageError("has a data URL of the wrong form. Write it as data:image/png;base64,...")
         try:
-            letters = unquote_to_bytes(payload).translate(_URL_SAFE_LETTERS, b" \t\r\n").rstrip(b"=")
+            letters = _unquote(payload).translate(_URL_SAFE_LETTERS, b" \t\r\n").rstrip(b"=")
             return base64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)
         except ValueError:
             raise ImageError("has a data URL that is not valid base64.") from None
@@ -159,3 +160,15 @@ class UrlReader:
             return path.read_bytes()
         except OSError as error:
             raise ImageError(f"cannot be read: {error.strerror}.") from None
+
+
+def _unquote(text: str) -> bytes:
+    """In pieces, since the library makes an object for each escape."""
+    pieces, start = [], 0
+    while start < len(text):
+        end = start + _UNQUOTED_AT_ONCE
+        if (escape := text.find("%", end - 2, end)) >= 0:
+            end = escape
+        pieces.append(unquote_to_bytes(text[start:end]))
+        start = end
+    return b"".join(pieces)

@@ -1,0 +1,59 @@
+"""Compiles a grammar for a trial, in a confined process.
+
+llguidance follows references by recursion, and its limits leave some grammars minutes and gigabytes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance.gbnf_to_lark import any_to_lark
+
+_LONGEST_MESSAGE = 600
+
+
+def start_matcher(vocabulary: LLTokenizer, source: str) -> tuple[LLMatcher, str]:
+    """The matcher, and why it cannot be used, if so."""
+    matcher = LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    # Some faults show only in the first mask.
+    matcher.compute_bitmask()
+    # A warning means that a part of the constraint was left out.
+    return matcher, summary(matcher.get_error() or " ".join(matcher.get_grammar_warnings()))
+
+
+def summary(message: str) -> str:
+    return " ".join(message[: 10 * _LONGEST_MESSAGE].split())[:_LONGEST_MESSAGE]
+
+
+class _ByteVocabulary:
+    """The model's special tokens at their ids, and then a token for each byte. It is indexed in no time."""
+
+    bos_token_id = None
+
+    def __init__(self, size: int, special_tokens: list[tuple[int, str]], end_token_id: int) -> None:
+        self._first_byte = size
+        self.eos_token_id = end_token_id
+        self.special_token_ids = [token_id for token_id, _ in special_tokens]
+        self.tokens = [b""] * size + [bytes([byte]) for byte in range(256)]
+        for token_id, text in special_tokens:
+            self.tokens[token_id] = text.encode()
+
+    def __call__(self, text: bytes) -> list[int]:
+        return [self._first_byte + byte for byte in text]
+
+
+def start_trials(*description: Any) -> Callable[[str, str], tuple[str, str]]:
+    """The job takes `translate` and a Lark or GBNF grammar, or `compile` and a source. It gives Lark, and a fault."""
+    vocabulary = LLTokenizer(TokenizerWrapper(_ByteVocabulary(*description)))
+
+    def job(step: str, text: str) -> tuple[str, str]:
+        try:
+            return (any_to_lark(text), "") if step == "translate" else ("", start_matcher(vocabulary, text)[1])
+        except (MemoryError, RecursionError):
+            raise
+        except Exception as error:  # The reader of GBNF raises no narrower type.
+            return "", summary(str(error)) or type(error).__name__
+
+    return job
