@@ -42,11 +42,13 @@ test-arm: $(CMAKE_SETUP)
 # Unoptimised, so that no access is optimised away before it is checked. With UBSan, GCC warns of every loop
 # that it cannot unroll, and only -w stops that.
 test-sanitizers: ADDRESS := address,undefined,float-cast-overflow
+# Older sanitizers cannot place their memory where the kernel randomises more than 28 bits of an address.
+test-sanitizers: UNRANDOMISED = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 test-sanitizers: $(CMAKE_SETUP)
 	$(call build_native_tests,address,-DCMAKE_CXX_FLAGS='-g1 -w' -DOCTAVO_SANITIZERS=$(ADDRESS))
-	build/address/octavo_tests
+	$(UNRANDOMISED) build/address/octavo_tests
 	$(call build_native_tests,thread,-DCMAKE_CXX_FLAGS=-g1 -DOCTAVO_SANITIZERS=thread)
-	build/thread/octavo_tests
+	TSAN_OPTIONS=halt_on_error=1 $(UNRANDOMISED) build/thread/octavo_tests
 
 lint: install
 	$(BIN)/ruff check .

@@ -43,6 +43,9 @@ endif()
 file(GLOB sources CONFIGURE_DEPENDS ops/*.cpp runtime/*.cpp)
 add_library(octavo_core STATIC ${sources})
 target_link_libraries(octavo_core PUBLIC octavo_options Threads::Threads)
+if(OCTAVO_SANITIZERS MATCHES address)
+  target_compile_definitions(octavo_core PUBLIC OCTAVO_FENCES_MEMORY)
+endif()
 
 # One source, compiled once for each instruction set.
 function(add_kernels name)

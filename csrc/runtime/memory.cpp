@@ -12,6 +12,9 @@
 #else
 #include <sys/mman.h>
 #endif
+#ifdef OCTAVO_FENCES_MEMORY
+#include <sanitizer/asan_interface.h>
+#endif
 
 namespace octavo {
 namespace {
@@ -22,9 +25,19 @@ constexpr size_t kArenaMapping = size_t{128} << 20;
 
 constexpr size_t align_up(size_t value, size_t alignment) { return (value + alignment - 1) & ~(alignment - 1); }
 
+Bytes from_heap(size_t size) {
+  return Bytes(static_cast<uint8_t*>(::operator new(size, std::align_val_t{kCacheLine})),
+               [](uint8_t* data) { ::operator delete(data, std::align_val_t{kCacheLine}); });
+}
+
 }  // namespace
 
 Bytes reserve_pages(size_t size, [[maybe_unused]] bool starts_small) {
+  if (kFencesMemory) {
+    Bytes block = from_heap(size);
+    std::memset(block.get(), 0, size);
+    return block;
+  }
   size = std::max(size, kCacheLine);
 #ifdef _WIN32
   void* start = VirtualAlloc(nullptr, size, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
@@ -45,8 +58,8 @@ Bytes reserve_pages(size_t size, [[maybe_unused]] bool starts_small) {
 }
 
 Bytes Arena::allocate(size_t size) {
+  if (kFencesMemory || size >= kArenaMapping / 4) return reserve_pages(size);
   size = align_up(size, kCacheLine);
-  if (size >= kArenaMapping / 4) return reserve_pages(size);
   if (used_ + size > size_) {
     mapping_ = reserve_pages(kArenaMapping);
     size_ = kArenaMapping;
@@ -59,17 +72,19 @@ Bytes Arena::allocate(size_t size) {
 
 void Scratch::grow(size_t size) {
   size = std::max(size, size_ + size_ / 2);
-  if (size >= kHugePage / 8) {
-    memory_ = reserve_pages(size);
-  } else {
-    constexpr std::align_val_t alignment{kCacheLine};
-    memory_ = Bytes(static_cast<uint8_t*>(::operator new(size, alignment)),
-                    [](uint8_t* data) { ::operator delete(data, std::align_val_t{kCacheLine}); });
-  }
+  memory_ = size >= kHugePage / 8 ? reserve_pages(size) : from_heap(size);
   size_ = size;
 }
 
+void Scratch::fence([[maybe_unused]] size_t size) {
+#ifdef OCTAVO_FENCES_MEMORY
+  ASAN_UNPOISON_MEMORY_REGION(memory_.get(), size);
+  ASAN_POISON_MEMORY_REGION(memory_.get() + size, size_ - size);
+#endif
+}
+
 void Scratch::poison() {
+  fence(size_);
   if (size_ > 0) std::memset(memory_.get(), 0xff, size_);
 }
 

@@ -8,6 +8,13 @@ namespace octavo {
 
 using Bytes = std::shared_ptr<uint8_t>;
 
+// AddressSanitizer knows no bounds within a mapping. So under it, each piece is a heap block of its own.
+#ifdef OCTAVO_FENCES_MEMORY
+constexpr bool kFencesMemory = true;
+#else
+constexpr bool kFencesMemory = false;
+#endif
+
 // Zeroed memory that the system commits as it is touched, in huge pages where it can.
 // With `starts_small`, the first stretch has small pages, so that a little use takes little memory.
 Bytes reserve_pages(size_t size, bool starts_small = false);
@@ -29,6 +36,7 @@ class Scratch {
   template <typename T>
   T* reserve(size_t count) {
     if (count * sizeof(T) > size_) grow(count * sizeof(T));
+    if constexpr (kFencesMemory) fence(count * sizeof(T));
     return data<T>();
   }
   template <typename T>
@@ -40,6 +48,8 @@ class Scratch {
 
  private:
   void grow(size_t size);
+  // Has AddressSanitizer report any access past `size`.
+  void fence(size_t size);
 
   Bytes memory_;
   size_t size_ = 0;
