@@ -70,6 +70,8 @@ class RequestOptions:
     prompt_field: str = "prompt"
     # From `AdapterStore.load`.
     adapter: NamedAdapter | None = None
+    # An earlier request with the same parameters and options. Checking them again could take long.
+    sibling: Request | None = None
 
 
 _PLAIN = RequestOptions()
@@ -163,7 +165,8 @@ class RequestBuilder:
     ) -> Request:
         if not isinstance(request_id, str):
             raise InvalidRequestError(f"request_id must be a string, not {type(request_id).__name__}.", "request_id")
-        params, context = self._snapshot(params), self.config.max_model_len
+        sibling, context = options.sibling, self.config.max_model_len
+        params = self._snapshot(params) if sibling is None else sibling.params
         field, keep = options.prompt_field, _kept_count(params, context)
         room = Room(context, field, keep, cuts_left=keep is not None and options.truncation_side == "left")
         if token_ids is None:
@@ -194,7 +197,7 @@ class RequestBuilder:
                 "A priority needs an engine started with --scheduling-policy priority.", "priority"
             )
         max_length = min(context, len(token_ids) + (context if params.max_tokens is None else params.max_tokens))
-        rules = self._rules(params, options.reasoning)
+        rules = self._rules(params, options.reasoning) if sibling is None else sibling.rules
         request = Request(request_id, text, token_ids, params, max_length, arrival_time, rules, priority, images=images)
         if options.adapter is None:
             return request
