@@ -1,11 +1,4 @@
-import hashlib
-import json
-import re
 import shutil
-import threading
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pytest
@@ -17,9 +10,9 @@ from octavo.checkpoints.gguf.naming import choose_file
 from octavo.config.arguments import EngineArgs
 from octavo.errors import CheckpointError, ConfigurationError
 from tests.support.gguf_models import save_gguf, tiny_model, write_file
+from tests.support.hub import running_hub
 from tests.support.logits import assert_matches_transformers
 
-COMMIT = "c" * 40
 FILES = [
     "README.md",
     "m-Q4_K.gguf",
@@ -100,61 +93,10 @@ def test_load_format_chooses_where_there_are_both(tiny_llama, tmp_path):
     assert find_model(EngineArgs(folder, quantization="gguf")).scheme == "GGUF Q8_0"
 
 
-class HubHandler(BaseHTTPRequestHandler):
-    """Serves the server's `folder` as the repository a/b."""
-
-    def do_GET(self):
-        path, folder = unquote(urlsplit(self.path).path), self.server.folder
-        files = {file.name: file.read_bytes() for file in folder.iterdir()}
-        if path.startswith("/api/models/a/b/tree/"):
-            entries = [
-                {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
-                for name, data in files.items()
-            ]
-            return self.reply(200, json.dumps(entries).encode())
-        if path.startswith("/api/models/a/b"):
-            info = {"id": "a/b", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
-            return self.reply(200, json.dumps(info).encode())
-        name = path.rpartition("/")[2]
-        if name not in files:
-            return self.reply(404, b"")
-        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        if self.command == "GET" and not span:
-            self.server.downloads.append(name)
-        if span and self.server.honours_ranges:
-            return self.reply(206, files[name][int(span[1]) : int(span[2]) + 1])
-        return self.reply(200, files[name])
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body):
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.end_headers()
-        if self.command == "GET":
-            with suppress(ConnectionError):
-                self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
-
-
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
-        server.folder, server.downloads, server.honours_ranges = tmp_path / "hub", [], True
-        server.folder.mkdir()
-        address = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        server.arguments = {"download_dir": tmp_path / "cache", "hf_token": False}
-        yield server
-        server.shutdown()
+    with running_hub(tmp_path, monkeypatch) as hub:
+        yield hub
 
 
 @pytest.mark.parametrize("honours_ranges", [True, False])

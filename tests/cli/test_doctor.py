@@ -32,7 +32,7 @@ def test_it_predicts_what_the_engine_gets(doctor, tiny_llama):
     assert status == 0 and rows["KV cache"].startswith(f"up to {tokens} tokens")
     assert rows["fits"] == "yes, with sequences of up to 100 tokens"
     model = find_model(EngineArgs(tiny_llama))
-    assert model.measure_weights() == Path(tiny_llama, "model.safetensors").stat().st_size
+    assert model.measure_weights(()) == Path(tiny_llama, "model.safetensors").stat().st_size
 
 
 def test_it_sizes_a_model_on_the_hub_without_its_weights(doctor, smollm2, tmp_path):

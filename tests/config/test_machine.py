@@ -1,6 +1,10 @@
+import sys
+from types import SimpleNamespace
+
+import psutil
 import pytest
 
-from octavo.config.machine import available_memory, usable_cores
+from octavo.config.machine import available_memory, obtainable_memory, usable_cores
 
 VERSION_2 = {
     "proc/self/cgroup": "0::/pod/job\n",
@@ -22,13 +26,39 @@ VERSION_1 = {
 }
 
 
+def write(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(content)
+
+
 @pytest.mark.parametrize("files", [VERSION_1, VERSION_2], ids=["v1", "v2"])
 def test_cgroup_limits(tmp_path, files):
-    for name, content in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(content)
+    write(tmp_path, files)
     assert available_memory(tmp_path) == 500
     assert usable_cores(tmp_path) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Other systems enlarge their swap.")
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 5000 + 300),
+        ({"proc/spl/kstat/zfs/arcstats": "name type data\nc_min 4 100\nsize 4 900\n"}, 5000 + 800 + 300),
+        (VERSION_2, 500 + 300),
+        (VERSION_2 | {"sys/fs/cgroup/pod/memory.swap.max": "50", "sys/fs/cgroup/pod/memory.swap.current": "10"}, 540),
+        (
+            VERSION_1
+            | {f"sys/fs/cgroup/memory/memory.memsw.{k}_in_bytes": v for k, v in [("limit", "1100"), ("usage", "700")]},
+            600,
+        ),
+    ],
+)
+def test_swap_counts_as_far_as_the_cgroup_allows(tmp_path, monkeypatch, files, expected):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=5000))
+    monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(free=300))
+    write(tmp_path, files)
+    assert obtainable_memory(tmp_path) == expected
 
 
 def test_without_cgroups(tmp_path):

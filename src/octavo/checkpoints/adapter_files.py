@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import load as load_safetensors
 
 from octavo.checkpoints.adapter_config import AdapterConfig, read_adapter_config
-from octavo.checkpoints.repository import is_local_name, open_repository
+from octavo.checkpoints.damage import HubError, MissingFileError
+from octavo.checkpoints.repository import Repository, is_local_name, open_repository, read_from
 from octavo.checkpoints.source import read_json
 from octavo.config.arguments import EngineArgs
 from octavo.errors import CheckpointError
@@ -69,18 +70,26 @@ def find_adapter(name: str, arguments: EngineArgs) -> AdapterFiles:
         repository = open_repository(name, arguments, None)
     except (CheckpointError, OSError) as error:
         raise MissingAdapterError(str(error)) from error
+    try:
+        return read_from(repository, _fetch)
+    except (MissingFileError, HubError) as error:
+        raise MissingAdapterError(str(error)) from error
+
+
+def _fetch(repository: Repository) -> AdapterFiles:
     weights = [file for file in WEIGHTS if file in repository.files][:1]
     if CONFIG not in repository.files or not weights:
         lacking = " or ".join(WEIGHTS) if CONFIG in repository.files else CONFIG
-        raise MissingAdapterError(f"It has no {lacking}. Give the folder that PEFT's save_pretrained wrote.")
+        raise MissingFileError(f"It has no {lacking}. Give the folder that PEFT's save_pretrained wrote.")
     return AdapterFiles(repository.fetch([CONFIG, *weights]).absolute())
 
 
 def _unpickle(data: bytes) -> dict[str, torch.Tensor]:
-    # CVE-2025-32434: before 2.6, a file can run code in spite of weights_only.
-    if torch.__version__ < "2.6":
+    # In spite of weights_only, a file can run code before 2.6 (CVE-2025-32434), and corrupt memory before 2.10
+    # (CVE-2026-24747).
+    if torch.__version__ < "2.10":
         raise CheckpointError(
-            f"PyTorch {torch.__version__} cannot read {WEIGHTS[1]} safely. Upgrade it, or save as safetensors."
+            f"PyTorch {torch.__version__} cannot read {WEIGHTS[1]} safely. Upgrade it to 2.10, or save as safetensors."
         )
     tensors = dict(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True))
     if not all(isinstance(name, str) and isinstance(tensor, torch.Tensor) for name, tensor in tensors.items()):

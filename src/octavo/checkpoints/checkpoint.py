@@ -65,7 +65,7 @@ class FoundModel:
     scheme_names: frozenset[str]
     # Downloads the weights if they are not there yet.
     open_checkpoint: Callable[[], Checkpoint]
-    # The checkpoint's `stored_bytes`, from its headers alone.
-    measure_weights: Callable[[], int]
+    # The checkpoint's `stored_bytes`, from its headers alone, less any tensors with the given prefixes.
+    measure_weights: Callable[[tuple[str, ...]], int]
     # None for a format that has no such files.
     sentence_files: SentenceFiles | None = None

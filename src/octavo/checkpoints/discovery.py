@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from octavo.checkpoints.checkpoint import FoundModel
 from octavo.checkpoints.gguf.header import MAGIC
 from octavo.checkpoints.gguf.model import find_gguf_model
 from octavo.checkpoints.gguf.naming import choose_file, is_gguf_name, model_files
-from octavo.checkpoints.repository import Folder, Repository, is_local_name, open_repository
+from octavo.checkpoints.repository import Folder, Repository, is_local_name, open_repository, read_from
 from octavo.checkpoints.safetensors_model import find_safetensors_model
 from octavo.config.arguments import EngineArgs
 from octavo.errors import CheckpointError, ConfigurationError
@@ -23,15 +25,19 @@ _FILE_ON_HUB = re.compile(r"([^/]+/[^/]+)/(.+)")
 def find_model(arguments: EngineArgs) -> FoundModel:
     name = arguments.model
     if located := _locate_gguf(name, arguments):
-        return find_gguf_model(arguments, *located)
-    repository = open_repository(name, arguments, arguments.revision)
+        repository, choose = located
+        return read_from(repository, lambda source: find_gguf_model(arguments, source, choose(source)))
+    return read_from(open_repository(name, arguments, arguments.revision), partial(_find_by_files, arguments))
+
+
+def _find_by_files(arguments: EngineArgs, repository: Repository) -> FoundModel:
     if _prefers_gguf(arguments, repository):
-        return find_gguf_model(arguments, repository, choose_file(name, repository.files, None))
+        return find_gguf_model(arguments, repository, choose_file(arguments.model, repository.files, None))
     return find_safetensors_model(arguments, repository)
 
 
-def _locate_gguf(name: str, arguments: EngineArgs) -> tuple[Repository, str] | None:
-    """The file, if the name itself says that the model is a GGUF one."""
+def _locate_gguf(name: str, arguments: EngineArgs) -> tuple[Repository, Callable[[Repository], str]] | None:
+    """If the name itself says that the model is a GGUF one: its repository, and what picks its file there."""
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         return None
@@ -42,11 +48,11 @@ def _locate_gguf(name: str, arguments: EngineArgs) -> tuple[Repository, str] | N
             if not is_gguf_name(name) and file.read(len(MAGIC)) != MAGIC:
                 return None
         _require_gguf_allowed(arguments)
-        return folder, path.name
+        return folder, lambda _: path.name
     if tagged := _TAGGED.fullmatch(name):
         _require_gguf_allowed(arguments)
         repository = open_repository(tagged[1], arguments, arguments.revision)
-        return repository, choose_file(tagged[1], repository.files, tagged[2])
+        return repository, lambda source: choose_file(tagged[1], source.files, tagged[2])
     if not is_gguf_name(name):
         return None
     if is_local_name(name) or os.path.isdir(path.parent):
@@ -56,9 +62,12 @@ def _locate_gguf(name: str, arguments: EngineArgs) -> tuple[Repository, str] | N
     if on_hub is None:
         return None
     _require_gguf_allowed(arguments)
-    repository = open_repository(on_hub[1], arguments, arguments.revision)
-    is_listed = on_hub[2] in repository.files
-    return repository, on_hub[2] if is_listed else choose_file(on_hub[1], repository.files, on_hub[2])
+    owner_and_model, wanted = on_hub.groups()
+    repository = open_repository(owner_and_model, arguments, arguments.revision)
+    return (
+        repository,
+        lambda source: wanted if wanted in source.files else choose_file(owner_and_model, source.files, wanted),
+    )
 
 
 def _require_gguf_allowed(arguments: EngineArgs) -> None:

@@ -38,8 +38,8 @@ def find_safetensors_model(arguments: EngineArgs, repository: Repository) -> Fou
         folder = repository.fetch(names)
         return SafetensorsCheckpoint(TensorFiles([folder / name for name in names]), scheme)
 
-    def measure_weights() -> int:
-        return sum(measure_file(repository, name) for name in names)
+    def measure_weights(left_out: tuple[str, ...]) -> int:
+        return sum(measure_file(repository, name, left_out) for name in names)
 
     description, scheme_names = (None, frozenset[str]()) if scheme is None else (scheme.description, scheme.names)
     return FoundModel(source, description, scheme_names, open_checkpoint, measure_weights, SentenceFiles(repository))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from octavo.checkpoints.damage import download_again
 from octavo.checkpoints.repository import Repository
 from octavo.checkpoints.source import read_json
 from octavo.checkpoints.tensor_files import TensorFiles
@@ -53,9 +54,9 @@ class SentenceFiles:
                 SentenceModule(kind.rpartition(".")[2] if kind.startswith(_PACKAGE) else kind, folder)
                 for kind, folder in entries
             ]
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise CheckpointError(
-                f"{path} must list modules, each with a type and a path ({error}). Download it again."
+                f"{path} must list modules, each with a type and a path ({error}). {download_again(path)}"
             ) from None
 
     def settings(self, file: str) -> dict[str, Any]:

@@ -6,7 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from octavo.checkpoints.repository import Repository, open_repository
+from octavo.checkpoints.damage import MissingFileError, download_again, unreadable
+from octavo.checkpoints.repository import Repository, open_repository, read_from
 from octavo.config import generation
 from octavo.config.arguments import EngineArgs
 from octavo.config.settings import ModelSource
@@ -40,7 +41,7 @@ _VOCABULARY_FILES = {
 
 def read_source(arguments: EngineArgs, repository: Repository) -> ModelSource:
     if "config.json" not in repository.files:
-        raise CheckpointError(
+        raise MissingFileError(
             f"{arguments.model} has no config.json. Give a model in the Hugging Face layout, or a GGUF file."
         )
     wanted = [name for name in repository.files if name in _MODEL_FILES]
@@ -76,8 +77,15 @@ def fetch_other_tokenizer(arguments: EngineArgs) -> Path | None:
     revision = arguments.tokenizer_revision
     if arguments.tokenizer in (None, arguments.model) and revision in (None, arguments.revision):
         return None
-    repository = open_repository(arguments.tokenizer or arguments.model, arguments, revision)
-    return repository.fetch(_tokenizer_files(repository) + _code_files(arguments, repository))
+    name = arguments.tokenizer or arguments.model
+
+    def fetch(repository: Repository) -> Path:
+        files = _tokenizer_files(repository)
+        if files in ([], ["config.json"]):
+            raise MissingFileError(f"{name} has no tokenizer's files. Give --tokenizer a model with a tokenizer.json.")
+        return repository.fetch(files + _code_files(arguments, repository))
+
+    return read_from(open_repository(name, arguments, revision), fetch)
 
 
 def _code_files(arguments: EngineArgs, repository: Repository) -> list[str]:
@@ -105,8 +113,12 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         # From bytes, the parser takes a byte-order mark and UTF-16 too.
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"Cannot read {path}: {error}. Repair the file, or download it again.") from None
+    except OSError as error:
+        raise unreadable(path, error) from None
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(
+            f"Cannot read {path}: it is damaged or cut off ({error}). {download_again(path)}"
+        ) from None
     if not isinstance(content, dict):
-        raise CheckpointError(f"{path} must hold a JSON object. Repair the file, or download it again.")
+        raise CheckpointError(f"{path} must hold a JSON object. {download_again(path)}")
     return content

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from octavo.checkpoints.damage import MissingFileError, download_again
 from octavo.checkpoints.repository import Repository
 from octavo.checkpoints.source import read_json
 from octavo.config.settings import ModelSource
@@ -27,22 +28,26 @@ def weight_file_names(source: ModelSource, repository: Repository) -> list[str]:
     if "model.safetensors" in repository.files:
         return ["model.safetensors"]
     if _INDEX in repository.files:
-        names = sorted(set(map(str, read_json(source.folder / _INDEX).get("weight_map", {}).values())))
+        index = source.folder / _INDEX
+        shards = read_json(index).get("weight_map")
+        if not shards or not isinstance(shards, dict):
+            raise CheckpointError(f"{index} is damaged: it has no weight_map. {download_again(index)}")
+        names = sorted(set(map(str, shards.values())))
         for name in names:
             if name not in repository.files:
-                raise CheckpointError(f"{source.name} lacks {name}, which {_INDEX} names. Download it again.")
+                raise MissingFileError(f"{source.name} lacks {name}, which {_INDEX} names. Download it again.")
     else:
         names = [name for name in repository.files if name.endswith(".safetensors") and "/" not in name]
     if not names:
-        raise CheckpointError(
+        raise MissingFileError(
             f"{source.name} has no safetensors weights. Other formats can run code when they are read; "
             "convert them with Transformers' save_pretrained."
         )
     return names
 
 
-def measure_file(repository: Repository, name: str) -> int:
-    """The size that a file's header gives it. Nothing else is downloaded."""
+def measure_file(repository: Repository, name: str, left_out: tuple[str, ...] = ()) -> int:
+    """The size that a file's header gives it, less the tensors with those prefixes. Nothing else is downloaded."""
     with repository.open(name, 0, 8) as file:
         header_size = int.from_bytes(file.read(8), "little")
     try:
@@ -50,12 +55,13 @@ def measure_file(repository: Repository, name: str) -> int:
             raise ValueError(f"a header of {header_size:,} bytes")
         with repository.open(name, 8, header_size) as file:
             header = json.loads(file.read(header_size))
-        ends = [int(entry["data_offsets"][1]) for key, entry in header.items() if key != "__metadata__"]
+        spans = {key: range(*entry["data_offsets"]) for key, entry in header.items() if key != "__metadata__"}
+        return 8 + header_size + sum(len(span) for key, span in spans.items() if not key.startswith(left_out))
     except CheckpointError:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise CheckpointError(f"{repository.label(name)} is damaged or cut off ({error}). Download it again.") from None
-    return 8 + header_size + max(ends, default=0)
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        label = repository.label(name)
+        raise CheckpointError(f"{label} is damaged or cut off ({error}). {download_again(label)}") from None
 
 
 class TensorFiles:
@@ -113,7 +119,8 @@ class TensorFiles:
         )
 
     def damaged(self, name: str, problem: str) -> CheckpointError:
-        return CheckpointError(f"{self._paths[name]} is damaged: the tensor {name} {problem}. Download it again.")
+        path = self._paths[name]
+        return CheckpointError(f"{path} is damaged: the tensor {name} {problem}. {download_again(path)}")
 
     def close(self) -> None:
         self._open_files.clear()
@@ -130,4 +137,4 @@ def _open(path: Path) -> Any:
     try:
         return safe_open(str(path), framework="pt")
     except (OSError, SafetensorError) as error:
-        raise CheckpointError(f"{path} is damaged or cut off ({error}). Download it again.") from None
+        raise CheckpointError(f"{path} is damaged or cut off ({error}). {download_again(path)}") from None

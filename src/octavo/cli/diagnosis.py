@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from octavo.config.arguments import EngineArgs
-from octavo.config.cache_size import GIB, count_blocks, wanted_model_length
-from octavo.config.machine import available_memory
-from octavo.errors import ConfigurationError
-from octavo.executor.memory import CardBudget
+from octavo.config.machine import available_memory, describe_size
+from octavo.config.speculation import read_speculation
+from octavo.executor.memory import CardBudget, HostBudget
 from octavo.executor.plan import ModelPlan, plan_model
+from octavo.executor.speculation.loading import plan_draft
 from octavo.ops import hardware
 from octavo.ops.card_choice import card_obstacle
 from octavo.ops.choice import FLASHINFER_RANGE, Choice, Kernel, ModelNeeds, choose
@@ -46,13 +46,13 @@ def diagnose(arguments: EngineArgs, *, has_model: bool) -> Iterator[Row]:
 
 def _machine(environment: hardware.Environment) -> Iterator[Row]:
     yield "Octavo", f"{__version__}, on Python {platform.python_version()}, {platform.system()} {platform.machine()}"
-    yield "CPU", f"{environment.cores} usable cores, and {_size(available_memory())} of memory available"
+    yield "CPU", f"{environment.cores} usable cores, and {describe_size(available_memory())} of memory available"
     yield "native kernels", ", ".join(environment.instruction_sets) or f"not loaded ({environment.native_error})"
     build = f"for CUDA {environment.cuda_version}" if environment.cuda_version else "without CUDA"
     yield "torch", f"{environment.torch_version}, built {build}"
     for card in environment.cards:
         verdict = ", not usable" if card_obstacle(card, environment) else ""
-        yield "GPU", f"{card}, {_size(card.memory_bytes)}{verdict}"
+        yield "GPU", f"{card}, {describe_size(card.memory_bytes)}{verdict}"
     for name in environment.unreachable_cards:
         yield "GPU", f"{name}, which torch cannot reach"
     if not (environment.cards or environment.unreachable_cards):
@@ -88,51 +88,36 @@ def _choice(choice: Choice) -> Iterator[Row]:
 
 def _memory(plan: ModelPlan) -> Iterator[Row]:
     arguments, choice = plan.arguments, plan.choice
-    is_on_card = bool(choice.cards) and not choice.is_interpreted
-    weight_bytes = plan.weight_bytes(plan.model.measure_weights())
-    block_bytes = sum(ReferenceOps().cache_block_bytes(layer, plan.cache) for layer in plan.attention)
-    yield "weights", _size(weight_bytes) + " for each rank" * arguments.uses_ranks
+    speculation = read_speculation(arguments)
+    draft = None if speculation is None else plan_draft(plan, speculation)
+    models = [plan, draft] if draft else [plan]
+    weight_bytes = sum(model.measure_weights() for model in models)
+    ops = ReferenceOps()
+    block_bytes = sum(ops.cache_block_bytes(layer, model.cache) for model in models for layer in model.attention)
+    yield (
+        "weights",
+        describe_size(weight_bytes) + " for each rank" * arguments.uses_ranks + " with the draft's" * bool(draft),
+    )
 
-    if is_on_card:
-        budget = CardBudget(_IdleCard(choice.cards[0].memory_bytes), arguments.gpu_memory_utilization)
-        yield "allowed", f"{_size(budget.limit)} of the card, if nothing else uses it"
-        spare = budget.estimate_spare(weight_bytes)
+    budget: CardBudget | HostBudget
+    less = ""
+    if choice.cards and not choice.is_interpreted:
+        # Taken to be idle, because asking a card for its free memory takes some.
+        total = choice.cards[0].memory_bytes
+        budget, less = CardBudget(total, total, arguments.gpu_memory_utilization), ", less what the largest step takes"
+        yield "allowed", f"{describe_size(budget.limit)} of the card, if nothing else uses it"
     else:
-        spare = available_memory() // arguments.rank_count - weight_bytes
-        if spare <= 0:
-            raise ConfigurationError(
-                f"The weights need {_size(weight_bytes)}, and {_size(spare + weight_bytes)} of memory is available. "
-                "Quantise them (--quantization int8 or int4), or take a smaller model."
-            )
-    blocks = count_blocks(arguments, plan.spec.context_length, block_bytes, spare, is_on_card=is_on_card)
-    tokens, length = blocks * arguments.block_size, wanted_model_length(arguments, plan.spec.context_length)
-    less = ", less what the largest step takes" if is_on_card else ""
-    yield "KV cache", f"up to {tokens:,} tokens in {_size(blocks * block_bytes)}{less}"
-    if blocks * block_bytes > spare:
-        excess = f"The cache was given {_size(blocks * block_bytes)}, but {_size(spare)} is left beside the weights"
-        if is_on_card:
-            raise ConfigurationError(f"{excess}. Lower --kv-cache-memory-bytes or --num-gpu-blocks-override.")
-        yield "fits", f"until the cache fills. {excess}"
-    elif tokens < length:
-        yield "fits", f"yes, with sequences of up to {tokens:,} tokens; the model could take {length:,}"
-    else:
-        yield "fits", f"yes, with sequences of up to {length:,} tokens"
-
-
-class _IdleCard(ReferenceOps):
-    """Stands in for a card, because asking one for its free memory takes some."""
-
-    def __init__(self, memory_bytes: int) -> None:
-        super().__init__()
-        self._memory_bytes = memory_bytes
-
-    def card_memory(self) -> tuple[int, int]:
-        return self._memory_bytes, self._memory_bytes
+        budget = HostBudget.measure(arguments.rank_count)
+    estimate = budget.estimate(plan, weight_bytes, block_bytes)
+    if estimate.adapter_bytes:
+        yield "adapters", f"{describe_size(estimate.adapter_bytes)} set aside"
+    tokens, length = estimate.block_count * arguments.block_size, plan.wanted_length
+    cache = f"up to {tokens:,} tokens in {describe_size(estimate.block_count * block_bytes)}{less}"
+    yield "KV cache", cache if block_bytes else "none"
+    yield from (("warning", warning) for warning in estimate.warnings)
+    limit = f"; the model could take {length:,}" if tokens < length else ""
+    yield "fits", f"yes, with sequences of up to {min(tokens, length):,} tokens{limit}"
 
 
 def _in_order(kernels: Iterable[Kernel]) -> str:
     return ", or else ".join(KERNEL_NAMES[kernel] for kernel in kernels)
-
-
-def _size(count: int) -> str:
-    return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / 2**20:.1f} MiB"

@@ -6,6 +6,7 @@ import math
 import os
 
 from octavo.config.arguments import EngineArgs
+from octavo.config.machine import address_space_limit
 from octavo.errors import ConfigurationError
 from octavo.logs import logger
 
@@ -35,8 +36,11 @@ def count_blocks(
     blocks = min(blocks, _MOST_TOKENS // arguments.block_size)
 
     if blocks == 0 or (blocks < needed and arguments.max_model_len is not None):
+        is_given = limit is not None or arguments.num_gpu_blocks_override is not None
+        within = " within `ulimit -v`" if address_space_limit() and not is_on_card else ""
+        cause = "" if is_given else f"Little memory is left beside the weights{within}. "
         raise ConfigurationError(
-            f"The KV cache holds {blocks * arguments.block_size:,} tokens, too few for one sequence of "
+            f"{cause}The KV cache holds {blocks * arguments.block_size:,} tokens, too few for one sequence of "
             f"{wanted_length:,}. Lower --max-model-len, {'raise --gpu-memory-utilization, ' * is_on_card}"
             f"or allow the cache {needed:,} blocks (--num-gpu-blocks-override) "
             f"or {needed * block_bytes:,} bytes (--kv-cache-memory-bytes)."
@@ -52,12 +56,6 @@ def size_cache(
         logger.info("gpu_memory_utilization does not apply on a CPU; kv_cache_memory_bytes limits the cache")
     blocks = count_blocks(arguments, context_length, block_bytes, spare_memory, is_on_card=is_on_card)
     capacity, wanted_length = blocks * arguments.block_size, wanted_model_length(arguments, context_length)
-    if blocks * block_bytes > max(0, spare_memory):
-        logger.warning(
-            "the KV cache may grow to %.1f GiB, but only %.1f GiB of memory is left beside the weights",
-            blocks * block_bytes / GIB,
-            max(0, spare_memory) / GIB,
-        )
     if capacity < wanted_length:
         logger.warning(
             "sequences are limited to the %d tokens that the KV cache holds; the model could take %d",
@@ -65,6 +63,11 @@ def size_cache(
             wanted_length,
         )
     return blocks, min(capacity, wanted_length)
+
+
+def is_size_given(arguments: EngineArgs) -> bool:
+    """On a CPU."""
+    return arguments.num_gpu_blocks_override is not None or _memory_limit(arguments) is not None
 
 
 def wanted_model_length(arguments: EngineArgs, context_length: int) -> int:

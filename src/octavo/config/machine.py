@@ -6,6 +6,7 @@ import ctypes
 import math
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -34,16 +35,51 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can be taken without swapping, or reaching a cgroup's limit."""
-    available: int = psutil.virtual_memory().available
+    # ZFS keeps its cache of files where the kernel does not count it as available.
+    zfs = _read_counts(root / "proc/spl/kstat/zfs/arcstats")
+    available: int = psutil.virtual_memory().available + max(0, zfs.get("size", 0) - zfs.get("c_min", 0))
     for folder in _cgroup_folders(root, "memory"):
-        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
-        usage = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")
-        if limit.isdigit() and usage.isdigit():
-            counts = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
-            # Cached files count as usage, and are given up on demand.
-            cached = sum(int(counts.get(f"total_{k}", counts.get(k, 0))) for k in ("active_file", "inactive_file"))
-            available = min(available, max(0, int(limit) - int(usage) + cached))
+        room = _room(folder, "memory.max", "memory.current")
+        room = _room(folder, "memory.limit_in_bytes", "memory.usage_in_bytes") if room is None else room
+        if room is not None:
+            available = min(available, max(0, room + _reclaimable(folder)))
     return available
+
+
+def obtainable_memory(root: Path = Path("/")) -> int:
+    """Bytes that can be taken with swapping. Past them, the process is killed."""
+    with warnings.catch_warnings():
+        # psutil warns where it cannot count the pages swapped in and out.
+        warnings.simplefilter("ignore")
+        swap: int = psutil.swap_memory().free
+    if sys.platform != "linux":
+        # macOS and Windows compress memory, and enlarge their swap files on demand.
+        swap += psutil.virtual_memory().total - psutil.virtual_memory().available
+    limits = []
+    for folder in _cgroup_folders(root, "memory"):
+        if (room := _room(folder, "memory.swap.max", "memory.swap.current")) is not None:
+            swap = min(swap, max(0, room))
+        # Version 1 limits the sum of the two.
+        if (room := _room(folder, "memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes")) is not None:
+            limits.append(max(0, room + _reclaimable(folder)))
+    return min([available_memory(root) + swap, *limits])
+
+
+def address_space_limit() -> int | None:
+    """That of `ulimit -v`. It counts what a process maps, used or not."""
+    if not hasattr(psutil, "RLIMIT_AS"):
+        return None
+    limit: int = psutil.Process().rlimit(psutil.RLIMIT_AS)[0]
+    return None if limit == psutil.RLIM_INFINITY else limit
+
+
+def address_space_left() -> int | None:
+    limit = address_space_limit()
+    return None if limit is None else max(0, limit - int(psutil.Process().memory_info().vms))
+
+
+def describe_size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
 def release_free_memory() -> None:
@@ -60,6 +96,24 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
             own = Path(path.lstrip("/"))
             for part in (own, *own.parents):
                 yield root / "sys/fs/cgroup" / (controller if controllers else "") / part
+
+
+def _room(folder: Path, limit_file: str, usage_file: str) -> int | None:
+    limit, usage = _read(folder / limit_file), _read(folder / usage_file)
+    return int(limit) - int(usage) if limit.isdigit() and usage.isdigit() else None
+
+
+def _reclaimable(folder: Path) -> int:
+    """Cached files count as a cgroup's usage, and are given up on demand."""
+    counts = _read_counts(folder / "memory.stat")
+    kinds = ("active_file", "inactive_file", "slab_reclaimable")
+    return sum(counts.get(f"total_{kind}", counts.get(kind, 0)) for kind in kinds)
+
+
+def _read_counts(path: Path) -> dict[str, int]:
+    """From lines that start with a name and end with a number."""
+    lines = (line.split() for line in _read(path).splitlines())
+    return {words[0]: int(words[-1]) for words in lines if words and words[-1].isdigit()}
 
 
 def _read(path: Path) -> str:

@@ -11,11 +11,12 @@ from octavo.checkpoints.conversion import Conversion, plan_conversion
 from octavo.checkpoints.discovery import find_model
 from octavo.config.arguments import EngineArgs
 from octavo.config.cache_size import wanted_model_length
-from octavo.config.place import Place
+from octavo.config.place import Place, places
 from octavo.config.settings import ModelSource
 from octavo.errors import ConfigurationError
 from octavo.executor.implementation import choose_implementation
 from octavo.executor.pooling_plan import plan_pooling, require_whole_prompts
+from octavo.models.decoder import DecoderSpec
 from octavo.models.interface import ModelSpec
 from octavo.models.pooling.encoder import TextEncoderSpec
 from octavo.models.pooling.pooler import PoolerSpec
@@ -90,10 +91,23 @@ class ModelPlan:
             default = max(self.wanted_length, _ENCODED_TOKENS_ON_CARD if self.choice.cards else _ENCODED_TOKENS_ON_CPU)
         return self.arguments.max_num_batched_tokens or default
 
-    def weight_bytes(self, stored_bytes: int) -> int:
-        """This rank's, in memory. On a card, floats take the type of the activations."""
+    def measure_weights(self) -> int:
+        """This rank's, in memory, from the files' headers. On a card, floats take the type of the activations."""
+        decoder = self.spec.decoder if isinstance(self.spec, VisionModelSpec) else self.spec
+        unread: tuple[str, ...] = ()
+        if isinstance(decoder, DecoderSpec):
+            # Some checkpoints hold a tied matrix twice.
+            copies = [f"{head}." for head in decoder.names.heads] if decoder.ties_embedding else []
+            unread = (*decoder.names.ignored, *copies)
+        stored_bytes = self.model.measure_weights(unread)
         conversion = replace(self.conversion, asked_dtype=self.choice.dtype) if self.choice.cards else self.conversion
         return conversion.estimate_bytes(stored_bytes) // (self.place.tensor_size * self.place.stage_count)
+
+    def on_card(self, index: int) -> ModelPlan:
+        """The choice of kernels and types depends on the card. Nothing else does."""
+        arguments = replace(self.arguments, device=f"cuda:{index}")
+        needs = model_needs(self.spec, self.conversion, self.source.config, self.place)
+        return replace(self, arguments=arguments, choice=choose(arguments, read_environment(), needs))
 
 
 def plan_model(arguments: EngineArgs, place: Place | None = None) -> ModelPlan:
@@ -106,7 +120,7 @@ def plan_model(arguments: EngineArgs, place: Place | None = None) -> ModelPlan:
     conversion = plan_conversion(arguments, model)
     wanted_model_length(arguments, spec.context_length)
     is_driver = place is None
-    place = place or Place(0, arguments.tensor_parallel_size, 0, arguments.pipeline_parallel_size)
+    place = place or places(arguments.tensor_parallel_size, arguments.pipeline_parallel_size)[0]
     if is_fallback and not place.is_alone:
         raise ConfigurationError(
             "A model that runs through its Transformers module cannot be split. "

@@ -56,7 +56,7 @@ def start_executors(plan: ModelPlan) -> tuple[EngineConfig, Sequence[Executor]]:
 
 def _start_here(plan: ModelPlan, draft_plan: ModelPlan | None) -> tuple[WorkerReport, Sequence[Executor]]:
     _log(plan.choice.notes)
-    worker = Worker(plan)
+    worker = Worker(plan, draft=draft_plan)
     draft = None
     if draft_plan is not None:
         draft, worker.report = load_draft(draft_plan, plan, worker)

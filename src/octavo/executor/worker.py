@@ -5,23 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from octavo.config.cache_size import count_blocks, size_cache
-from octavo.config.machine import available_memory, release_free_memory
+from octavo.config.cache_size import size_cache
+from octavo.config.machine import release_free_memory
 from octavo.engine.step import Step
-from octavo.executor.director import Director
-from octavo.executor.forward import ForwardPass, prepare_pass
-from octavo.executor.memory import CardBudget
+from octavo.executor.memory import CardBudget, HostBudget
 from octavo.executor.plan import ModelPlan
-from octavo.executor.pooling import PoolingDirector, PoolingRunner
 from octavo.executor.profile import OpProfile
 from octavo.executor.rehearsal import decoding_step, largest_step
-from octavo.executor.runner import Runner
+from octavo.executor.runners import build_runner
 from octavo.executor.work import Outcome, Work
+from octavo.logs import logger
 from octavo.models.builder import LayerBuilder
-from octavo.models.interface import TextEncoder
-from octavo.models.pooling.pooler import Pooler
 from octavo.ops.collectives import TensorGroup
-from octavo.ops.interface import Batch
 from octavo.ops.notes import Note
 from octavo.ops.selection import open_ops
 
@@ -44,15 +39,33 @@ class Worker:
     """Loads the weights, and finds how many blocks would fit beside them. `allocate` then makes the cache."""
 
     def __init__(
-        self, plan: ModelPlan, group: TensorGroup | None = None, link: StageLink | None = None, sharers: int = 1
+        self,
+        plan: ModelPlan,
+        group: TensorGroup | None = None,
+        link: StageLink | None = None,
+        host: HostBudget | None = None,
+        draft: ModelPlan | None = None,
     ) -> None:
-        """`sharers` counts the ranks on this machine, this one included."""
+        """`host` is this rank's share, where several load at once. Room is left for the weights of `draft`."""
         self._plan = plan
         self.ops = ops = open_ops(plan.choice, plan.arguments.num_threads, eager=plan.is_eager)
         self._profile = OpProfile(ops) if plan.arguments.profile_ops else None
         block_bytes = sum(ops.cache_block_bytes(layer, plan.cache) for layer in plan.attention)
+        weight_bytes = plan.measure_weights() + (draft.measure_weights() if draft else 0)
         with ops.activate():
-            block_count, max_model_len = self._load(block_bytes, group, link, sharers)
+            card = ops.card_memory()
+            budget = CardBudget(*card, plan.arguments.gpu_memory_utilization) if card else host or HostBudget.measure()
+            estimate = budget.estimate(plan, weight_bytes, block_bytes)
+            for warning in estimate.warnings:
+                logger.warning("%s", warning)
+            self._load(group, link)
+            if isinstance(budget, CardBudget):
+                self.spare = budget.measure_spare(ops, self._rehearse)
+            else:
+                self.spare = budget.measure_spare(estimate)
+        block_count, max_model_len = size_cache(
+            plan.arguments, plan.context_length, block_bytes, self.spare, is_on_card=card is not None
+        )
         self.report = WorkerReport(
             block_count,
             max_model_len,
@@ -64,7 +77,7 @@ class Worker:
         )
 
     def allocate(self, block_count: int) -> None:
-        if self._plan.is_encoder:
+        if not self._plan.spec.attention:
             return
         with self.ops.activate():
             for layer in self._attention_layers:
@@ -78,58 +91,27 @@ class Worker:
         with self.ops.activate():
             if self._adapters is not None:
                 self._adapters.select(work.loaded_adapters, work.adapter_slots, work.batch)
-            return self._runner.run(work)
+            return self._runnable.runner.run(work)
 
-    def _load(
-        self, block_bytes: int, group: TensorGroup | None, link: StageLink | None, sharers: int
-    ) -> tuple[int, int]:
-        plan, ops = self._plan, self.ops
-        sizes = (plan.arguments, plan.context_length, block_bytes)
-        checkpoint = plan.model.open_checkpoint()
-        weight_bytes = plan.weight_bytes(checkpoint.stored_bytes)
-        builder = LayerBuilder(checkpoint, plan.conversion, ops, plan.cache, plan.place, group)
+    def _load(self, group: TensorGroup | None, link: StageLink | None) -> None:
+        plan = self._plan
+        builder = LayerBuilder(plan.model.open_checkpoint(), plan.conversion, self.ops, plan.cache, plan.place, group)
         self._adapters = (
             builder.enable_adapters(plan.arguments.max_loras, plan.arguments.max_lora_rank)
             if plan.arguments.enable_lora
             else None
         )
-        if ops.card_memory() is None:
-            capacity = size_cache(*sizes, available_memory() // sharers - weight_bytes)
-            self._build(builder, link)
-            return capacity
-        budget = CardBudget(ops, plan.arguments.gpu_memory_utilization)
-        count_blocks(*sizes, budget.estimate_spare(weight_bytes), is_on_card=True)
-        self._build(builder, link)
-        return size_cache(*sizes, budget.measure_spare(self._rehearse), is_on_card=True)
-
-    def _build(self, builder: LayerBuilder, link: StageLink | None) -> None:
-        plan, ops = self._plan, self.ops
-        self.model = model = plan.spec.build(builder)
-        pooler = None if plan.pooler is None else Pooler(builder, plan.pooler)
+        self._runnable = build_runner(plan, builder, link)
+        self.model = self._runnable.model
+        self._attention_layers = builder.attention_layers
         builder.checkpoint.finish()
         release_free_memory()
-        self._attention_layers = builder.attention_layers
-        self._forward: ForwardPass | None = None
-        self._runner: Runner | PoolingRunner
-        own_pooler = pooler if plan.place.is_last_stage and plan.place.tensor_rank == 0 else None
-        if isinstance(model, TextEncoder):
-            encode = ops.program(lambda types, *batch: model.encode(Batch(*batch), types), 1 + len(Batch._fields))
-            self._runner = PoolingRunner(lambda work, _: encode(work.token_types, *work.batch), own_pooler)
-            return
-        self._forward = forward = prepare_pass(model, ops, plan, link)
-        if pooler is None:
-            self._runner = Runner(model, forward, ops, plan.place)
-        else:
-            self._runner = PoolingRunner(
-                lambda work, outcome: forward.run(work.batch, work.chunks, outcome.failures), own_pooler
-            )
 
     def _rehearse(self) -> None:
         plan = self._plan
         for layer in self._attention_layers:
             layer.allocate(1)
-        if self._forward is not None:
-            self._forward.rehearse(plan.wanted_length)
+        self._runnable.rehearse(plan.wanted_length)
         # Two tokens at least, so that no graph is recorded over this cache.
         token_count = max(plan.max_num_batched_tokens, 2)
         sequence_count = min(plan.arguments.max_num_seqs, token_count - 1)
@@ -137,10 +119,5 @@ class Worker:
 
     def _run_made_up(self, step: Step) -> None:
         """Every rank makes up the same steps, so their collectives match."""
-        plan = self._plan
-        director: Director | PoolingDirector = (
-            PoolingDirector(plan)
-            if plan.pooler
-            else Director(plan.spec.vocabulary_size, plan.cache.block_size, self.ops)
-        )
+        director = self._runnable.make_director()
         self.run(director.order(step, director.pack(step)).work)

@@ -41,6 +41,11 @@ class AdaptableModel:
             for module, shape in _block_shapes(decoder, block).items()
         }
 
+    @property
+    def most_values(self) -> int:
+        """In an adapter that changes every matrix, at the highest rank."""
+        return self._max_rank * sum(map(sum, self._shapes.values()))
+
     def fit(self, config: AdapterConfig, tensors: Mapping[str, torch.Tensor]) -> Adapter:
         """Uses every tensor, or raises `CheckpointError`."""
         modules: dict[str, dict[str, torch.Tensor]] = {}

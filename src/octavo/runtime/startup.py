@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterable
 
 from octavo.config.arguments import EngineArgs
+from octavo.config.shortages import explaining_shortages
 from octavo.errors import ConfigurationError
 from octavo.lora.request import LoRARequest
 from octavo.runtime.adapters import AdapterStore
@@ -16,6 +17,7 @@ from octavo.text.tokenizer import Tokenizer
 from octavo.vision.startup import start_images
 
 
+@explaining_shortages()
 def start_engine(
     arguments: EngineArgs, chat_template: str | None = None, lora_modules: Iterable[LoRARequest] = ()
 ) -> tuple[RequestBuilder, SyncEngine]:

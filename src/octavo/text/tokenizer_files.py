@@ -10,6 +10,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers
 
+from octavo.checkpoints.damage import download_again
 from octavo.checkpoints.word_splitting import QWEN2_WORDS, byte_level_words
 from octavo.errors import CheckpointError
 from octavo.text.encoder_stages import ENCODER_TOKENS, has_usual_model, set_encoder_stages
@@ -41,9 +42,9 @@ def read_settings(path: Path) -> dict[str, Any]:
     try:
         settings = json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
-        raise CheckpointError(f"Cannot read {path}: {error}. Repair it or download it again.") from error
+        raise CheckpointError(f"Cannot read {path}: {error}. {download_again(path)}") from error
     if not isinstance(settings, dict):
-        raise CheckpointError(f"{path} must hold a JSON object. Repair it or download it again.")
+        raise CheckpointError(f"{path} must hold a JSON object. {download_again(path)}")
     return settings
 
 
@@ -56,7 +57,7 @@ def read_tokenizer(folder: Path, trust_remote_code: bool = False) -> tuple[token
     try:
         backend = tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises nothing more exact.
-        raise CheckpointError(f"Cannot read {path}: {error}. Repair it or download it again.") from error
+        raise CheckpointError(f"Cannot read {path}: {error}. {download_again(path)}") from error
     if "added_tokens_decoder" not in settings:
         settings.update(read_settings(folder / "special_tokens_map.json"))
     class_name = _imitated_class(backend, settings, read_settings(folder / "config.json"))

@@ -84,7 +84,7 @@ def test_loading_is_strict(path, edit, message):
     [
         (-100, r"output\.weight needs 51,918 bytes for \[509, 96\] of Q8_0, but the file has 51,836"),
         (2000, r"its header needs [\d,]+ bytes or more, but the file has 2,000"),
-        (0, "but the file has 0"),
+        (1, "but the file has 1"),
     ],
 )
 def test_a_cut_off_file(path, end, message):
@@ -95,7 +95,7 @@ def test_a_cut_off_file(path, end, message):
 
 
 def test_files_that_are_not_readable_gguf(path):
-    path.write_text("version https://git-lfs.github.com/spec/v1")
+    path.write_text("<!DOCTYPE html>")
     with pytest.raises(CheckpointError, match="not a GGUF file"):
         LLM(path)
     write_file(path, "llama", {}, {}, endianess=gguf.GGUFEndian.BIG)

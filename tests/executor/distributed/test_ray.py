@@ -92,8 +92,10 @@ def test_two_nodes_serve_one_model_until_one_is_killed(hosts, tiny_llama, monkey
         wait_until(lambda: not ranks_on(head), EXIT_SECONDS)
 
 
-def test_a_local_cluster_keeps_to_loopback_and_ends_with_its_driver(hosts):
+def test_a_local_cluster_keeps_to_loopback_and_ends_with_its_driver(hosts, monkeypatch):
     host, _ = hosts
+    for name in ("RAY_USAGE_STATS_ENABLED", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN"):
+        monkeypatch.delenv(name)
     command = [sys.executable, "-m", "tests.support.ray_driver", host.address]
     root = Path(__file__).parents[3]
     with (
@@ -111,6 +113,12 @@ def test_a_local_cluster_keeps_to_loopback_and_ends_with_its_driver(hosts):
             assert listening
             assert all(ipaddress.ip_address(address).is_loopback for address in listening), listening
             assert ranks_on(host)
+            # That process alone reports on usage, and asks the clouds where it runs.
+            assert not any(word.endswith("dashboard.py") for process in host.processes() for word in process.cmdline())
+            [raylet] = [process for process in host.processes() if process.name() == "raylet"]
+            assert raylet.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
+            # Ranks unpickle their calls, so the machine's other users must not be able to make any.
+            assert Path.home().joinpath(".ray", "auth_token").stat().st_mode & 0o077 == 0
         finally:
             driver.kill()
     wait_until(lambda: not host.processes(), EXIT_SECONDS)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from octavo.checkpoints.damage import download_again
 from octavo.errors import CheckpointError
 
 T = TypeVar("T")
@@ -66,14 +67,14 @@ class Metadata:
 
 
 def damaged(file: str, problem: str) -> CheckpointError:
-    return CheckpointError(f"{file} is damaged or cut off: {problem}. Download it again.")
+    return CheckpointError(f"{file} is damaged or cut off: {problem}. {download_again(file)}")
 
 
 def read_header(file: str, read: Callable[[int, int], bytes]) -> tuple[Metadata, list[StoredTensor]]:
     """`read(start, size)` gives fewer bytes only where the file ends. `file` is its name, for messages."""
     cursor = _Cursor(file, read)
     if cursor.take(len(MAGIC)) != MAGIC:
-        raise CheckpointError(f"{file} is not a GGUF file: it does not start with 'GGUF'. Download it again.")
+        raise CheckpointError(f"{file} is not a GGUF file: it does not start with 'GGUF'. {download_again(file)}")
     version = cursor.number("I")
     if version not in (2, 3):
         found = "is big-endian" if version and not version & 0xFFFF else f"has GGUF version {version}"

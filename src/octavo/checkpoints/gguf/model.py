@@ -51,7 +51,7 @@ def find_gguf_model(arguments: EngineArgs, repository: Repository, file_name: st
         return GgufCheckpoint(files.download(), architecture, config)
 
     scheme = f"GGUF {' + '.join(kind.name for kind in types)}" if is_quantized else None
-    return FoundModel(source, scheme, frozenset({"gguf"}), open_checkpoint, lambda: files.stored_bytes)
+    return FoundModel(source, scheme, frozenset({"gguf"}), open_checkpoint, lambda _: files.stored_bytes)
 
 
 class GgufCheckpoint:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from octavo.checkpoints.damage import MissingFileError
 from octavo.errors import CheckpointError
 
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
@@ -30,7 +31,7 @@ def model_files(files: Sequence[str]) -> dict[str, str]:
 def choose_file(repository_name: str, files: Sequence[str], tag: str | None) -> str:
     models = model_files(files)
     if not models:
-        raise CheckpointError(f"{repository_name} holds no GGUF model.")
+        raise MissingFileError(f"{repository_name} holds no GGUF model. Name a repository or a folder that does.")
     matches = list(models) if tag is None else _matching(list(models), tag)
     if len(matches) == 1:
         return models[matches[0]]
@@ -39,7 +40,8 @@ def choose_file(repository_name: str, files: Sequence[str], tag: str | None) -> 
     else:
         problem = f"has {'several GGUF models' if matches else 'no GGUF model'} tagged {tag}"
     choices = [_shortest_choice(repository_name, models, stem) for stem in matches or models]
-    raise CheckpointError(f"{repository_name} {problem}. Give one of these:\n  " + "\n  ".join(choices))
+    kind = CheckpointError if matches else MissingFileError
+    raise kind(f"{repository_name} {problem}. Give one of these:\n  " + "\n  ".join(choices))
 
 
 def all_parts(name: str) -> list[str]:

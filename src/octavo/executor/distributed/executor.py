@@ -127,13 +127,10 @@ def start_ranks(plan: ModelPlan) -> tuple[WorkerReport, list[DistributedExecutor
     try:
         handles: Sequence[RankHandle] = ranks.cluster.ranks
         meetings = _wait([handle.call("open_meeting", ranks.cluster.folder) for handle in handles[:: len(layout)]])
+        seated = zip(handles, layout * arguments.data_parallel_size, strict=True)
+        _wait([handle.call("plan", arguments, place, handle.seat) for handle, place in seated])
         reports: list[WorkerReport] = _wait(
-            [
-                handle.call(
-                    "load", arguments, layout[number % len(layout)], handle.seat, meetings[number // len(layout)]
-                )
-                for number, handle in enumerate(handles)
-            ]
+            [handle.call("load", meetings[number // len(layout)]) for number, handle in enumerate(handles)]
         )
         smallest = min(reports, key=lambda report: report.block_count)
         _wait([handle.call("allocate", smallest.block_count) for handle in handles])

@@ -9,9 +9,11 @@ import torch
 
 from octavo.config.arguments import EngineArgs
 from octavo.config.place import Place
+from octavo.config.shortages import explaining_shortages
 from octavo.executor.distributed import groups
 from octavo.executor.distributed.launch import Seat
-from octavo.executor.plan import plan_model
+from octavo.executor.memory import HostBudget
+from octavo.executor.plan import ModelPlan, plan_model
 from octavo.executor.work import Outcome, Work
 from octavo.executor.worker import Worker, WorkerReport
 from octavo.logs import logger
@@ -22,28 +24,38 @@ class Rank:
     def open_meeting(self, folder: str | None) -> groups.Meeting:
         return groups.open_meeting(folder)
 
-    def load(self, arguments: EngineArgs, place: Place, seat: Seat, meeting: groups.Meeting) -> WorkerReport:
-        # The driver has said all that planning has to say.
-        logger.setLevel(logging.ERROR)
-        plan = plan_model(replace(arguments, num_threads=None), place)
-        logger.setLevel(logging.INFO if arguments.profile_ops else logging.WARNING)
-        if seat.card is not None and plan.choice.cards and not plan.choice.is_interpreted:
-            # The choice of kernels and types depends on the card.
-            plan = plan_model(replace(plan.arguments, device=f"cuda:{plan.choice.cards[seat.card].index}"), place)
-        plan = replace(plan, arguments=replace(plan.arguments, num_threads=seat.thread_count))
-        torch.set_num_threads(seat.thread_count)
-        device = device_of(plan.choice)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        links = groups.join(meeting, place, device)
-        self._worker = Worker(plan, links.tensor, links.stages, seat.sharers)
+    def plan(self, arguments: EngineArgs, place: Place, seat: Seat) -> None:
+        """Apart from `load`, so that no rank measures the memory while another is taking some."""
+        with explaining_shortages():
+            self._plan = _plan_rank(arguments, place, seat)
+        self._host = HostBudget.measure(seat.sharers)
+
+    def load(self, meeting: groups.Meeting) -> WorkerReport:
+        with explaining_shortages():
+            device = device_of(self._plan.choice)
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            links = groups.join(meeting, self._plan.place, device)
+            self._worker = Worker(self._plan, links.tensor, links.stages, self._host)
         return self._worker.report
 
     def allocate(self, block_count: int) -> None:
-        self._worker.allocate(block_count)
+        with explaining_shortages():
+            self._worker.allocate(block_count)
 
     def run(self, work: Work) -> Outcome:
         outcome = self._worker.run(work)
         # Copies, because a view would take all the logits along.
         outcome.raw_logits = {row: logits.to("cpu", copy=True) for row, logits in outcome.raw_logits.items()}
         return outcome
+
+
+def _plan_rank(arguments: EngineArgs, place: Place, seat: Seat) -> ModelPlan:
+    # The driver has said all that planning has to say.
+    logger.setLevel(logging.ERROR)
+    plan = plan_model(replace(arguments, num_threads=None), place)
+    logger.setLevel(logging.INFO if arguments.profile_ops else logging.WARNING)
+    if seat.card is not None and plan.choice.cards and not plan.choice.is_interpreted:
+        plan = plan.on_card(plan.choice.cards[seat.card].index)
+    torch.set_num_threads(seat.thread_count)
+    return replace(plan, arguments=replace(plan.arguments, num_threads=seat.thread_count))

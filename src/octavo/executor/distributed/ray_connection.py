@@ -8,12 +8,14 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import psutil
 import ray
 from ray._private import ray_constants
+from ray._private.node import Node
 from ray._private.utils import read_ray_address
 
 from octavo.errors import ConfigurationError
@@ -53,7 +55,8 @@ def connect() -> None:
 def _hold_connection(address: str, connected: Future[None]) -> None:
     """Linux kills a local cluster when the thread that started it ends. Off the main one, Ray leaves SIGTERM alone."""
     try:
-        ray.init(address, include_dashboard=False, logging_level=logging.ERROR)
+        with _without_dashboard_process():
+            ray.init(address, include_dashboard=False, logging_level=logging.ERROR)
         sweeper = _start_sweeper() if address == "local" else None
     except BaseException as error:
         connected.set_exception(error)
@@ -61,6 +64,17 @@ def _hold_connection(address: str, connected: Future[None]) -> None:
     connected.set_result(None)
     with sweeper or nullcontext():
         threading.Event().wait()
+
+
+@contextmanager
+def _without_dashboard_process() -> Iterator[None]:
+    """With the dashboard and the statistics off, Ray still starts that process, which asks the clouds where it runs."""
+    start = Node.start_api_server
+    Node.start_api_server = lambda *arguments, **options: None  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        Node.start_api_server = start  # type: ignore[method-assign]
 
 
 def _start_sweeper() -> subprocess.Popen[bytes]:

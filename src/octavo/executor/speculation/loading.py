@@ -7,7 +7,6 @@ from dataclasses import replace
 from tokenizers import Tokenizer
 
 from octavo.config.cache_size import GIB, count_blocks
-from octavo.config.machine import available_memory
 from octavo.config.settings import EmbeddedTokenizer, ModelSource
 from octavo.config.speculation import Speculation
 from octavo.errors import CheckpointError, ConfigurationError
@@ -71,7 +70,7 @@ def load_draft(plan: ModelPlan, target_plan: ModelPlan, target: Worker) -> tuple
     if before and (after := target.ops.card_memory()):
         spare = report.block_count * report.block_bytes - (before[0] - after[0]) - _GRAPH_BYTES
     else:
-        spare = available_memory()
+        spare = target.spare
     arguments, block_bytes = target_plan.arguments, report.block_bytes + worker.report.block_bytes
     fitting = count_blocks(arguments, target_plan.spec.context_length, block_bytes, spare, is_on_card=report.is_on_card)
     block_count = min(fitting, report.block_count)

@@ -36,10 +36,6 @@ class DeviceSampler:
         self._uses_flashinfer = uses_flashinfer
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return self.sample_on_device(logits, draws).tolist()
-
-    def sample_on_device(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-        """As `sample`, in int64. It does not wait for the card."""
         size = logits.shape[1]
         groups: dict[_Method, list[int]] = defaultdict(list)
         for index, draw in enumerate(draws):
@@ -52,7 +48,7 @@ class DeviceSampler:
                 own_draws = [draws[index] for index in chosen]
                 places, rows = upload([chosen, [draw.row for draw in own_draws]], np.int64, self._device)
                 tokens[places] = _sample_rows(method, logits[rows].float().contiguous(), own_draws)
-        return tokens
+        return tokens.tolist()
 
     def _method(self, draw: Draw, size: int) -> _Method:
         if draw.temperature == 0:

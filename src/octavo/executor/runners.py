@@ -1,0 +1,60 @@
+"""Builds a rank's model, and the runner that its job calls for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from octavo.executor.director import Director
+from octavo.executor.directors import StepDirector
+from octavo.executor.forward import prepare_pass
+from octavo.executor.plan import ModelPlan
+from octavo.executor.pooling import PoolingDirector, PoolingRunner
+from octavo.executor.runner import Runner
+from octavo.executor.work import Outcome, Work
+from octavo.models.builder import LayerBuilder
+from octavo.models.interface import Model, TextEncoder
+from octavo.models.pooling.pooler import Pooler
+from octavo.ops.interface import Batch
+
+if TYPE_CHECKING:
+    from octavo.executor.distributed.groups import StageLink
+
+
+class StepRunner(Protocol):
+    def run(self, work: Work) -> Outcome: ...
+
+
+@dataclass(frozen=True)
+class RunnableModel:
+    model: Model | TextEncoder
+    runner: StepRunner
+    # Makes a plain director, for made-up steps.
+    make_director: Callable[[], StepDirector]
+    # See `ForwardPass.rehearse`.
+    rehearse: Callable[[int], None] = lambda length: None
+
+
+def build_runner(plan: ModelPlan, builder: LayerBuilder, link: StageLink | None) -> RunnableModel:
+    """Reads the weights."""
+    ops, model = builder.ops, plan.spec.build(builder)
+    if plan.pooler is None:
+        assert not isinstance(model, TextEncoder)
+        forward = prepare_pass(model, ops, plan, link)
+        return RunnableModel(
+            model,
+            Runner(model, forward, ops, plan.place),
+            lambda: Director(plan.spec.vocabulary_size, plan.cache.block_size, ops),
+            forward.rehearse,
+        )
+    # Every rank reads it, so that none finds its tensors left over.
+    pooler = Pooler(builder, plan.pooler)
+    own_pooler = pooler if plan.place.is_last_stage and plan.place.tensor_rank == 0 else None
+    if isinstance(model, TextEncoder):
+        encode = ops.program(lambda types, *batch: model.encode(Batch(*batch), types), 1 + len(Batch._fields))
+        runner = PoolingRunner(lambda work, _: encode(work.token_types, *work.batch), own_pooler)
+        return RunnableModel(model, runner, lambda: PoolingDirector(plan))
+    forward = prepare_pass(model, ops, plan, link)
+    runner = PoolingRunner(lambda work, outcome: forward.run(work.batch, work.chunks, outcome.failures), own_pooler)
+    return RunnableModel(model, runner, lambda: PoolingDirector(plan), forward.rehearse)
