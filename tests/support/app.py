@@ -6,20 +6,23 @@ from types import SimpleNamespace
 
 from octavo.errors import EngineDeadError
 from octavo.server.address import reserve
+from octavo.server.limits import Limits
 from octavo.server.listen_options import ListenOptions
 from octavo.server.options import ServerOptions
 from octavo.server.run import HttpServer
 from tests.support.server import connect
 
 _LISTENING = {field.name for field in dataclasses.fields(ListenOptions)}
+_LIMITS = {field.name for field in dataclasses.fields(Limits)}
 
 
 @contextmanager
 def served_in_process(engine, **options):
-    """Takes the fields of `ServerOptions` and `ListenOptions`. The engine outlives the server."""
+    """Takes the fields of `ServerOptions`, `Limits` and `ListenOptions`. The engine outlives the server."""
     listening = ListenOptions(**{name: options.pop(name) for name in _LISTENING & options.keys()})
+    limits = Limits(**{name: options.pop(name) for name in _LIMITS & options.keys()})
     with reserve("127.0.0.1", 0) as reserved:
-        server = HttpServer(engine, ServerOptions(**options), listening, reserved, listening.load_tls())
+        server = HttpServer(engine, ServerOptions(**options), listening, reserved, listening.load_tls(), limits)
         url = server.start()
         try:
             with connect(url) as client:

@@ -12,6 +12,7 @@ from typing import Any
 from octavo.cli.batch_files import Entry, ResultFile, read_entries, write_result
 from octavo.cli.command_line import Options, UsageError
 from octavo.cli.loading import running_engine
+from octavo.cli.signals import EXIT_INTERRUPTED, EXIT_TERMINATED, exit_now, hearing_signals
 from octavo.config.arguments import EngineArgs, option
 from octavo.errors import EngineDeadError, InvalidRequestError
 from octavo.logs import logger
@@ -31,6 +32,12 @@ GROUPS = {"files": _BatchOptions, "replies": ServerOptions, "engine": EngineArgs
 
 
 def run(options: Options) -> None:
+    # The output is fit to resume at every moment, so a signal need not wait for a step or a load.
+    with hearing_signals(lambda is_interrupt: exit_now(EXIT_INTERRUPTED if is_interrupt else EXIT_TERMINATED)):
+        _run(options)
+
+
+def _run(options: Options) -> None:
     files = options.build(_BatchOptions)
     if not (files.input_file and files.output_file):
         raise UsageError("Name both files, as in: octavo run-batch MODEL -i requests.jsonl -o results.jsonl")

@@ -17,6 +17,7 @@ from octavo.errors import EngineDeadError
 from octavo.logs import logger
 from octavo.server.access_log import adopt_uvicorn_log
 from octavo.server.address import reserve, reserve_path
+from octavo.server.limits import Limits
 from octavo.server.listen_options import ListenOptions
 from octavo.server.options import ServerOptions
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from octavo.server.run import HttpServer
 
 SUMMARY = "Serve a model through OpenAI's HTTP API."
-GROUPS = {"HTTP": ListenOptions, "replies": ServerOptions, "engine": EngineArgs}
+GROUPS = {"HTTP": ListenOptions, "limits": Limits, "replies": ServerOptions, "engine": EngineArgs}
 
 # How long an orderly end may take, once the requests' time is up.
 _EXIT_SECONDS = 3.0
@@ -74,6 +75,7 @@ def _serve(options: Options, ending: _Ending) -> NoReturn:
     arguments = options.build(EngineArgs)
     serving = options.build(ServerOptions)
     listening = options.build(ListenOptions)
+    limits = options.build(Limits)
     tls = listening.load_tls()
     if listening.uds and options.values.keys() & {"host", "port"}:
         logger.info("--host and --port have no effect beside --uds")
@@ -83,7 +85,7 @@ def _serve(options: Options, ending: _Ending) -> NoReturn:
             from octavo.server.run import HttpServer
 
             adopt_uvicorn_log(listening)
-            ending.server = server = HttpServer(engine, serving, listening, reserved, tls)
+            ending.server = server = HttpServer(engine, serving, listening, reserved, tls, limits)
             # All that is loaded so far lives for ever. A collection that walked it would pause every stream.
             gc.freeze()
             logger.info("serving on %s", server.start())

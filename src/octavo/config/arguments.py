@@ -188,6 +188,11 @@ class EngineArgs:
             if isinstance(getattr(self, name), Enum):
                 setattr(self, name, getattr(self, name).name)
         check_fields(self)
+        if isinstance(self.hf_token, str):
+            # The HTTP client would quote it in its refusal.
+            self.hf_token = self.hf_token.strip()
+            if not re.fullmatch(r"[!-~]*", self.hf_token):
+                raise ConfigurationError("hf_token has a space or a character that no token has. Copy it again.")
         if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]*))?", self.device):
             raise ConfigurationError(f"device must be auto, cpu, cuda or cuda:N, but is {reprlib.repr(self.device)}.")
         images_per_prompt(self.limit_mm_per_prompt)

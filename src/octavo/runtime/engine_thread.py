@@ -121,8 +121,12 @@ class EngineThread:
         self._send(self._begin_closing)
         for mailbox in mailboxes:
             mailbox.fail(EngineDeadError(message))
-            with suppress(RuntimeError):
-                mailbox.wake() if mailbox.loop is None else mailbox.loop.call_soon_threadsafe(mailbox.wake)
+            if mailbox.loop is None:
+                mailbox.wake()
+            else:
+                # The loop may have been closed.
+                with suppress(RuntimeError):
+                    mailbox.loop.call_soon_threadsafe(mailbox.wake)
 
     def _send(self, command: Callable[[], None]) -> None:
         self._commands.put(command)

@@ -14,9 +14,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from octavo.errors import EngineDeadError
-from octavo.server.errors import describe_error
+from octavo.server.errors import anthropic_error, describe_error
 from octavo.server.listen_options import ListenOptions
-from octavo.server.messages import _error as anthropic_error
 
 # Probes and scrapers bring no key. Any other path is guarded, so a new route cannot be forgotten.
 _OPEN_PATHS = ("/health", "/ping", "/metrics")

@@ -71,7 +71,8 @@ class Line:
 
     def drop(self) -> None:
         if not self._is_lost:
-            sockets.reset_on_close(self._socket)
+            if self.count_unread_bytes():
+                sockets.reset_on_close(self._socket)
             self.forget()
             self._transport.abort()
 

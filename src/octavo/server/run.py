@@ -23,6 +23,7 @@ from octavo.server.access import control_access, refusal
 from octavo.server.address import listen
 from octavo.server.app import build_app
 from octavo.server.connection import Connection, Connections
+from octavo.server.limits import Limits
 from octavo.server.listen_options import ListenOptions
 from octavo.server.options import ServerOptions
 
@@ -47,8 +48,10 @@ class HttpServer:
         listening: ListenOptions,
         reserved: socket.socket,
         tls: ssl.SSLContext | None = None,
+        limits: Limits | None = None,
     ) -> None:
-        self.app = build_app(engine, serving)
+        limits = limits or Limits()
+        self.app = build_app(engine, serving, limits, has_docs=not listening.disable_fastapi_docs)
         # Set here and not in uvicorn, so that routes answer whether or not the proxy strips the prefix.
         self.app.root_path = listening.root_path or ""
         self._config = uvicorn.Config(
@@ -56,7 +59,7 @@ class HttpServer:
         )
         self._config.load()
         self.connections = Connections(
-            sockets.make_room_for_connections(), listening.max_header_bytes, serving.client_timeout
+            sockets.make_room_for_connections(), listening.max_header_bytes, limits.client_timeout
         )
         self._engine, self._listening, self._reserved, self._tls = engine, listening, reserved, tls
         self._loop = _new_loop()
@@ -107,10 +110,12 @@ class HttpServer:
         self.connections.is_stopping = True
         for connection in self.connections.every():
             connection.shutdown()
+        if (count := len(self.connections.tasks)) and (seconds := self._deadline - self._loop.time()) > 0:
+            logger.info("shutting down: waiting up to %.3g s for %d running request(s)", seconds, count)
         if not await self._wait_for_replies():
             await self._cut_short()
         for connection in self.connections.every():
-            connection.line.drop() if connection.is_busy() else connection.line.close_now()
+            connection.line.drop()
         await asyncio.sleep(_POLL_SECONDS)
 
     def _tls_settings(self) -> dict[str, Any]:

@@ -46,10 +46,12 @@ def assert_is_reported(server, number, process):
         assert time.monotonic() < deadline
         time.sleep(0.05)
     assert health.status_code == 503
-    assert f"Rank {number} (process {process.pid} on " in health.text
-    assert "SIGKILL" in health.text
-    with pytest.raises(openai.InternalServerError, match=f"Rank {number} "):
+    with pytest.raises(openai.InternalServerError, match="engine has stopped"):
         server.client.completions.create(model=server.model, prompt="Once", max_tokens=1)
+    server.wait_for_log(rf"octavo error: .*Rank {number} \(process {process.pid} on .*SIGKILL.*memory")
+    assert server.process.wait(PATIENCE_SECONDS) == 1
+    server.wait_for_log(None)
+    assert "Traceback" not in "".join(server.log)
 
 
 def assert_listen_on_loopback_only(processes):
@@ -74,14 +76,14 @@ def test_a_rank_killed_in_a_step_fails_the_running_request(tiny_llama):
                 assert not own[0] & own[1]
             second.kill()
             killed_at = time.monotonic()
-            with pytest.raises(openai.APIError, match=r"Rank 1 .*SIGKILL.*memory"):
+            with pytest.raises(openai.APIError, match="engine has stopped"):
                 list(stream)
             assert time.monotonic() - killed_at < PATIENCE_SECONDS
         assert_is_reported(server, 1, second)
         assert survivors([first]) == []
 
 
-def test_a_rank_killed_while_idle_fails_the_health_check(tiny_llama):
+def test_a_rank_killed_while_idle_fails_the_health_check_and_then_the_process(tiny_llama):
     with serving(tiny_llama, "--pipeline-parallel-size") as server:
         first, second = ranks = ranks_of(server.process.pid)
         server.client.completions.create(model=server.model, prompt="Once", max_tokens=2)

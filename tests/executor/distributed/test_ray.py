@@ -81,14 +81,13 @@ def test_two_nodes_serve_one_model_until_one_is_killed(hosts, tiny_llama, monkey
         stream = server.client.completions.create(**request, max_tokens=2000, stream=True, timeout=NOTICE_SECONDS)
         next(stream)
         other.kill()
-        named = rf"Rank 1 on \S+ \({other.address}\) died"
-        with pytest.raises(openai.APIError, match=named):
+        with pytest.raises(openai.APIError, match="engine has stopped"):
             list(stream)
-        health = requests.get(f"{server.url}/health")
-        assert health.status_code == 503
-        assert f"({other.address}) died" in health.text
-        with pytest.raises(openai.InternalServerError, match=named):
+        assert requests.get(f"{server.url}/health").status_code == 503
+        with pytest.raises(openai.InternalServerError, match="engine has stopped"):
             server.client.completions.create(**request)
+        server.wait_for_log(rf"Rank 1 on \S+ \({other.address}\) died")
+        assert server.process.wait(NOTICE_SECONDS) == 1
         wait_until(lambda: not ranks_on(head), EXIT_SECONDS)
 
 

@@ -52,8 +52,8 @@ def test_two_replicas_serve_as_one_and_fall_as_one(tiny_llama):
                 assert not stuck.done()
         finally:
             ranks[0].kill()
-        with pytest.raises(openai.APIStatusError, match=r"503.*Rank [01] "):
+        with pytest.raises(openai.APIStatusError, match=r"503.*engine has stopped"):
             stuck.result()
-        health = httpx2.get(f"{server.url}/health")
-        assert (health.status_code, "Rank" in health.text) == (503, True)
+        assert httpx2.get(f"{server.url}/health").status_code == 503
+        server.wait_for_log("Rank [01] .*SIGKILL")
         assert not psutil.wait_procs(ranks, PATIENCE_SECONDS)[1]
