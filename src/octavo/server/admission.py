@@ -16,7 +16,7 @@ from octavo.vision.threads import PreparingThreads
 
 T = TypeVar("T")
 
-# A body up to this size is read on the event loop, in less time than a thread would add.
+# A body up to this size is read on the event loop, which spares it the trips to a thread.
 SMALL_BODY_BYTES = 32 * 2**10
 _HUGE_BODY_BYTES = 4 * 2**20
 # Likewise for a reply, by its count of JSON values.
@@ -24,7 +24,7 @@ SMALL_REPLY_VALUES = 4096
 _HUGE_REPLY_VALUES = 2**20
 # As Python objects.
 VALUE_BYTES = 80
-_TOKEN_BYTES = 40
+TOKEN_BYTES = 40
 _REQUEST_BYTES = 2**10
 
 
@@ -81,7 +81,7 @@ class Ticket:
 
     def hold_request(self, request: Request) -> None:
         pixel_bytes = sum(image.patches.nbytes for image in request.images)
-        self.hold_bytes(_REQUEST_BYTES + _TOKEN_BYTES * len(request.prompt_token_ids) + pixel_bytes)
+        self.hold_bytes(_REQUEST_BYTES + TOKEN_BYTES * len(request.prompt_token_ids) + pixel_bytes)
 
     def hold_reply(self, byte_count: int) -> None:
         """A reply that has been made is never refused. It counts against later requests until it is sent."""
@@ -99,12 +99,12 @@ class Ticket:
 
     async def read(self, work: Callable[[], T]) -> T:
         """Does work whose time goes with the body's size."""
-        lane = self._body_lane()
+        lane = self._body_lane("reading", "huge-reading")
         return work() if lane is None else await self._admission.workers.run(lane, work)
 
     async def prepare(self, work: Callable[[], T], images: Sequence[ImageSource] = (), *, is_slow: bool = False) -> T:
         """Does work that can take long however small the body. `is_slow` says that it probably will."""
-        lane = self._body_lane() or ("slow" if is_slow else None)
+        lane = self._body_lane("long", "huge") or ("slow" if is_slow else None)
         if images or lane is None:
             return await hand_over(work, lambda call: self._admission.preparing_threads.run(call, images))
         return await self._admission.workers.run(lane, work)
@@ -117,10 +117,10 @@ class Ticket:
             "huge-writing" if value_count > _HUGE_REPLY_VALUES else "writing", work
         )
 
-    def _body_lane(self) -> Lane | None:
+    def _body_lane(self, large: Lane, huge: Lane) -> Lane | None:
         if self.body_bytes <= SMALL_BODY_BYTES:
             return None
-        return "huge" if self.body_bytes > _HUGE_BODY_BYTES else "long"
+        return huge if self.body_bytes > _HUGE_BODY_BYTES else large
 
     def _check_places(self, count: int) -> None:
         admission = self._admission

@@ -77,7 +77,7 @@ class _Door(Response):
         try:
             try:
                 content = await receiver.receive(visit.ticket, self.places)
-                await _unless_client_leaves(self._answer(visit, content, send), receive)
+                await _unless_client_leaves(asyncio.create_task(self._answer(visit, content, send)), receive)
             finally:
                 visit.ticket.close()
         except ClientLeftError:
@@ -112,15 +112,16 @@ class _Door(Response):
     def _read(self, content: bytearray, ticket: Ticket) -> object:
         limits = self.service.limits
         shape = check_shape(content, Shape(limits.max_json_depth, limits.max_json_values))
-        ticket.hold_bytes(shape.value_count * VALUE_BYTES)
+        # One wide character makes Python keep its whole string in four bytes a character.
+        ticket.hold_bytes(shape.value_count * VALUE_BYTES + (0 if shape.is_ascii else 3 * len(content)))
         body = parse_object(content)
         content.clear()
         return body if self.body_type == dict[str, Any] else validate_body(self.body_type, body)
 
 
-async def _unless_client_leaves(work: Coroutine[Any, Any, None], receive: Receive) -> None:
-    working, leaving = asyncio.create_task(work), asyncio.create_task(_wait_for_disconnect(receive))
-    leaving.add_done_callback(lambda _: working.cancel())
+async def _unless_client_leaves(working: asyncio.Task[None], receive: Receive) -> None:
+    leaving = asyncio.create_task(_wait_for_disconnect(receive))
+    leaving.add_done_callback(working.cancel)
     try:
         await working
     except asyncio.CancelledError:
@@ -129,7 +130,7 @@ async def _unless_client_leaves(work: Coroutine[Any, Any, None], receive: Receiv
     finally:
         leaving.cancel()
         # A failure's traceback holds this frame. Through the task that would be a cycle, with the body in it.
-        working = leaving
+        del working, leaving
 
 
 async def _wait_for_disconnect(receive: Receive) -> None:

@@ -20,6 +20,8 @@ from octavo.logs import logger
 _MAX_MESSAGE_LENGTH = 4096
 _MAX_FIELD_LENGTH = 256
 _SEE_LOG = "The server's log has the cause."
+# The engine gives a failure only as text. These are the request's own doing, and trying again would not help.
+_DEAD_ENDS = ("The constraint takes ", "The constraint cannot ", "The request's sampling parameters ")
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -128,6 +130,8 @@ def _classify(error: Exception) -> tuple[int, str, str, str | None]:
         return error.status_code, HTTPStatus(error.status_code).phrase, error.detail, None
     if isinstance(error, OverloadedError):
         return 503, "Service Unavailable", str(error), None
+    if isinstance(error, GenerationError) and str(error).startswith(_DEAD_ENDS):
+        return 400, "BadRequestError", str(error), None
     # What these two quote is for the operator: hosts, paths, a rank's output, or another request's data.
     if isinstance(error, EngineDeadError):
         return 503, "ServiceUnavailableError", re.sub(r"(?s)[:\n]\s.*", f". {_SEE_LOG}", str(error)), None

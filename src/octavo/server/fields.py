@@ -52,7 +52,7 @@ def _stop_at_first_fault(schema: object) -> None:
     if isinstance(schema, dict):
         if schema.get("type") in ("list", "dict"):
             schema["fail_fast"] = True
-        schema = [part for key, part in schema.items() if key not in ("default", "metadata")]
+        schema = [part for key, part in schema.items() if (schema.get("type"), key) != ("default", "default")]
     if isinstance(schema, list | tuple):
         for part in schema:
             _stop_at_first_fault(part)

@@ -17,15 +17,18 @@ class Shape(NamedTuple):
     depth: int
     # Keys, strings, lists and objects, and an eighth of the other values.
     value_count: int
+    is_ascii: bool = True
 
 
 def measure(content: bytes | bytearray, most: Shape | None = None) -> Shape:
     """Stops once either figure is past `most`. Of invalid JSON, it covers as much as a parser would read."""
     depth = deepest = quotes = containers = separators = value_count = 0
-    is_escaped = False
+    is_escaped, is_ascii = False, True
     for start in range(0, len(content), _PIECE_BYTES):
         piece = bytes(content[start + is_escaped : start + _PIECE_BYTES])
+        is_ascii = is_ascii and piece.isascii()
         if b"\\" in piece:
+            is_ascii = is_ascii and content.find(b"\\u", start, start + _PIECE_BYTES + 1) < 0
             piece = piece.replace(b"\\\\", b"__").replace(b'\\"', b"__")
         is_escaped = piece.endswith(b"\\")
         parts = piece.split(b'"')
@@ -41,4 +44,4 @@ def measure(content: bytes | bytearray, most: Shape | None = None) -> Shape:
         value_count = quotes // 2 + containers + max(0, separators - quotes // 2) // 8
         if most is not None and (deepest > most.depth or value_count > most.value_count):
             break
-    return Shape(deepest, value_count)
+    return Shape(deepest, value_count, is_ascii)

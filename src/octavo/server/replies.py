@@ -26,6 +26,8 @@ class OpenAIReply(ABC):
     id_prefix: ClassVar[str]
     body_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    # What `_streamed_choice` gives for text alone. Most chunks are that, and the encoder is slow to start.
+    plain_choice: ClassVar[str]
 
     def __init__(self, service: ModelService, body: GenerationBody, generation: Generation) -> None:
         self._generation = generation
@@ -74,10 +76,14 @@ class OpenAIReply(ABC):
         return {**self._head, "choices": list(map(self._whole_choice, choices)), "usage": self._usage()}
 
     def chunk(self, delta: Delta, to_json: ToJson) -> str:
-        has_news = delta.text or delta.reasoning or delta.tool_calls or delta.finish_reason
-        if not (has_news or delta.logprobs or self._returns_ids):
+        is_plain = not (
+            delta.reasoning or delta.tool_calls or delta.finish_reason or delta.logprobs or self._returns_ids
+        )
+        if is_plain and not delta.text:
             return ""
         if delta.choice in self._started_choices:
+            if is_plain:
+                return self._chunk(self.plain_choice % (delta.choice, event_json(delta.text)))
             return self._chunk(to_json(self._streamed_choice(delta)))
         self._started_choices.add(delta.choice)
         return self._first_chunks(delta, to_json)
@@ -130,6 +136,7 @@ class OpenAIReply(ABC):
 class CompletionReply(OpenAIReply):
     id_prefix = "cmpl"
     body_object = chunk_object = "text_completion"
+    plain_choice = '{"index":%d,"text":%s,"logprobs":null,"finish_reason":null}'
 
     def __init__(self, service: ModelService, body: CompletionBody, generation: Generation) -> None:
         super().__init__(service, body, generation)
@@ -178,6 +185,7 @@ class ChatReply(OpenAIReply):
     id_prefix = "chatcmpl"
     body_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    plain_choice = '{"index":%d,"delta":{"content":%s},"logprobs":null,"finish_reason":null}'
 
     def __init__(self, service: ModelService, body: ChatBody, generation: Generation) -> None:
         super().__init__(service, body, generation)

@@ -122,8 +122,9 @@ class _ResponsesReply(BlockReply):
         yield {"type": f"response.{response['status']}", "response": response}
 
     def on_error(self, error: Exception) -> Iterator[Event]:
-        details = describe_error(error)[1]["error"]
-        failure = {"code": "server_error", "message": details["message"]}
+        status, body = describe_error(error)
+        details = body["error"]
+        failure = {"code": "invalid_prompt" if status < 500 else "server_error", "message": details["message"]}
         output = self.whole()["output"]
         if output:
             output[-1]["status"] = "incomplete"

@@ -17,7 +17,7 @@ from octavo.runtime.adapters import NamedAdapter
 from octavo.runtime.request import Request, RequestOptions
 from octavo.runtime.tasks import require_task
 from octavo.sampling_params import RequestOutputKind, SamplingParams
-from octavo.server.admission import Admission, Ticket
+from octavo.server.admission import TOKEN_BYTES, Admission, Ticket
 from octavo.server.call_limits import FEW_PROMPTS, check_lists, count_sequences
 from octavo.server.calls import Call, ChatCall, CompletionCall
 from octavo.server.errors import UnknownModelError, client_field_names
@@ -28,10 +28,6 @@ from octavo.text.reply_parser import ParserChoice, ReplyPlan
 from octavo.vision.sources import ImageSource, take_images
 
 _COMPLETION_MAX_TOKENS = 16
-# At the tokenizer's peak.
-_BYTES_A_TOKENIZED_BYTE = 160
-# Settings that are costly to copy or compile, and have no part in reading a prompt.
-_SHARED_SETTINGS = ("stop", "stop_token_ids", "logit_bias", "allowed_token_ids", "bad_words", "structured_outputs")
 
 
 @lru_cache(maxsize=16)
@@ -91,8 +87,9 @@ class ModelService:
         def encode() -> list[int]:
             prompt = self._render(call) if isinstance(call, ChatCall) else call.prompts[0]
             if isinstance(prompt, str):
-                ticket.hold_bytes(len(prompt.encode(errors="surrogatepass")) * _BYTES_A_TOKENIZED_BYTE)
-                prompt = self.engine.tokenizer.encode(prompt, call.add_special_tokens)
+                field = "messages" if isinstance(call, ChatCall) else "prompt"
+                prompt = self.engine.long_texts.encode(prompt, call.add_special_tokens, field)
+                ticket.hold_bytes(len(prompt) * TOKEN_BYTES)
             if not isinstance(call, ChatCall):
                 return prompt
             return self.engine.images.spell(prompt, images, call.mm_processor_kwargs or {}, "messages")
@@ -154,11 +151,9 @@ class ModelService:
                 request = self.engine.prepare(form, params, f"{unique_id}-{index}", options)
                 self._check_room(len(request.prompt_token_ids), call)
                 ticket.hold_request(request)
-                if requests:
-                    # One copy serves every prompt. Otherwise the cost would be the product of the two sizes.
-                    request = replace(request, params=requests[0].params, rules=requests[0].rules)
-                elif len(prompts) > 1:
-                    params = SamplingParams.from_optional(**settings | dict.fromkeys(_SHARED_SETTINGS))
+                if not requests:
+                    # One copy of the settings serves every prompt, or the cost would be the product of their sizes.
+                    options = replace(options, sibling=request)
                 requests.append(request)
         call_id = call.request_id or unique_id
         if self.options.enable_log_requests:

@@ -75,8 +75,7 @@ def add_routes(app: FastAPI, service: ModelService) -> None:
                 raise InvalidRequestError(
                     f"`tokens` holds an id outside the model's vocabulary (0 to {size - 1}).", "tokens"
                 )
-            # The batch call frees the GIL.
-            return str(tokenizer.backend.decode_batch([body.tokens], skip_special_tokens=False)[0])
+            return tokenizer.decode(body.tokens)
 
         service.check_model(body.model)
         visit.ticket.hold_bytes(len(body.tokens) * _BYTES_A_DECODED_TOKEN)

@@ -112,19 +112,18 @@ class _Stream(Response):
 
     async def _send_deltas(self, send: Send) -> bytes:
         """Returns the last chunk."""
-        reply, count = self._reply, 0
+        reply, parse, count = self._reply, self._generation.parse, 0
         async with aclosing(self._generation.events()) as events:
             async for delta in events:
                 if (count := reply.value_count(delta)) <= SMALL_REPLY_VALUES:
-                    chunk = self._chunk(delta, event_json)
+                    chunk = reply.chunk(parse(delta), event_json).encode()
                 else:
-                    chunk = await self._ticket.write(partial(self._chunk, delta, large_event_json), count)
+                    chunk = await self._ticket.write(partial(self._large_chunk, delta), count)
                 if chunk:
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
         # The last chunk repeats no more than the last delta's did.
-        return await self._ticket.write(
-            lambda: reply.last_chunk(large_event_json if count > SMALL_REPLY_VALUES else event_json).encode(), count
-        )
+        to_json = event_json if count <= SMALL_REPLY_VALUES else large_event_json
+        return await self._ticket.write(lambda: reply.last_chunk(to_json).encode(), count)
 
-    def _chunk(self, delta: Delta, to_json: ToJson) -> bytes:
-        return self._reply.chunk(self._generation.parse(delta), to_json).encode()
+    def _large_chunk(self, delta: Delta) -> bytes:
+        return self._reply.chunk(self._generation.parse(delta), large_event_json).encode()

@@ -8,11 +8,20 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, TypeAlias, TypeVar
 
 T = TypeVar("T")
-Lane: TypeAlias = Literal["slow", "long", "huge", "writing", "huge-writing"]
+Lane: TypeAlias = Literal["reading", "huge-reading", "slow", "long", "huge", "writing", "huge-writing"]
 
 # Work waits only behind its own kind. Few threads, because each one that runs Python delays every other's turn
 # at the GIL, and huge work takes several times its size in memory.
-_THREAD_COUNTS: dict[Lane, int] = {"slow": 4, "long": 4, "huge": 1, "writing": 2, "huge-writing": 1}
+_THREAD_COUNTS: dict[Lane, int] = {
+    "reading": 2,
+    "huge-reading": 1,
+    # For preparing.
+    "slow": 4,
+    "long": 4,
+    "huge": 1,
+    "writing": 2,
+    "huge-writing": 1,
+}
 
 
 class Workers:
