@@ -27,6 +27,8 @@ _ID_LIMIT = 2**32
 _LONG = 2**19
 # Decoding fewer is over sooner than a thread could get the GIL back.
 _MANY_IDS = 2**14
+# The library keeps the first 10,000 words that each thread meets, which a client can make 80 MB a thread.
+_CACHED_WORDS = 256
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -67,6 +69,8 @@ class Tokenizer:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         backend.no_truncation()
         backend.no_padding()
+        if resize_cache := getattr(backend.model, "_resize_cache", None):
+            resize_cache(_CACHED_WORDS)
         add_declared_tokens(backend, settings)
         backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
         self.backend = backend
