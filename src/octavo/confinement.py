@@ -120,8 +120,9 @@ def _end_all(processes: list[subprocess.Popen[bytes]]) -> None:
 
 def serve() -> None:
     """The other process. It ends when its input does, or on a job's exception."""
-    # Ctrl-C reaches every process of a terminal, and the parent decides what it means.
+    # These reach every process of a terminal or a service, and the parent decides what they mean.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.stack_size(_usual_stack_bytes() * 3 // 4)
     threading.Thread(target=_answer_all).start()
 

@@ -20,7 +20,7 @@ import openai
 import psutil
 import pytest
 
-from tests.support.processes import is_running
+from tests.support.processes import is_running, survivors
 from tests.support.server import Server, connect
 from tests.support.waiting import PATIENCE_SECONDS, wait_until
 
@@ -91,10 +91,12 @@ def test_sigterm_to_every_process_lets_running_requests_finish(tiny_llama, tmp_p
     flags = ["--tensor-parallel-size=2", f"--shutdown-timeout={10 * PATIENCE_SECONDS}"]
     with held_server(tmp_path, tiny_llama, *flags) as server, ThreadPoolExecutor(1) as pool:
         driver = psutil.Process(server.process.pid)
-        ranks = driver.children()
-        assert len(ranks) == 2
-        request = {"model": tiny_llama, "prompt": "a", "temperature": 0, "extra_body": {"ignore_eos": True}}
+        assert len(driver.children()) == 2
+        extra = {"structured_outputs": {"regex": "[a-z]{200}"}}
+        request = {"model": tiny_llama, "prompt": "a", "temperature": 0, "extra_body": extra}
         expected = server.client.completions.create(**request).choices[0].text
+        # With the one that tries out constraints.
+        children = driver.children()
         hold(tmp_path, "steps")
         hold(tmp_path, "preparing")
         whole = pool.submit(server.client.completions.create, **request)
@@ -105,14 +107,15 @@ def test_sigterm_to_every_process_lets_running_requests_finish(tiny_llama, tmp_p
         with socket.create_connection(address(server), PATIENCE_SECONDS) as idle:
             idle.sendall(b"GET /health HTTP/1.1\r\n\r\n")
             assert idle.recv(1000).startswith(b"HTTP/1.1 200")
-            for process in (*ranks, driver):
+            for process in (*children, driver):
                 process.terminate()
             assert idle.recv(1) == b""
             wait_until(lambda: refuses_connections(server))
+            assert all(map(is_running, children))
             (tmp_path / "steps").unlink()
             assert "".join(chunk.choices[0].text for chunk in stream) == whole.result().choices[0].text == expected
             assert exit_status(server) == 0
-        assert not any(map(is_running, ranks))
+        assert survivors(children) == []
 
 
 @pytest.mark.parametrize(("way", "status"), [("time limit", 0), ("second signal", 0), ("Ctrl-C", 130)])

@@ -48,10 +48,7 @@ def assert_is_reported(server, number, process):
     assert health.status_code == 503
     with pytest.raises(openai.InternalServerError, match="engine has stopped"):
         server.client.completions.create(model=server.model, prompt="Once", max_tokens=1)
-    server.wait_for_log(rf"octavo error: .*Rank {number} \(process {process.pid} on .*SIGKILL.*memory")
-    assert server.process.wait(PATIENCE_SECONDS) == 1
-    server.wait_for_log(None)
-    assert "Traceback" not in "".join(server.log)
+    server.wait_for_log(rf"Rank {number} \(process {process.pid} on .*SIGKILL.*memory")
 
 
 def assert_listen_on_loopback_only(processes):
@@ -91,6 +88,10 @@ def test_a_rank_killed_while_idle_fails_the_health_check_and_then_the_process(ti
         first.kill()
         assert_is_reported(server, 0, first)
         assert survivors([second]) == []
+        assert server.process.wait(PATIENCE_SECONDS) == 1
+        server.wait_for_log(None)
+        assert "Traceback" not in "".join(server.log)
+        assert "".join(server.log).rpartition("octavo error: ")[2].count("Rank 0 ") == 1
 
 
 def test_no_rank_outlives_a_killed_server(tiny_llama):

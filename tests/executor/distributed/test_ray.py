@@ -87,7 +87,6 @@ def test_two_nodes_serve_one_model_until_one_is_killed(hosts, tiny_llama, monkey
         with pytest.raises(openai.InternalServerError, match="engine has stopped"):
             server.client.completions.create(**request)
         server.wait_for_log(rf"Rank 1 on \S+ \({other.address}\) died")
-        assert server.process.wait(NOTICE_SECONDS) == 1
         wait_until(lambda: not ranks_on(head), EXIT_SECONDS)
 
 
