@@ -25,7 +25,7 @@ ADAPTERS = 4
 RANK = 16
 
 
-def save_random_adapter(folder: Path, model: str) -> str:
+def save_random_adapter(folder: Path, model: str, strength: float = 0.01) -> str:
     config = AutoConfig.from_pretrained(model)
     hidden, width = config.hidden_size, config.intermediate_size
     head_size = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
@@ -44,7 +44,7 @@ def save_random_adapter(folder: Path, model: str) -> str:
         for module, (outputs, inputs) in shapes.items():
             name = f"base_model.model.model.layers.{layer}.{module}"
             tensors[f"{name}.lora_A.weight"] = torch.randn(RANK, inputs) / inputs**0.5
-            tensors[f"{name}.lora_B.weight"] = torch.randn(outputs, RANK) * 0.01
+            tensors[f"{name}.lora_B.weight"] = torch.randn(outputs, RANK) * strength
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
     targets = [module.partition(".")[2] for module in shapes]
