@@ -16,8 +16,10 @@ from octavo.errors import OctavoError
 from octavo.executor import startup
 from octavo.lora.request import LoRARequest
 from octavo.server.options import ServerOptions
+from tests.support import door
 from tests.support.app import served_in_process
 from tests.support.logits import random_token_ids, transformers_logprobs
+from tests.support.waiting import wait_until
 
 SWITCH = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 PROMPT = random_token_ids(40)
@@ -89,6 +91,16 @@ def test_the_list_of_models(server, adapters):
         ("org/patterned", "org/base"),
     ]
     assert server.client.models.retrieve("plain").root == cards[1].root == adapters["plain"].path
+
+
+def test_a_load_that_has_begun_outlives_its_client(server, adapters, monkeypatch):
+    body = {"lora_name": "left", "lora_path": adapters["plain"].path}
+    with door.Hold(monkeypatch, server.engine.adapters, "load") as hold:
+        client = door.start(server, "/v1/load_lora_adapter", body)
+        wait_until(lambda: hold.calls)
+        client.close()
+        wait_until(lambda: door.is_idle(server))
+    assert post(server, "/v1/unload_lora_adapter", lora_name="left").status_code == 200
 
 
 def test_loading_replacing_and_unloading(server, adapters, oracles, tmp_path):

@@ -18,7 +18,7 @@ MESSAGES = [
     {"role": "user", "content": "a", "name": "n"},
     {"role": "assistant", "content": None, "reasoning": "r", "tool_calls": [CALL]},
     {"role": "tool", "tool_call_id": "1", "content": "b"},
-    {"role": "assistant", "content": [TEXT, {"type": "refusal", "refusal": "no"}]},
+    {"role": "assistant", "content": [TEXT, TEXT]},
 ]
 TOOLS = [{"type": "function", "function": FUNCTION}]
 SAMPLING = {"logit_bias": {"5": 1.5}, "stop_token_ids": [7], "min_tokens": 1, "top_k": 3, "repetition_penalty": 1.1}
@@ -32,7 +32,12 @@ CHATS = [
 COMPLETIONS = [
     {"prompt": ["a", "b"], "echo": True, "logprobs": 1, "stop": ["e"], "bad_words": ["the"], "n": 2, "best_of": 3},
     {"prompt": [[3, 4]], "allowed_token_ids": [5, 7], "prompt_logprobs": 1, "stream": True, **SAMPLING},
-    {"prompt": "a", "structured_outputs": {"json": SCHEMA, "whitespace_pattern": " ?"}, "allowed_token_ids": [93]},
+    {
+        "prompt": "a",
+        "structured_outputs": {"json": SCHEMA, "whitespace_pattern": " ?"},
+        "max_tokens": 1,
+        "allowed_token_ids": [93],
+    },
     {"prompt": "a", "guided_regex": "a{2}b", "truncate_prompt_tokens": 1},
     {"prompt": "a", "guided_choice": ["a", "b"], "bad_words": ["a"]},
     {"prompt": "a", "guided_grammar": 'root ::= "a" root | "b"'},

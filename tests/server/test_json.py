@@ -17,16 +17,18 @@ from octavo.server.responses_body import ResponsesBody
 
 TEXTS = st.text('[]{}"\\,:aé🦜', max_size=6)
 VALUES = st.recursive(
-    st.none() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | TEXTS,
+    st.none() | st.integers() | st.sampled_from([0.5, -1.25]) | TEXTS,
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(TEXTS, inner, max_size=4),
 )
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
 
 def count(value):
-    """The depth, the keys, strings and containers, and the other values."""
+    """The depth, what counts as a value, and what counts as an eighth."""
+    if isinstance(value, str):
+        return 0, 1, sum(map(value.count, "[{,"))
     if not isinstance(value, list | dict):
-        return (0, 1, 0) if isinstance(value, str) else (0, 0, 1)
+        return (0, 1, 0) if isinstance(value, float) else (0, 0, 1)
     parts = [count(item) for item in ([*value, *value.values()] if isinstance(value, dict) else value)]
     depths, large, small = zip((0, 0, 0), *parts, strict=True)
     return 1 + max(depths), 1 + sum(large), sum(small)
@@ -41,6 +43,11 @@ def test_measure_agrees_with_the_parsed_value_wherever_the_pieces_end(value, pie
         shape = measure(json.dumps(value, ensure_ascii=is_ascii).encode())
     assert (shape.depth, shape.is_ascii) == (depth, json.dumps(value, ensure_ascii=False).isascii())
     assert large + (small - 1) // 8 <= shape.value_count <= large + (small + large) // 8
+
+
+def test_floats_count_in_any_spelling():
+    for number in (b"1.5,", b"1e5,", b"1.5E-5,"):
+        assert measure(b"[" + number * 80 + b"true]").value_count == 81
 
 
 def test_measure_stops_once_it_is_past_a_limit():

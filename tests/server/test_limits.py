@@ -4,10 +4,11 @@ import json
 import select
 
 import pytest
+from PIL import Image
 
 from octavo import AsyncLLM, EngineArgs
 from octavo.cli.command_line import UsageError
-from octavo.cli.main import parse
+from octavo.cli.main import main, parse
 from octavo.errors import ConfigurationError
 from octavo.server.limits import Limits
 from tests.support.app import served_in_process
@@ -24,6 +25,7 @@ from tests.support.door import (
     is_idle,
     start,
 )
+from tests.support.images import data_url, question
 from tests.support.pooling_models import save_pooling_model
 from tests.support.waiting import wait_until
 
@@ -66,6 +68,7 @@ def test_every_route_refuses_a_body_past_a_limit_in_its_own_form(served, path):
     assert error["type"] == ("request_too_large" if "messages" in path else "Content Too Large")
     assert_refused(ask(served, path, b'{"a":' * 7), path, 400, "--max-json-depth")
     assert_refused(ask(served, path, {"a": [[]] * 100}), path, 400, "--max-json-values")
+    assert_refused(ask(served, path, {"guided_json": json.dumps([[]] * 400)}), path, 400, "--max-json-values")
     assert_refused(ask(served, path, b'{"a": "\xed\xa0\xbe"}'), path, 400, "UTF-8")
     assert_refused(ask(served, path, b'{"tools": [{"a": NaN}]}'), path, 400, "NaN")
 
@@ -181,6 +184,15 @@ def test_bodies_tokens_and_replies_share_one_memory(tiny):
         assert is_idle(served)
 
 
+def test_an_image_counts_with_its_pixels(tiny_vision_model):
+    engine = AsyncLLM.from_engine_args(EngineArgs(str(tiny_vision_model("qwen2_vl")), num_threads=1))
+    body = {"messages": question(data_url(Image.new("RGB", (224, 224)))), "max_tokens": 1}
+    for room, status in [(200_000, 413), (20_000_000, 200)]:
+        with served_in_process(engine, max_queued_bytes=room) as served:
+            assert ask(served, "/v1/chat/completions", body).status == status
+    engine.shutdown()
+
+
 def test_inputs_and_documents_count_like_prompts(tmp_path, monkeypatch):
     save_pooling_model(tmp_path)
     engine = AsyncLLM.from_engine_args(EngineArgs(str(tmp_path), num_threads=1, runner="pooling"))
@@ -233,6 +245,18 @@ def test_flags_and_vllms_variables(monkeypatch, caplog):
     parse(["run-batch", "m", "--max-num-queued-reqs", "1"])
     EngineArgs("m", max_num_queued_reqs=1)
     assert caplog.text.count("max_num_queued_reqs has no effect") == 2
+
+
+def test_a_batch_has_no_limits_but_depth(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_MAX_N_SEQUENCES", "1")
+    bodies = [padded(0, n=2).decode()] * 3 + ['{"prompt": "a", "other": ' + "[" * 900 + "]" * 900 + "}"]
+    lines = [f'{{"custom_id": {at}, "url": "{COMPLETIONS}", "body": {body}}}' for at, body in enumerate(bodies)]
+    (tmp_path / "in").write_text("\n".join(lines))
+    files = ["-i", str(tmp_path / "in"), "-o", str(tmp_path / "out")]
+    assert not main(["run-batch", tiny_llama, *files, "--num-threads", "1", "--max-num-queued-reqs", "1"])
+    errors = [json.loads(line)["error"] for line in (tmp_path / "out").read_text().splitlines()]
+    assert errors[:3] == [None] * 3
+    assert "nested too deeply" in errors[3]["message"]
 
 
 def test_the_docs_can_be_turned_off(tiny):

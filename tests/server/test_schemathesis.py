@@ -69,6 +69,8 @@ def send_until_taken(served, path, generated, good):
 
 def fuzz(served, operation, mode, counts):
     is_served = operation.path in GOOD_BODIES and bool(POOLING_PATHS.search(operation.path)) == served.pools
+    for good in GOOD_BODIES[operation.path] if is_served else ():
+        assert send_until_taken(served, operation.path, {}, good) == 0, good
     good_bodies = st.sampled_from(GOOD_BODIES[operation.path]).flatmap(damaged) if is_served else st.none()
 
     @seed(SEED)
@@ -106,5 +108,5 @@ def test_no_generated_request_gets_a_server_error(served):
         if operation.path in GOOD_BODIES:
             fuzz(served, operation, GenerationMode.NEGATIVE, counts)
     print(json.dumps(counts))
-    assert counts["ran"] > counts["for the engine"] / 3
+    assert counts["ran"] > counts["for the engine"] * 0.4
     assert served.session.get(f"{served.url}/health").status_code == 200

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, TypeVar, get_type_hints
 
@@ -75,25 +76,17 @@ class _Door(Response):
         visit.ticket = Ticket(self.service.admission)
         receiver = BodyReceiver(visit, self.service.limits.max_body_bytes, self.service.limits.client_timeout)
         try:
-            try:
+            with closing(visit.ticket):
                 content = await receiver.receive(visit.ticket, self.places)
                 await _unless_client_leaves(asyncio.create_task(self._answer(visit, content, send)), receive)
-            finally:
-                visit.ticket.close()
+            return
         except ClientLeftError:
             return
         except Exception as error:
             refusal = error_response(scope, error)
-        else:
-            return
-        if not receiver.expects_more:
-            await refusal(scope, receive, send)
-            return
-        refusal.headers["connection"] = "close"
-        await send({"type": "http.response.start", "status": refusal.status_code, "headers": refusal.raw_headers})
-        await send({"type": "http.response.body", "body": refusal.body, "more_body": True})
-        await receiver.linger()
-        await send({"type": "http.response.body"})
+        if receiver.expects_more:
+            refusal.headers["connection"] = "close"
+        await refusal(scope, receive, send)
 
     async def _answer(self, visit: Visit, content: bytearray, send: Send) -> None:
         try:

@@ -26,8 +26,8 @@ def check_shape(content: bytes | bytearray, most: Shape) -> Shape:
         )
     if shape.value_count > most.value_count:
         raise InvalidRequestError(
-            f"The body holds more than {most.value_count} keys, strings, lists and objects (eight numbers count as "
-            "one). Send less at once, or raise --max-json-values."
+            f"The body holds more than {most.value_count} values. Eight integers count as one, and so do eight commas "
+            "or opening brackets in strings. Send less at once, or raise --max-json-values."
         )
     return shape
 

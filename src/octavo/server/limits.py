@@ -31,7 +31,7 @@ class Limits:
     )
     max_json_depth: int = option(256, "How deeply a body's lists and objects may nest.", minimum=1)
     max_json_values: int = option(
-        500_000, "The most keys, strings, lists and objects in a body. Eight numbers count as one.", minimum=1
+        500_000, "The most keys and values in a body. Eight integers count as one.", minimum=1
     )
     max_n: int = _option_with_variable(16384, "VLLM_MAX_N_SEQUENCES", "The largest n or best_of.")
     max_prompts: int = _option_with_variable(

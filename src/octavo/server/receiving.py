@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import time
-from contextlib import suppress
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -16,7 +15,6 @@ from octavo.server.errors import ClientLeftError, TooLargeError
 _SLOWEST_BYTES_A_SECOND = 4096
 # A connection, its tasks and its headers.
 _REQUEST_BYTES = 16 * 2**10
-_LINGER_SECONDS = 10.0
 
 
 class BodyReceiver:
@@ -26,7 +24,6 @@ class BodyReceiver:
         self._timeout = timeout
         # Whether the client is still sending, as far as we know.
         self.expects_more = True
-        self._has_stalled = False
 
     async def receive(self, ticket: Ticket, places: int) -> bytearray:
         """Memory is claimed as bytes arrive, so that a promise of them cannot take it from others."""
@@ -47,18 +44,10 @@ class BodyReceiver:
         ticket.body_bytes = len(content)
         return content
 
-    async def linger(self) -> None:
-        """Most clients read no answer until all is sent, and closing on them would destroy it."""
-        deadline = time.monotonic() + min(_LINGER_SECONDS, self._timeout)
-        with suppress(ClientLeftError, HTTPException):
-            while self.expects_more and not self._has_stalled and time.monotonic() < deadline:
-                await self._next_piece(deadline)
-
     async def _next_piece(self, deadline: float) -> bytes:
         try:
             message: Message = await asyncio.wait_for(self._request.receive(), max(deadline - time.monotonic(), 0.001))
         except asyncio.TimeoutError:
-            self._has_stalled = True
             raise HTTPException(
                 408,
                 f"The body stopped, or fell behind {_SLOWEST_BYTES_A_SECOND} bytes a second, for "
