@@ -33,7 +33,7 @@ class Limits:
     max_json_values: int = option(
         500_000, "The most keys and values in a body. Eight integers count as one.", minimum=1
     )
-    max_n: int = _option_with_variable(16384, "VLLM_MAX_N_SEQUENCES", "The largest n or best_of.")
+    max_n: int = _option_with_variable(4096, "VLLM_MAX_N_SEQUENCES", "The largest n or best_of, up to 16384.")
     max_prompts: int = _option_with_variable(
         16384, "VLLM_MAX_COMPLETION_PROMPTS", "The most prompts, inputs or documents in a request."
     )

@@ -36,9 +36,6 @@ class ServerOptions:
     enable_prompt_tokens_details: bool = option(True, "Report cached prompt tokens in a reply's usage.")
     return_tokens_as_token_ids: bool = option(False, "Write the tokens in logprobs as token_id:N.")
     enable_log_requests: bool = option(False, "Log each request's id and parameters, and at level DEBUG its prompt.")
-    client_timeout: float = option(
-        60.0, "Seconds that a client may take over its headers, or stall while it sends or reads.", minimum=0.1
-    )
 
     def __post_init__(self) -> None:
         if isinstance(self.served_model_name, str):
