@@ -23,6 +23,7 @@ CPU_SECONDS = 10
 MEMORY_MIB = 512
 # The wall clock is for a busy machine, and for systems that cannot limit processor time.
 _WALL_CLOCK_FACTOR = 4
+_START_SECONDS = 120
 _PROCESSES_AT_ONCE = 4
 # A process that has worked longer is not used again, because it keeps the memory that it took.
 _LIGHT_SECONDS = 0.25
@@ -66,7 +67,8 @@ class ConfinedJobs:
 
     def _take_process(self) -> subprocess.Popen[bytes]:
         with suppress(IndexError):
-            while (process := self._idle.pop()).poll() is not None:
+            # One that was killed while idle may not have ended yet, and its silence would be blamed on the job.
+            while _ask(process := self._idle.pop(), None, _START_SECONDS) is None:
                 _end(process)
             return process
         process = subprocess.Popen(
@@ -76,7 +78,7 @@ class ConfinedJobs:
             # A last message could quote the client's text.
             stderr=subprocess.DEVNULL,
         )
-        if _ask(process, self._greeting, 120) is None:
+        if _ask(process, self._greeting, _START_SECONDS) is None:
             _end(process)
             raise RuntimeError(f"{sys.executable} could not start {self._greeting[0]}: status {process.returncode}.")
         return process
@@ -146,7 +148,10 @@ def _answer_all() -> None:
     job = getattr(importlib.import_module(module), name)(*arguments)
     reply("ready")
     for line in sys.stdin.buffer:
-        seconds, arguments = _from_line(line)
+        if (message := _from_line(line)) is None:
+            reply("ready")
+            continue
+        seconds, arguments = message
         started = time.process_time()
         _limit_process(math.ceil(started + seconds))
         result = job(*arguments)

@@ -27,5 +27,9 @@ class GenerationError(OctavoError, RuntimeError):
     """A valid request failed while it ran. Other requests go on."""
 
 
+class DeadEndError(GenerationError):
+    """The request's own bans or constraint ended it, so trying again would not help."""
+
+
 class EngineDeadError(OctavoError, RuntimeError):
     """The engine has stopped, and serves no more requests."""

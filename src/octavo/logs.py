@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
+import traceback
 
 
 class _FallbackHandler(logging.Handler):
@@ -22,3 +23,15 @@ logger = logging.getLogger("octavo")
 logger.addHandler(_FallbackHandler())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
+
+
+def log_fault(error: BaseException) -> None:
+    """An exception's message may quote a prompt, so only the level DEBUG shows it."""
+    if logger.isEnabledFor(logging.DEBUG):
+        logger.error("A request failed on a fault in Octavo.", exc_info=error)
+        return
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None and cause not in chain:
+        chain.append(cause)
+    traces = ["".join([*traceback.format_tb(link.__traceback__), type(link).__name__]) for link in reversed(chain)]
+    logger.error("A request failed on a fault in Octavo. --log-level debug shows its message.\n%s", "\n".join(traces))

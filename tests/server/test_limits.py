@@ -11,6 +11,7 @@ from octavo.cli.command_line import UsageError
 from octavo.cli.main import main, parse
 from octavo.errors import ConfigurationError
 from octavo.server.limits import Limits
+from tests.runtime.fake_model import fake_parts
 from tests.support.app import served_in_process
 from tests.support.door import (
     GENERATING,
@@ -191,6 +192,34 @@ def test_an_image_counts_with_its_pixels(tiny_vision_model):
         with served_in_process(engine, max_queued_bytes=room) as served:
             assert ask(served, "/v1/chat/completions", body).status == status
     engine.shutdown()
+
+
+def test_output_counts_until_it_is_sent(tiny):
+    long = {"max_tokens": 400, "ignore_eos": True, "logprobs": 20}
+    with served_in_process(tiny.engine, max_queued_bytes=1_000_000) as served:
+        assert_refused(ask(served, COMPLETIONS, padded(0, **long)), COMPLETIONS, 413, "--max-queued-bytes")
+        wait_until(lambda: is_idle(served))
+        assert ask(served, COMPLETIONS, padded(0, **{**long, "logprobs": None})).status == 200
+
+
+def test_a_stream_is_charged_only_for_what_it_has_not_sent():
+    builder, core, executor = fake_parts()
+    engine = AsyncLLM(builder, core)
+    with served_in_process(engine, max_queued_bytes=200_000) as served:
+        # However slow this machine, the engine stays near the reader.
+        executor.before_step = lambda step: wait_until(lambda: admission(served).bytes < 100_000, 30)
+        stream = served.client.completions.create(model="fake", prompt="hi", max_tokens=200, logprobs=20, stream=True)
+        assert sum(len(chunk.choices[0].logprobs.tokens) for chunk in stream) == 200
+    engine.shutdown()
+
+
+def test_a_grammar_counts_by_its_compiled_size(tiny):
+    rules = range(1500)
+    grammar = f"start: {' '.join(f'r{n}' for n in rules)}\n" + "".join(f'r{n}: "word{n}"\n' for n in rules)
+    with served_in_process(tiny.engine, max_queued_bytes=3_000_000) as served:
+        assert ask(served, COMPLETIONS, padded(0, guided_regex="[a-z]+")).status == 200
+        reply = ask(served, COMPLETIONS, padded(0, guided_grammar=grammar))
+        assert_refused(reply, COMPLETIONS, 413, "--max-queued-bytes")
 
 
 def test_inputs_and_documents_count_like_prompts(tmp_path, monkeypatch):

@@ -138,7 +138,7 @@ class Scheduler:
             if sequence.stale_steps:
                 sequence.stale_steps -= 1
             elif result.error is not None:
-                updates.append(SequenceUpdate(chunk.sequence_id, [], None, "error", result.error))
+                updates.append(SequenceUpdate(chunk.sequence_id, [], None, "error", result.error, result.is_dead_end))
                 self._finish(sequence)
             elif chunk.samples:
                 sequence.pooled = result.pooled

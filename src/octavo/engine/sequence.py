@@ -104,5 +104,6 @@ class SequenceUpdate:
     logprobs: list[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
     error: str | None = None
+    is_dead_end: bool = False
     draft_count: int = 0
     accepted_count: int = 0

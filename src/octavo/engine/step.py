@@ -94,6 +94,8 @@ class ChunkResult:
     # One for each token, if the sequence asked for them.
     logprobs: list[TokenLogprobs] | None = None
     error: str | None = None
+    # With an error: it is the request's own doing.
+    is_dead_end: bool = False
     # For the prompt tokens that this chunk is the first to predict, if the sequence asked for them.
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     # With an error: what the chunk wrote to the cache is wrong from this position on.

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from octavo.engine.step import PLACEHOLDER_TOKEN, Chunk, ChunkResult, Step, TokenLogprobs
-from octavo.errors import GenerationError
+from octavo.errors import DeadEndError, GenerationError
 from octavo.executor.batch import pack_batch
 from octavo.executor.work import ImagePrompt, Outcome, Work
 from octavo.ops.draws import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, Draw
@@ -36,9 +36,8 @@ class Order:
 
 
 class Director:
-    def __init__(self, vocabulary_size: int, block_size: int, ops: Ops) -> None:
+    def __init__(self, block_size: int, ops: Ops) -> None:
         """`ops` samples from logits that a request's processors have changed."""
-        self._vocabulary_size = vocabulary_size
         self._block_size = block_size
         self._ops = ops
         self._samplers: dict[int, SequenceSampler] = {}
@@ -91,7 +90,7 @@ class Director:
                     continue
             token_id = outcome.token_ids[row]
             if token_id < 0:
-                result.error = _FAILURES[token_id]
+                result.error, result.is_dead_end = _FAILURES[token_id], token_id == NO_TOKEN_ALLOWED
                 continue
             sampler.accept(token_id)
             result.token_ids.append(token_id)
@@ -110,7 +109,7 @@ class Director:
         try:
             draw = sampler.next_draw(row)
         except GenerationError as error:
-            result.error = str(error)
+            result.error, result.is_dead_end = str(error), isinstance(error, DeadEndError)
             return False
         order.sampled.append((sampler, result, draw))
         if sampler.params.logits_processors:

@@ -33,5 +33,5 @@ def make_director(plan: ModelPlan, ops: Ops, draft: Proposer | None = None) -> S
     elif plan.arguments.speculative_config:
         director = SpeculatingDirector(plan, ops, draft)
     else:
-        director = Director(plan.spec.vocabulary_size, plan.cache.block_size, ops)
+        director = Director(plan.cache.block_size, ops)
     return AdapterDirector(director, plan.arguments.max_loras) if plan.arguments.enable_lora else director

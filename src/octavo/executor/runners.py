@@ -45,7 +45,7 @@ def build_runner(plan: ModelPlan, builder: LayerBuilder, link: StageLink | None)
         return RunnableModel(
             model,
             Runner(model, forward, ops, plan.place),
-            lambda: Director(plan.spec.vocabulary_size, plan.cache.block_size, ops),
+            lambda: Director(plan.cache.block_size, ops),
             forward.rehearse,
         )
     # Every rank reads it, so that none finds its tensors left over.

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import dataclasses
 import threading
 from collections.abc import Callable, Sequence
 
-from octavo.errors import GenerationError
 from octavo.outputs import CompletionOutput, RequestOutput
+from octavo.runtime.progress import FailedOutput
 from octavo.runtime.request import Request
 from octavo.sampling_params import RequestOutputKind
 
@@ -70,10 +71,9 @@ class Mailbox:
 
 
 def raise_if_failed(output: RequestOutput) -> None:
-    if output.finished:
-        for completion in output.outputs:
-            if completion.finish_reason == "error":
-                raise GenerationError(str(completion.stop_reason))
+    if isinstance(output, FailedOutput):
+        # A copy, since the traceback holds the output, and that would be a cycle.
+        raise copy.copy(output.error)
 
 
 def _merge(deltas: list[RequestOutput]) -> RequestOutput:

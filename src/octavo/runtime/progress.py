@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from octavo.engine.sequence import Sequence, SequenceUpdate
 from octavo.engine.step import TokenLogprobs
+from octavo.errors import OctavoError
 from octavo.outputs import (
     CompletionOutput,
     FinishReason,
@@ -28,6 +29,13 @@ class PooledOutput(RequestOutput):
     """The one output of a request to a model that embeds or scores, unless the request failed."""
 
     pooled: list[float]
+
+
+@dataclass(kw_only=True)
+class FailedOutput(RequestOutput):
+    """The last output of a request that failed."""
+
+    error: OctavoError
 
 
 class Completion:
@@ -132,6 +140,7 @@ class RequestProgress:
         self.completions = [Completion(index, sequence, request, tokenizer) for index, sequence in enumerate(sequences)]
         self._unfinished_count = len(sequences)
         self._changed: set[int] = set()
+        self._error: OctavoError | None = None
         self._metrics = RequestStateStats(arrival_time=request.arrival_time, queued_ts=time.monotonic())
         self._is_scoring_prompt = request.params.prompt_logprobs is not None
         self._prompt_logprobs: PromptLogprobs | None = None
@@ -164,12 +173,13 @@ class RequestProgress:
         if completion.finish_reason is not None:
             self._count_finished(completion)
 
-    def cut_short(self, reason: FinishReason, error: str | None = None) -> None:
-        """End the completions that are still running."""
+    def cut_short(self, error: OctavoError | None) -> None:
+        """End the completions that are still running. With no error, they are aborted."""
         for completion in self.completions:
             if completion.finish_reason is None:
-                completion.finish(reason, error)
+                completion.finish("error" if error else "abort", str(error) if error else None)
                 self._count_finished(completion)
+                self._error = error
 
     def report(self) -> RequestOutput | None:
         """The output that is due since the last call, if any."""
@@ -194,7 +204,7 @@ class RequestProgress:
         prompt_logprobs = self._prompt_logprobs
         if kind is RequestOutputKind.DELTA:
             self._prompt_logprobs = None
-        return RequestOutput(
+        output = RequestOutput(
             request.request_id,
             request.prompt,
             request.prompt_token_ids,
@@ -205,15 +215,16 @@ class RequestProgress:
             request.lora_request,
             num_cached_tokens=self.cached_token_count,
         )
+        return output if self._error is None else FailedOutput(**vars(output), error=self._error)
 
-    def report_failure(self, error: str) -> RequestOutput:
+    def report_failure(self, error: OctavoError) -> RequestOutput:
         """The last output, for when `report` itself fails. It holds nothing that could fail again."""
         request = self.request
         for completion in self.completions:
             completion.finish_reason = "error"
-        failed = [CompletionOutput(index, "", [], None, None, "error", error) for index in range(request.params.n)]
-        return RequestOutput(
-            request.request_id, request.prompt, request.prompt_token_ids, None, failed, True, self._metrics
+        failed = [CompletionOutput(index, "", [], None, None, "error", str(error)) for index in range(request.params.n)]
+        return FailedOutput(
+            request.request_id, request.prompt, request.prompt_token_ids, None, failed, True, self._metrics, error=error
         )
 
     def record(self) -> RequestRecord:

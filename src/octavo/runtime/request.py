@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
@@ -51,6 +51,8 @@ class Request:
     second_text_start: int | None = None
     # What named the adapter, for the outputs.
     lora_request: LoRARequest | None = None
+    # Told of each step's tokens, on the engine's thread. An `OctavoError` from it ends the request.
+    on_tokens: Callable[[int], None] | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import itertools
 import random
 import time
@@ -15,11 +14,11 @@ from octavo.engine.core import EngineCore
 from octavo.engine.gates import fits_whole, limit_adapters
 from octavo.engine.replicas import Replicas
 from octavo.engine.scheduler import Scheduler, SchedulerStats
-from octavo.engine.sequence import Sequence
+from octavo.engine.sequence import Sequence, SequenceUpdate
 from octavo.engine.step import Admission, Executor
-from octavo.errors import InvalidRequestError
-from octavo.logs import logger
-from octavo.outputs import FinishReason, RequestOutput
+from octavo.errors import DeadEndError, GenerationError, InvalidRequestError, OctavoError
+from octavo.logs import log_fault, logger
+from octavo.outputs import RequestOutput
 from octavo.runtime.observer import EngineObserver, StepRecord
 from octavo.runtime.progress import Completion, RequestProgress
 from octavo.runtime.request import Request
@@ -86,7 +85,8 @@ class SyncEngine:
         count = params.best_of or params.n
         if count > params.n:
             # The best are picked by their logprobs.
-            params = dataclasses.replace(params, logprobs=params.logprobs or 0)
+            params = copy.copy(params)
+            params.logprobs = params.logprobs or 0
         later_params = params
         if count > 1 and params.prompt_logprobs is not None:
             later_params = copy.copy(params)
@@ -122,7 +122,7 @@ class SyncEngine:
         progress = self._requests.get(request_id)
         if progress is None:
             return None
-        self._cut_short(progress, "abort")
+        self._cut_short(progress, None)
         return self._report([progress])[0]
 
     def step(self) -> list[RequestOutput]:
@@ -136,9 +136,8 @@ class SyncEngine:
                 continue
             progress, completion = self._completions[update.sequence_id]
             advanced[progress] = None
-            if update.error is not None:
-                logger.error("Request %r failed: %r", progress.request.request_id, update.error)
-                self._cut_short(progress, "error", update.error)
+            if (failure := _find_failure(progress.request, update)) is not None:
+                self._cut_short(progress, failure)
                 continue
             if not completion.token_count:
                 self._served_turn = max(self._served_turn, completion.sequence.turn)
@@ -147,7 +146,7 @@ class SyncEngine:
             try:
                 progress.extend(completion, update, now, record)
             except Exception as error:
-                self._cut_short(progress, "error", _describe_text_failure(progress, error))
+                self._cut_short(progress, _text_failure(error))
             if completion.finish_reason is not None:
                 self._forget(completion)
         if record.generated_tokens or record.prompt_tokens:
@@ -160,8 +159,8 @@ class SyncEngine:
     def close(self) -> None:
         self._replicas.close()
 
-    def _cut_short(self, progress: RequestProgress, reason: FinishReason, error: str | None = None) -> None:
-        progress.cut_short(reason, error)
+    def _cut_short(self, progress: RequestProgress, error: OctavoError | None) -> None:
+        progress.cut_short(error)
         for completion in progress.completions:
             self._forget(completion)
 
@@ -176,9 +175,9 @@ class SyncEngine:
             try:
                 output = progress.report()
             except Exception as error:
-                message = _describe_text_failure(progress, error)
-                self._cut_short(progress, "error", message)
-                output = progress.report_failure(message)
+                failure = _text_failure(error)
+                self._cut_short(progress, failure)
+                output = progress.report_failure(failure)
             if output is not None:
                 outputs.append(output)
             if progress.is_finished:
@@ -197,9 +196,23 @@ class SyncEngine:
                 logger.exception("Counting for the metrics failed.")
 
 
-def _describe_text_failure(progress: RequestProgress, error: Exception) -> str:
-    logger.exception("Request %r failed while its text was made.", progress.request.request_id)
-    return f"Making the text failed: {type(error).__name__}: {error}"
+def _find_failure(request: Request, update: SequenceUpdate) -> OctavoError | None:
+    if update.error is not None:
+        if update.is_dead_end:
+            return DeadEndError(update.error)
+        logger.error("Request %r failed: %r", request.request_id, update.error)
+        return GenerationError(update.error)
+    if request.on_tokens is not None:
+        try:
+            request.on_tokens(len(update.token_ids))
+        except OctavoError as error:
+            return error.with_traceback(None)
+    return None
+
+
+def _text_failure(error: Exception) -> GenerationError:
+    log_fault(error)
+    return GenerationError(f"Making the text failed: {type(error).__name__}: {error}")
 
 
 def _make_scheduler(config: EngineConfig) -> Scheduler:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from octavo.config.arguments import EngineArgs
 from octavo.confinement import ConfinedJobs, TooCostlyError
-from octavo.errors import GenerationError, InvalidRequestError
+from octavo.errors import DeadEndError, InvalidRequestError
 from octavo.params.structured import FIELD
 from octavo.sampling.grammar_source import write_grammar
 from octavo.sampling.grammar_trial import start_matcher, start_trials, summary
@@ -40,7 +40,7 @@ class _TimeAccount:
 
     def allow_token(self) -> None:
         if self.is_spent:
-            raise GenerationError(
+            raise DeadEndError(
                 f"The constraint takes more than {self._token_ms:g} ms a token, which holds up other requests. "
                 "Make it simpler or less ambiguous, or raise --max-grammar-ms-per-token."
             )
@@ -56,6 +56,7 @@ class _Compiled:
     """At the start of the output. Requests with the same constraint share one, so it is only ever copied."""
 
     matcher: LLMatcher
+    byte_count: int
 
 
 class Grammar:
@@ -77,6 +78,11 @@ class Grammar:
         return other
 
     @property
+    def byte_count(self) -> int:
+        """The memory that its compiled form took in the trial."""
+        return self._start.byte_count
+
+    @property
     def is_complete(self) -> bool:
         """Whether nothing but an end token can follow."""
         return self._matcher().is_stopped()
@@ -88,7 +94,7 @@ class Grammar:
         bits = np.frombuffer(matcher.compute_bitmask(), np.int32)[: self._word_count]
         self._account.charge(started)
         if matcher.is_error():
-            raise GenerationError(f"The constraint cannot be followed: {summary(matcher.get_error())}")
+            raise DeadEndError(f"The constraint cannot be followed: {summary(matcher.get_error())}")
         # The model may have logits past the tokenizer's last token, and none of those is allowed.
         return bits if len(bits) == self._word_count else np.pad(bits, (0, self._word_count - len(bits)))
 
@@ -169,23 +175,23 @@ class GrammarCompiler:
             token_ids = vocabulary.tokenize_str(text, parse_special=True)
             return token_ids[0] if len(token_ids) == 1 and vocabulary.is_special_token(token_ids[0]) else None
 
-        def confined(step: str, text: str, verb: str) -> str:
+        def confined(step: str, text: str, verb: str) -> Any:
             try:
-                lark, problem = trials.run(step, text)
+                result, problem = trials.run(step, text)
             except TooCostlyError as error:
-                lark, problem = "", f"{error}. Make it smaller, or its chains of references shorter."
+                result, problem = None, f"{error}. Make it smaller, or its chains of references shorter."
             _refuse(verb, problem)
-            return str(lark)
+            return result
 
         lark = None if constraint.grammar is None else confined("translate", constraint.grammar, "read")
         try:
             source = write_grammar(constraint, lark, reasoning, find_special_token)
         except (ValueError, RecursionError) as error:
             raise InvalidRequestError(f"The constraint cannot be read: {summary(str(error))}", FIELD) from None
-        confined("compile", source, "enforced")
+        byte_count = confined("compile", source, "enforced")
         matcher, problem = start_matcher(vocabulary, source)
         _refuse("enforced", problem)
-        return _Compiled(matcher)
+        return _Compiled(matcher, byte_count)
 
 
 def _refuse(verb: str, problem: str) -> None:

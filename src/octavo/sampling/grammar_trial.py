@@ -8,8 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import any_to_lark
+
+from octavo.config.machine import release_free_memory
 
 _LONGEST_MESSAGE = 600
 
@@ -44,16 +47,22 @@ class _ByteVocabulary:
         return [self._first_byte + byte for byte in text]
 
 
-def start_trials(*description: Any) -> Callable[[str, str], tuple[str, str]]:
-    """The job takes `translate` and a Lark or GBNF grammar, or `compile` and a source. It gives Lark, and a fault."""
+def start_trials(*description: Any) -> Callable[[str, str], tuple[str | int | None, str]]:
+    """The job gives a result and a fault: Lark for `translate` and a grammar, or bytes for `compile` and a source."""
     vocabulary = LLTokenizer(TokenizerWrapper(_ByteVocabulary(*description)))
+    process = psutil.Process()
 
-    def job(step: str, text: str) -> tuple[str, str]:
+    def job(step: str, text: str) -> tuple[str | int | None, str]:
         try:
-            return (any_to_lark(text), "") if step == "translate" else ("", start_matcher(vocabulary, text)[1])
+            if step == "translate":
+                return any_to_lark(text), ""
+            release_free_memory()
+            bytes_before = process.memory_info().rss
+            _matcher, problem = start_matcher(vocabulary, text)
+            return max(0, process.memory_info().rss - bytes_before), problem
         except (MemoryError, RecursionError):
             raise
         except Exception as error:  # The reader of GBNF raises no narrower type.
-            return "", summary(str(error)) or type(error).__name__
+            return None, summary(str(error)) or type(error).__name__
 
     return job

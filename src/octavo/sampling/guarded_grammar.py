@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
@@ -19,7 +20,7 @@ T = TypeVar("T")
 class GuardedGrammar:
     """Whatever the grammar raises, and wherever, comes out of the next `allowed_bits` as a `GenerationError`."""
 
-    def __init__(self, grammar: Grammar, failure: str | None = None) -> None:
+    def __init__(self, grammar: Grammar, failure: GenerationError | None = None) -> None:
         self._grammar = grammar
         self._failure = failure
 
@@ -35,7 +36,8 @@ class GuardedGrammar:
     def allowed_bits(self) -> NDArray[np.int32]:
         bits = self._attempt(self._grammar.allowed_bits)
         if bits is None:
-            raise GenerationError(self._failure)
+            assert self._failure is not None
+            raise copy.copy(self._failure)
         return bits
 
     def accept(self, token_id: int) -> None:
@@ -47,10 +49,10 @@ class GuardedGrammar:
         try:
             return call()
         except GenerationError as error:
-            self._failure = str(error)
+            self._failure = error.with_traceback(None)
         except KeyboardInterrupt:
             raise
         # A panic in Rust is no `Exception`.
         except BaseException as error:
-            self._failure = f"The constraint failed: {type(error).__name__}: {error}"
+            self._failure = GenerationError(f"The constraint failed: {type(error).__name__}: {error}")
         return None

@@ -8,6 +8,7 @@ from typing import Literal, TypeVar
 
 from octavo.config.machine import available_memory
 from octavo.runtime.request import Request
+from octavo.sampling_params import SamplingParams
 from octavo.server.errors import ClientLeftError, OverloadedError, TooLargeError
 from octavo.server.limits import Limits
 from octavo.server.workers import Lane, Workers, hand_over
@@ -26,6 +27,10 @@ _HUGE_REPLY_VALUES = 2**20
 VALUE_BYTES = 80
 TOKEN_BYTES = 40
 _REQUEST_BYTES = 2**10
+# An output token with its text, and one of its logprobs.
+_OUTPUT_TOKEN_BYTES, _LOGPROB_BYTES = 100, 200
+# When the memory is spent, a running request goes on if its unsent output is under this share of it.
+_SPARED_SHARE = 1 / 64
 
 
 class Admission:
@@ -54,6 +59,7 @@ class Ticket:
         self._admission = admission
         self._places = 0
         self._bytes = 0
+        self._output_bytes = 0
         self._is_closed = False
         self.body_bytes = 0
 
@@ -82,6 +88,25 @@ class Ticket:
     def hold_request(self, request: Request) -> None:
         pixel_bytes = sum(image.patches.nbytes for image in request.images)
         self.hold_bytes(_REQUEST_BYTES + TOKEN_BYTES * len(request.prompt_token_ids) + pixel_bytes)
+
+    def hold_grammar(self, request: Request) -> None:
+        """Once for a call, whose prompts share it."""
+        if request.rules.grammar is not None:
+            self.hold_bytes(request.rules.grammar.byte_count)
+
+    def hold_output(self, params: SamplingParams, token_count: int) -> None:
+        """For tokens that have been made. The count is negative for those that a stream has sent."""
+        logprob_count = 0 if params.logprobs is None else 1 + params.logprobs
+        count = token_count * (_OUTPUT_TOKEN_BYTES + _LOGPROB_BYTES * logprob_count)
+        admission = self._admission
+        with admission.lock:
+            if self._is_closed:
+                return
+            if count > 0 and self._output_bytes > admission.max_bytes * _SPARED_SHARE:
+                self._check_bytes(count)
+            admission.bytes += count
+            self._bytes += count
+            self._output_bytes += count
 
     def hold_reply(self, byte_count: int) -> None:
         """A reply that has been made is never refused. It counts against later requests until it is sent."""

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import logging
 import re
-import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from http import HTTPStatus
@@ -13,15 +11,13 @@ from typing import Any
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from octavo.errors import EngineDeadError, GenerationError, InvalidRequestError, OctavoError
-from octavo.logs import logger
+from octavo.errors import DeadEndError, EngineDeadError, GenerationError, InvalidRequestError, OctavoError
+from octavo.logs import log_fault
 
 # A message may quote the request.
 _MAX_MESSAGE_LENGTH = 4096
 _MAX_FIELD_LENGTH = 256
 _SEE_LOG = "The server's log has the cause."
-# The engine gives a failure only as text. These are the request's own doing, and trying again would not help.
-_DEAD_ENDS = ("The constraint takes ", "The constraint cannot ", "The request's sampling parameters ")
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -103,18 +99,6 @@ def anthropic_error(status: int, openai_body: dict[str, Any]) -> dict[str, Any]:
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-def log_fault(error: BaseException) -> None:
-    """An exception's message may quote a prompt, so only the level DEBUG shows it."""
-    if logger.isEnabledFor(logging.DEBUG):
-        logger.error("A request failed on a fault in Octavo.", exc_info=error)
-        return
-    chain = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None and cause not in chain:
-        chain.append(cause)
-    traces = ["".join([*traceback.format_tb(link.__traceback__), type(link).__name__]) for link in reversed(chain)]
-    logger.error("A request failed on a fault in Octavo. --log-level debug shows its message.\n%s", "\n".join(traces))
-
-
 def _classify(error: Exception) -> tuple[int, str, str, str | None]:
     if isinstance(error, UnknownModelError):
         return 404, "NotFoundError", str(error), error.field
@@ -130,7 +114,7 @@ def _classify(error: Exception) -> tuple[int, str, str, str | None]:
         return error.status_code, HTTPStatus(error.status_code).phrase, error.detail, None
     if isinstance(error, OverloadedError):
         return 503, "Service Unavailable", str(error), None
-    if isinstance(error, GenerationError) and str(error).startswith(_DEAD_ENDS):
+    if isinstance(error, DeadEndError):
         return 400, "BadRequestError", str(error), None
     # What these two quote is for the operator: hosts, paths, a rank's output, or another request's data.
     if isinstance(error, EngineDeadError):

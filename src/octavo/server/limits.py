@@ -47,7 +47,7 @@ class Limits:
     )
     max_queued_bytes: int | None = option(
         None,
-        "The memory for the bodies, tokens, images and replies of unfinished requests. "
+        "The memory for the bodies, tokens, images, grammars and replies of unfinished requests. "
         "Default: a quarter of what is free once the model has loaded, and at least 1G.",
         minimum=1,
     )

@@ -154,7 +154,8 @@ class ModelService:
                 if not requests:
                     # One copy of the settings serves every prompt, or the cost would be the product of their sizes.
                     options = replace(options, sibling=request)
-                requests.append(request)
+                    ticket.hold_grammar(request)
+                requests.append(replace(request, on_tokens=partial(ticket.hold_output, request.params)))
         call_id = call.request_id or unique_id
         if self.options.enable_log_requests:
             _log_call(call_id, call, requests)

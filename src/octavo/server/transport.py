@@ -12,8 +12,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from octavo.logs import log_fault
 from octavo.server.admission import SMALL_REPLY_VALUES, Ticket
-from octavo.server.errors import OverloadedError, anthropic_error, describe_error, log_fault
+from octavo.server.errors import OverloadedError, anthropic_error, describe_error
 from octavo.server.generation import Delta, Generation
 from octavo.server.json_writing import ToJson, body_bytes, event_json, large_body_blocks, large_event_json
 
@@ -121,6 +122,7 @@ class _Stream(Response):
                     chunk = await self._ticket.write(partial(self._large_chunk, delta), count)
                 if chunk:
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                self._ticket.hold_output(self._generation.params, -len(delta.token_ids))
         # The last chunk repeats no more than the last delta's did.
         to_json = event_json if count <= SMALL_REPLY_VALUES else large_event_json
         return await self._ticket.write(lambda: reply.last_chunk(to_json).encode(), count)

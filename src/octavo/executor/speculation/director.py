@@ -47,7 +47,7 @@ class _GuessingOrder(Order):
 
 class SpeculatingDirector(Director):
     def __init__(self, plan: ModelPlan, ops: Ops, draft_model: Proposer | None) -> None:
-        super().__init__(plan.spec.vocabulary_size, plan.cache.block_size, ops)
+        super().__init__(plan.cache.block_size, ops)
         settings = read_speculation(plan.arguments)
         assert settings is not None
         self._proposer = draft_model or NgramProposer(settings.prompt_lookup_min, settings.prompt_lookup_max)
