@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
-from unittest.mock import patch
 
 from benchmarks.soak.faults import MAX_BODY_BYTES, MAX_JSON_VALUES
 from benchmarks.soak.plan import Plan
@@ -37,8 +35,6 @@ _MOST_FAILURES = 20
 _MOST_BYTES_A_REQUEST = 500
 # After a shorter warm-up the heap is still growing to its working size, and may add this much.
 _FULL_WARM_UP_REQUESTS, _COLD_HEAP_BYTES = 4000, 15_000_000
-# With a heap for each thread, glibc keeps the sum of their peaks. That creeps up by more than the leak to be caught.
-_ONE_HEAP = {"MALLOC_ARENA_MAX": "1"}
 # A pool starts a thread or a process only when all of its others are busy, which may first happen late.
 _POOL_SLACK = 32
 
@@ -57,10 +53,7 @@ def soak(
     round_count = max(_FEWEST_ROUNDS, len(numbered) // max(_ROUND_REQUESTS, 2 * client_count))
     # Requests with several choices fill it now and then.
     places = client_count
-    with (
-        patch.dict(os.environ, _ONE_HEAP),
-        running_server(*plan.arguments, *_CROWDED, f"--max-num-queued-reqs={places}") as server,
-    ):
+    with running_server(*plan.arguments, *_CROWDED, f"--max-num-queued-reqs={places}") as server:
         server.client.close()
         started, history = time.monotonic(), [read_vitals(server)]
         try:
