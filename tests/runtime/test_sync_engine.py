@@ -1,8 +1,11 @@
+import tracemalloc
 from types import SimpleNamespace
 
 import pytest
 
 from octavo import SamplingParams
+from octavo.engine import sequence
+from octavo.engine.block_pool import hash_block
 from octavo.outputs import Logprob
 from octavo.runtime.mailbox import Mailbox
 from octavo.runtime.progress import Completion
@@ -176,3 +179,28 @@ def test_abort_returns_what_was_made(step_count):
     (completion,) = engine.abort_request("id").outputs
     assert (completion.text, completion.finish_reason) == ("abc"[:step_count], "abort")
     assert (engine.abort_request("id"), run(parts)) == (None, [])
+
+
+def test_the_sequences_of_a_request_hash_its_prompt_once(monkeypatch):
+    hashed = []
+    monkeypatch.setattr(sequence, "hash_block", lambda *parts: hashed.append(parts) or hash_block(*parts))
+    builder, engine, _ = parts = fake_parts()
+    engine.add_request(builder.from_prompt("a" * 200, SamplingParams(n=20, max_tokens=1), "id"))
+    run(parts)
+    assert 0 < len(hashed) == len(set(map(repr, hashed)))
+
+
+def test_a_finished_sequence_keeps_no_copy_of_the_prompt_or_the_stop_strings():
+    stops = [f"{number}{'z' * 1000}" for number in range(16)]
+    builder, engine, _ = fake_parts()
+    engine.add_request(builder.from_prompt("a" * 200, SamplingParams(n=100, max_tokens=2, stop=stops), "id"))
+    tracemalloc.start()
+    try:
+        while not (outputs := engine.step()) or sum(c.finish_reason is not None for c in outputs[0].outputs) < 50:
+            pass
+        finished = [c.sequence for c in engine._requests["id"].completions if c.finish_reason]
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert len({id(each.token_ids) for each in finished}) == 1
+    assert held < len(finished) * sum(map(len, stops)) / 2

@@ -362,6 +362,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self._free_blocks(sequence)
+        sequence.drop_tokens()
         if sequence.is_admitted:
             self._released.append(sequence.sequence_id)
 

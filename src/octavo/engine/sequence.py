@@ -41,9 +41,11 @@ class Sequence:
         self.block_ids = array("i")
         # Leading blocks that have been offered to the prefix cache.
         self.published_count = 0
-        self._hashes = [
+        # The root's, and then those of the blocks that the prompt fills.
+        self._prompt_hashes = [
             root_hash(cache_salt) if admission.adapter is None else root_hash(cache_salt, admission.adapter.digest)
         ]
+        self._later_hashes: list[bytes] = []
 
         # For the prompt's tokens from the second on, as far as they have landed.
         self.prompt_logprobs: list[TokenLogprobs] = []
@@ -79,12 +81,23 @@ class Sequence:
 
     def block_hash(self, index: int, block_size: int) -> bytes:
         """The hash of a block that `token_ids` fills."""
-        hashes = self._hashes
-        for block in range(len(hashes) - 1, index + 1):
+        shared, own = self._prompt_hashes, self._later_hashes
+        if index + 1 < len(shared):
+            return shared[index + 1]
+        for block in range(len(shared) + len(own) - 1, index + 1):
             start, end = block * block_size, (block + 1) * block_size
             image_key = self._image_key(start, end) if self.admission.images else b""
-            hashes.append(hash_block(hashes[-1], self.token_ids[start:end], image_key))
-        return hashes[index + 1]
+            block_hash = hash_block((own or shared)[-1], self.token_ids[start:end], image_key)
+            (shared if end <= len(self.admission.prompt_token_ids) else own).append(block_hash)
+        return shared[index + 1] if index + 1 < len(shared) else own[index + 1 - len(shared)]
+
+    def share_prompt_hashes(self, sibling: Sequence) -> None:
+        """With another sequence of the same request, so that its prompt is hashed once."""
+        self._prompt_hashes = sibling._prompt_hashes
+
+    def drop_tokens(self) -> None:
+        """Once it has ended. It lives as long as its request, which may have thousands like it."""
+        self.token_ids, self._later_hashes = self.admission.prompt_token_ids, []
 
     def _image_key(self, start: int, end: int) -> bytes:
         """All images have the same tokens, so a block is also named by those that it overlaps, and their places."""

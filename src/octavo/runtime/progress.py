@@ -86,6 +86,8 @@ class Completion:
         if self._output_text is not None and reason in ("stop", "length"):
             self._output_text.finish()
             self._text_parts.append(self._output_text.take())
+        # It has its own copy of the stop strings, and the request may go on for thousands of other sequences.
+        self._output_text = None
         self.finish_reason, self.stop_reason = reason, stop_reason
 
     def report(self) -> CompletionOutput:

@@ -111,6 +111,7 @@ class SyncEngine:
                 request.second_text_start,
             )
             sequences.append(Sequence(admission, max_length, request.cache_salt, request.priority, turn))
+            sequences[-1].share_prompt_hashes(sequences[0])
         progress = RequestProgress(request, sequences, self._tokenizer)
         self._replicas.add(sequences)
         self._requests[request.request_id] = progress
