@@ -152,6 +152,7 @@ def test_config_file_in_any_encoding_yields_to_the_command_line(tmp_path, encodi
     [
         (b"prot: 1", "key `prot`: There is no flag --prot. Did you mean --port?"),
         (b"port: many", "key `port`"),
+        (b"api_key:", "remove the line to admit everyone"),
         (b"max_num_seqs: 0", "key `max_num_seqs`: max_num_seqs must be at least 1"),
         (b"tool-parser-plugin: x.py", "key `tool-parser-plugin`: Octavo does not support"),
         (b"enforce-eager: maybe", "true or false"),

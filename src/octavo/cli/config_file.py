@@ -70,4 +70,8 @@ def _settings(path: str, loader: _Loader) -> Iterator[Setting]:
         members = node.value if isinstance(node, yaml.SequenceNode) else [node]
         is_flat = all(isinstance(member, yaml.ScalarNode) for member in members)
         words = [member.value for member in members] if is_flat else None
-        yield Setting(key, place, loader.construct_object(node, deep=True), words)
+        value = loader.construct_object(node, deep=True)
+        # A template that was not filled in must not open the server.
+        if key == "api-key" and value is None:
+            raise ConfigurationError(f"{place} is empty. Give a key, or remove the line to admit everyone.")
+        yield Setting(key, place, value, words)

@@ -95,7 +95,9 @@ class EngineArgs:
     )
     mm_encoder_attn_backend: str | None = option(None, "The same for a vision tower. Default: attention_backend.")
     num_threads: int | None = option(None, "Threads of the cpu back end. Default: one for each usable core.", minimum=1)
-    enforce_eager: bool = option(False, "Call the kernels one by one. The results are the same.")
+    enforce_eager: bool = option(
+        False, "Call the kernels one by one, with no CUDA graphs. On a CPU the results are the same."
+    )
     profile_ops: bool = option(False, "Log each op's share of a step, on the cpu back end.")
 
     tensor_parallel_size: int = option(1, "Cut each layer among this many GPUs or processes.", 1, ("-tp",))
@@ -108,7 +110,9 @@ class EngineArgs:
 
     gpu_memory_utilization: float | None = option(None, "The share of a GPU's memory to use. Default: 0.9.")
     kv_cache_memory_bytes: int | None = option(
-        None, "The KV cache's limit. Default: VLLM_CPU_KVCACHE_SPACE, or half of the memory left.", minimum=1
+        None,
+        "The KV cache's limit. Default: a GPU's share; on a CPU, VLLM_CPU_KVCACHE_SPACE, or half of the memory left.",
+        minimum=1,
     )
     num_gpu_blocks_override: int | None = option(None, "The KV cache's limit in blocks, on any device.", minimum=1)
     kv_cache_dtype: Literal["auto", "float16", "float32", "fp8", "fp8_e4m3", "fp8_e5m2"] = option(
