@@ -139,6 +139,16 @@ def test_slow_preparing_holds_up_no_plain_request_and_ends_with_its_clients(serv
     assert len(runs) == 1
 
 
+def test_large_constraints_hold_up_no_long_chat(served, monkeypatch):
+    with Hold(monkeypatch, served.engine, "prepare", lambda form, *_: form["prompt"] == "slow") as hold:
+        clients = [start(served, COMPLETIONS, {"prompt": "slow", "guided_regex": "a+", **LARGE}) for _ in range(8)]
+        wait_until(lambda: len(hold.calls) == 4)
+        assert ask(served, CHAT, {**GENERATING[CHAT], **LARGE}).status == 200
+        assert len(hold.calls) == 4
+        for client in clients:
+            client.close()
+
+
 @pytest.mark.parametrize("path", GENERATING)
 def test_a_client_that_leaves_during_preparing_never_reaches_the_engine(served, monkeypatch, runs, path):
     with Hold(monkeypatch, served.engine, "prepare") as hold:

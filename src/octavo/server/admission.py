@@ -129,7 +129,7 @@ class Ticket:
 
     async def prepare(self, work: Callable[[], T], images: Sequence[ImageSource] = (), *, is_slow: bool = False) -> T:
         """Does work that can take long however small the body. `is_slow` says that it probably will."""
-        lane = self._body_lane("long", "huge") or ("slow" if is_slow else None)
+        lane = self._body_lane("long-slow" if is_slow else "long", "huge") or ("slow" if is_slow else None)
         if images or lane is None:
             return await hand_over(work, lambda call: self._admission.preparing_threads.run(call, images))
         return await self._admission.workers.run(lane, work)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, TypeAlias, TypeVar
 
 T = TypeVar("T")
-Lane: TypeAlias = Literal["reading", "huge-reading", "slow", "long", "huge", "writing", "huge-writing"]
+Lane: TypeAlias = Literal["reading", "huge-reading", "slow", "long", "long-slow", "huge", "writing", "huge-writing"]
 
 # Work waits only behind its own kind. Few threads, because each one that runs Python delays every other's turn
 # at the GIL, and huge work takes several times its size in memory.
@@ -18,6 +18,7 @@ _THREAD_COUNTS: dict[Lane, int] = {
     # For preparing.
     "slow": 4,
     "long": 4,
+    "long-slow": 4,
     "huge": 1,
     "writing": 2,
     "huge-writing": 1,
