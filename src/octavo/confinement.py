@@ -17,6 +17,7 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any
 
 CPU_SECONDS = 10
@@ -46,6 +47,7 @@ class ConfinedJobs:
         self._turns = threading.Semaphore(_PROCESSES_AT_ONCE)
         self._idle: list[subprocess.Popen[bytes]] = []
         weakref.finalize(self, _end_all, self._idle)
+        _every.add(self)
 
     def run(self, *arguments: Any) -> Any:
         """The arguments and the result are JSON data. Raises `TooCostlyError`."""
@@ -82,6 +84,21 @@ class ConfinedJobs:
             _end(process)
             raise RuntimeError(f"{sys.executable} could not start {self._greeting[0]}: status {process.returncode}.")
         return process
+
+
+_every: weakref.WeakSet[ConfinedJobs] = weakref.WeakSet()
+
+
+def _leave_processes_to_parent() -> None:
+    """A fork that shared their pipes would swap replies with its parent."""
+    for jobs in _every:
+        # They are not the fork's children, so this only closes its ends of the pipes.
+        _end_all(jobs._idle)
+        jobs._idle.clear()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_leave_processes_to_parent)
 
 
 def _ask(process: subprocess.Popen[bytes], message: object, patience: float) -> Any:
@@ -125,8 +142,22 @@ def serve() -> None:
     # These reach every process of a terminal or a service, and the parent decides what they mean.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    module, name, arguments = _from_line(sys.stdin.buffer.readline())
+    job = getattr(importlib.import_module(module), name)(*arguments)
+    lines: SimpleQueue[bytes] = SimpleQueue()
+
+    def work() -> None:
+        try:
+            _answer_all(job, lines)
+        finally:
+            os._exit(1)
+
     threading.stack_size(_usual_stack_bytes() * 3 // 4)
-    threading.Thread(target=_answer_all).start()
+    threading.Thread(target=work, daemon=True).start()
+    # Read here and not between jobs, so that none outlives the parent.
+    for line in sys.stdin.buffer:
+        lines.put(line)
+    os._exit(0)
 
 
 def _usual_stack_bytes() -> int:
@@ -139,16 +170,14 @@ def _usual_stack_bytes() -> int:
     return (8 if sys.platform == "darwin" else 2) << 20
 
 
-def _answer_all() -> None:
+def _answer_all(job: Callable[..., Any], lines: SimpleQueue[bytes]) -> None:
     def reply(message: object) -> None:
         sys.stdout.buffer.write(_as_line(message))
         sys.stdout.buffer.flush()
 
-    module, name, arguments = _from_line(sys.stdin.buffer.readline())
-    job = getattr(importlib.import_module(module), name)(*arguments)
     reply("ready")
-    for line in sys.stdin.buffer:
-        if (message := _from_line(line)) is None:
+    while True:
+        if (message := _from_line(lines.get())) is None:
             reply("ready")
             continue
         seconds, arguments = message
