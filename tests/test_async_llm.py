@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from octavo import AsyncLLM, SamplingParams
+from octavo import AsyncLLM, EngineArgs, SamplingParams
 from octavo.errors import EngineDeadError, GenerationError, InvalidRequestError
 from tests.runtime.fake_model import fake_parts
 
@@ -104,6 +104,12 @@ def test_a_repeated_id_is_refused_and_spares_the_first(engine, executor):
         return await last(stream)
 
     assert run(repeat()).outputs[0].text == "abcab"
+
+
+def test_the_tokenizer_is_that_of_transformers(tiny_llama):
+    engine = AsyncLLM.from_engine_args(EngineArgs(tiny_llama, max_model_len=64))
+    assert engine.tokenizer("a b").input_ids == run(engine.get_tokenizer())("a b").input_ids
+    engine.shutdown()
 
 
 def test_a_fault_in_queueing_a_request_spares_the_engine(engine, monkeypatch):

@@ -34,7 +34,7 @@ class AsyncLLM:
 
     def __init__(self, builder: RequestBuilder, engine: SyncEngine) -> None:
         self.config = builder.config
-        self.tokenizer = builder.tokenizer
+        self.text_tokenizer = builder.tokenizer
         self.chat_template = builder.chat_template
         self.long_texts = builder.long_texts
         self.images = builder.images
@@ -72,6 +72,11 @@ class AsyncLLM:
             builder.grammars.index_vocabulary()
         release_free_memory()
         return cls(builder, engine)
+
+    @property
+    def tokenizer(self) -> Any:
+        """As Transformers loads it."""
+        return self.text_tokenizer.to_transformers()
 
     def prepare(
         self, prompt: PromptType, params: SamplingParams | None, request_id: str, options: RequestOptions | None = None
@@ -143,7 +148,7 @@ class AsyncLLM:
 
     async def get_tokenizer(self) -> Any:
         """The model's tokenizer as Transformers loads it."""
-        return await asyncio.to_thread(self.tokenizer.to_transformers)
+        return await asyncio.to_thread(self.text_tokenizer.to_transformers)
 
     async def reset_prefix_cache(self) -> bool:
         self._thread.reset_prefix_cache()

@@ -42,7 +42,7 @@ def test_a_scored_prompt_is_echoed_once(served, model_with_bos, max_tokens, stre
 def test_streamed_arguments_are_whole_even_when_empty(served, steer):
     calls = [("set_volume", '{"level":7}'), ("get_time", "{}")]
     text = "\n".join(f'<tool_call>\n{{"name": "{name}", "arguments": {value}}}\n</tool_call>' for name, value in calls)
-    script = served.engine.tokenizer.encode(text + "<|im_end|>", add_special_tokens=False)
+    script = served.engine.text_tokenizer.encode(text + "<|im_end|>", add_special_tokens=False)
 
     def dictate(made, logits):
         logits[script[min(len(made), len(script) - 1)]] += 1000
@@ -95,7 +95,7 @@ def test_the_start_of_a_stop_string_is_sent_only_if_the_rest_never_comes(real, p
 
 def test_a_model_that_loves_newlines_still_closes_its_object(real):
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
-    (newline,) = real.engine.tokenizer.encode("\n", add_special_tokens=False)
+    (newline,) = real.engine.text_tokenizer.encode("\n", add_special_tokens=False)
     response_format = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
     (choice,) = chat(real, response_format=response_format, logit_bias={newline: 100}, max_tokens=200).choices
     assert "\n\n" in choice.message.content, "the bias must have had its way"

@@ -1,12 +1,15 @@
 """Biases, bans, processors and prompt logprobs, against Transformers."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from octavo import LLM, SamplingParams
+from octavo import LLM, EngineArgs, LLMEngine, SamplingParams
 from octavo.errors import InvalidRequestError
 from octavo.ops.cpu.backend import CpuOps
+from octavo.runtime.progress import Completion
 from tests.support.logits import random_token_ids, transformers_logprobs
 
 PROMPT = random_token_ids(33)
@@ -111,6 +114,18 @@ def test_prompt_logprobs_in_chunks_and_on_a_warm_cache(llm, oracle, monkeypatch)
     for entries, token_id, row in zip(first[1:], prompt[1:], transformers_logprobs(oracle, prompt)[:-1], strict=True):
         assert set(entries) == {token_id, *row.topk(2).indices.tolist()}
         assert entries[token_id].logprob == pytest.approx(float(row[token_id]), abs=2e-4)
+
+
+def test_a_long_prompt_s_scores_are_described_a_step_at_a_time(tiny_llama):
+    engine = LLMEngine.from_engine_args(EngineArgs(tiny_llama, max_model_len=256, max_num_batched_tokens=50))
+    engine.add_request("0", random_token_ids(200), SamplingParams(prompt_logprobs=1, max_tokens=0))
+    counts = []
+    with patch.object(Completion, "describe", autospec=True, side_effect=Completion.describe) as describe:
+        while engine.has_unfinished_requests():
+            outputs = engine.step()
+            counts.append(describe.call_count)
+    assert counts == [50, 100, 150, 199]
+    assert len(outputs[0].prompt_logprobs) == 200
 
 
 def test_prompt_logprobs_survive_preemption_and_lead_a_stream(llm, tiny_llama):

@@ -86,7 +86,7 @@ def test_template_options_reach_the_template(served):
     def prompt(**fields):
         body = {"return_token_ids": True, **fields}
         reply = served.client.chat.completions.create(model="tiny", messages=HELLO, max_tokens=1, extra_body=body)
-        return served.engine.tokenizer.decode(reply.prompt_token_ids)
+        return served.engine.text_tokenizer.decode(reply.prompt_token_ids)
 
     assert prompt() == "Hello!"
     assert prompt(chat_template_kwargs={"greeting": "Oh, "}, add_generation_prompt=False) == "Oh, Hello"

@@ -58,14 +58,14 @@ def test_other_kinds_are_enforced_under_both_names(tiny, kind, value):
 
 
 def test_json_object(tiny):
-    closing = {tiny.engine.tokenizer.backend.token_to_id("}"): 100}
+    closing = {tiny.engine.text_tokenizer.backend.token_to_id("}"): 100}
     for text in texts(tiny, response_format={"type": "json_object"}, logit_bias=closing):
         assert isinstance(json.loads(text), dict)
 
 
 def test_whitespace_is_bounded_and_options_join_any_spelling(tiny):
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
-    (newline,) = tiny.engine.tokenizer.encode("\n", add_special_tokens=False)
+    (newline,) = tiny.engine.text_tokenizer.encode("\n", add_special_tokens=False)
     fields = {"response_format": schema_format(schema | {"additionalProperties": False}), "logit_bias": {newline: 100}}
     for text in texts(tiny, **fields):
         assert isinstance(json.loads(text)["ok"], bool)

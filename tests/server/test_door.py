@@ -166,7 +166,7 @@ def test_a_client_that_leaves_ends_the_tokenising_of_its_inputs(tmp_path, monkey
     # Bodies this large are prepared one at a time.
     body = {"input": ["a"] * 5000, "user": " " * 5_000_000}
     with served_in_process(engine) as served:
-        with Hold(monkeypatch, engine.tokenizer, "encode_all") as hold:
+        with Hold(monkeypatch, engine.text_tokenizer, "encode_all") as hold:
             client = start(served, "/v1/embeddings", body)
             wait_until(lambda: hold.calls)
             client.close()

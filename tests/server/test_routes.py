@@ -7,6 +7,7 @@ import re
 import jsonschema
 import openai
 import pytest
+import requests
 from fastapi.openapi.models import OpenAPI
 from transformers import AutoTokenizer
 
@@ -110,8 +111,8 @@ def test_options_shape_prompts_and_replies(tiny):
         other = chat(server, reasoning_effort="none", chat_template_kwargs={"tone": "warm"}, **fields)
         with refused("tool_choice"):
             chat(server, tools=[{"type": "function", "function": {"name": "f"}}])
-    assert tiny.engine.tokenizer.decode(reply.prompt_token_ids) == "dry|low|True|A fact|Hello"
-    assert tiny.engine.tokenizer.decode(other.prompt_token_ids) == "warm|none|False|A fact|Hello"
+    assert tiny.engine.text_tokenizer.decode(reply.prompt_token_ids) == "dry|low|True|A fact|Hello"
+    assert tiny.engine.text_tokenizer.decode(other.prompt_token_ids) == "warm|none|False|A fact|Hello"
     assert (reply.choices[0].message.role, reply.usage.prompt_tokens_details) == ("bot", None)
     assert reply.choices[0].logprobs.content[0].token.startswith("token_id:")
     with pytest.raises(ConfigurationError, match="hermes"):
@@ -134,3 +135,7 @@ def test_request_ids_may_repeat_and_stay_text_in_the_log(tiny, caplog):
     assert all(line.isprintable() for line in lines)
     assert any(re.match(rf"request {re.escape(repr(forged))}: \d+ prompt tokens.*'stop'", line) for line in lines)
     assert f"request {forged!r}: prompt {forged!r}" in lines
+
+
+def test_a_balancer_may_probe_with_head(tiny):
+    assert requests.head(f"{tiny.url}/health", timeout=60).status_code == 200

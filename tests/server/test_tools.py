@@ -32,7 +32,7 @@ def parsing(tiny):
 @pytest.fixture
 def say(tiny, monkeypatch):
     """Makes the model prefer a text and then its end, wherever a constraint allows them."""
-    prepare, tokenizer = tiny.engine.prepare, tiny.engine.tokenizer
+    prepare, tokenizer = tiny.engine.prepare, tiny.engine.text_tokenizer
 
     def script(text):
         token_ids = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
@@ -93,7 +93,7 @@ def test_forced_call_and_its_round_trip_need_no_flag(tiny, tool_choice):
     assert (whole.finish_reason, whole.message.content) == ("tool_calls", None)
     result = {"role": "tool", "tool_call_id": whole.message.tool_calls[0].id, "content": "It is loud now"}
     reply = chat(tiny, [*HELLO, whole.message, result], tools=tools, max_tokens=1, return_token_ids=True)
-    after_question = tiny.engine.tokenizer.decode(reply.prompt_token_ids).rpartition("Hello")[2]
+    after_question = tiny.engine.text_tokenizer.decode(reply.prompt_token_ids).rpartition("Hello")[2]
     assert 0 <= after_question.find("set_volume") < after_question.find("It is loud now")
 
 
@@ -107,13 +107,13 @@ def test_older_function_form(tiny, parsing, say):
     messages = [*HELLO, choice.message, {"role": "function", "name": call.name, "content": "It is loud now"}]
     reply = chat(tiny, messages, functions=FUNCTIONS, function_call={"name": "get_time"}, return_token_ids=True)
     assert reply.choices[0].message.function_call.name == "get_time"
-    after_question = parsing.engine.tokenizer.decode(reply.prompt_token_ids).rpartition("Hello")[2]
+    after_question = parsing.engine.text_tokenizer.decode(reply.prompt_token_ids).rpartition("Hello")[2]
     assert 0 <= after_question.find("set_volume") < after_question.find("It is loud now")
 
 
 def test_reasoning_is_counted_may_be_hidden_and_comes_before_a_constraint(parsing, say):
     say(THOUGHT + "yes")
-    count = len(parsing.engine.tokenizer.encode(THOUGHT, add_special_tokens=False))
+    count = len(parsing.engine.text_tokenizer.encode(THOUGHT, add_special_tokens=False))
     reply = chat(parsing, guided_choice=["yes", "no"])
     assert (reply.choices[0].message.reasoning, reply.choices[0].message.content) == ("Louder.", "yes")
     *chunks, last = chat(parsing, stream=True, include_reasoning=False, stream_options={"include_usage": True})

@@ -4,7 +4,7 @@ import pytest
 
 from octavo import confinement
 from octavo.errors import InvalidRequestError
-from octavo.text import template_limits, template_runner
+from octavo.text import template_runner
 from octavo.text.chat_template import ChatTemplate
 
 MESSAGES = [{"role": "user", "content": "a"}]
@@ -98,10 +98,9 @@ def test_the_checks_change_no_result(render):
     ],
     ids=["loops", "filtered", "macro"],
 )
-def test_the_model_s_template_runs_out_of_time(monkeypatch, source):
-    monkeypatch.setattr(template_limits, "CPU_SECONDS", 0.02)
-    with pytest.raises(InvalidRequestError, match="takes more than"):
-        ChatTemplate({"default": source}, {}).render(MESSAGES)
+def test_the_model_s_template_runs_out_of_time(source):
+    with pytest.raises(InvalidRequestError, match=r"takes more than 0.02 s \(--max-template-seconds"):
+        ChatTemplate({"default": source}, {}, 0.02).render(MESSAGES)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +142,9 @@ def test_data_is_never_a_template_or_a_file(honest, tmp_path):
 
 def test_what_is_kept_of_templates_is_bounded(honest):
     for number in range(20):
-        assert honest.render(MESSAGES, template=f"{{{{ {number} }}}}") == template_runner.run_template(str(number), {})
+        assert honest.render(MESSAGES, template=f"{{{{ {number} }}}}") == template_runner.run_template(
+            str(number), {}, 8
+        )
     assert honest._detect_format.cache_info().currsize == template_runner._compile.cache_info().currsize == 16
     with pytest.raises(InvalidRequestError, match="Shorten it"):
         honest.render(MESSAGES, template="{{ 1 }}" * 2**18)

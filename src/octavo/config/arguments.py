@@ -138,6 +138,7 @@ class EngineArgs:
         "The most characters of one text that are tokenised. Default: 4 million, or 16 for each token of the context.",
         minimum=1,
     )
+    max_template_seconds: float = option(8.0, "The processor time for rendering a chat template.", minimum=0.001)
     max_schema_depth: int = option(64, "The deepest nesting of a JSON schema that constrains an output.", minimum=1)
     max_grammar_ms_per_token: float = option(
         20.0, "The processor time that a constraint may take for a token, on average.", minimum=0.001

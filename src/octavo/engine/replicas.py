@@ -58,7 +58,8 @@ class Replicas:
             raise
         if self._router is not None:
             for update in updates:
-                self._router.settle(update.sequence_id)
+                if update.token_ids or update.finish_reason:
+                    self._router.settle(update.sequence_id)
         return updates
 
     def reset_prefix_cache(self) -> None:

@@ -7,11 +7,11 @@ the difference. Counts advance when a step is scheduled, so the next can be buil
 from __future__ import annotations
 
 import time
-from array import array
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from octavo.engine.block_pool import BlockPool
+from octavo.engine.block_tables import BlockTables
 from octavo.engine.budget import PromptCosts, StepBudget
 from octavo.engine.gates import Gate
 from octavo.engine.sequence import Sequence, SequenceUpdate
@@ -61,6 +61,7 @@ class Scheduler:
         # Every running sequence is sure of one token a step.
         self._max_running = min(max_num_seqs, max_num_batched_tokens)
         self.caches_prefixes = enable_prefix_caching
+        self._tables = BlockTables(self.pool, block_size, enable_prefix_caching)
         self._gates = list(gates)
         self._waiting = WaitingQueue()
         # In order of rank.
@@ -70,7 +71,6 @@ class Scheduler:
         self._released: list[int] = []
         self._preemption_count = 0
         self._prefix_query_count = 0
-        self._prefix_hit_count = 0
 
     @property
     def has_work(self) -> bool:
@@ -92,12 +92,12 @@ class Scheduler:
             cache_usage=self.pool.used_count / self.pool.block_count,
             preemption_count=self._preemption_count,
             prefix_query_count=self._prefix_query_count,
-            prefix_hit_count=self._prefix_hit_count,
+            prefix_hit_count=self._tables.hit_count,
         )
 
     def add(self, sequence: Sequence) -> None:
         # The last token is never computed. Whatever fits alone will finish, since the first in rank always wins.
-        if self._blocks_for(sequence.max_length - 1) > self.pool.block_count:
+        if self._tables.count_blocks(sequence.max_length - 1) > self.pool.block_count:
             raise InvalidRequestError(
                 f"The request may reach {sequence.max_length} tokens, but the KV cache holds "
                 f"{self.pool.block_count * self.block_size}. Lower max_tokens, or enlarge the cache.",
@@ -143,6 +143,8 @@ class Scheduler:
             elif chunk.samples:
                 sequence.pooled = result.pooled
                 updates.append(self._take_tokens(sequence, chunk, result))
+            elif result.prompt_logprobs:
+                updates.append(SequenceUpdate(chunk.sequence_id, []))
         return updates
 
     def fail(self, step: Step, error: str) -> list[SequenceUpdate]:
@@ -165,7 +167,7 @@ class Scheduler:
             count = known_count - sequence.computed_count
             if count > 1:
                 count = self._size_chunk(sequence, budget)
-            missing_blocks = self._blocks_for(sequence.computed_count + count) - len(sequence.block_ids)
+            missing_blocks = self._tables.count_blocks(sequence.computed_count + count) - len(sequence.block_ids)
             if missing_blocks > 0 and missing_blocks > self.pool.free_count:
                 is_crowded = True
                 if not self._make_room(sequence, missing_blocks):
@@ -179,12 +181,12 @@ class Scheduler:
     def _size_chunk(self, sequence: Sequence, budget: StepBudget) -> int:
         """For a running sequence that is in its prompt. It leaves half of what it could take to a far shorter one."""
         longest = self._longest_chunk
-        if sequence.missing_count > self.block_size and (cached := self._find_cached(sequence)):
+        if sequence.missing_count > self.block_size and (cached := self._tables.find_cached(sequence)):
             # Cached blocks can only follow a full one.
             if unfilled_count := len(sequence.block_ids) * self.block_size - sequence.computed_count:
                 longest = min(longest, unfilled_count)
             else:
-                self._adopt(sequence, cached)
+                self._tables.adopt(sequence, cached)
         spare_tokens = budget.allow(sequence, sequence.computed_count)
         if sequence.missing_count > spare_tokens > 1 and 2 * self._shortest_prompt() < sequence.missing_count:
             spare_tokens //= 2
@@ -195,7 +197,7 @@ class Scheduler:
         counts = [sequence.missing_count for sequence in self.running if not sequence.is_decoding]
         if self._waiting and len(self._running) < self._max_running:
             first = self._waiting.first()
-            counts.append(first.missing_count - len(self._find_cached(first)) * self.block_size)
+            counts.append(first.missing_count - len(self._tables.find_cached(first)) * self.block_size)
         return min(counts)
 
     def _admit_waiting(self, step: Step, budget: StepBudget) -> None:
@@ -203,10 +205,10 @@ class Scheduler:
             sequence = self._waiting.first()
             if not all(gate(sequence, self.running, budget.spare_tokens) for gate in self._gates):
                 return
-            cached = self._find_cached(sequence)
+            cached = self._tables.find_cached(sequence)
             spare_tokens = budget.allow(sequence, len(cached) * self.block_size)
             # Starting on a prompt that does not fit whole would only lead to its preemption.
-            needed = self._blocks_for(len(sequence.token_ids)) - sum(map(self.pool.is_held, cached))
+            needed = self._tables.count_blocks(len(sequence.token_ids)) - sum(map(self.pool.is_held, cached))
             if not spare_tokens or needed > self.pool.free_count:
                 return
             self._start_running(sequence)
@@ -217,7 +219,7 @@ class Scheduler:
                 step.admitted.append(sequence.admission)
                 if self.caches_prefixes:
                     self._prefix_query_count += len(sequence.token_ids)
-            self._adopt(sequence, cached)
+            self._tables.adopt(sequence, cached)
             count = min(sequence.missing_count, spare_tokens, self._longest_chunk)
             budget.spend(sequence, sequence.computed_count, count)
             self._add_chunk(step, sequence, count)
@@ -230,15 +232,13 @@ class Scheduler:
                 sequence = self._running[chunk.sequence_id]
                 end = min(sequence.computed_count + self._lookahead, sequence.max_length - 1)
                 # A block stays free for each sequence's own next token.
-                if self._blocks_for(end) - len(sequence.block_ids) + len(self._running) <= self.pool.free_count:
-                    self._grow(sequence, end)
+                if (
+                    self._tables.count_blocks(end) - len(sequence.block_ids) + len(self._running)
+                    <= self.pool.free_count
+                ):
+                    self._tables.grow(sequence, end)
                 chunk.block_ids, chunk.preemption_count = sequence.block_ids, sequence.preemption_count
                 chunk.spare_count = min(end, len(sequence.block_ids) * self.block_size) - sequence.computed_count
-
-    def _grow(self, sequence: Sequence, token_count: int) -> None:
-        if token_count > len(sequence.block_ids) * self.block_size:
-            new_blocks = self.pool.allocate(self._blocks_for(token_count) - len(sequence.block_ids))
-            sequence.block_ids = sequence.block_ids + array("i", new_blocks)
 
     def _start_running(self, sequence: Sequence) -> None:
         self._waiting.discard(sequence)
@@ -250,49 +250,14 @@ class Scheduler:
     def _add_chunk(self, step: Step, sequence: Sequence, count: int) -> None:
         start = sequence.computed_count
         end = sequence.computed_count = start + count
-        self._grow(sequence, end)
+        self._tables.grow(sequence, end)
         token_ids = [PLACEHOLDER_TOKEN] if sequence.placeholder_count else sequence.token_ids[start:end]
         samples = end >= len(sequence.token_ids)
         step.chunks.append(Chunk(sequence.sequence_id, start, token_ids, sequence.block_ids, samples))
         sequence.placeholder_count += samples
         sequence.steps_in_flight += 1
         if end >= (sequence.published_count + 1) * self.block_size:
-            self._publish(sequence)
-
-    def _blocks_for(self, token_count: int) -> int:
-        return -(-token_count // self.block_size)
-
-    def _find_cached(self, sequence: Sequence) -> list[int]:
-        """The cached blocks that would follow the sequence's own."""
-        found: list[int] = []
-        if self.caches_prefixes and not sequence.is_scoring_prompt:
-            # The last token is always computed, for its logits.
-            for index in range(len(sequence.block_ids), (len(sequence.token_ids) - 1) // self.block_size):
-                block_id = self.pool.find(sequence.block_hash(index, self.block_size))
-                if block_id is None:
-                    break
-                found.append(block_id)
-        return found
-
-    def _adopt(self, sequence: Sequence, block_ids: list[int]) -> None:
-        if not block_ids:
-            return
-        self.pool.share(block_ids)
-        sequence.block_ids = sequence.block_ids + array("i", block_ids)
-        token_count = len(block_ids) * self.block_size
-        sequence.computed_count += token_count
-        if not sequence.preemption_count and len(sequence.token_ids) == len(sequence.admission.prompt_token_ids):
-            sequence.cached_token_count += token_count
-            self._prefix_hit_count += token_count
-
-    def _publish(self, sequence: Sequence) -> None:
-        """Offer full blocks to the prefix cache. Steps run in order, so they are written before any read."""
-        if not self.caches_prefixes:
-            return
-        full_count = min(sequence.computed_count, len(sequence.token_ids)) // self.block_size
-        for index in range(sequence.published_count, full_count):
-            self.pool.publish(sequence.block_ids[index], sequence.block_hash(index, self.block_size))
-            sequence.published_count = index + 1
+            self._tables.publish(sequence)
 
     def _make_room(self, sequence: Sequence, block_count: int) -> bool:
         """Preempt the last in rank until the blocks are free. False if `sequence` must wait, or was preempted."""
@@ -300,7 +265,7 @@ class Scheduler:
             victim = next(reversed(self._running.values()))
             if victim.steps_in_flight or self._draining:
                 return False
-            self._free_blocks(victim)
+            self._tables.free(victim)
             self._waiting.add(self._running.pop(victim.sequence_id))
             victim.preemption_count += 1
             self._preemption_count += 1
@@ -361,14 +326,7 @@ class Scheduler:
             self._release(self._draining.pop(sequence_id))
 
     def _release(self, sequence: Sequence) -> None:
-        self._free_blocks(sequence)
+        self._tables.free(sequence)
         sequence.drop_tokens()
         if sequence.is_admitted:
             self._released.append(sequence.sequence_id)
-
-    def _free_blocks(self, sequence: Sequence) -> None:
-        # A block whose last token was a placeholder could not be published when it was scheduled.
-        self._publish(sequence)
-        self.pool.free(sequence.block_ids)
-        sequence.block_ids = array("i")
-        sequence.computed_count = sequence.published_count = 0

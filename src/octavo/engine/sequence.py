@@ -110,7 +110,10 @@ class Sequence:
 
 @dataclass(slots=True)
 class SequenceUpdate:
-    """What a step did for one sequence. With the finish reason "stop", the last token is an end token."""
+    """What a step did for one sequence. With the finish reason "stop", the last token is an end token.
+
+    One with no tokens and no error tells that more of the prompt has been scored.
+    """
 
     sequence_id: int
     token_ids: list[int]

@@ -145,6 +145,8 @@ class RequestProgress:
         self._error: OctavoError | None = None
         self._metrics = RequestStateStats(arrival_time=request.arrival_time, queued_ts=time.monotonic())
         self._is_scoring_prompt = request.params.prompt_logprobs is not None
+        self._scores: PromptLogprobs = [None]
+        # The same, once they are whole and until they are reported.
         self._prompt_logprobs: PromptLogprobs | None = None
 
     @property
@@ -156,22 +158,24 @@ class RequestProgress:
         return self.completions[0].sequence.cached_token_count
 
     def extend(self, completion: Completion, update: SequenceUpdate, now: float, record: StepRecord) -> None:
+        if not update.token_ids:
+            self._describe_scores()
+            return
         metrics, count_before = self._metrics, completion.token_count
         completion.extend(update)
-        if update.token_ids:
-            if not metrics.first_token_ts:
-                metrics.scheduled_ts = self.completions[0].sequence.scheduled_time
-                metrics.first_token_ts = now
-                metrics.first_token_latency = time.time() - metrics.arrival_time
-                record.first_token_latencies.append(metrics.first_token_latency)
-                record.prompt_tokens += len(self.request.prompt_token_ids)
-                record.cached_prompt_tokens += self.cached_token_count
-            elif completion.last_token_time:
-                record.token_gaps.append(now - completion.last_token_time)
-            metrics.last_token_ts = completion.last_token_time = now
-            metrics.num_generation_tokens += completion.token_count - count_before
-            record.generated_tokens += completion.token_count - count_before
-            self._changed.add(completion.index)
+        if not metrics.first_token_ts:
+            metrics.scheduled_ts = self.completions[0].sequence.scheduled_time
+            metrics.first_token_ts = now
+            metrics.first_token_latency = time.time() - metrics.arrival_time
+            record.first_token_latencies.append(metrics.first_token_latency)
+            record.prompt_tokens += len(self.request.prompt_token_ids)
+            record.cached_prompt_tokens += self.cached_token_count
+        elif completion.last_token_time:
+            record.token_gaps.append(now - completion.last_token_time)
+        metrics.last_token_ts = completion.last_token_time = now
+        metrics.num_generation_tokens += completion.token_count - count_before
+        record.generated_tokens += completion.token_count - count_before
+        self._changed.add(completion.index)
         if completion.finish_reason is not None:
             self._count_finished(completion)
 
@@ -242,13 +246,22 @@ class RequestProgress:
         indices = sorted(changed) if params.output_kind is RequestOutputKind.DELTA else range(len(self.completions))
         return [self.completions[index].report() for index in indices]
 
+    def _describe_scores(self) -> None:
+        """Those that have landed, since a long prompt's at once would hold up the streams.
+
+        The first sequence scores the prompt for all.
+        """
+        first, done = self.completions[0], len(self._scores)
+        if self._is_scoring_prompt:
+            new = first.sequence.prompt_logprobs[done - 1 :]
+            self._scores += map(first.describe, self.request.prompt_token_ids[done : done + len(new)], new)
+
     def _take_prompt_logprobs(self) -> bool:
-        """The first sequence scores the prompt for all. False while it has not finished that."""
-        first = self.completions[0]
-        if first.sequence.is_scoring_prompt:
+        """False while the prompt has not been scored to its end."""
+        self._describe_scores()
+        if self.completions[0].sequence.is_scoring_prompt:
             return False
-        scores = zip(self.request.prompt_token_ids[1:], first.sequence.prompt_logprobs, strict=True)
-        self._prompt_logprobs = [None, *(first.describe(*score) for score in scores)]
+        self._prompt_logprobs, self._scores = self._scores, []
         self._is_scoring_prompt = False
         return True
 

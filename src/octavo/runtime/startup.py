@@ -30,7 +30,7 @@ def start_engine(
 
     plan = plan_model(arguments)
     tokenizer = Tokenizer.load(plan.source.tokenizer, arguments.trust_remote_code)
-    template = ChatTemplate.load(tokenizer, chat_template)
+    template = ChatTemplate.load(tokenizer, chat_template, arguments.max_template_seconds)
     images = start_images(arguments, plan.source, tokenizer, has_tower=isinstance(plan.spec, VisionModelSpec))
     adapters = AdapterStore()
     if arguments.enable_lora:

@@ -114,7 +114,7 @@ def _add_status_routes(app: FastAPI, engine: AsyncLLM) -> None:
         await engine.check_health()
         return Response()
 
-    for method, path in (("GET", "/health"), ("GET", "/ping"), ("POST", "/ping")):
+    for method, path in (("GET", "/health"), ("HEAD", "/health"), ("GET", "/ping"), ("POST", "/ping")):
         app.add_api_route(path, check_health, methods=[method], response_class=Response)
 
     @app.get("/load")

@@ -120,7 +120,7 @@ class Generation:
         """The prompt as the model saw it."""
         request = self._requests[choice // self._choices_per_prompt]
         if request.prompt is None or request.params.truncate_prompt_tokens is not None:
-            return self._engine.tokenizer.decode(request.prompt_token_ids)
+            return self._engine.text_tokenizer.decode(request.prompt_token_ids)
         return request.prompt
 
     def prompt_logprobs(self, choice: int) -> PromptLogprobs | None:
@@ -175,7 +175,7 @@ class Generation:
         """None if the text needs no parsing."""
         if (parser := plan.new_parser()) is None:
             return None
-        counter = None if plan.reasoning is None else _ReasoningCounter(plan.reasoning, self._engine.tokenizer)
+        counter = None if plan.reasoning is None else _ReasoningCounter(plan.reasoning, self._engine.text_tokenizer)
         return _ChoiceReader(parser, counter)
 
 

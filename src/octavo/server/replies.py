@@ -36,7 +36,7 @@ class OpenAIReply(ABC):
         writes_ids = body.return_tokens_as_token_ids
         if writes_ids is None:
             writes_ids = service.options.return_tokens_as_token_ids
-        self._logprobs = LogprobWriter(service.engine.tokenizer, writes_ids)
+        self._logprobs = LogprobWriter(service.engine.text_tokenizer, writes_ids)
         self._returns_ids = body.return_token_ids
         self._details_prompt = service.options.enable_prompt_tokens_details
         options = body.stream_options

@@ -51,7 +51,7 @@ class ModelService:
         self.created = int(time.time())
         self._parsers = ParserChoice.detect(
             engine.chat_template,
-            engine.tokenizer,
+            engine.text_tokenizer,
             tool_call_parser=options.tool_call_parser,
             reasoning_parser=options.reasoning_parser,
         )

@@ -44,7 +44,7 @@ class DetokenizeBody(Body):
 
 
 def add_routes(app: FastAPI, service: ModelService) -> None:
-    tokenizer, config = service.engine.tokenizer, service.engine.config
+    tokenizer, config = service.engine.text_tokenizer, service.engine.config
 
     @cache
     def id_count() -> int:

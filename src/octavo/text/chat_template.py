@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from octavo.config.arguments import EngineArgs
 from octavo.config.text_files import read_text
 from octavo.confinement import ConfinedJobs, TooCostlyError
 from octavo.errors import CheckpointError, ConfigurationError, InvalidRequestError
@@ -20,6 +21,7 @@ from octavo.text.tool_prompts import TemplateTraits, fit_to_template, probe_temp
 _CONTENT_FORMATS = ("auto", "string", "openai")
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
 # For a request's own template. The longest that models bring have some 20,000.
+_DEFAULT_SECONDS = EngineArgs.max_template_seconds
 _MAX_TEMPLATE_CHARS = 2**20
 # Marks a place in a message, to be found again in the prompt. The space shows whether the template trims.
 _MARK = "OCTAVO_MESSAGE_MARK "
@@ -30,21 +32,24 @@ _OUTER_BLANK_LINES = re.compile(r"\A\s*\n(?=\{[{%#])|(?<=[}%#]\})[ \t]*\n\s*\Z")
 class ChatTemplate:
     """Its prompts already hold their special tokens: encode them with `add_special_tokens=False`."""
 
-    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, sources: Mapping[str, str], special_tokens: Mapping[str, str], seconds: float = _DEFAULT_SECONDS
+    ) -> None:
         """`sources` holds templates by name. The names `default` and `tool_use` are chosen unasked."""
         self.sources = dict(sources)
         self._special_tokens = dict(special_tokens)
-        self._foreign_templates = ConfinedJobs(start_rendering)
+        self._seconds = seconds
+        self._foreign_templates = ConfinedJobs(start_rendering, seconds)
         self._detect_format = lru_cache(maxsize=16)(self._probe_format)
         self.traits = lru_cache(maxsize=16)(self._probe_traits)
 
     @classmethod
-    def load(cls, tokenizer: Tokenizer, override: str | None = None) -> ChatTemplate:
+    def load(cls, tokenizer: Tokenizer, override: str | None = None, seconds: float = _DEFAULT_SECONDS) -> ChatTemplate:
         """`override` is a template, a file that holds one, or the name of one of the model's."""
         sources = _model_templates(tokenizer)
         if override is not None:
             sources = {"default": sources.get(override) or _read_override(override)}
-        return cls(sources, tokenizer.special_tokens)
+        return cls(sources, tokenizer.special_tokens, seconds)
 
     def render(
         self,
@@ -125,7 +130,7 @@ class ChatTemplate:
     def _run(self, source: str, messages: list[Message], context: Mapping[str, Any]) -> str:
         variables = {**self._special_tokens, "tools": None, "documents": None, **context, "messages": messages}
         if source in self.sources.values() or not source:
-            return run_template(source, variables)
+            return run_template(source, variables, self._seconds)
         try:
             kind, text = self._foreign_templates.run(source, variables)
         except TooCostlyError as error:
@@ -243,7 +248,7 @@ def _read_override(override: str) -> str:
                 f"The chat template {source!r} is neither Jinja text nor a file that can be read: {error}"
             ) from error
     try:
-        run_template(source, None)
+        run_template(source, None, _DEFAULT_SECONDS)
     except TemplateFailure as failure:
         raise ConfigurationError(_syntax_message(failure)) from None
     return source

@@ -18,7 +18,6 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-CPU_SECONDS = 5
 MAX_CHARS = 2**26
 _MAX_INTEGER_BITS = 2**14
 # An item of a list takes this many times a character's memory.
@@ -32,15 +31,16 @@ class TemplateLimitError(Exception):
 class _Clock(threading.local):
     """Counts the thread's own time, so that load fails no request. That clock is slow, so the wall's comes first."""
 
-    def start(self) -> None:
-        self._deadline = thread_time() + CPU_SECONDS
-        self._next_look = monotonic() + CPU_SECONDS
+    def start(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._deadline = thread_time() + seconds
+        self._next_look = monotonic() + seconds
 
     def check(self) -> None:
         if monotonic() > self._next_look:
             left = self._deadline - thread_time()
             if left <= 0:
-                raise TemplateLimitError(f"it takes more than {CPU_SECONDS} s")
+                raise TemplateLimitError(f"it takes more than {self._seconds:g} s (--max-template-seconds)")
             self._next_look = monotonic() + left
 
 

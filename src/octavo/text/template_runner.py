@@ -76,9 +76,9 @@ def _compile(source: str) -> jinja2.Template:
     return environment.limited_template(source)
 
 
-def run_template(source: str, variables: Mapping[str, Any] | None) -> str:
+def run_template(source: str, variables: Mapping[str, Any] | None, seconds: float) -> str:
     """With no variables, this only compiles. Raises `TemplateFailure`."""
-    clock.start()
+    clock.start(seconds)
     try:
         template = _compile(source)
         return "" if variables is None else template.render(variables)
@@ -99,12 +99,12 @@ def _message(error: Exception) -> str:
         return type(error).__name__
 
 
-def start_rendering() -> Callable[[str, Mapping[str, Any]], tuple[str | None, str]]:
+def start_rendering(seconds: float) -> Callable[[str, Mapping[str, Any]], tuple[str | None, str]]:
     """The job gives the kind of its failure, or None, and then the message or the prompt."""
 
     def job(source: str, variables: Mapping[str, Any]) -> tuple[str | None, str]:
         try:
-            return None, run_template(source, variables)
+            return None, run_template(source, variables, seconds)
         except TemplateFailure as failure:
             return failure.kind, str(failure)
 

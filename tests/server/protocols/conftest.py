@@ -45,7 +45,7 @@ class Served:
 
     @property
     def prompt(self):
-        return self.engine.tokenizer.decode(self.request.prompt_token_ids, skip_special_tokens=False)
+        return self.engine.text_tokenizer.decode(self.request.prompt_token_ids, skip_special_tokens=False)
 
     def send(self, path, body=None):
         """An open connection whose reply has not been read."""
@@ -73,7 +73,7 @@ class Served:
     async def _scripted_run(self, requests):
         (self.request,) = requests
         if self.script is not None:
-            token_ids = self.engine.tokenizer.encode(self.script + "<|im_end|>", add_special_tokens=False)
+            token_ids = self.engine.text_tokenizer.encode(self.script + "<|im_end|>", add_special_tokens=False)
 
             def dictate(output_ids, logits):
                 forced = torch.full_like(logits, -torch.inf)

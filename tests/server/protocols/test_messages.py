@@ -116,7 +116,7 @@ def test_tool_round_trip(served):
 def test_call_that_is_cut_short_says_so(served):
     start = '<tool_call>{"name": "set_volume", "arguments": {"level": 7, "why": "lou'
     served.script = start + "d" * 50
-    length = len(served.engine.tokenizer.encode(start, add_special_tokens=False))
+    length = len(served.engine.text_tokenizer.encode(start, add_special_tokens=False))
     assert create(served, tools=TOOLS, max_tokens=length).stop_reason == "max_tokens"
 
 
