@@ -44,11 +44,12 @@ class Rig:
         self.tokens = defaultdict(list)
         self.endings = {}
 
-    def add(self, prompt, max_tokens, end_tokens=(), seed=0, priority=0, salt=b"", images=(), **params):
+    def add(self, prompt, max_tokens, end_tokens=(), seed=0, priority=0, call=None, salt=b"", images=(), **params):
+        call = -len(self.sequences) - 1 if call is None else call
         admission = Admission(
             len(self.sequences), list(prompt), SamplingParams(**params), seed, frozenset(end_tokens), images=images
         )
-        self.sequences.append(Sequence(admission, len(prompt) + max_tokens, salt, priority))
+        self.sequences.append(Sequence(admission, len(prompt) + max_tokens, salt, priority, 0, call))
         self.scheduler.add(self.sequences[-1])
         return self.sequences[-1]
 

@@ -21,8 +21,9 @@ prompts = st.builds(
     st.integers(1, 10),
     st.lists(st.integers(0, 2), max_size=3),
 )
+calls = st.sampled_from([0, 0, 0, 1, None])
 additions = st.tuples(
-    st.just("add"), prompts, st.integers(1, 9), st.sets(st.just(2)), st.integers(0, 1), st.integers(0, 2)
+    st.just("add"), prompts, st.integers(1, 9), st.sets(st.just(2)), st.integers(0, 1), st.integers(0, 2), calls
 )
 steps = st.tuples(st.just("step"), st.integers(1, 3))
 calm_events = [additions, steps, st.tuples(st.just("abort"), st.integers(0, 5))]

@@ -153,6 +153,19 @@ def test_a_call_of_many_prompts_takes_turns_with_later_calls():
     assert [name for name in order if name.startswith("first")] == [f"first{place}" for place in range(400)]
 
 
+@pytest.mark.parametrize(("prompt_count", "n"), [(1, 100), (100, 1), (4, 4)])
+def test_a_call_of_many_long_answers_does_not_stall_a_later_call(prompt_count, n):
+    builder, engine, _ = fake_parts()
+    params = SamplingParams(n=n, temperature=1, max_tokens=100)
+    for place in range(prompt_count):
+        engine.add_request(builder.from_prompt("hi", params, f"large{place}"), place)
+    for _ in range(5):
+        engine.step()
+    for name in "ab":
+        engine.add_request(builder.from_prompt("hi", SamplingParams(max_tokens=2), name))
+    assert endings([output for _ in range(12) for output in engine.step()]) == {"a": ["length"], "b": ["length"]}
+
+
 def test_unread_deltas_are_kept_in_few_objects():
     params = SamplingParams(max_tokens=250, logprobs=0, output_kind=RequestOutputKind.DELTA)
     parts = fake_parts()

@@ -14,7 +14,9 @@ from octavo.engine.block_pool import BlockPool
 from octavo.engine.block_tables import BlockTables
 from octavo.engine.budget import PromptCosts, StepBudget
 from octavo.engine.gates import Gate
+from octavo.engine.running_set import RunningSet
 from octavo.engine.sequence import Sequence, SequenceUpdate
+from octavo.engine.sharing import choose_next, choose_yielding
 from octavo.engine.spoilage import trace_spoilage
 from octavo.engine.step import PLACEHOLDER_TOKEN, Chunk, ChunkResult, Step
 from octavo.engine.waiting_queue import WaitingQueue
@@ -64,8 +66,7 @@ class Scheduler:
         self._tables = BlockTables(self.pool, block_size, enable_prefix_caching)
         self._gates = list(gates)
         self._waiting = WaitingQueue()
-        # In order of rank.
-        self._running: dict[int, Sequence] = {}
+        self._running = RunningSet()
         # Finished, but a step in flight still uses their blocks.
         self._draining: dict[int, Sequence] = {}
         self._released: list[int] = []
@@ -78,7 +79,7 @@ class Scheduler:
 
     @property
     def running(self) -> Iterable[Sequence]:
-        return self._running.values()
+        return self._running
 
     @property
     def sequence_count(self) -> int:
@@ -107,15 +108,16 @@ class Scheduler:
 
     def abort(self, sequence_id: int) -> None:
         """End a sequence with no further update. One that has already ended is left alone."""
-        sequence = self._running.get(sequence_id) or self._waiting.get(sequence_id)
+        sequence = self._running.by_id.get(sequence_id) or self._waiting.get(sequence_id)
         if sequence is not None:
             self._finish(sequence)
 
     def schedule(self, resting: Container[int] = ()) -> Step | None:
         """The next step, without the `resting` sequences, or None if nothing can be done before another lands."""
         step = Step()
+        yielding = self._share_room()
         budget = StepBudget(self._token_budget, self.running, self.prompt_costs, self._token_gap_seconds)
-        if self._continue_running(step, budget, resting):
+        if self._continue_running(step, budget, resting, yielding):
             self._admit_waiting(step, budget)
         step.prompt_load = budget.load()
         if self._lookahead:
@@ -129,7 +131,7 @@ class Scheduler:
         for chunk, result in zip(step.chunks, results, strict=True):
             if result.spoiled_from is not None and result.error is not None:
                 updates += self._end_dependents({chunk.sequence_id: result.spoiled_from}, result.error)
-            sequence = self._running.get(chunk.sequence_id)
+            sequence = self._running.by_id.get(chunk.sequence_id)
             if sequence is None:
                 self._drain(chunk.sequence_id)
                 continue
@@ -154,14 +156,33 @@ class Scheduler:
             self._drain(chunk.sequence_id)
         return updates
 
-    def _continue_running(self, step: Step, budget: StepBudget, resting: Container[int]) -> bool:
+    def _share_room(self) -> Sequence | None:
+        """Preempt those that must make way for another call. Returns one that must rest first, until its steps land."""
+        while self._waiting and not self._draining:
+            newcomer = choose_next(self._waiting, self._running)
+            victim = choose_yielding(newcomer, self._running)
+            if victim is None or self._has_room(newcomer, self._tables.find_cached(newcomer)):
+                break
+            if victim.steps_in_flight:
+                return victim
+            self._preempt(victim)
+        return None
+
+    def _has_room(self, sequence: Sequence, cached: list[int]) -> bool:
+        # Starting on a prompt that does not fit whole would only lead to its preemption.
+        needed = self._tables.count_blocks(len(sequence.token_ids)) - sum(map(self.pool.is_held, cached))
+        return len(self._running) < self._max_running and needed <= self.pool.free_count
+
+    def _continue_running(
+        self, step: Step, budget: StepBudget, resting: Container[int], yielding: Sequence | None
+    ) -> bool:
         """Schedule the running sequences. Returns whether they all found room, so that new ones may start."""
         is_crowded = False
-        for sequence in list(self._running.values()):
-            if is_crowded and sequence.sequence_id not in self._running:
+        for sequence in list(self._running):
+            if is_crowded and sequence.sequence_id not in self._running.by_id:
                 break
             known_count = len(sequence.token_ids) + sequence.placeholder_count
-            if known_count >= sequence.max_length or sequence.sequence_id in resting:
+            if known_count >= sequence.max_length or sequence.sequence_id in resting or sequence is yielding:
                 budget.spare_tokens += 1
                 continue
             count = known_count - sequence.computed_count
@@ -196,22 +217,21 @@ class Scheduler:
         """The fewest tokens that a prompt lacks, of the running ones and the next to start."""
         counts = [sequence.missing_count for sequence in self.running if not sequence.is_decoding]
         if self._waiting and len(self._running) < self._max_running:
-            first = self._waiting.first()
+            first = choose_next(self._waiting, self._running)
             counts.append(first.missing_count - len(self._tables.find_cached(first)) * self.block_size)
         return min(counts)
 
     def _admit_waiting(self, step: Step, budget: StepBudget) -> None:
         while self._waiting and budget.spare_tokens > 0 and len(self._running) < self._max_running:
-            sequence = self._waiting.first()
+            sequence = choose_next(self._waiting, self._running)
             if not all(gate(sequence, self.running, budget.spare_tokens) for gate in self._gates):
                 return
             cached = self._tables.find_cached(sequence)
             spare_tokens = budget.allow(sequence, len(cached) * self.block_size)
-            # Starting on a prompt that does not fit whole would only lead to its preemption.
-            needed = self._tables.count_blocks(len(sequence.token_ids)) - sum(map(self.pool.is_held, cached))
-            if not spare_tokens or needed > self.pool.free_count:
+            if not spare_tokens or not self._has_room(sequence, cached):
                 return
-            self._start_running(sequence)
+            self._waiting.discard(sequence)
+            self._running.add(sequence)
             if not sequence.is_admitted:
                 sequence.is_admitted = True
                 sequence.token_ids = list(sequence.token_ids)
@@ -229,7 +249,7 @@ class Scheduler:
         step.spare_tokens = self._token_budget - sum(len(chunk.token_ids) for chunk in step.chunks)
         for chunk in step.chunks:
             if chunk.samples and len(chunk.token_ids) == 1:
-                sequence = self._running[chunk.sequence_id]
+                sequence = self._running.by_id[chunk.sequence_id]
                 end = min(sequence.computed_count + self._lookahead, sequence.max_length - 1)
                 # A block stays free for each sequence's own next token.
                 if (
@@ -239,13 +259,6 @@ class Scheduler:
                     self._tables.grow(sequence, end)
                 chunk.block_ids, chunk.preemption_count = sequence.block_ids, sequence.preemption_count
                 chunk.spare_count = min(end, len(sequence.block_ids) * self.block_size) - sequence.computed_count
-
-    def _start_running(self, sequence: Sequence) -> None:
-        self._waiting.discard(sequence)
-        last = next(reversed(self._running.values()), sequence)
-        self._running[sequence.sequence_id] = sequence
-        if sequence.rank < last.rank:
-            self._running = dict(sorted(self._running.items(), key=lambda entry: entry[1].rank))
 
     def _add_chunk(self, step: Step, sequence: Sequence, count: int) -> None:
         start = sequence.computed_count
@@ -262,16 +275,20 @@ class Scheduler:
     def _make_room(self, sequence: Sequence, block_count: int) -> bool:
         """Preempt the last in rank until the blocks are free. False if `sequence` must wait, or was preempted."""
         while self.pool.free_count < block_count:
-            victim = next(reversed(self._running.values()))
+            victim = next(reversed(self._running))
             if victim.steps_in_flight or self._draining:
                 return False
-            self._tables.free(victim)
-            self._waiting.add(self._running.pop(victim.sequence_id))
-            victim.preemption_count += 1
-            self._preemption_count += 1
+            self._preempt(victim)
             if victim is sequence:
                 return False
         return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._tables.free(sequence)
+        self._running.discard(sequence)
+        self._waiting.add(sequence)
+        sequence.preemption_count += 1
+        self._preemption_count += 1
 
     def _take_tokens(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> SequenceUpdate:
         if len(result.token_ids) == 1:
@@ -299,7 +316,7 @@ class Scheduler:
     def _end_dependents(self, spoiled_from: dict[int, int], error: str) -> list[SequenceUpdate]:
         """Withdraw each sequence's blocks from that position on, and end whatever relies on them."""
         first_spoiled = {sequence_id: position // self.block_size for sequence_id, position in spoiled_from.items()}
-        spoiled, dependents = trace_spoilage({**self._running, **self._draining}, first_spoiled)
+        spoiled, dependents = trace_spoilage({**self._running.by_id, **self._draining}, first_spoiled)
         self.pool.withdraw(spoiled)
         updates = []
         for sequence in dependents:
@@ -312,7 +329,7 @@ class Scheduler:
 
     def _finish(self, sequence: Sequence) -> None:
         sequence.is_finished = True
-        self._running.pop(sequence.sequence_id, None)
+        self._running.discard(sequence)
         self._waiting.discard(sequence)
         if sequence.steps_in_flight:
             self._draining[sequence.sequence_id] = sequence

@@ -16,12 +16,15 @@ class Sequence:
     """Its known tokens are `token_ids` and the placeholders. Steps bring `computed_count` up to them."""
 
     def __init__(
-        self, admission: Admission, max_length: int, cache_salt: bytes = b"", priority: int = 0, turn: int = 0
+        self, admission: Admission, max_length: int, cache_salt: bytes, priority: int, turn: int, call_id: int
     ) -> None:
         self.sequence_id = admission.sequence_id
         # Lower runs first. Ids rise with time, so equals run in order of arrival.
         self.rank = (priority, turn, self.sequence_id)
+        self.priority = priority
         self.turn = turn
+        # The same for all that one caller asked for at once: every prompt, and every answer to each.
+        self.call_id = call_id
         self.admission = admission
         self.is_admitted = False
         # Prompt and output together.

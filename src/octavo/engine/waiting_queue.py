@@ -7,8 +7,10 @@ import heapq
 from octavo.engine.sequence import Sequence
 
 
-class WaitingQueue:
+class _RankedSet:
     """A removed sequence leaves its entry in the heap, to be passed over or swept out later."""
+
+    __slots__ = ("_ranks", "_sequences")
 
     def __init__(self) -> None:
         self._sequences: dict[int, Sequence] = {}
@@ -16,9 +18,6 @@ class WaitingQueue:
 
     def __len__(self) -> int:
         return len(self._sequences)
-
-    def get(self, sequence_id: int) -> Sequence | None:
-        return self._sequences.get(sequence_id)
 
     def add(self, sequence: Sequence) -> None:
         self._sequences[sequence.sequence_id] = sequence
@@ -33,3 +32,53 @@ class WaitingQueue:
         self._sequences.pop(sequence.sequence_id, None)
         if len(self._ranks) > 2 * len(self._sequences):
             self._ranks = sorted(waiting.rank for waiting in self._sequences.values())
+
+
+class WaitingQueue:
+    """Kept by call, so that a call of thousands is passed over as quickly as a call of one."""
+
+    def __init__(self) -> None:
+        self._sequences: dict[int, Sequence] = {}
+        self._calls: dict[int, _RankedSet] = {}
+        # The first of each call.
+        self._firsts = _RankedSet()
+
+    def __len__(self) -> int:
+        return len(self._sequences)
+
+    def get(self, sequence_id: int) -> Sequence | None:
+        return self._sequences.get(sequence_id)
+
+    def add(self, sequence: Sequence) -> None:
+        self._sequences[sequence.sequence_id] = sequence
+        call = self._calls.setdefault(sequence.call_id, _RankedSet())
+        if call and sequence.rank < call.first().rank:
+            self._firsts.discard(call.first())
+        call.add(sequence)
+        if call.first() is sequence:
+            self._firsts.add(sequence)
+
+    def first(self) -> Sequence:
+        return self._firsts.first()
+
+    def first_of_next_call(self) -> Sequence | None:
+        """The most urgent one that is not of the same call as `first()`."""
+        if len(self._firsts) < 2:
+            return None
+        first = self.first()
+        self._firsts.discard(first)
+        other = self.first()
+        self._firsts.add(first)
+        return other
+
+    def discard(self, sequence: Sequence) -> None:
+        if self._sequences.pop(sequence.sequence_id, None) is None:
+            return
+        call = self._calls[sequence.call_id]
+        was_first = call.first() is sequence
+        call.discard(sequence)
+        self._firsts.discard(sequence)
+        if not call:
+            del self._calls[sequence.call_id]
+        elif was_first:
+            self._firsts.add(call.first())

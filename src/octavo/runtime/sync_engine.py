@@ -36,7 +36,7 @@ class SyncEngine:
         self.observers: list[EngineObserver] = []
         self._seeds = random.Random(config.arguments.seed)
         self._sequence_ids = itertools.count()
-        # The turn of the last call, and the latest turn that has been served.
+        # The turn of the last call, which is also its id, and the latest turn that has been served.
         self._call_turn = self._served_turn = 0
         # Unfinished ones, by request id and by sequence id.
         self._requests: dict[str, RequestProgress] = {}
@@ -110,7 +110,9 @@ class SyncEngine:
                 request.adapter,
                 request.second_text_start,
             )
-            sequences.append(Sequence(admission, max_length, request.cache_salt, request.priority, turn))
+            sequences.append(
+                Sequence(admission, max_length, request.cache_salt, request.priority, turn, self._call_turn)
+            )
             sequences[-1].share_prompt_hashes(sequences[0])
         progress = RequestProgress(request, sequences, self._tokenizer)
         self._replicas.add(sequences)
