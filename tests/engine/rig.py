@@ -26,6 +26,7 @@ class Rig:
         chunk=0,
         runs_ahead=True,
         gap=0,
+        gates=(),
     ):
         self.scheduler = Scheduler(
             block_count=blocks,
@@ -35,6 +36,7 @@ class Rig:
             enable_prefix_caching=caching,
             long_prefill_token_threshold=chunk,
             token_gap_seconds=gap,
+            gates=gates,
         )
         self.executor = FakeExecutor(HashModel(range(vocabulary)), blocks, block_size, depth, runs_ahead)
         # Only a test moves this clock.
@@ -45,11 +47,11 @@ class Rig:
         self.endings = {}
 
     def add(self, prompt, max_tokens, end_tokens=(), seed=0, priority=0, call=None, salt=b"", images=(), **params):
-        call = -len(self.sequences) - 1 if call is None else call
+        call = 100 + len(self.sequences) if call is None else call
         admission = Admission(
             len(self.sequences), list(prompt), SamplingParams(**params), seed, frozenset(end_tokens), images=images
         )
-        self.sequences.append(Sequence(admission, len(prompt) + max_tokens, salt, priority, 0, call))
+        self.sequences.append(Sequence(admission, len(prompt) + max_tokens, salt, priority, call, call))
         self.scheduler.add(self.sequences[-1])
         return self.sequences[-1]
 

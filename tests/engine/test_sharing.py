@@ -13,6 +13,10 @@ def fill(rig, count, max_tokens=60, **options):
     return [rig.add([1, 2, index], max_tokens, seed=index, call=0, **options) for index in range(count)]
 
 
+def keep_calls_apart(sequence, running, spare_tokens):
+    return all(other.call_turn == sequence.call_turn for other in running)
+
+
 def run(rig, steps):
     for _ in range(steps):
         rig.step()
@@ -82,10 +86,44 @@ def test_a_call_gives_nothing_to_a_later_priority(count):
     assert rig.scheduler.stats().preemption_count == 0
 
 
+@pytest.mark.parametrize("count", [8, 32])
+@pytest.mark.parametrize("obstacle", ["blocks", "gate"])
+def test_a_newcomer_that_must_run_alone_waits_for_one_answer_and_the_call_then_runs_in_full(obstacle, count):
+    rig = Rig(blocks=100, seqs=8, budget=512, gates=[keep_calls_apart] if obstacle == "gate" else [])
+    fill(rig, count, max_tokens=30)
+    run(rig, 5)
+    small = rig.add([7] * (394 if obstacle == "blocks" else 2), 3)
+    run(rig, 35)
+    assert small.is_finished
+    rig.finish()
+    assert len(rig.executor.steps) < 5 * 32
+    assert rig.scheduler.stats().preemption_count == (7 if obstacle == "blocks" else 0)
+
+
+def test_the_call_runs_in_full_between_newcomers_that_must_run_alone():
+    rig = Rig(blocks=100, seqs=8, depth=1, gates=[keep_calls_apart])
+    fill(rig, 32, max_tokens=10)
+    for index in range(3):
+        rig.add([7, index], 1)
+    rig.finish()
+    assert [len(step.chunks) for step in rig.executor.steps if step.chunks] == (([8] * 10 + [1]) * 4)[:-1]
+
+
+@pytest.mark.parametrize("chunk", [0, 8])
+def test_a_newcomer_that_was_given_room_keeps_it(chunk):
+    rig = Rig(blocks=100, seqs=16, caching=False, chunk=chunk)
+    fill(rig, 16, max_tokens=100)
+    run(rig, 10)
+    small = rig.add([40] * 100, 100)
+    run(rig, 130)
+    assert (small.is_finished, small.preemption_count) == (True, 0)
+    rig.finish()
+
+
 def test_the_queue_agrees_with_a_sorted_list():
     numbers, queue, waiting = random.Random(0), WaitingQueue(), []
     sequences = [
-        SimpleNamespace(sequence_id=index, rank=(numbers.randrange(3), 0, index), call_id=numbers.randrange(3))
+        SimpleNamespace(sequence_id=index, rank=(numbers.randrange(3), 0, index), call_turn=numbers.randrange(3))
         for index in range(12)
     ]
     for sequence in numbers.choices(sequences, k=3000):
@@ -98,4 +136,4 @@ def test_the_queue_agrees_with_a_sorted_list():
         assert len(queue) == len(waiting)
         if waiting:
             assert queue.first() is waiting[0]
-            assert queue.first_of_next_call() is next((s for s in waiting if s.call_id != waiting[0].call_id), None)
+            assert queue.first_of_next_call() is next((s for s in waiting if s.call_turn != waiting[0].call_turn), None)

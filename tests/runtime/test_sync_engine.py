@@ -166,6 +166,15 @@ def test_a_call_of_many_long_answers_does_not_stall_a_later_call(prompt_count, n
     assert endings([output for _ in range(12) for output in engine.step()]) == {"a": ["length"], "b": ["length"]}
 
 
+def test_the_answers_of_large_calls_take_turns_with_a_later_call():
+    builder, engine, _ = fake_parts()
+    for name in "ab":
+        engine.add_request(builder.from_prompt("hi", SamplingParams(n=400, temperature=1, max_tokens=3), name))
+    engine.step()
+    engine.add_request(builder.from_prompt("hi", SamplingParams(max_tokens=1), "small"))
+    assert endings([output for _ in range(50) for output in engine.step()]) == {"small": ["length"]}
+
+
 def test_unread_deltas_are_kept_in_few_objects():
     params = SamplingParams(max_tokens=250, logprobs=0, output_kind=RequestOutputKind.DELTA)
     parts = fake_parts()

@@ -26,12 +26,12 @@ class RunningSet:
     def add(self, sequence: Sequence) -> None:
         last = next(reversed(self), sequence)
         self.by_id[sequence.sequence_id] = sequence
-        self.counts_by_call[sequence.call_id] += 1
+        self.counts_by_call[sequence.call_turn] += 1
         if sequence.rank < last.rank:
             self.by_id = dict(sorted(self.by_id.items(), key=lambda entry: entry[1].rank))
 
     def discard(self, sequence: Sequence) -> None:
         if self.by_id.pop(sequence.sequence_id, None) is not None:
-            self.counts_by_call[sequence.call_id] -= 1
-            if not self.counts_by_call[sequence.call_id]:
-                del self.counts_by_call[sequence.call_id]
+            self.counts_by_call[sequence.call_turn] -= 1
+            if not self.counts_by_call[sequence.call_turn]:
+                del self.counts_by_call[sequence.call_turn]

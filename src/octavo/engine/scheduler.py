@@ -14,9 +14,10 @@ from octavo.engine.block_pool import BlockPool
 from octavo.engine.block_tables import BlockTables
 from octavo.engine.budget import PromptCosts, StepBudget
 from octavo.engine.gates import Gate
+from octavo.engine.room import Room
 from octavo.engine.running_set import RunningSet
 from octavo.engine.sequence import Sequence, SequenceUpdate
-from octavo.engine.sharing import choose_next, choose_yielding
+from octavo.engine.sharing import claim_room, let_pass
 from octavo.engine.spoilage import trace_spoilage
 from octavo.engine.step import PLACEHOLDER_TOKEN, Chunk, ChunkResult, Step
 from octavo.engine.waiting_queue import WaitingQueue
@@ -60,13 +61,12 @@ class Scheduler:
         self._longest_chunk = long_prefill_token_threshold or max_num_batched_tokens
         self._token_gap_seconds = token_gap_seconds
         self.prompt_costs = PromptCosts()
-        # Every running sequence is sure of one token a step.
-        self._max_running = min(max_num_seqs, max_num_batched_tokens)
         self.caches_prefixes = enable_prefix_caching
         self._tables = BlockTables(self.pool, block_size, enable_prefix_caching)
-        self._gates = list(gates)
         self._waiting = WaitingQueue()
         self._running = RunningSet()
+        # Every running sequence is sure of one token a step.
+        self._room = Room(self._running, min(max_num_seqs, max_num_batched_tokens), self._tables, gates)
         # Finished, but a step in flight still uses their blocks.
         self._draining: dict[int, Sequence] = {}
         self._released: list[int] = []
@@ -159,19 +159,12 @@ class Scheduler:
     def _share_room(self) -> Sequence | None:
         """Preempt those that must make way for another call. Returns one that must rest first, until its steps land."""
         while self._waiting and not self._draining:
-            newcomer = choose_next(self._waiting, self._running)
-            victim = choose_yielding(newcomer, self._running)
-            if victim is None or self._has_room(newcomer, self._tables.find_cached(newcomer)):
-                break
-            if victim.steps_in_flight:
+            let_pass(self._waiting, self._running, self._room, self._token_budget)
+            victim = claim_room(self._waiting, self._running, self._room, self._token_budget)
+            if victim is None or victim.steps_in_flight:
                 return victim
             self._preempt(victim)
         return None
-
-    def _has_room(self, sequence: Sequence, cached: list[int]) -> bool:
-        # Starting on a prompt that does not fit whole would only lead to its preemption.
-        needed = self._tables.count_blocks(len(sequence.token_ids)) - sum(map(self.pool.is_held, cached))
-        return len(self._running) < self._max_running and needed <= self.pool.free_count
 
     def _continue_running(
         self, step: Step, budget: StepBudget, resting: Container[int], yielding: Sequence | None
@@ -216,19 +209,20 @@ class Scheduler:
     def _shortest_prompt(self) -> int:
         """The fewest tokens that a prompt lacks, of the running ones and the next to start."""
         counts = [sequence.missing_count for sequence in self.running if not sequence.is_decoding]
-        if self._waiting and len(self._running) < self._max_running:
-            first = choose_next(self._waiting, self._running)
+        if self._waiting and self._room.has_place:
+            first = self._waiting.first()
             counts.append(first.missing_count - len(self._tables.find_cached(first)) * self.block_size)
         return min(counts)
 
     def _admit_waiting(self, step: Step, budget: StepBudget) -> None:
-        while self._waiting and budget.spare_tokens > 0 and len(self._running) < self._max_running:
-            sequence = choose_next(self._waiting, self._running)
-            if not all(gate(sequence, self.running, budget.spare_tokens) for gate in self._gates):
+        while self._waiting and budget.spare_tokens > 0 and self._room.has_place:
+            let_pass(self._waiting, self._running, self._room, budget.spare_tokens)
+            sequence = self._waiting.first()
+            if not self._room.passes_gates(sequence, budget.spare_tokens):
                 return
             cached = self._tables.find_cached(sequence)
             spare_tokens = budget.allow(sequence, len(cached) * self.block_size)
-            if not spare_tokens or not self._has_room(sequence, cached):
+            if not spare_tokens or not self._room.has_blocks(sequence, cached):
                 return
             self._waiting.discard(sequence)
             self._running.add(sequence)

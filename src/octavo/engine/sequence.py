@@ -16,15 +16,13 @@ class Sequence:
     """Its known tokens are `token_ids` and the placeholders. Steps bring `computed_count` up to them."""
 
     def __init__(
-        self, admission: Admission, max_length: int, cache_salt: bytes, priority: int, turn: int, call_id: int
+        self, admission: Admission, max_length: int, cache_salt: bytes, priority: int, turn: int, call_turn: int
     ) -> None:
         self.sequence_id = admission.sequence_id
         # Lower runs first. Ids rise with time, so equals run in order of arrival.
         self.rank = (priority, turn, self.sequence_id)
-        self.priority = priority
-        self.turn = turn
-        # The same for all that one caller asked for at once: every prompt, and every answer to each.
-        self.call_id = call_id
+        # The first turn of its call, which also names it. A call is all the prompts and answers asked for at once.
+        self.call_turn = call_turn
         self.admission = admission
         self.is_admitted = False
         # Prompt and output together.
@@ -58,6 +56,14 @@ class Sequence:
         self.preemption_count = 0
         # When it first ran, on `time.monotonic`'s clock.
         self.scheduled_time = 0.0
+
+    @property
+    def priority(self) -> int:
+        return self.rank[0]
+
+    @property
+    def turn(self) -> int:
+        return self.rank[1]
 
     @property
     def missing_count(self) -> int:

@@ -8,7 +8,7 @@ from octavo.engine.sequence import Sequence
 
 
 class _RankedSet:
-    """A removed sequence leaves its entry in the heap, to be passed over or swept out later."""
+    """A removed sequence leaves its entry in the heap, to be passed over or swept out. So a rank may only improve."""
 
     __slots__ = ("_ranks", "_sequences")
 
@@ -51,7 +51,7 @@ class WaitingQueue:
 
     def add(self, sequence: Sequence) -> None:
         self._sequences[sequence.sequence_id] = sequence
-        call = self._calls.setdefault(sequence.call_id, _RankedSet())
+        call = self._calls.setdefault(sequence.call_turn, _RankedSet())
         if call and sequence.rank < call.first().rank:
             self._firsts.discard(call.first())
         call.add(sequence)
@@ -74,11 +74,11 @@ class WaitingQueue:
     def discard(self, sequence: Sequence) -> None:
         if self._sequences.pop(sequence.sequence_id, None) is None:
             return
-        call = self._calls[sequence.call_id]
+        call = self._calls[sequence.call_turn]
         was_first = call.first() is sequence
         call.discard(sequence)
         self._firsts.discard(sequence)
         if not call:
-            del self._calls[sequence.call_id]
+            del self._calls[sequence.call_turn]
         elif was_first:
             self._firsts.add(call.first())

@@ -24,6 +24,9 @@ from octavo.runtime.progress import Completion, RequestProgress
 from octavo.runtime.request import Request
 from octavo.text.tokenizer import Tokenizer
 
+# Answers to one prompt share its blocks, so a usual `n` stays together.
+_ANSWERS_A_TURN = 16
+
 
 class SyncEngine:
     """For use by one thread at a time, but for `stats`, `check_health`, `watch` and `interrupt`."""
@@ -36,7 +39,7 @@ class SyncEngine:
         self.observers: list[EngineObserver] = []
         self._seeds = random.Random(config.arguments.seed)
         self._sequence_ids = itertools.count()
-        # The turn of the last call, which is also its id, and the latest turn that has been served.
+        # The turn of the last call, and the latest turn that has been served.
         self._call_turn = self._served_turn = 0
         # Unfinished ones, by request id and by sequence id.
         self._requests: dict[str, RequestProgress] = {}
@@ -94,7 +97,6 @@ class SyncEngine:
         max_length = max(request.max_length, len(prompt_token_ids) + 1)
         if not place:
             self._call_turn = max(self._call_turn + 1, self._served_turn)
-        turn = self._call_turn + place
         sequences = []
         for index in range(count):
             own_params = later_params if index else params
@@ -110,6 +112,7 @@ class SyncEngine:
                 request.adapter,
                 request.second_text_start,
             )
+            turn = self._call_turn + place + index // _ANSWERS_A_TURN
             sequences.append(
                 Sequence(admission, max_length, request.cache_salt, request.priority, turn, self._call_turn)
             )
