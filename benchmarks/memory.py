@@ -12,6 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from huggingface_hub import hf_hub_download
+
 from tests.support.server import running_server
 from tests.support.tiny_models import save_tiny_model
 
@@ -33,12 +35,12 @@ def main() -> None:
     print("| Model | Files, MB | Memory, MB | Ratio | Peak above that, MB | Start, s |\n|---|---|---|---|---|---|")
     for line in sys.argv[1:]:
         model, *flags = shlex.split(line)
-        path = Path(model)
-        stored = sum(file.stat().st_size for file in ([path] if path.is_file() else path.glob("*.safetensors")))
         final, peak, seconds = measure(model, *flags)
+        path = Path(model) if Path(model).exists() else Path(hf_hub_download(model, "config.json")).parent
+        stored = sum(file.stat().st_size for file in ([path] if path.is_file() else path.glob("*.safetensors")))
         used = final - baseline
         print(
-            f"| {shlex.join([path.name, *flags])} | {stored / 1e6:.0f} | {used / 1e6:.0f} | {used / stored:.2f} "
+            f"| {shlex.join([Path(model).name, *flags])} | {stored / 1e6:.0f} | {used / 1e6:.0f} | {used / stored:.2f} "
             f"| {(peak - final) / 1e6:.0f} | {seconds:.0f} |",
             flush=True,
         )

@@ -3,10 +3,13 @@
 python -m benchmarks.scaling [JOB ...]      (Linux only)
 
 The model is tiny, so that the engine's own work shows, and has a sliding window, since full attention is quadratic
-in any engine. Each measurement has a fresh process. Memory is the peak above what that held before the job.
+in any engine. Each measurement has a fresh process. Memory is the peak above what that held before the job. The usual
+job's time is the mean of ten in a row, so that both sizes meet as much of the machine's noise.
 """
 
 import asyncio
+import gc
+import logging
 import multiprocessing
 import os
 import random
@@ -36,11 +39,12 @@ FLAGS = [f"--{name}={value}" for name, value in SETTINGS.items()] + ["--disable-
 SHORT = {"max_tokens": 8, "ignore_eos": True, "seed": 1}
 # All that keeps state along an output.
 LONG = {"ignore_eos": True, "seed": 1, "logprobs": 1, "frequency_penalty": 0.1, "stop": ["never to be said"]}
+# One stream, so that no job finds another's prompts in the cache.
+NUMBERS = random.Random(0)
 
 
 def prompts(count):
-    numbers = random.Random(count)
-    return [numbers.choices(range(3, 500), k=32) for _ in range(count)]
+    return [NUMBERS.choices(range(3, 500), k=32) for _ in range(count)]
 
 
 @contextmanager
@@ -66,6 +70,8 @@ def over_http(model, job):
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
             await asyncio.gather(*map(post, bodies))
 
+    # This process is only the client, and its collections would be timed as the server's.
+    gc.disable()
     with running_server(model, *FLAGS) as server:
         yield server.process.pid, lambda size: asyncio.run(post_all(f"{server.url}/v1/completions", job(size)))
 
@@ -112,17 +118,21 @@ JOBS = {
 }
 
 
-def measure(model, name, size):
+def measure(model, name, size, repeats):
     def read_bytes(field):
         return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{process_id}/status").read_text())[1])
 
+    logging.getLogger("octavo").setLevel(logging.WARNING)
     *_, start, job = JOBS[name]
     with start(model, job) as (process_id, run):
         run(20)
         Path(f"/proc/{process_id}/clear_refs").write_text("5")
         before, started = read_bytes("VmRSS"), time.perf_counter()
         run(size)
-        return time.perf_counter() - started, max(LEAST_BYTES, read_bytes("VmHWM") - before)
+        peak = max(LEAST_BYTES, read_bytes("VmHWM") - before)
+        for _ in range(repeats - 1):
+            run(size)
+        return (time.perf_counter() - started) / repeats, peak
 
 
 def main(names):
@@ -137,7 +147,7 @@ def main(names):
             samples = {usual: [], FACTOR * usual: []}
             for size in [*samples] * ROUNDS:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                    samples[size].append(process.submit(measure, model, name, size).result())
+                    samples[size].append(process.submit(measure, model, name, size, FACTOR * usual // size).result())
             small, large = (list(map(statistics.median, zip(*runs, strict=True))) for runs in samples.values())
             time_ratio, memory_ratio = large[0] / small[0], large[1] / small[1]
             worst = max(worst, time_ratio, memory_ratio)
