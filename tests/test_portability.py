@@ -197,7 +197,7 @@ def test_a_template_may_ask_for_unpadded_dates_on_windows(monkeypatch):
 
     monkeypatch.setattr(template_runner, "datetime", WindowsTime)
     source = "{{ strftime_now('%B %-d, %Y, %-H:%M, %d %%-d') }}"
-    assert template_runner.run_template(source, {}) == "March 7, 2025, 0:05, 07 %-d"
+    assert template_runner.run_template(source, {}, seconds=8) == "March 7, 2025, 0:05, 07 %-d"
 
 
 def test_pipes_carry_every_script_on_windows(monkeypatch):
