@@ -8,9 +8,11 @@
 
 namespace octavo::OCTAVO_ISA {
 
-// A unit's integer sums take two registers a row. The float sums stay in memory, as they change once a unit.
-// What is left holds the codes, a broadcast word of activations and the masks.
-constexpr int kIntegerTileRows = kRegisters == 32 ? 12 : 4;
+// A tile's rows meet a unit in bands, so that one band's scaling overlaps the next band's dot products. A band's
+// integer sums take 8 registers. Where there are 32, 16 more hold the unit's codes for the later bands. The float sums
+// stay in memory, as they change once a unit.
+constexpr int kIntegerTileRows = kRegisters == 32 ? 16 : 4;
+constexpr int kBandRows = 4;
 constexpr int kQuartets = kInputUnit / 4;
 constexpr int kWordBytes = kPanelWidth * 4;
 
@@ -120,29 +122,43 @@ OCTAVO_NOINLINE void integer_tile(const PanelLayout& layout, const uint8_t* code
   OCTAVO_KEEP_LOOP for (; tile < end; tile += kRows, codes += Codes::kUnitBytes) {
     OCTAVO_UNROLL for (int part = 0; part < kParts; ++part) {
       OCTAVO_FORGET_MEMORY;
-      Words dots[kRows][2];
-      OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
-        dots[row][0] = dots[row][1] = Step::begin(splat_word(tile[row].starts[part]));
-      }
-      OCTAVO_UNROLL for (int quartet = part * kQuartets / kParts; quartet < (part + 1) * kQuartets / kParts;
-                         ++quartet) {
-        constexpr int kLines = Codes::kUnitBytes / 64;
-        OCTAVO_UNROLL for (int line = quartet; line < kLines; line += kQuartets, later += step) prefetch(later);
-        const typename Step::Codes first = Step::prepare(Codes::read(codes, quartet, layout.table));
-        const typename Step::Codes second = Step::prepare(Codes::read(codes + sizeof(Words), quartet, layout.table));
-        OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
-          const Words activations = splat_word(tile[row].quartets[quartet]);
-          dots[row][0] = Step::add(dots[row][0], first, activations);
-          dots[row][1] = Step::add(dots[row][1], second, activations);
-        }
-      }
+      constexpr int kBands = (kRows + kBandRows - 1) / kBandRows;
+      typename Step::Codes held[kQuartets][2];
       const Floats weight_scales[2] = {load(scales), load(scales + kLanes)};
-      OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
-        const Words start = splat_word(tile[row].starts[part]);
-        const Floats scale = splat(tile[row].scale);
-        OCTAVO_UNROLL for (int v = 0; v < 2; ++v) {
-          float* sum = sums + row * kPanelWidth + v * kLanes;
-          store(sum, multiply_add(Step::end(dots[row][v], start) * weight_scales[v], scale, load(sum)));
+      OCTAVO_UNROLL for (int band = 0; band < kBands; ++band) {
+        const int first_row = kRows * band / kBands, rows = kRows * (band + 1) / kBands - first_row;
+        const RoundedUnit* units = tile + first_row;
+        Words dots[kBandRows][2];
+        OCTAVO_UNROLL for (int row = 0; row < rows; ++row) {
+          dots[row][0] = dots[row][1] = Step::begin(splat_word(units[row].starts[part]));
+        }
+        OCTAVO_UNROLL for (int quartet = part * kQuartets / kParts; quartet < (part + 1) * kQuartets / kParts;
+                           ++quartet) {
+          // Evenly through the unit, so that memory is never idle.
+          constexpr int kLines = Codes::kUnitBytes / 64, kTurns = kBands * kQuartets;
+          const int turn = (part * kBands + band) * kQuartets / kParts + quartet % (kQuartets / kParts);
+          OCTAVO_UNROLL for (int line = turn * kLines / kTurns; line < (turn + 1) * kLines / kTurns; ++line) {
+            prefetch(later);
+            later += step;
+          }
+          if (band == 0) {
+            OCTAVO_UNROLL for (int v = 0; v < 2; ++v) {
+              held[quartet][v] = Step::prepare(Codes::read(codes + v * sizeof(Words), quartet, layout.table));
+            }
+          }
+          OCTAVO_UNROLL for (int row = 0; row < rows; ++row) {
+            const Words activations = splat_word(units[row].quartets[quartet]);
+            dots[row][0] = Step::add(dots[row][0], held[quartet][0], activations);
+            dots[row][1] = Step::add(dots[row][1], held[quartet][1], activations);
+          }
+        }
+        OCTAVO_UNROLL for (int row = 0; row < rows; ++row) {
+          const Words start = splat_word(units[row].starts[part]);
+          const Floats scale = splat(units[row].scale);
+          OCTAVO_UNROLL for (int v = 0; v < 2; ++v) {
+            float* sum = sums + (first_row + row) * kPanelWidth + v * kLanes;
+            store(sum, multiply_add(Step::end(dots[row][v], start) * weight_scales[v], scale, load(sum)));
+          }
         }
       }
       if (--parts_left == 0) {
