@@ -13,6 +13,8 @@ namespace octavo::OCTAVO_ISA {
 // stay in memory, as they change once a unit.
 constexpr int kIntegerTileRows = kRegisters == 32 ? 16 : 4;
 constexpr int kBandRows = 4;
+// A tile of no more rows than this is one band, and holds its float sums too: 4 registers a row.
+constexpr int kResidentRows = kRegisters == 32 ? 7 : 0;
 constexpr int kQuartets = kInputUnit / 4;
 constexpr int kWordBytes = kPanelWidth * 4;
 
@@ -119,16 +121,21 @@ OCTAVO_NOINLINE void integer_tile(const PanelLayout& layout, const uint8_t* code
   const int parts_per_group = layout.group_size * kParts / kInputUnit;
   int parts_left = parts_per_group;
   const RoundedUnit* end = tile + layout.inputs / kInputUnit * kRows;
+  constexpr bool kIsResident = kRows <= kResidentRows;
+  constexpr int kBands = kIsResident ? 1 : (kRows + kBandRows - 1) / kBandRows;
+  Floats resident[kRows][2];
+  OCTAVO_UNROLL for (int row = 0; row < (kIsResident ? kRows : 0); ++row) {
+    OCTAVO_UNROLL for (int v = 0; v < 2; ++v) resident[row][v] = load(sums + row * kPanelWidth + v * kLanes);
+  }
   OCTAVO_KEEP_LOOP for (; tile < end; tile += kRows, codes += Codes::kUnitBytes) {
     OCTAVO_UNROLL for (int part = 0; part < kParts; ++part) {
       OCTAVO_FORGET_MEMORY;
-      constexpr int kBands = (kRows + kBandRows - 1) / kBandRows;
       typename Step::Codes held[kQuartets][2];
       const Floats weight_scales[2] = {load(scales), load(scales + kLanes)};
       OCTAVO_UNROLL for (int band = 0; band < kBands; ++band) {
         const int first_row = kRows * band / kBands, rows = kRows * (band + 1) / kBands - first_row;
         const RoundedUnit* units = tile + first_row;
-        Words dots[kBandRows][2];
+        Words dots[(kRows + kBands - 1) / kBands][2];
         OCTAVO_UNROLL for (int row = 0; row < rows; ++row) {
           dots[row][0] = dots[row][1] = Step::begin(splat_word(units[row].starts[part]));
         }
@@ -156,8 +163,13 @@ OCTAVO_NOINLINE void integer_tile(const PanelLayout& layout, const uint8_t* code
           const Words start = splat_word(units[row].starts[part]);
           const Floats scale = splat(units[row].scale);
           OCTAVO_UNROLL for (int v = 0; v < 2; ++v) {
-            float* sum = sums + (first_row + row) * kPanelWidth + v * kLanes;
-            store(sum, multiply_add(Step::end(dots[row][v], start) * weight_scales[v], scale, load(sum)));
+            const Floats product = Step::end(dots[row][v], start) * weight_scales[v];
+            if constexpr (kIsResident) {
+              resident[row][v] = multiply_add(product, scale, resident[row][v]);
+            } else {
+              float* sum = sums + (first_row + row) * kPanelWidth + v * kLanes;
+              store(sum, multiply_add(product, scale, load(sum)));
+            }
           }
         }
       }
@@ -166,6 +178,9 @@ OCTAVO_NOINLINE void integer_tile(const PanelLayout& layout, const uint8_t* code
         scales += kPanelWidth;
       }
     }
+  }
+  OCTAVO_UNROLL for (int row = 0; row < (kIsResident ? kRows : 0); ++row) {
+    OCTAVO_UNROLL for (int v = 0; v < 2; ++v) store(sums + row * kPanelWidth + v * kLanes, resident[row][v]);
   }
   ahead.address = later;
 }

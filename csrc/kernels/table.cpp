@@ -14,8 +14,10 @@ namespace octavo::OCTAVO_ISA {
 const Kernels& kernels() {
   static const Kernels table = [] {
     Kernels made{};
-    made.floats = {kFloatTileRows, float_row_bytes, prepare_floats, multiply_floats, unpack_floats};
-    made.integers = {kIntegerTileRows, integer_row_bytes, prepare_integers, multiply_integers, unpack_integers};
+    made.floats = {kFloatTileRows, kFloatTileRows, float_row_bytes, prepare_floats, multiply_floats, unpack_floats};
+    made.integers = {kIntegerTileRows,  kResidentRows > 0 ? kResidentRows : kIntegerTileRows,
+                     integer_row_bytes, prepare_integers,
+                     multiply_integers, unpack_integers};
     made.decode_groups = decode_groups;
     made.finish_panel = finish_panel;
     made.add = add;

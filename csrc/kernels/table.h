@@ -75,7 +75,8 @@ constexpr int kPrefetchBytes = 4096;
 
 // One family of products. Rows of input are prepared in tiles once, and each tile then meets each panel.
 struct Product {
-  int tile_rows;
+  // The most rows in a tile: where one tile takes them all, and where it cannot. The second is no larger.
+  int tile_rows, repeated_tile_rows;
   size_t (*row_bytes)(const PanelLayout& layout);
   void (*prepare_tile)(const PanelLayout& layout, const float* input, int rows, int width, uint8_t* tile);
   // Writes sums[rows][kPanelWidth].

@@ -68,7 +68,8 @@ class Linear : public Op {
     int tile_rows = INT_MAX;
     size_t row_bytes = 0;
     for (const Matrix* format : formats_) {
-      tile_rows = std::min(tile_rows, format->product().tile_rows);
+      const Product& product = format->product();
+      tile_rows = std::min(tile_rows, rows <= product.tile_rows ? product.tile_rows : product.repeated_tile_rows);
       row_bytes += format->row_bytes();
     }
     const RowPlan plan(rows, tile_rows, row_bytes);

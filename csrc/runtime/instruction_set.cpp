@@ -82,6 +82,18 @@ bool has_avx512() {
   return has_avx2() && has_all(saved_registers(), 0xe6) && has_all(cpu_features(7).ebx, kF | kDq | kBw | kVl) &&
          has_all(cpu_features(7).ecx, kVnni);
 }
+
+// Short integer tiles spare loads and stores, which bound an Ice Lake. Arithmetic bounds a Zen 5, so AMD's cores keep
+// the tall ones, which unpack each code for more rows. Both give the same bits.
+const Kernels& tuned_avx512_kernels() {
+  static const Kernels table = [] {
+    constexpr unsigned kAuthenticAmd = 0x68747541;
+    Kernels tuned = avx512::kernels();
+    if (cpu_features(0).ebx == kAuthenticAmd) tuned.integers.repeated_tile_rows = tuned.integers.tile_rows;
+    return tuned;
+  }();
+  return table;
+}
 #endif
 
 #ifdef OCTAVO_HAS_NEON
@@ -107,7 +119,7 @@ bool has_dot_product() {
 std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> usable;
 #ifdef OCTAVO_HAS_AVX2
-  if (has_avx512()) usable.push_back({"avx512", avx512::kernels});
+  if (has_avx512()) usable.push_back({"avx512", tuned_avx512_kernels});
   if (has_avx2()) usable.push_back({"avx2", avx2::kernels});
 #endif
 #ifdef OCTAVO_HAS_NEON

@@ -115,7 +115,7 @@ inline bool has_same_bits(const Table& left, const Table& right) {
 inline Table run_in_every_batch(Machine& machine, const Op& op, const std::vector<Table>& tables) {
   const Table whole = run(machine.serial, op, {tables.begin(), tables.end()});
   expect(has_same_bits(run(machine.parallel, op, {tables.begin(), tables.end()}), whole), "threads change no bit");
-  for (int count = 1; count < std::min(whole.rows, 14); ++count) {
+  for (int count = 1; count < std::min(whole.rows, 18); ++count) {
     const int first = count * 5 % (whole.rows - count + 1);
     std::vector<Input> batch;
     for (const Table& table : tables) batch.push_back(table.slice(first, count));
