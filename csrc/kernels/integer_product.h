@@ -65,21 +65,27 @@ inline size_t integer_row_bytes(const PanelLayout& layout) {
          (layout.has_offsets ? layout.group_count * sizeof(float) : 0);
 }
 
-// Rounds up to 32 values, and gives the sums of the codes of the unit's `parts`, which are 1 or 2.
-OCTAVO_INLINE void round_unit(const float* input, int count, int parts, RoundedUnit& unit, float* sums) {
-  constexpr int kVectors = kInputUnit / kLanes;
-  Floats values[kVectors], largest = splat(0);
-  OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) {
-    values[v] = v * kLanes < count ? load_up_to(input + v * kLanes, count - v * kLanes) : splat(0);
-    largest = max(largest, abs(values[v]));
-  }
-  const float limit = max_lane(largest);
+constexpr int kUnitVectors = kInputUnit / kLanes;
+
+// One vector of a unit that has `count` values, and zeros after them.
+OCTAVO_INLINE Floats load_of_unit(const float* input, int count, int v) {
+  return v * kLanes < count ? load_up_to(input + v * kLanes, count - v * kLanes) : splat(0);
+}
+
+OCTAVO_INLINE float largest_magnitude(const float* input, int count) {
+  Floats largest = splat(0);
+  OCTAVO_UNROLL for (int v = 0; v < kUnitVectors; ++v) largest = max(largest, abs(load_of_unit(input, count, v)));
+  return max_lane(largest);
+}
+
+// Rounds up to 32 values, so that `limit` becomes 127, and gives the sums of the codes of the unit's 1 or 2 `parts`.
+OCTAVO_INLINE void round_unit(const float* input, int count, float limit, int parts, RoundedUnit& unit, float* sums) {
   const Floats factor = splat(limit > 1e-30f ? 127 / limit : 0);
   Floats halves[2] = {splat(0), splat(0)};
-  OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) {
-    const Floats whole = round_to_even(values[v] * factor);
+  OCTAVO_UNROLL for (int v = 0; v < kUnitVectors; ++v) {
+    const Floats whole = round_to_even(load_of_unit(input, count, v) * factor);
     store_int8(reinterpret_cast<uint8_t*>(unit.quartets) + v * kLanes, whole);
-    halves[2 * v / kVectors] = halves[2 * v / kVectors] + whole;
+    halves[2 * v / kUnitVectors] = halves[2 * v / kUnitVectors] + whole;
   }
   sums[0] = sum_lanes(parts == 1 ? halves[0] + halves[1] : halves[0]);
   sums[1] = parts == 1 ? 0 : sum_lanes(halves[1]);
@@ -99,10 +105,14 @@ inline void prepare_integers(const PanelLayout& layout, const float* input, int 
   float* group_sums = reinterpret_cast<float*>(rounded + units * rows);
   if (has_offsets) memset(group_sums, 0, layout.group_count * rows * sizeof(float));
   for (int row = 0; row < rows; ++row, input += width) {
+    // In a pass of its own: with the rounding, it makes a chain too long for the CPU to overlap with the next unit's.
+    for (int index = 0; index < units; ++index) {
+      rounded[index * rows + row].scale = largest_magnitude(input + index * kInputUnit, width - index * kInputUnit);
+    }
     for (int index = 0; index < units; ++index) {
       RoundedUnit& unit = rounded[index * rows + row];
       float sums[2];
-      round_unit(input + index * kInputUnit, width - index * kInputUnit, parts, unit, sums);
+      round_unit(input + index * kInputUnit, width - index * kInputUnit, unit.scale, parts, unit, sums);
       for (int part = 0; part < parts; ++part) {
         unit.starts[part] = -zero_point * int(sums[part]);
         if (has_offsets) group_sums[(index * parts + part) / parts_per_group * rows + row] += sums[part] * unit.scale;
