@@ -121,13 +121,14 @@ inline void prepare_integers(const PanelLayout& layout, const float* input, int 
   }
 }
 
-// Adds to `sums`, for two vectors of outputs. A unit has kParts groups, or lies within one.
-template <typename Codes, int kRows, int kParts>
+// Adds to `sums`, for two vectors of outputs. A unit has kParts groups, or lies within one, and has kFetches
+// prefetches.
+template <typename Codes, int kRows, int kParts, int kFetches = Codes::kUnitBytes / 64>
 OCTAVO_NOINLINE void integer_tile(const PanelLayout& layout, const uint8_t* codes, const float* scales,
                                   const RoundedUnit* tile, Prefetch& ahead, float* sums) {
   using Step = Dot<Codes::kBits>;
   const uint8_t* later = ahead.address;
-  const size_t step = ahead.step;
+  const size_t step = ahead.step * (Codes::kUnitBytes / 64) / kFetches;
   const int parts_per_group = layout.group_size * kParts / kInputUnit;
   int parts_left = parts_per_group;
   const RoundedUnit* end = tile + layout.inputs / kInputUnit * kRows;
@@ -152,9 +153,9 @@ OCTAVO_NOINLINE void integer_tile(const PanelLayout& layout, const uint8_t* code
         OCTAVO_UNROLL for (int quartet = part * kQuartets / kParts; quartet < (part + 1) * kQuartets / kParts;
                            ++quartet) {
           // Evenly through the unit, so that memory is never idle.
-          constexpr int kLines = Codes::kUnitBytes / 64, kTurns = kBands * kQuartets;
+          constexpr int kTurns = kBands * kQuartets;
           const int turn = (part * kBands + band) * kQuartets / kParts + quartet % (kQuartets / kParts);
-          OCTAVO_UNROLL for (int line = turn * kLines / kTurns; line < (turn + 1) * kLines / kTurns; ++line) {
+          OCTAVO_UNROLL for (int fetch = turn * kFetches / kTurns; fetch < (turn + 1) * kFetches / kTurns; ++fetch) {
             prefetch(later);
             later += step;
           }
@@ -223,7 +224,13 @@ inline void multiply_integers(const Panel& panel, const uint8_t* bytes, int rows
       begin_sums<kRows>(panel.offsets + output, group_sums, layout.has_offsets ? layout.group_count : 0, sums + output);
       with_integer_codes(layout.encoding, [&](auto codes) {
         using Codes = decltype(codes);
-        const auto run = layout.group_size < kInputUnit ? integer_tile<Codes, kRows, 2> : integer_tile<Codes, kRows, 1>;
+        auto run = layout.group_size < kInputUnit ? integer_tile<Codes, kRows, 2> : integer_tile<Codes, kRows, 1>;
+        // Where many tiles share the fetching of a panel, two prefetches a unit reach every line. Each costs a load.
+        if constexpr (kRows == kResidentRows) {
+          if (layout.group_size >= kInputUnit && ahead.step * (Codes::kUnitBytes / 64) <= 2 * 64) {
+            run = integer_tile<Codes, kRows, 1, 2>;
+          }
+        }
         run(layout, panel.codes + output * 4, panel.scales + output, tile, ahead, sums + output);
       });
     }
