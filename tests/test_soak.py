@@ -38,12 +38,6 @@ if "serve" in sys.orig_argv:
 """
 
 
-@pytest.fixture(autouse=True)
-def one_heap(monkeypatch):
-    """In so short a run, the threads' own heaps would still be growing."""
-    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
-
-
 @pytest.fixture(scope="module")
 def plan(tmp_path_factory):
     return make_plan(tmp_path_factory.mktemp("soak"), REQUESTS, seed=0)

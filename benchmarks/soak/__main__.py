@@ -1,5 +1,4 @@
 import argparse
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -17,8 +16,6 @@ def main() -> int:
     arguments = parser.parse_args()
     if not 0 < 4 * arguments.clients <= arguments.requests:
         parser.error("There must be a client, and at least 4 requests for each.")
-    # The free memory in the threads' own heaps comes and goes by more than the leak that must be caught.
-    os.environ.setdefault("MALLOC_ARENA_MAX", "1")
     with tempfile.TemporaryDirectory() as folder:
         print("Asking each good request alone.", flush=True)
         plan = make_plan(Path(folder), arguments.requests, arguments.seed)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -53,7 +54,11 @@ def soak(
     round_count = max(_FEWEST_ROUNDS, len(numbered) // max(_ROUND_REQUESTS, 2 * client_count))
     # Requests with several choices fill it now and then.
     places = client_count
-    with running_server(*plan.arguments, *_CROWDED, f"--max-num-queued-reqs={places}") as server:
+    # The free memory in the threads' own heaps comes and goes by more than the leak that must be caught.
+    environment = {"MALLOC_ARENA_MAX": "1", **os.environ}
+    with running_server(
+        *plan.arguments, *_CROWDED, f"--max-num-queued-reqs={places}", environment=environment
+    ) as server:
         server.client.close()
         started, history = time.monotonic(), [read_vitals(server)]
         try:

@@ -38,11 +38,16 @@ class Server:
 
 
 @contextmanager
-def running_server(model, *flags):
+def running_server(model, *flags, environment=None):
     """Yields a ready `Server`, with an `openai` client in `.client` and the model's id in `.model`."""
     command = [sys.executable, "-m", "octavo", "serve", str(model), "--host", "127.0.0.1", "--port", "0"]
     process = subprocess.Popen(
-        [*command, *flags], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+        [*command, *flags],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        env=environment,
     )
     try:
         server = Server(process)
