@@ -139,6 +139,9 @@ class EngineArgs:
         minimum=1,
     )
     max_template_seconds: float = option(8.0, "The processor time for rendering a chat template.", minimum=0.001)
+    allow_special_tokens_in_messages: bool = option(
+        False, "Read a control token that a message spells out as that token, as vLLM does. It can then forge a turn."
+    )
     max_schema_depth: int = option(64, "The deepest nesting of a JSON schema that constrains an output.", minimum=1)
     max_grammar_ms_per_token: float = option(
         20.0, "The processor time that a constraint may take for a token, on average.", minimum=0.001
