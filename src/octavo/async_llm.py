@@ -36,6 +36,7 @@ class AsyncLLM:
         self.config = builder.config
         self.text_tokenizer = builder.tokenizer
         self.chat_template = builder.chat_template
+        self.chats = builder.chats
         self.long_texts = builder.long_texts
         self.images = builder.images
         self.adapters = builder.adapters

@@ -24,10 +24,11 @@ from octavo.outputs import RequestOutput
 from octavo.runtime.arguments import as_batch, name_positional, one_for_each, pair_with_token_ids
 from octavo.runtime.beams import BeamSearch
 from octavo.runtime.call_options import read_call_options, refuse_unsupported
+from octavo.runtime.chat import ChatOptions
 from octavo.runtime.description import EngineDescription, Metric, read_metrics
 from octavo.runtime.engine_thread import EngineThread
 from octavo.runtime.mailbox import raise_if_failed
-from octavo.runtime.request import ChatOptions, Request
+from octavo.runtime.request import Request
 from octavo.runtime.startup import start_engine
 from octavo.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 

@@ -11,7 +11,8 @@ from tokenizers import AddedToken, Regex, normalizers
 
 from octavo import SamplingParams
 from octavo.errors import InvalidRequestError
-from octavo.runtime.request import ChatOptions, RequestOptions
+from octavo.runtime.chat import ChatOptions
+from octavo.runtime.request import RequestOptions
 from octavo.text.long_text import LongTexts
 from octavo.text.tokenizer import Tokenizer
 from tests.runtime.fake_model import CONTEXT, fake_parts, ids

@@ -13,7 +13,8 @@ from transformers import AutoImageProcessor, AutoProcessor, AutoTokenizer, Qwen2
 
 from octavo import SamplingParams
 from octavo.errors import CheckpointError, ConfigurationError, InvalidRequestError
-from octavo.runtime.request import ChatOptions, RequestOptions
+from octavo.runtime.chat import ChatOptions
+from octavo.runtime.request import RequestOptions
 from octavo.vision import reader
 from tests.support.images import data_url, encoded, image_builder, noise, question
 from tests.support.vision_models import image_placeholder
@@ -178,10 +179,12 @@ def test_refused_prompts(qwen, vision_folder, tiny_llama):
     picture = noise(56, 56)
     url = data_url(picture)
     one_only = image_builder(vision_folder("qwen2_vl"), limit_mm_per_prompt={"image": {"count": 1}, "video": 0})
+    as_vllm = image_builder(vision_folder("qwen2_vl"), allow_special_tokens_in_messages=True)
+    assert len(ask(qwen, question(url, text=QWEN)).images) == 1
     for words, call in {
         "0 image placeholder.* but 1 image": lambda: complete(qwen, picture, "Hello"),
         "1 image placeholder.* but 0 image": lambda: qwen.from_prompt(QWEN, None, "0"),
-        "out of the text": lambda: ask(qwen, question(url, text=QWEN)),
+        "out of the text": lambda: ask(as_vllm, question(url, text=QWEN)),
         "At most 1 image": lambda: ask(one_only, question(url, url)),
         "reads only text": lambda: ask(image_builder(tiny_llama), question(url)),
         "Image 2 is damaged": lambda: ask(qwen, question(url, data_url(encoded(picture)[:500]))),

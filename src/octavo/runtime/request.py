@@ -17,11 +17,13 @@ from octavo.lora.request import LoRARequest
 from octavo.media import ImageInput
 from octavo.params import checks
 from octavo.runtime.adapters import AdapterStore, NamedAdapter
+from octavo.runtime.chat import ChatOptions, ChatRenderer
 from octavo.runtime.tasks import require_task
 from octavo.sampling.grammar import GrammarCompiler
 from octavo.sampling.rules import TokenRules
 from octavo.sampling_params import ReasoningSpan, SamplingParams
 from octavo.text.chat_template import ChatTemplate
+from octavo.text.control_tokens import ChatPrompt
 from octavo.text.long_text import LongTexts
 from octavo.text.tokenizer import Tokenizer
 from octavo.vision.prompts import PromptImages, Room, TextOnly
@@ -80,18 +82,6 @@ _PLAIN = RequestOptions()
 
 
 @dataclass(frozen=True)
-class ChatOptions:
-    """How a conversation becomes a prompt, under the names of `LLM.chat`'s arguments."""
-
-    chat_template: str | None = None
-    chat_template_content_format: str = "auto"
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    tools: list[dict[str, Any]] | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-
-
-@dataclass(frozen=True)
 class RequestBuilder:
     """Safe to use from any thread. Its methods raise `InvalidRequestError`."""
 
@@ -113,6 +103,10 @@ class RequestBuilder:
     @cached_property
     def long_texts(self) -> LongTexts:
         return LongTexts(self.tokenizer, self.config)
+
+    @cached_property
+    def chats(self) -> ChatRenderer:
+        return ChatRenderer(self.chat_template, self.tokenizer, self.config.arguments.allow_special_tokens_in_messages)
 
     def from_prompt(
         self, prompt: PromptType, params: SamplingParams | None, request_id: str, options: RequestOptions = _PLAIN
@@ -140,25 +134,15 @@ class RequestBuilder:
         options: RequestOptions = _PLAIN,
     ) -> Request:
         require_task(self.config, "generate")
-        arrival_time = time.time()
         messages, sources = take_images(messages, self.images.placeholder)
-        text = self.chat_template.render(
-            messages,
-            template=chat.chat_template,
-            add_generation_prompt=chat.add_generation_prompt,
-            continue_final_message=chat.continue_final_message,
-            tools=chat.tools,
-            content_format=chat.chat_template_content_format,
-            variables=chat.chat_template_kwargs,
-        )
-        # The template writes the special tokens itself.
-        options = replace(options, prompt_field="messages", add_special_tokens=False)
-        return self._build(request_id, text, None, sources, params, options, arrival_time)
+        prompt: Any = {"prompt": self.chats.render(messages, chat), "multi_modal_data": {"image": sources}}
+        options = replace(options, prompt_field="messages", add_special_tokens=chat.add_special_tokens)
+        return self.from_prompt(prompt, params, request_id, options)
 
     def _build(
         self,
         request_id: str,
-        text: str | None,
+        text: str | ChatPrompt | None,
         token_ids: list[int] | None,
         sources: list[ImageSource],
         params: SamplingParams | None,
@@ -200,7 +184,10 @@ class RequestBuilder:
             )
         max_length = min(context, len(token_ids) + (context if params.max_tokens is None else params.max_tokens))
         rules = self._rules(params, options.reasoning) if sibling is None else sibling.rules
-        request = Request(request_id, text, token_ids, params, max_length, arrival_time, rules, priority, images=images)
+        shown = text.text if isinstance(text, ChatPrompt) else text
+        request = Request(
+            request_id, shown, token_ids, params, max_length, arrival_time, rules, priority, images=images
+        )
         if options.adapter is None:
             return request
         return replace(request, adapter=options.adapter.adapter, lora_request=options.adapter.request)
@@ -272,7 +259,7 @@ def _kept_count(params: SamplingParams, context: int) -> int | None:
     return params.truncate_prompt_tokens
 
 
-def _read_prompt(prompt: object) -> tuple[str | None, list[int] | None]:
+def _read_prompt(prompt: object) -> tuple[str | ChatPrompt | None, list[int] | None]:
     """A prompt's text and its token ids, as far as it gives them."""
     if isinstance(prompt, str):
         return prompt, None
@@ -284,7 +271,7 @@ def _read_prompt(prompt: object) -> tuple[str | None, list[int] | None]:
                 f"The key {key!r} is not supported in a prompt, which must be {_PROMPT_FORMS}.", "prompt"
             )
     text, token_ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
-    if text is not None and not isinstance(text, str):
+    if text is not None and not isinstance(text, str | ChatPrompt):
         raise InvalidRequestError(f'"prompt" must be a string, not {type(text).__name__}.', "prompt")
     return text, None if token_ids is None else _read_token_ids(token_ids)
 

@@ -14,6 +14,7 @@ from octavo.async_llm import AsyncLLM
 from octavo.errors import InvalidRequestError
 from octavo.logs import logger
 from octavo.runtime.adapters import NamedAdapter
+from octavo.runtime.chat import ChatOptions
 from octavo.runtime.request import Request, RequestOptions
 from octavo.runtime.tasks import require_task
 from octavo.sampling_params import RequestOutputKind, SamplingParams
@@ -24,6 +25,7 @@ from octavo.server.errors import UnknownModelError, client_field_names
 from octavo.server.generation import Generation
 from octavo.server.limits import Limits
 from octavo.server.options import ServerOptions
+from octavo.text.control_tokens import ChatPrompt
 from octavo.text.reply_parser import ParserChoice, ReplyPlan
 from octavo.vision.sources import ImageSource, take_images
 
@@ -86,7 +88,7 @@ class ModelService:
 
         def encode() -> list[int]:
             prompt = self._render(call) if isinstance(call, ChatCall) else call.prompts[0]
-            if isinstance(prompt, str):
+            if not isinstance(prompt, list):
                 field = "messages" if isinstance(call, ChatCall) else "prompt"
                 prompt = self.engine.long_texts.encode(prompt, call.add_special_tokens, field)
                 ticket.hold_bytes(len(prompt) * TOKEN_BYTES)
@@ -119,9 +121,9 @@ class ModelService:
         plan = None
         field_names = {"structured_outputs": call.field_names.get("structured_outputs", "structured_outputs")}
         if isinstance(call, ChatCall):
-            text = self._render(call)
-            prompts: Sequence[str | list[int]] = [text]
-            plan = self._plan_reply(call, text)
+            rendered = self._render(call)
+            prompts: Sequence[ChatPrompt | str | list[int]] = [rendered]
+            plan = self._plan_reply(call, rendered.text)
             if plan.structured_outputs is not None:
                 settings["structured_outputs"] = plan.structured_outputs
                 field_names["structured_outputs"] = "tools"
@@ -144,7 +146,7 @@ class ModelService:
         with client_field_names(field_names):
             params = SamplingParams.from_optional(**settings)
             for index, prompt in enumerate(prompts):
-                form: Any = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+                form: Any = {"prompt_token_ids" if isinstance(prompt, list) else "prompt": prompt}
                 form["multi_modal_data"] = {"image": images}
                 if call.cache_salt is not None:
                     form["cache_salt"] = call.cache_salt
@@ -161,45 +163,26 @@ class ModelService:
             _log_call(call_id, call, requests)
         return Generation(self.engine, call_id, requests, plan)
 
-    def _render(self, call: ChatCall) -> str:
+    def _render(self, call: ChatCall) -> ChatPrompt:
         if call.template is not None and not self.options.trust_request_chat_template:
             raise InvalidRequestError(
                 "This server takes no `chat_template` from a request. Leave it out, or start the server with "
                 "--trust-request-chat-template.",
                 "chat_template",
             )
-        return self.engine.chat_template.render(
-            call.messages,
-            template=call.template,
+        options = ChatOptions(
+            chat_template=call.template,
+            chat_template_content_format=self.options.chat_template_content_format,
             add_generation_prompt=call.add_generation_prompt,
             continue_final_message=call.continue_final_message,
-            tools=call.tools or None,
-            content_format=self.options.chat_template_content_format,
-            variables=self._template_variables(call),
+            tools=call.tools,
+            chat_template_kwargs=call.template_variables,
+            documents=call.documents,
+            reasoning_effort=call.reasoning_effort,
+            default_template_kwargs=self.options.default_chat_template_kwargs,
+            add_special_tokens=call.add_special_tokens,
         )
-
-    def _template_variables(self, call: ChatCall) -> dict[str, Any]:
-        sources = self.engine.chat_template.sources
-
-        def is_read(name: str) -> bool:
-            used = sources.values() if call.template is None else [sources.get(call.template, call.template)]
-            return any(name in source for source in used)
-
-        variables = dict(self.options.default_chat_template_kwargs or {})
-        if call.documents:
-            if not is_read("documents"):
-                raise InvalidRequestError(
-                    "The chat template does not read `documents`, so the model would not see them. "
-                    "Put their text in a message.",
-                    "documents",
-                )
-            variables["documents"] = call.documents
-        if call.reasoning_effort is not None:
-            if not is_read("reasoning_effort") and not is_read("enable_thinking"):
-                _warn_once("A request sets `reasoning_effort`, which the chat template does not read.")
-            variables["reasoning_effort"] = call.reasoning_effort
-            variables["enable_thinking"] = call.reasoning_effort != "none"
-        return {**variables, **(call.template_variables or {})}
+        return self.engine.chats.render(call.messages, options)
 
     def _plan_reply(self, call: ChatCall, prompt: str) -> ReplyPlan:
         choice = call.tool_choice

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -61,13 +61,18 @@ class ChatTemplate:
         tools: Sequence[Any] | None = None,
         content_format: str = "auto",
         variables: Mapping[str, Any] | None = None,
+        mark: Callable[..., list[Any]] | None = None,
     ) -> str:
+        """`mark` is `ControlTokens.mark`."""
         _check_options(add_generation_prompt, continue_final_message, content_format, variables or {})
         tool_list = plain_data(tools, "tools") or None
         if not isinstance(tool_list, list | None):
             raise InvalidRequestError("`tools` must be a list.", "tools")
         source = self._choose(template, has_tools=tool_list is not None)
         conversation = read_messages(messages)
+        context = plain_data(variables or {}, "chat_template_kwargs")
+        if mark is not None:
+            conversation, tool_list, context["documents"] = mark(conversation, tool_list, context.get("documents"))
         if "developer" not in source:
             # OpenAI's newer name for the system role.
             for message in conversation:
@@ -80,11 +85,7 @@ class ChatTemplate:
         conversation = with_content_format(conversation, content_format)
         if continue_final_message:
             _mark_end(conversation[-1])
-        context = {
-            "tools": tool_list,
-            "add_generation_prompt": add_generation_prompt,
-            **plain_data(variables or {}, "chat_template_kwargs"),
-        }
+        context |= {"tools": tool_list, "add_generation_prompt": add_generation_prompt}
         try:
             prompt = self._run(source, conversation, context)
         except TemplateFailure as failure:

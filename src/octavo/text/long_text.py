@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, Literal
 
 from octavo.config.settings import EngineConfig
 from octavo.errors import InvalidRequestError
+from octavo.text.control_tokens import ChatPrompt, LiteralEncoder
 from octavo.text.tokenizer import Tokenizer, require_unicode
 
 _DEFAULT_MAX_CHARS = 4_000_000
@@ -92,27 +94,43 @@ class LongTexts:
                 field,
             )
 
-    def encode(self, text: str, add_special_tokens: bool, field: str) -> list[int]:
-        """All of a text's tokens, whether or not they fit the context."""
-        self.check_size(text, field)
-        require_unicode(text, field)
-        return self._tokenizer.encode(text, add_special_tokens)
+    def encode(self, prompt: str | ChatPrompt, add_special_tokens: bool, field: str) -> list[int]:
+        """All of a prompt's tokens, whether or not they fit the context."""
+        prompt = ChatPrompt(prompt) if isinstance(prompt, str) else prompt
+        self.check_size(prompt.text, field)
+        require_unicode(prompt.text, field)
+        if prompt.literal_offsets:
+            return self._literals.encode(prompt, add_special_tokens)
+        return self._tokenizer.encode(prompt.text, add_special_tokens)
 
     def encode_prompt(
-        self, text: str, add_special_tokens: bool, field: str, keep: int | None, cut_side: Literal["left", "right"]
+        self,
+        prompt: str | ChatPrompt,
+        add_special_tokens: bool,
+        field: str,
+        keep: int | None,
+        cut_side: Literal["left", "right"],
     ) -> list[int]:
         """Enough of a prompt's tokens to truncate them to `keep`. With None, all."""
+        prompt = ChatPrompt(prompt) if isinstance(prompt, str) else prompt
+        text = prompt.text
         if keep is not None and keep <= self._context:
             if not self.is_moderate(text):
                 require_unicode(text, field)
-                text = self.shortened(text, keep, cut_side)
+                part = self.shortened(text, keep, cut_side)
+                start = len(text) - len(part) if cut_side == "left" else 0
+                prompt = ChatPrompt(part, [offset - start for offset in prompt.literal_offsets])
         elif self.cannot_fit(text):
             raise InvalidRequestError(
                 f"This model's maximum context length is {self._context} tokens, but the prompt has far more, in "
                 f"{len(text):,} characters. Shorten the prompt, or raise max_model_len.",
                 field,
             )
-        return self.encode(text, add_special_tokens, field)
+        return self.encode(prompt, add_special_tokens, field)
+
+    @cached_property
+    def _literals(self) -> LiteralEncoder:
+        return LiteralEncoder(self._tokenizer)
 
     def _sure_count(self, piece: str) -> int:
         if self._swallows_space:

@@ -103,6 +103,18 @@ class Tokenizer:
         token = self.special_tokens.get("eos_token")
         return None if token is None else self.backend.token_to_id(token)
 
+    @property
+    def chat_bos(self) -> str:
+        """What a chat must start with, whatever its template writes. A GGUF file's template may count on that."""
+        is_asked = self.folder is None and self.settings.get("add_bos_token")
+        return self.special_tokens.get("bos_token", "") if is_asked else ""
+
+    def framed(self, token_ids: list[int]) -> list[int]:
+        """With the special tokens that `encode` adds around a text."""
+        sample = self.backend.encode("a")
+        inner = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        return [*sample.ids[: inner[0]], *token_ids, *sample.ids[inner[-1] + 1 :]]
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         require_unicode(text, "prompt")
         token_ids: list[int] = self.encode_all([text], add_special_tokens)[0].ids
