@@ -38,6 +38,9 @@ def texts(tiny, **fields):
         {"response_format": schema_format(COLOUR)},
         {"structured_outputs": {"json": COLOUR, "regex": None}},
         {"guided_json": COLOUR, "guided_decoding_backend": "outlines"},
+        {"guided_json": {"name": "answer", "strict": True, "schema": COLOUR}},
+        {"structured_outputs": {"json": schema_format(COLOUR)}},
+        {"response_format": schema_format({"name": "answer", "schema": COLOUR})},
         {"guided_json": json.dumps(COLOUR), "response_format": {"type": "text"}},
     ],
 )
@@ -63,6 +66,17 @@ def test_json_object(tiny):
         assert isinstance(json.loads(text), dict)
 
 
+def test_a_plain_object_is_closed_unless_the_request_says_otherwise(tiny):
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    fields = {"guided_json": schema, "logit_bias": {tiny.engine.text_tokenizer.backend.token_to_id(","): 100}}
+    for text in texts(tiny, **fields):
+        assert list(json.loads(text)) == ["ok"]
+    options = {"disable_additional_properties": False, "disable_any_whitespace": True}
+    text = complete(tiny, max_tokens=20, structured_outputs=options, **fields).choices[0].text
+    assert re.match(r'\{"ok":(true|false),"', text)
+    assert complete(tiny, structured_outputs=dict.fromkeys(options, False)).choices[0].text
+
+
 def test_whitespace_is_bounded_and_options_join_any_spelling(tiny):
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
     (newline,) = tiny.engine.text_tokenizer.encode("\n", add_special_tokens=False)
@@ -86,6 +100,7 @@ def test_whitespace_is_bounded_and_options_join_any_spelling(tiny):
         ({"response_format": {"type": "structural_tag"}}, "response_format"),
         ({"guided_json": BROKEN}, "guided_json"),
         ({"guided_json": "{"}, "guided_json"),
+        ({"guided_json": {"colour": "red"}}, "guided_json"),
         ({"guided_regex": "("}, "guided_regex"),
         ({"guided_choice": []}, "guided_choice"),
         ({"guided_grammar": "root ::= missing"}, "guided_grammar"),

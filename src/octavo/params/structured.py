@@ -8,6 +8,7 @@ from typing import Any
 
 from octavo.errors import InvalidRequestError
 from octavo.params import checks
+from octavo.params.schemas import Schema, unwrapped
 
 FIELD = "structured_outputs"
 _CONSTRAINTS = ("json", "regex", "choice", "grammar", "json_object")
@@ -18,13 +19,15 @@ class StructuredOutputsParams:
     """Exactly one constraint.
 
     Attributes:
-        json: A JSON schema, as a dict, as text or as a pydantic model. Always a dict after construction.
+        json: A JSON schema, as a dict, as text or as a pydantic model. After construction it is a dict, without
+            any wrapper such as OpenAI's `{"name": ..., "schema": ...}`.
         regex: A pattern that the whole output matches.
         choice: The output is one of these.
         grammar: In Lark's or in llama.cpp's GBNF syntax.
         json_object: Any JSON object.
         disable_any_whitespace: No whitespace between JSON's tokens.
-        disable_additional_properties: An object with `properties` has no others, unless its schema allows them.
+        disable_additional_properties: Unless False, an object with `properties` has no others that its schema does
+            not allow.
         whitespace_pattern: A pattern for the whitespace between JSON's tokens.
     """
 
@@ -35,7 +38,7 @@ class StructuredOutputsParams:
     json_object: bool | None = None
     _: KW_ONLY
     disable_any_whitespace: bool = False
-    disable_additional_properties: bool = False
+    disable_additional_properties: bool | None = None
     whitespace_pattern: str | None = None
     structural_tag: None = None
 
@@ -54,7 +57,9 @@ class StructuredOutputsParams:
             raise InvalidRequestError(str(error), FIELD) from None
 
     def _check_types(self) -> None:
-        checks.flags(self, "disable_any_whitespace", "disable_additional_properties")
+        checks.flags(self, "disable_any_whitespace")
+        if self.disable_additional_properties is not None:
+            checks.flags(self, "disable_additional_properties")
         for name in ("regex", "grammar", "whitespace_pattern"):
             if not isinstance(getattr(self, name), str | None):
                 raise checks.refusal(name, "a string", getattr(self, name))
@@ -89,7 +94,7 @@ class ReasoningSpan:
     is_open: bool
 
 
-def _read_schema(schema: Any) -> dict[str, Any]:
+def _read_schema(schema: Any) -> Schema:
     """A copy, made of JSON's own types."""
     if hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
@@ -101,4 +106,4 @@ def _read_schema(schema: Any) -> dict[str, Any]:
         raise InvalidRequestError(f"The schema is not JSON: {error}.") from None
     if not isinstance(copy, dict):
         raise checks.refusal("json", "a JSON schema, which is an object", copy)
-    return copy
+    return unwrapped(copy)

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from octavo.config.arguments import EngineArgs
 from octavo.confinement import ConfinedJobs, TooCostlyError
 from octavo.errors import DeadEndError, InvalidRequestError
+from octavo.params.schemas import find_mistake
 from octavo.params.structured import FIELD
 from octavo.sampling.grammar_source import write_grammar
 from octavo.sampling.grammar_trial import start_matcher, start_trials, summary
@@ -183,6 +184,7 @@ class GrammarCompiler:
             _refuse(verb, problem)
             return result
 
+        _refuse("enforced", find_mistake(constraint.json or {}))
         lark = None if constraint.grammar is None else confined("translate", constraint.grammar, "read")
         try:
             source = write_grammar(constraint, lark, reasoning, find_special_token)
@@ -194,7 +196,7 @@ class GrammarCompiler:
         return _Compiled(matcher, byte_count)
 
 
-def _refuse(verb: str, problem: str) -> None:
+def _refuse(verb: str, problem: str | None) -> None:
     if problem:
         raise InvalidRequestError(f"The constraint cannot be {verb}: {problem}", FIELD)
 

@@ -8,12 +8,11 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
+from octavo.params.closed_objects import closed
 from octavo.sampling_params import ReasoningSpan, StructuredOutputsParams
 
 # Enough for any indentation. Unbounded, a model can loop in whitespace until its tokens run out.
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,24}"
-_SCHEMA_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
-_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 
 
 def write_grammar(
@@ -37,8 +36,8 @@ def _answer(constraint: StructuredOutputsParams) -> dict[str, Any]:
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, constraint.choice))}"}
 
     schema = {"type": "object"} if constraint.json is None else constraint.json
-    if constraint.disable_additional_properties:
-        schema = _closed(schema)
+    if constraint.disable_additional_properties is not False:
+        schema = closed(schema)
     # These replace any that the schema brings, which could ask for keywords to be ignored.
     options: dict[str, Any] = {"whitespace_flexible": False}
     if not constraint.disable_any_whitespace and constraint.whitespace_pattern != "":
@@ -57,19 +56,3 @@ def _after_reasoning(span: ReasoningSpan, find_special_token: Callable[[str], in
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
-
-
-def _closed(schema: Any) -> Any:
-    if not isinstance(schema, dict):
-        return schema
-    closed = dict(schema)
-    for key, value in schema.items():
-        if key in _SCHEMA_LISTS and isinstance(value, list):
-            closed[key] = [_closed(item) for item in value]
-        elif key in _SCHEMA_MAPS and isinstance(value, dict):
-            closed[key] = {name: _closed(item) for name, item in value.items()}
-        elif key in ("items", "additionalProperties"):
-            closed[key] = _closed(value)
-    if "properties" in schema:
-        closed.setdefault("additionalProperties", False)
-    return closed

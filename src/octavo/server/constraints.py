@@ -71,7 +71,12 @@ class ConstraintFields(Body):
         if "disable-any-whitespace" in (self.guided_decoding_backend or ""):
             settings["disable_any_whitespace"] = True
         with client_field_names({"structured_outputs": field}):
-            return field, StructuredOutputsParams(**settings)
+            return field, StructuredOutputsParams(**{**self.open_objects(), **settings})
+
+    def open_objects(self) -> dict[str, Any]:
+        """The one option for which false is not the default. Unlike the others, it may come without a constraint."""
+        name = "disable_additional_properties"
+        return {name: False} if (self.structured_outputs or {}).get(name) is False else {}
 
     def _given_values(self) -> dict[str, dict[str, Any]]:
         """For each field, what it sets under the names of `StructuredOutputsParams`."""

@@ -9,13 +9,14 @@ from typing import Any
 
 from octavo.errors import ConfigurationError, InvalidRequestError
 from octavo.logs import logger
+from octavo.params.schemas import Schema
 from octavo.sampling_params import ReasoningSpan, StructuredOutputsParams
 from octavo.text.call_formats import CALL_FORMATS, FORCED, CallFormat
 from octavo.text.chat_template import ChatTemplate
 from octavo.text.cursor import Markers
 from octavo.text.reply_reader import CallRules, Parsed, ReplyParser, ToolCallPiece
 from octavo.text.tokenizer import Tokenizer
-from octavo.text.tool_schemas import Schema, call_schema, read_tools
+from octavo.text.tool_schemas import call_schema, read_tools
 
 __all__ = ["NamedTool", "Parsed", "ParserChoice", "ReplyParser", "ReplyPlan", "ToolCallPiece"]
 

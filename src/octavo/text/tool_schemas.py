@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 from octavo.errors import InvalidRequestError
+from octavo.params.closed_objects import closed
+from octavo.params.schemas import SCHEMA_MAPS, Schema, find_mistake, unwrapped
+from octavo.suggestions import misspelt
 from octavo.text.messages import plain_data
 
-Schema = dict[str, Any]
-
-# Under these keywords the keys are the user's names, and under the next the values are data.
-_SCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
+# Under these keywords the values are data.
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")
-_ADDS_PROPERTIES = {"additionalProperties", "unevaluatedProperties", "patternProperties", "minProperties"}
-_ADDS_PROPERTIES |= {"$ref", "allOf", "anyOf", "oneOf"}
+_MAX_COMPARED_KEYS = 8
 
 
 def read_tools(tools: object) -> dict[str, Schema]:
@@ -38,6 +38,10 @@ def read_tools(tools: object) -> dict[str, Schema]:
             raise _must_be(f"{field}.name", f"unique, and an earlier tool is also named {name!r}")
         if not isinstance(function.get("description"), str | None):
             raise _must_be(f"{field}.description", "a string")
+        if function.get("parameters") is None:
+            for key in islice(function.keys() - {"parameters"}, _MAX_COMPARED_KEYS):
+                if misspelt(key, ("parameters", "input_schema")):
+                    raise _must_be(f"{field}.{key}", "named `parameters`, or the tool would have none")
         schemas[name] = _read_parameters(function.get("parameters"), f"{field}.parameters")
     return schemas
 
@@ -48,8 +52,10 @@ def call_schema(schemas: Mapping[str, Schema], *, allows_several: bool) -> Schem
     for index, (name, parameters) in enumerate(schemas.items()):
         # Each tool keeps its own definitions, since two tools may use one name for different things.
         key = f"tool_{index}"
+        if mistake := find_mistake(parameters):
+            raise InvalidRequestError(f"The schema of the tool {name!r} cannot be enforced: {mistake}", "tools")
         try:
-            definitions[key] = _moved(_closed(parameters), key, str(parameters.get("$id", "")).rstrip("#"))
+            definitions[key] = _moved(arguments_schema(parameters), key, str(parameters.get("$id", "")).rstrip("#"))
         except RecursionError:
             raise InvalidRequestError(f"The parameters of the tool {name!r} are nested too deeply.", "tools") from None
         calls.append(
@@ -69,6 +75,8 @@ def _must_be(field: str, expected: str) -> InvalidRequestError:
 
 
 def _read_parameters(parameters: object, field: str) -> Schema:
+    if isinstance(parameters, dict) and (inner := unwrapped(parameters)).get("type", "object") == "object":
+        parameters = inner
     if parameters is None or parameters == {}:
         return {"properties": {}}
     if not isinstance(parameters, dict):
@@ -84,13 +92,11 @@ def _read_parameters(parameters: object, field: str) -> Schema:
     return {key: value for key, value in parameters.items() if value is not None}
 
 
-def _closed(parameters: Schema) -> Schema:
+def arguments_schema(parameters: Schema) -> Schema:
     """A function takes only the arguments that it lists, unless its schema speaks of others."""
-    schema = {key: value for key, value in parameters.items() if key not in ("$id", "$schema")} | {"type": "object"}
-    lists_all = "properties" in schema and all(name in schema["properties"] for name in schema.get("required") or ())
-    if lists_all and _ADDS_PROPERTIES.isdisjoint(schema):
-        schema["additionalProperties"] = False
-    return schema
+    return {key: value for key, value in closed(parameters).items() if key not in ("$id", "$schema")} | {
+        "type": "object"
+    }
 
 
 def _moved(schema: Any, key: str, address: str) -> Any:
@@ -107,7 +113,7 @@ def _moved(schema: Any, key: str, address: str) -> Any:
                 value = f"#/$defs/{key}{place}" if place[:1] in ("", "/") else f"#{key}_{place}"
         elif keyword == "$anchor":
             value = f"{key}_{value}"
-        elif keyword in _SCHEMA_MAPS and isinstance(value, dict):
+        elif keyword in SCHEMA_MAPS and isinstance(value, dict):
             value = {name: _moved(entry, key, address) for name, entry in value.items()}
         elif keyword not in _DATA_KEYWORDS:
             value = _moved(value, key, address)
