@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from octavo import EngineArgs, LLMEngine, SamplingParams
 from octavo.engine.waiting_queue import WaitingQueue
 from tests.engine.rig import Rig
 
@@ -73,6 +74,81 @@ def test_two_large_calls_settle_at_half_each(seqs, preemptions):
     rig.finish()
 
 
+def add_calls(rig, calls, count, max_tokens=60, **options):
+    for call in range(calls):
+        for index in range(count):
+            rig.add([1, call, index % 50], max_tokens, seed=index, call=call, **options)
+
+
+def shares(rig):
+    return sorted(rig.scheduler._running.counts_by_call.values())
+
+
+@executors
+@pytest.mark.parametrize(("calls", "count"), [(2, 8), (2, 20), (3, 16), (4, 4), (6, 8), (8, 2)])
+def test_several_large_calls_make_room_for_a_newcomer(depth, runs_ahead, calls, count):
+    rig = Rig(blocks=400, seqs=16, depth=depth, runs_ahead=runs_ahead)
+    add_calls(rig, calls, count, max_tokens=40)
+    run(rig, 4)
+    small = rig.add([7, 7], 3)
+    run(rig, 30)
+    assert rig.endings == {small.sequence_id: "length"}
+    rig.finish()
+
+
+@executors
+def test_several_calls_that_hold_every_block_give_up_enough(depth, runs_ahead):
+    rig = Rig(blocks=200, seqs=32, depth=depth, runs_ahead=runs_ahead)
+    add_calls(rig, 3, 4, max_tokens=200)
+    while rig.scheduler.pool.free_count > 2:
+        rig.step()
+    small = rig.add(range(3, 50), 20)
+    run(rig, 100)
+    assert rig.endings == {small.sequence_id: "length"}
+    rig.finish()
+
+
+def test_large_calls_all_run_and_keep_half_between_them():
+    rig = Rig(blocks=400, seqs=12, depth=1)
+    add_calls(rig, 3, 12)
+    run(rig, 20)
+    assert shares(rig) == [3, 3, 6]
+    for index in range(20):
+        rig.add([9, index], 60)
+    run(rig, 15)
+    settled = rig.scheduler.stats().preemption_count
+    run(rig, 15)
+    assert (shares(rig), rig.scheduler.stats().preemption_count) == ([1] * 6 + [2] * 3, settled)
+    rig.finish()
+
+
+def test_room_comes_from_a_call_of_the_newcomers_own_priority_beside_a_more_urgent_one():
+    rig = Rig(blocks=400, seqs=12)
+    urgent = fill(rig, 8, priority=-1)
+    for index in range(8):
+        rig.add([9, index], 60, call=1)
+    run(rig, 5)
+    small = rig.add([7, 7], 3)
+    run(rig, 15)
+    assert small.is_finished and not any(sequence.preemption_count for sequence in urgent)
+    rig.finish()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_mix_of_calls_ends_with_the_same_answers_and_few_preemptions(seed):
+    numbers = random.Random(seed)
+    depth, runs_ahead = numbers.choice([(1, True), (2, True), (3, False)])
+    options = {"blocks": numbers.choice([25, 60, 300]), "seqs": numbers.choice([3, 8, 16]), "caching": seed % 2 == 0}
+    rig = Rig(depth=depth, runs_ahead=runs_ahead, **options)
+    for call in range(10):
+        length, max_tokens, priority = numbers.choice([2, 10, 60]), numbers.choice([2, 30]), numbers.randrange(5) // 4
+        for index in range(numbers.choice([1, 1, 4, 12])):
+            rig.add([index, *[call] * length], max_tokens, call=call, priority=priority)
+        run(rig, numbers.randrange(6))
+    rig.finish()
+    assert rig.scheduler.stats().preemption_count <= 2 * len(rig.sequences)
+
+
 @pytest.mark.parametrize("count", [8, 30])
 def test_a_call_gives_nothing_to_a_later_priority(count):
     rig = Rig(blocks=200, seqs=8)
@@ -118,6 +194,25 @@ def test_a_newcomer_that_was_given_room_keeps_it(chunk):
     run(rig, 130)
     assert (small.is_finished, small.preemption_count) == (True, 0)
     rig.finish()
+
+
+def test_two_requests_for_64_answers_let_a_third_by_and_give_the_same_answers(tiny_llama):
+    engine = LLMEngine.from_engine_args(EngineArgs(tiny_llama, max_num_seqs=128, num_threads=1))
+
+    def finish(has_newcomer):
+        for seed in (0, 100):
+            engine.add_request(str(seed), "Hi", SamplingParams(n=64, max_tokens=20, ignore_eos=True, seed=seed))
+        outputs = engine.step()
+        if has_newcomer:
+            engine.add_request("small", "Ho", SamplingParams(max_tokens=2))
+        while engine.has_unfinished_requests():
+            outputs += [output for output in engine.step() if output.finished]
+        return {out.request_id: [list(each.token_ids) for each in out.outputs] for out in outputs if out.finished}
+
+    alone, together = finish(False), finish(True)
+    engine.shutdown()
+    assert next(iter(together)) == "small"
+    assert len(alone) == 2 and alone.items() <= together.items()
 
 
 def test_the_queue_agrees_with_a_sorted_list():

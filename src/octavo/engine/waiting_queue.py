@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+from collections.abc import Mapping
 
 from octavo.engine.sequence import Sequence
 
@@ -61,15 +62,17 @@ class WaitingQueue:
     def first(self) -> Sequence:
         return self._firsts.first()
 
-    def first_of_next_call(self) -> Sequence | None:
-        """The most urgent one that is not of the same call as `first()`."""
-        if len(self._firsts) < 2:
-            return None
-        first = self.first()
-        self._firsts.discard(first)
-        other = self.first()
-        self._firsts.add(first)
-        return other
+    def first_of_next_call(self, running_counts: Mapping[int, int] | None = None) -> Sequence | None:
+        """The first of another call than `first()`'s: by priority, then by how few that call runs, then by rank."""
+        counts = running_counts or {}
+        firsts: list[Sequence] = []
+        # None after a call that runs nothing can be chosen before it.
+        while self._firsts and (len(firsts) < 2 or firsts[-1].call_turn in counts):
+            firsts.append(self._firsts.first())
+            self._firsts.discard(firsts[-1])
+        for sequence in firsts:
+            self._firsts.add(sequence)
+        return min(firsts[1:], key=lambda other: (other.rank[0], counts.get(other.call_turn, 0)), default=None)
 
     def discard(self, sequence: Sequence) -> None:
         if self._sequences.pop(sequence.sequence_id, None) is None:
