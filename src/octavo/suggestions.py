@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import os
 import re
 from collections.abc import Iterable
 
@@ -39,7 +38,7 @@ def _is_within(one: str, other: str, slips: int) -> bool:
     """A slip adds, drops or changes a letter, or swaps two neighbours."""
     if not slips or abs(len(one) - len(other)) > slips:
         return one == other
-    shared = len(os.path.commonprefix([one, other]))
+    shared = next((at for at, letter in enumerate(one) if letter != other[at : at + 1]), len(one))
     one, other = one[shared:], other[shared:]
     rests = [(one[1:], other), (one, other[1:]), (one[1:], other[1:])]
     if one[:2] == other[1::-1]:

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Mapping
 from functools import lru_cache
 from itertools import islice
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, StrictInt, ValidationError, model_validator
 from pydantic_core import CoreSchema
@@ -14,7 +14,7 @@ from pydantic_core import CoreSchema
 from octavo.errors import InvalidRequestError
 from octavo.logs import logger
 from octavo.server.errors import MalformedBodyError
-from octavo.suggestions import did_you_mean
+from octavo.suggestions import did_you_mean, misspelt
 
 _Body = TypeVar("_Body", bound=BaseModel)
 # A label is repeated for each sequence or chunk.
@@ -36,6 +36,11 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 # With any name that starts with "guided_". The last four are those of other servers.
 _OTHER_CONSTRAINTS = ("structural_tag", "structured_output", "json_schema", "regex", "grammar", "ebnf")
+# A shorter name is one slip from too many that clients add of their own, as `top_p` is from `top_a`.
+_SHORTEST_CHECKED_NAME = 8
+# Real fields of other servers, which only look like a slip.
+_LOOKALIKES = ("return_tokens", "chat_template_args")
+_MAX_COMPARED_NAMES = 256
 _MAX_WARNINGS_PER_REQUEST = 8
 _MAX_LOGGED_NAME_LENGTH = 64
 
@@ -58,8 +63,24 @@ def _stop_at_first_fault(schema: object) -> None:
             _stop_at_first_fault(part)
 
 
+def _check_spelling(kind: type[BaseModel], body: dict[str, Any], path: str = "") -> None:
+    """Refuses an unknown field that nearly spells an absent one, whose default would apply unnoticed."""
+    fields = kind.model_fields
+    absent = [name for name in fields if len(name) >= _SHORTEST_CHECKED_NAME and body.get(name) is None]
+    known = {*fields, *_UNSUPPORTED, *_OTHER_CONSTRAINTS, *_LOOKALIKES}
+    unknown = (name for name, value in body.items() if name not in known and value is not None)
+    for name in islice(unknown, _MAX_COMPARED_NAMES):
+        if meant := misspelt(name, absent):
+            raise InvalidRequestError(f"There is no field {reprlib.repr(name)}. Did you mean {meant}?", path + name)
+    for name in (name for name in fields if isinstance(body.get(name), dict)):
+        for inner in get_args(fields[name].annotation):
+            if inner in Body.__subclasses__():
+                _check_spelling(inner, body[name], f"{path}{name}.")
+
+
 def validate_body(kind: type[_Body], body: dict[str, Any]) -> _Body:
     """A refusal describes the first field at fault."""
+    _check_spelling(kind, body)
     try:
         return kind.model_validate(body)
     except ValidationError as error:
