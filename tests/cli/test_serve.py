@@ -16,7 +16,6 @@ import pytest
 
 from octavo.cli.main import main
 from octavo.errors import ConfigurationError
-from octavo.server.access import control_access
 from octavo.server.address import reserve_path
 from octavo.server.listen_options import ListenOptions
 from tests.support.server import Server
@@ -149,9 +148,8 @@ def test_bad_listening_flag_is_refused_before_the_model_is_looked_at(tmp_path, c
     assert words in capsys.readouterr().err
 
 
-def test_key_comes_from_the_environment_and_without_one_the_app_is_bare(monkeypatch):
+def test_key_comes_from_the_environment_unless_that_is_empty(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "secret\n")
     assert (ListenOptions().api_key, ListenOptions(api_key=["flag"]).api_key) == (["secret"], ["flag"])
     monkeypatch.setenv("VLLM_API_KEY", "")
-    app = object()
-    assert control_access(app, ListenOptions()) is app
+    assert ListenOptions().api_key is None

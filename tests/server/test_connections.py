@@ -23,7 +23,7 @@ from tests.support.waiting import wait_until
 PATIENCE_SECONDS = 40
 LARGE = 12 << 20
 KEY = "x-api-key: unused\r\n"
-HEALTH = b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n"
+HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 ENDLESS = {"prompt": "a", "max_tokens": None, "ignore_eos": True, "stream": True}
 plain_and_tls = pytest.mark.parametrize("served", ["plain", "tls"], indirect=True)
 
@@ -72,7 +72,7 @@ def connected(served, buffer_bytes=None):
 
 def post(body, headers=KEY):
     text = json.dumps(body)
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n{headers}"
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n{headers}"
     return f"{head}Content-Length: {len(text)}\r\n\r\n{text}".encode()
 
 

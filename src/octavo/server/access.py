@@ -1,4 +1,4 @@
-"""API keys, CORS and request ids, as plain ASGI wrappers. One that is off is not in the way of a request."""
+"""API keys, the rules for web pages, CORS and request ids, as plain ASGI wrappers."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import re
 import uuid
 from collections.abc import Iterator
 
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
@@ -16,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from octavo.errors import EngineDeadError
 from octavo.server.errors import anthropic_error, describe_error
 from octavo.server.listen_options import ListenOptions
+from octavo.server.sites import SiteRules
 
 # Probes and scrapers bring no key. Any other path is guarded, so a new route cannot be forgotten.
 _OPEN_PATHS = ("/health", "/ping", "/metrics")
@@ -23,19 +25,21 @@ _REQUEST_ID_HEADER = b"x-request-id"
 _REQUEST_ID = re.compile(rb"[ -~]{1,256}")
 
 
-def control_access(app: ASGIApp, options: ListenOptions) -> ASGIApp:
+def control_access(app: ASGIApp, options: ListenOptions, bound_address: str | None = None) -> ASGIApp:
     if options.api_key:
         app = _KeyGuard(app, options)
     if options.allowed_origins:
         # Outside the guard: a preflight has no key, and a page must be able to read a 401.
         app = CORSMiddleware(
             app,
-            allow_origins=[origin.rstrip("/") for origin in options.allowed_origins],
+            allow_origins=options.allowed_origins,
             allow_methods=[method.upper() for method in options.allowed_methods or ["*"]],
             allow_headers=options.allowed_headers or ["*"],
             allow_credentials=options.allow_credentials,
             expose_headers=["X-Request-Id"] if options.enable_request_id_headers else [],
         )
+    if not options.api_key and "*" not in (options.allowed_origins or ()):
+        app = _SiteGuard(app, options, SiteRules(options, bound_address))
     return _RequestIds(app) if options.enable_request_id_headers else app
 
 
@@ -47,6 +51,17 @@ def refusal(scope: Scope, options: ListenOptions, status: int, message: str) -> 
 
 def _speaks_anthropic(scope: Scope, options: ListenOptions) -> bool:
     return bool(scope["path"].startswith(("/v1/messages", f"{options.root_path or ''}/v1/messages")))
+
+
+class _SiteGuard:
+    def __init__(self, app: ASGIApp, options: ListenOptions, rules: SiteRules) -> None:
+        self._app, self._options, self._rules = app, options, rules
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(raw=scope.get("headers", []))
+        objection = self._rules.objection(headers.get("host"), headers.get("origin"))
+        app = self._app if objection is None else refusal(scope, self._options, 403, objection)
+        await app(scope, receive, send)
 
 
 class _KeyGuard:

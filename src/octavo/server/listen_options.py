@@ -26,7 +26,9 @@ class ListenOptions:
     max_header_bytes: int = option(65536, "The most that a request's line and headers may take.", minimum=1024)
     shutdown_timeout: float = option(20.0, "Seconds that running requests get to finish after SIGTERM.", minimum=0)
 
-    allowed_origins: list[str] | None = option(None, "The web origins that may call the server, or *. Default: none.")
+    allowed_origins: list[str] | None = option(
+        None, "The web apps that may call the server and the proxies before it, as origins, or *. Default: none."
+    )
     allowed_methods: list[str] | None = option(None, "The methods that those origins may use. Default: all.")
     allowed_headers: list[str] | None = option(None, "The headers that those origins may send. Default: all.")
     allow_credentials: bool = option(False, "Let those origins send cookies and other credentials.")
@@ -55,6 +57,9 @@ class ListenOptions:
             self.api_key = [key.strip() for key in self.api_key]
             if not (self.api_key and all(self.api_key)):
                 raise ConfigurationError("The API key is empty. Give a key, or leave it out to admit everyone.")
+        if self.allowed_origins is not None:
+            # As a browser writes them.
+            self.allowed_origins = [str(origin).lower().rstrip("/") for origin in self.allowed_origins]
         if self.root_path is not None:
             self.root_path = f"/{self.root_path.strip('/')}".rstrip("/")
         for needed, names in (

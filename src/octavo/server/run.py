@@ -54,8 +54,10 @@ class HttpServer:
         self.app = build_app(engine, serving, limits, has_docs=not listening.disable_fastapi_docs)
         # Set here and not in uvicorn, so that routes answer whether or not the proxy strips the prefix.
         self.app.root_path = listening.root_path or ""
+        address = None if listening.uds else reserved.getsockname()[0]
+        self._guard = partial(control_access, options=listening, bound_address=address)
         self._config = uvicorn.Config(
-            control_access(self.app, listening), ws="none", log_config=None, timeout_keep_alive=_KEEP_ALIVE_SECONDS
+            self._guard(self.app), ws="none", log_config=None, timeout_keep_alive=_KEEP_ALIVE_SECONDS
         )
         self._config.load()
         self.connections = Connections(
@@ -147,7 +149,7 @@ class HttpServer:
             await refusal(scope, self._listening, 503, message)(scope, receive, send)
 
         logger.info("ending the unfinished requests")
-        refusing = control_access(refuse, self._listening)
+        refusing = self._guard(refuse)
         for connection in self.connections.every():
             await connection.answer_with(refusing)
         # A stream that has begun carries the engine's error.
