@@ -152,8 +152,8 @@ def test_what_agents_send_is_accepted_without_a_warning(served, caplog):
     response = create(served, input="Hi", metadata={"a": "b"}, text={"verbosity": "low"}, **fields, **unset)
     assert (response.output_text, response.metadata, response.store) == ("Yes", {"a": "b"}, False)
     assert "does not know" not in caplog.text
-    create(served, input="Hi", extra_body={"temprature": 1})
-    assert "'temprature'" in caplog.text
+    create(served, input="Hi", extra_body={"top_a": 1})
+    assert "'top_a'" in caplog.text
 
 
 @pytest.mark.parametrize(
