@@ -7,14 +7,15 @@ import pytest
 import sentencepiece
 import tokenizers
 from huggingface_hub import hf_hub_download
-from transformers import AutoTokenizer, Qwen2Tokenizer
+from transformers import AutoTokenizer, LlamaTokenizer, Qwen2Tokenizer
 
+from octavo import LLM, SamplingParams
 from octavo.checkpoints.gguf.files import GgufFiles
-from octavo.checkpoints.gguf.vocabulary import read_tokenizer
+from octavo.checkpoints.gguf.vocabulary import read_end_token_ids, read_tokenizer
 from octavo.checkpoints.repository import Folder
 from octavo.text.chat_template import ChatTemplate
 from octavo.text.tokenizer import Tokenizer
-from tests.support.gguf_models import tokenizer_keys, write_file
+from tests.support.gguf_models import save_gguf, tiny_model, tokenizer_keys, write_file
 from tests.support.tiny_models import tiny_tokenizer
 
 TEXTS = [
@@ -26,9 +27,20 @@ TEXTS = [
 ]
 
 
-def load(folder, keys, architecture="llama"):
+PIECES = {
+    "tokenizer.ggml.model": "llama",
+    "tokenizer.ggml.tokens": ["<unk>", "<s>", "</s>", "▁", "a", "\n", "<|user|>"],
+    "tokenizer.ggml.token_type": [2, 3, 3, 1, 1, 1, 3],
+}
+
+
+def metadata_of(folder, keys, architecture="llama"):
     write_file(folder / "vocabulary.gguf", architecture, keys, {})
-    return Tokenizer.load(read_tokenizer(GgufFiles.open(Folder(folder), ["vocabulary.gguf"])[1]))
+    return GgufFiles.open(Folder(folder), ["vocabulary.gguf"])[1]
+
+
+def load(folder, keys, architecture="llama"):
+    return Tokenizer.load(read_tokenizer(metadata_of(folder, keys, architecture)))
 
 
 def test_smollm2(smollm2, tmp_path):
@@ -106,14 +118,90 @@ def test_sentencepiece(tmp_path, space_prefix):
     assert (tokenizer.eos_token_id, tokenizer.drops_leading_space) == (2, space_prefix)
 
 
-@pytest.mark.parametrize(("architecture", "expected"), [("phi3", [1, 6, 3, 4]), ("llama", [1, 6, 3, 5, 4])])
-def test_only_phi3_markers_swallow_white_space(tmp_path, architecture, expected):
-    keys = {
-        "tokenizer.ggml.model": "llama",
-        "tokenizer.ggml.tokens": ["<unk>", "<s>", "</s>", "▁", "a", "\n", "<|user|>"],
-        "tokenizer.ggml.token_type": [2, 3, 3, 1, 1, 1, 3],
-    }
-    assert load(tmp_path, keys, architecture).encode("<|user|>\na") == expected
+@pytest.mark.parametrize(
+    ("architecture", "name", "expected"),
+    [("phi3", None, [1, 6, 3, 4]), ("llama", "Phi-3 mini", [1, 6, 3, 4]), ("llama", None, [1, 6, 3, 5, 4])],
+)
+def test_only_phi3_markers_swallow_white_space(tmp_path, architecture, name, expected):
+    assert load(tmp_path, {**PIECES, "general.name": name}, architecture).encode("<|user|>\na") == expected
+
+
+def test_gemma_has_no_space_prefix_where_its_file_does_not_say(tmp_path):
+    assert load(tmp_path, PIECES, "gemma3").encode("a<|user|>a") == [1, 4, 6, 4]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options"), [("first", {}), ("always", {"legacy": True}), ("never", {"add_prefix_space": False})]
+)
+def test_where_the_space_prefix_goes(tmp_path, scheme, options):
+    vocabulary = {token: index for index, token in enumerate(PIECES["tokenizer.ggml.tokens"])}
+    expected = LlamaTokenizer(vocabulary, [], extra_special_tokens=["<|user|>"], **options)
+    assert expected.backend_tokenizer.pre_tokenizer.prepend_scheme == scheme
+    tokenizer = load(tmp_path, {**PIECES, "tokenizer.ggml.metaspace.prepend_scheme": scheme})
+    for text in ("a<|user|>a a", "<|user|>a", " a"):
+        assert tokenizer.encode(text, add_special_tokens=False) == expected.encode(text, add_special_tokens=False)
+
+
+def test_a_file_that_asks_for_composed_characters(tmp_path):
+    tokenizer = load(tmp_path, {**tokenizer_keys(tiny_tokenizer()), "tokenizer.ggml.normalizer.nfc": True})
+    assert tokenizer.encode("cafe\u0301") == tiny_tokenizer().encode("caf\xe9")
+
+
+@pytest.mark.parametrize(
+    ("pre", "stated", "adds"),
+    [
+        *((pre, None, True) for pre in ("sentencepiece", "llama-bpe", "llama3", "llama-v3", "tekken")),
+        *((pre, None, False) for pre in ("gpt-2", "qwen2", "smollm", "command-r", "deepseek-coder", "dbrx")),
+        ("sentencepiece", False, False),
+        ("llama-bpe", False, False),
+        ("qwen2", True, True),
+    ],
+)
+def test_which_files_ask_for_a_bos(tmp_path, pre, stated, adds):
+    keys = PIECES if pre == "sentencepiece" else tokenizer_keys(tiny_tokenizer(), pre)
+    assert load(tmp_path, {**keys, "tokenizer.ggml.add_bos_token": stated}).settings["add_bos_token"] is adds
+
+
+def test_a_bos_outside_the_vocabulary_gives_way_to_the_default(tmp_path):
+    assert load(tmp_path, {**PIECES, "tokenizer.ggml.bos_token_id": 99}).encode("") == [1]
+
+
+@pytest.mark.parametrize("kind", ["NORMAL", "USER_DEFINED", "UNUSED"])
+def test_an_end_of_turn_of_another_type_ends_the_reply(tmp_path, kind):
+    keys = tokenizer_keys(tiny_tokenizer())
+    last = keys["tokenizer.ggml.tokens"].pop()
+    keys["tokenizer.ggml.merges"] = [merge for merge in keys["tokenizer.ggml.merges"] if merge.replace(" ", "") != last]
+    keys["tokenizer.ggml.tokens"].append("<|end|>")
+    keys["tokenizer.ggml.token_type"][508] = int(gguf.TokenType[kind])
+    save_gguf(tmp_path / "model.gguf", tiny_model("phi3"), keys=keys)
+    with LLM(tmp_path / "model.gguf") as llm:
+        [result] = llm.generate("a<|end|>", SamplingParams(allowed_token_ids=[508]), use_tqdm=False)
+    [output] = result.outputs
+    assert (result.prompt_token_ids[1:], output.finish_reason, output.text) == ([508], "stop", "")
+
+
+@pytest.mark.parametrize(
+    ("types", "keys", "ends"),
+    [
+        ({"<EOT>": 4, "<｜end▁of▁sentence｜>": 4, "<|file_sep|>": 3, "<think>": 4}, {}, [7, 8, 9]),
+        ({"<|end|>": 4, "<|return|>": 4, "<|call|>": 3}, {}, [8, 9]),
+        ({"<stop>": 4, "<halt>": 4, "<go>": 4}, {"eos_token_ids": [2, 7], "eot_token_id": 8}, [7, 8]),
+    ],
+    ids=["by text", "harmony", "declared"],
+)
+def test_end_tokens_are_special(tmp_path, types, keys, ends):
+    keys = {**PIECES, **{f"tokenizer.ggml.{key}": value for key, value in keys.items()}}
+    keys["tokenizer.ggml.tokens"] = [*PIECES["tokenizer.ggml.tokens"], *types]
+    keys["tokenizer.ggml.token_type"] = [*PIECES["tokenizer.ggml.token_type"], *types.values()]
+    assert read_end_token_ids(metadata_of(tmp_path, keys)) == [2, *ends]
+    assert load(tmp_path, keys).special_token_ids == {0, 1, 2, 6, *ends}
+
+
+@pytest.mark.parametrize(("kind", "ends"), [("CONTROL", [2, 6]), ("NORMAL", [6]), ("USER_DEFINED", [6])])
+def test_the_html_tag_ends_no_reply(tmp_path, kind, ends):
+    types = [2, 3, int(gguf.TokenType[kind]), 1, 1, 1, 3]
+    keys = {**PIECES, "tokenizer.ggml.token_type": types, "tokenizer.ggml.eos_token_id": 6}
+    assert read_end_token_ids(metadata_of(tmp_path, keys)) == ends
 
 
 def test_named_chat_templates(tmp_path):

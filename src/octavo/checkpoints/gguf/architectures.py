@@ -80,6 +80,9 @@ class Architecture:
     implied: Callable[[dict[str, Any], Metadata], dict[str, Any]] = lambda config, metadata: {}
     # llama.cpp rotates neighbouring dimensions of these models, so their query and key rows are stored reordered.
     interleaves_rotary_pairs: bool = False
+    rotates_part_of_a_head: bool = False
+    # The starts of the names of tensors that are not the text model's.
+    ignored: tuple[str, ...] = ()
     # What the converter has added to the weights of every norm.
     norm_offset: float = 0.0
 
@@ -118,6 +121,26 @@ def _gemma_values(config: dict[str, Any], metadata: Metadata, period: int, layer
     }
 
 
+def _gemma3_values(config: dict[str, Any], metadata: Metadata) -> dict[str, Any]:
+    # Ollama's larger models state neither base.
+    bases = {
+        "rope_theta": metadata.get("gemma3.rope.freq_base", float, 1e6),
+        "rope_local_base_freq": metadata.get("gemma3.rope.freq_base_swa", float, 10_000.0),
+    }
+    return bases | _gemma_values(config, metadata, 6, 62)
+
+
+def _llama_values(config: dict[str, Any], metadata: Metadata) -> dict[str, Any]:
+    is_first_mistral = "rope_scaling" not in config and _FIRST_MISTRAL.items() <= config.items()
+    window = metadata.get("llama.attention.sliding_window", int, 4096 if is_first_mistral else 0)
+    return {"model_type": "mistral", "sliding_window": window} if window else {}
+
+
+def _window_values(config: dict[str, Any], metadata: Metadata) -> dict[str, Any]:
+    """A window of 0 is none."""
+    return {"sliding_window": config.get("sliding_window") or None}
+
+
 def _gpt2_values(config: dict[str, Any], metadata: Metadata) -> dict[str, Any]:
     names = {
         "n_embd": "hidden_size",
@@ -129,17 +152,26 @@ def _gpt2_values(config: dict[str, Any], metadata: Metadata) -> dict[str, Any]:
     return {name: config[usual_name] for name, usual_name in names.items()}
 
 
+# Converters leave out the window of Mistral 7B v0.1 and of its fine-tunes. Later releases have none, and another base.
+_FIRST_MISTRAL = {
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_key_value_heads": 8,
+    "rope_theta": 10_000,
+}
 _WINDOW = {"sliding_window": ("attention.sliding_window", int)}
 _GEMMA_KEYS = {**_WINDOW, "final_logit_softcapping": ("final_logit_softcapping", float)}
 _EXPERTS_USED = {"num_experts_per_tok": ("expert_used_count", int)}
 _ATTENTION_BIAS = {"attention_bias": "blk.0.attn_q.bias"}
 
 ARCHITECTURES = {
-    # Mistral's files have this architecture too, and state no window.
+    # Mistral's files have this architecture too.
     "llama": Architecture(
         "llama",
         _LLAMA,
         tensor_flags={**_ATTENTION_BIAS, "mlp_bias": "blk.0.ffn_up.bias"},
+        implied=_llama_values,
         interleaves_rotary_pairs=True,
     ),
     "qwen2": Architecture("qwen2", _LLAMA),
@@ -153,7 +185,7 @@ ARCHITECTURES = {
             **_EXPERTS_USED,
         },
         _ATTENTION_BIAS,
-        implied=lambda config, metadata: {"norm_topk_prob": True},
+        implied=lambda config, metadata: {"norm_topk_prob": metadata.get("qwen3moe.norm_top_k_prob", bool, True)},
     ),
     "gemma2": Architecture(
         "gemma2",
@@ -165,16 +197,18 @@ ARCHITECTURES = {
     "gemma3": Architecture(
         "gemma3_text",
         _GEMMA | _HEAD_NORMS,
-        {**_GEMMA_KEYS, "rope_local_base_freq": ("rope.freq_base_swa", float)},
-        implied=lambda config, metadata: _gemma_values(config, metadata, 6, 62),
+        _GEMMA_KEYS,
+        implied=_gemma3_values,
+        # Ollama keeps the vision tower in the same file.
+        ignored=("v.", "mm."),
         norm_offset=1.0,
     ),
     "phi3": Architecture(
         "phi3",
         _PHI3,
         {**_WINDOW, "original_max_position_embeddings": ("rope.scaling.original_context_length", int)},
-        # A window of 0 is none.
-        implied=lambda config, metadata: {"sliding_window": config.get("sliding_window") or None},
+        implied=_window_values,
+        rotates_part_of_a_head=True,
     ),
     "gpt2": Architecture(
         "gpt2", _GPT2, {"layer_norm_epsilon": ("attention.layer_norm_epsilon", float)}, implied=_gpt2_values
@@ -183,7 +217,8 @@ ARCHITECTURES = {
 _MIXTRAL = Architecture(
     "mixtral",
     _mixtral_modules("_exps"),
-    {"num_local_experts": ("expert_count", int), **_EXPERTS_USED},
+    {"num_local_experts": ("expert_count", int), **_EXPERTS_USED, **_WINDOW},
+    implied=_window_values,
     interleaves_rotary_pairs=True,
 )
 

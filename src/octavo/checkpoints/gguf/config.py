@@ -8,7 +8,7 @@ from typing import Any
 from octavo.checkpoints.gguf.architectures import Architecture
 from octavo.checkpoints.gguf.files import GgufFiles
 from octavo.checkpoints.gguf.header import Metadata, damaged
-from octavo.errors import CheckpointError
+from octavo.checkpoints.gguf.refusals import refuse_other_settings
 
 # Scalings that arrive already worked out -> their keys in the config.
 ROPE_TENSORS = {
@@ -37,6 +37,7 @@ _ROPE_SCALING_KEYS = {
     "attention_factor": ("yarn_attn_factor", float),
     "beta_fast": ("yarn_beta_fast", float),
     "beta_slow": ("yarn_beta_slow", float),
+    "truncate": ("yarn_truncate", bool),
 }
 _LONGROPE_KEYS = {
     "original_max_position_embeddings": ("original_context_length", int),
@@ -49,20 +50,10 @@ _SAMPLING_KEYS = {
     "min_p": ("min_p", float),
     "repetition_penalty": ("penalty_repeat", float),
 }
-# Any other value would change the results.
-_FIXED_VALUES = {
-    "attention.causal": True,
-    "rope.scaling.yarn_ext_factor": 1,
-    "rope.scaling.yarn_log_multiplier": 0,
-}
 
 
 def read_config(metadata: Metadata, architecture: Architecture, files: GgufFiles) -> dict[str, Any]:
     prefix = metadata.get("general.architecture", str)
-    is_longrope = "rope_factors_long.weight" in files.tensors
-    for key, expected in (_FIXED_VALUES | ({} if is_longrope else {"rope.scaling.attn_factor": 1})).items():
-        if (value := metadata.values.get(f"{prefix}.{key}", expected)) != expected:
-            raise CheckpointError(f"In {metadata.file}, {prefix}.{key} is {value}. Octavo runs only {expected}.")
     sizes = {name: _size(metadata, f"{prefix}.{key}") for name, key in _SIZES.items()}
     if sizes["num_hidden_layers"] > len(files.tensors):
         raise damaged(metadata.file, f"it has {len(files.tensors)} tensors for {sizes['num_hidden_layers']} layers")
@@ -74,16 +65,20 @@ def read_config(metadata: Metadata, architecture: Architecture, files: GgufFiles
         "vocab_size": files.tensors[_EMBEDDING].shape[0],
         "tie_word_embeddings": "output.weight" not in files.tensors,
         "head_dim": head_size,
-        "partial_rotary_factor": _size(metadata, f"{prefix}.rope.dimension_count", head_size) / head_size,
-        # For a file that does not say. Transformers' default differs by family.
+        # For a file that does not say. Transformers' defaults differ by family.
+        "num_key_value_heads": sizes["num_attention_heads"],
         "rope_theta": 10_000.0,
         **sizes,
         **_translate(metadata, prefix, {**_OPTIONAL_KEYS, **architecture.keys}),
         **{name: tensor in files.tensors for name, tensor in architecture.tensor_flags.items()},
     }
+    if architecture.rotates_part_of_a_head:
+        config["partial_rotary_factor"] = _size(metadata, f"{prefix}.rope.dimension_count", head_size) / head_size
     if scaling := _rope_scaling(metadata, prefix, files, head_size):
         config["rope_scaling"] = scaling
-    return config | architecture.implied(config, metadata)
+    config |= architecture.implied(config, metadata)
+    refuse_other_settings(metadata, architecture, config)
+    return config
 
 
 def read_generation_config(metadata: Metadata) -> dict[str, Any]:

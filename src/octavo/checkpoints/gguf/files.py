@@ -20,6 +20,7 @@ class GgufFiles:
         self._repository, self._file_names = repository, file_names
         self.tensors: dict[str, StoredTensor] = {}
         self._file_of: dict[str, str] = {}
+        self._left_out: tuple[str, ...] = ()
 
     @classmethod
     def open(cls, repository: Repository, file_names: Sequence[str]) -> tuple[GgufFiles, Metadata]:
@@ -35,6 +36,10 @@ class GgufFiles:
     @property
     def stored_bytes(self) -> int:
         return sum(map(_stored_bytes, self.tensors.values()))
+
+    def leave_out(self, prefixes: tuple[str, ...]) -> None:
+        self._left_out = prefixes
+        self.tensors = {name: tensor for name, tensor in self.tensors.items() if not name.startswith(prefixes)}
 
     def matrix_types(self) -> list[TensorType]:
         """The type that holds the most values comes first."""
@@ -65,6 +70,7 @@ class GgufFiles:
         if not was_local:
             # The repository may have changed since its headers were read.
             files, _ = self.open(self._repository, self._file_names)
+            files.leave_out(self._left_out)
             files.check_types()
         for name in self._file_names:
             files._check_extents(name, (folder / name).stat().st_size)

@@ -11,8 +11,10 @@ from octavo.checkpoints.gguf.architectures import Architecture, find_architectur
 from octavo.checkpoints.gguf.blocks import FloatType
 from octavo.checkpoints.gguf.config import ROPE_TENSORS, read_config, read_generation_config
 from octavo.checkpoints.gguf.files import GgufFiles
-from octavo.checkpoints.gguf.header import damaged
+from octavo.checkpoints.gguf.header import Metadata, damaged
 from octavo.checkpoints.gguf.naming import all_parts
+from octavo.checkpoints.gguf.ollama import restate_keys
+from octavo.checkpoints.gguf.refusals import require_values
 from octavo.checkpoints.gguf.vocabulary import read_end_token_ids, read_tokenizer
 from octavo.checkpoints.part import ALL, Part, shifted, widened
 from octavo.checkpoints.repository import Repository
@@ -22,12 +24,16 @@ from octavo.config.settings import ModelSource
 from octavo.weights.forms import Weight
 
 _UNEXPECTED = "is not part of the model that the config describes"
+# Of `pooling_type`. llama.cpp saves a type that is not set as -1, without the sign.
+_LAST_TOKEN, _NO_POOLING = 3, (0, 2**32 - 1)
 _ROTATED = ("self_attn.q_proj", "self_attn.k_proj")
 
 
 def find_gguf_model(arguments: EngineArgs, repository: Repository, file_name: str) -> FoundModel:
     files, metadata = GgufFiles.open(repository, all_parts(file_name))
+    metadata = restate_keys(metadata)
     architecture = find_architecture(metadata, files.tensors)
+    files.leave_out(architecture.ignored)
     files.check_types()
     for name in files.tensors:
         if name not in ROPE_TENSORS and architecture.original_name(name) is None:
@@ -39,6 +45,9 @@ def find_gguf_model(arguments: EngineArgs, repository: Repository, file_name: st
     is_quantized = len(dtypes) < len(types)
     config["dtype"] = str(dtypes[0]).removeprefix("torch.") if dtypes and not is_quantized else "float16"
     config["eos_token_id"] = read_end_token_ids(metadata)
+    if arguments.runner != "generate" and _is_embedder(metadata):
+        # The name of a checkpoint that has no output layer.
+        config["architectures"] = [f"{config['model_type'].title()}Model"]
     source = ModelSource(
         name=arguments.model,
         folder=repository.folder,
@@ -54,12 +63,18 @@ def find_gguf_model(arguments: EngineArgs, repository: Repository, file_name: st
     return FoundModel(source, scheme, frozenset({"gguf"}), open_checkpoint, lambda _: files.stored_bytes)
 
 
+def _is_embedder(metadata: Metadata) -> bool:
+    key = f"{metadata.get('general.architecture', str)}.pooling_type"
+    remedy = "That pools a decoder by its last token. To generate text, pass --runner generate."
+    require_values(metadata, {key: [_LAST_TOKEN, *_NO_POOLING]}, remedy)
+    return metadata.values.get(key) == _LAST_TOKEN
+
+
 class GgufCheckpoint:
     def __init__(self, files: GgufFiles, architecture: Architecture, config: dict[str, Any]) -> None:
         """`config` is the file's own, since the order of its rows follows no override."""
         self._files, self._architecture = files, architecture
         self._head_size: int = config["head_dim"]
-        self._rotated_size: int = min(self._head_size, round(self._head_size * config["partial_rotary_factor"]))
         self._expert_count: int = config.get("num_local_experts", config.get("num_experts", 0))
         # Each is a tensor's name, and a place in it if it is a stack.
         self._unread: set[tuple[str, int | None]] = set()
@@ -129,8 +144,8 @@ class GgufCheckpoint:
 
     def _restore_rows(self, rows: torch.Tensor) -> torch.Tensor:
         """In each head, the file has the two rows of a rotary pair side by side. Ours are half a head apart."""
-        size, rotated = self._head_size, self._rotated_size
+        size = self._head_size
         if len(rows) % size:
             raise damaged(self._files.label, f"its heads of {size} do not divide a tensor's {len(rows)} rows")
-        order = torch.tensor([*range(0, rotated, 2), *range(1, rotated, 2), *range(rotated, size)])
+        order = torch.tensor([*range(0, size, 2), *range(1, size, 2)])
         return rows.index_select(0, (torch.arange(0, len(rows), size)[:, None] + order).flatten())

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from octavo.checkpoints import word_splitting
+from octavo.checkpoints.gguf.end_tokens import CONTROL_ENDS, certain_ends
 from octavo.checkpoints.gguf.header import Metadata, damaged
+from octavo.checkpoints.gguf.refusals import require_values
 from octavo.config.settings import EmbeddedTokenizer
 from octavo.errors import CheckpointError
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
-# Converters keep only one of a model's end tokens. As in llama.cpp, the others are known by their text.
-_END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>")
+_END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_PREPEND_SCHEME = "tokenizer.ggml.metaspace.prepend_scheme"
+_NO_NORMALIZERS = {
+    f"tokenizer.ggml.{key}": [False]
+    for key in ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces")
+}
+_USE_ORIGINAL = "To run it, pass --tokenizer with the name or the folder of the original model."
 _PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
 
@@ -55,11 +63,15 @@ def read_tokenizer(metadata: Metadata) -> EmbeddedTokenizer:
     family = metadata.get("tokenizer.ggml.model", str, "none")
     if family not in ("gpt2", "llama"):
         raise _unsupported(metadata, "tokenizer.ggml.model", ["gpt2", "llama"])
+    schemes = ["never", "first", "always"] if family == "llama" else ["never"]
+    require_values(metadata, {**_NO_NORMALIZERS, _PREPEND_SCHEME: schemes}, _USE_ORIGINAL)
     tokens, types = _tokens(metadata)
+    if not tokens:
+        raise damaged(metadata.file, "tokenizer.ggml.tokens is missing or empty")
     named = {
         name: tokens[token_id]
         for name, key in _NAMED_TOKENS.items()
-        if (token_id := _token_id(metadata, key)) is not None and 0 <= token_id < len(tokens)
+        if (token_id := _token_id(metadata, key)) is not None
     }
     # The fillers that pad the list to the embedding's size are no text.
     count = len(tokens)
@@ -75,7 +87,8 @@ def read_tokenizer(metadata: Metadata) -> EmbeddedTokenizer:
             raise _unsupported(metadata, "tokenizer.ggml.pre", sorted(_BYTE_LEVEL_KINDS))
         backend, adds_bos = _byte_level(metadata, ids, kind), kind.adds_bos
     # The file does not say that Phi-3's markers swallow the white space after them. llama.cpp goes by name too.
-    strips = family == "llama" and metadata.find("general.architecture", str) == "phi3"
+    names = f"{metadata.find('general.architecture', str)} {metadata.find('general.name', str)}".lower()
+    strips = family == "llama" and ("phi3" in names or "phi-3" in names)
     backend.add_tokens(
         [
             AddedToken(
@@ -90,7 +103,7 @@ def read_tokenizer(metadata: Metadata) -> EmbeddedTokenizer:
     )
     settings: dict[str, Any] = {
         **named,
-        "add_bos_token": metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos),
+        "add_bos_token": metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos) and "bos_token" in named,
         "add_eos_token": metadata.get("tokenizer.ggml.add_eos_token", bool, False),
         "chat_template": _chat_templates(metadata),
     }
@@ -99,15 +112,26 @@ def read_tokenizer(metadata: Metadata) -> EmbeddedTokenizer:
 
 def read_end_token_ids(metadata: Metadata) -> list[int]:
     tokens, types = _tokens(metadata)
-    declared = (_token_id(metadata, key) for key in ("eos", "eot", "eom"))
-    found = {token_id for token_id in declared if token_id is not None}
-    found.update(index for index, kind in enumerate(types) if kind == _CONTROL and tokens[index] in _END_TOKENS)
-    return sorted(found)
+    ends = certain_ends(tokens) | CONTROL_ENDS
+    by_text = (index for index, kind in enumerate(types) if kind == _CONTROL and tokens[index] in ends)
+    return sorted({*_declared_ends(metadata), *by_text})
+
+
+def _declared_ends(metadata: Metadata) -> set[int]:
+    token_ids = {token_id for key in _END_KEYS if (token_id := _token_id(metadata, key)) is not None}
+    # Ollama lists them all.
+    return token_ids.union(metadata.get_list("tokenizer.ggml.eos_token_ids", int, []))
 
 
 def _tokens(metadata: Metadata) -> tuple[list[str], list[int]]:
+    """Each token and its type, with the end tokens as control tokens."""
     tokens = metadata.get_list("tokenizer.ggml.tokens", str, [])
-    return tokens, _for_each_token(metadata, "token_type", len(tokens), _NORMAL)
+    types = _for_each_token(metadata, "token_type", len(tokens), _NORMAL)
+    ends, declared = certain_ends(tokens), _declared_ends(metadata)
+    for index, token in enumerate(tokens):
+        if token in ends or (index in declared and types[index] == _USER_DEFINED):
+            types[index] = _CONTROL
+    return tokens, types
 
 
 def _for_each_token(metadata: Metadata, key: str, count: int, default: float) -> list[Any]:
@@ -118,10 +142,11 @@ def _for_each_token(metadata: Metadata, key: str, count: int, default: float) ->
 
 
 def _token_id(metadata: Metadata, key: str) -> int | None:
-    token_id = metadata.find(f"tokenizer.ggml.{key}_token_id", int)
-    if token_id is None and metadata.find("tokenizer.ggml.model", str) == "llama":
-        return _SENTENCEPIECE_IDS.get(key)
-    return token_id
+    """As in llama.cpp, an id outside the vocabulary gives way to the default."""
+    declared = metadata.find(f"tokenizer.ggml.{key}_token_id", int)
+    default = _SENTENCEPIECE_IDS.get(key) if metadata.find("tokenizer.ggml.model", str) == "llama" else None
+    count = len(metadata.get_list("tokenizer.ggml.tokens", str, [])) or sys.maxsize
+    return next((token_id for token_id in (declared, default) if token_id is not None and 0 <= token_id < count), None)
 
 
 def _byte_level(metadata: Metadata, ids: dict[str, int], kind: _ByteLevelKind) -> Tokenizer:
@@ -132,7 +157,7 @@ def _byte_level(metadata: Metadata, ids: dict[str, int], kind: _ByteLevelKind) -
             raise damaged(metadata.file, f"its vocabulary lacks the result of the merge {merge!r}")
         merges.append((left, right))
     backend = _build(metadata, ids, merges, ignore_merges=kind.prefers_whole_words)
-    if kind.composes_unicode:
+    if metadata.get("tokenizer.ggml.normalizer.nfc", bool, kind.composes_unicode):
         backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer = word_splitting.byte_level_words(kind.words)
     backend.decoder = decoders.ByteLevel()
@@ -150,18 +175,23 @@ def _sentencepiece(metadata: Metadata, ids: dict[str, int], types: list[int], un
         if token[:cut] in ids and token[cut:] in ids
     ]
     backend = _build(metadata, ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-    before: list[Any] = [normalizers.Replace(" ", "▁")]
+    before: list[Any] = [normalizers.NFC()] if metadata.get("tokenizer.ggml.normalizer.nfc", bool, False) else []
+    before.append(normalizers.Replace(" ", "▁"))
     after = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if metadata.get("tokenizer.ggml.add_space_prefix", bool, True):
-        before.append(normalizers.Prepend("▁"))
+    scheme = metadata.find(_PREPEND_SCHEME, str)
+    # Ollama's files do not say that Gemma has no such space.
+    is_gemma = metadata.get("general.architecture", str, "").startswith("gemma")
+    if scheme != "never" and metadata.get("tokenizer.ggml.add_space_prefix", bool, not is_gemma):
+        if scheme is None:
+            before.append(normalizers.Prepend("▁"))
+        else:
+            backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
         after.append(decoders.Strip(content=" ", left=1))
     backend.normalizer, backend.decoder = normalizers.Sequence(before), decoders.Sequence(after)
     return backend
 
 
 def _build(metadata: Metadata, ids: dict[str, int], merges: list[tuple[str, str]], **options: Any) -> Tokenizer:
-    if not ids:
-        raise damaged(metadata.file, "tokenizer.ggml.tokens is missing or empty")
     try:
         return Tokenizer(models.BPE(ids, merges, **options))
     except Exception as error:  # The library raises nothing more exact.
@@ -179,5 +209,5 @@ def _unsupported(metadata: Metadata, key: str, supported: Sequence[str]) -> Chec
     found = repr(metadata.values[key]) if key in metadata.values else "missing"
     return CheckpointError(
         f"Octavo cannot build the tokenizer of {metadata.file}: {key} is {found}, and not one of "
-        f"{', '.join(supported)}. To run it, pass --tokenizer with the name or the folder of the original model."
+        f"{', '.join(supported)}. {_USE_ORIGINAL}"
     )
