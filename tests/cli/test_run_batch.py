@@ -26,10 +26,10 @@ def echo_run(source, target, model="m"):
     """A run that answers each request with its line, last first. Returns the custom ids that it ran."""
     entries = read_entries(str(source))
     results = ResultFile(str(target), str(source), entries)
-    pending = results.pending([model])
+    pending = results.pending([model], lambda body: {"weights": "same"})
     with results.appending() as file:
         for entry in reversed(pending):
-            write_result(file, entry, 200, {"model": model, "text": entry.text})
+            write_result(file, entry, 200, {"model": model, "text": entry.text}, {"weights": "same"})
     return [entry.custom_id for entry in pending]
 
 

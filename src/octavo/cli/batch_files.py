@@ -9,11 +9,13 @@ import re
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
+
+import filelock
 
 from octavo.config.text_files import DAMAGE, read_lines
 from octavo.errors import ConfigurationError
@@ -23,6 +25,11 @@ from octavo.server.json_shape import Shape, measure
 _MAX_DEPTH = 400
 _ID_PREFIX = "octavo-"
 _RESULT_START = f'{{"id": "{_ID_PREFIX}'
+# Of the output's lines. Those of version 1 state none, and have no fingerprint.
+_VERSION = 2
+
+# From a request's body, a digest of each other thing that its result depends on.
+Fingerprint = Callable[[dict[str, Any]], dict[str, str]]
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,10 @@ class Entry:
     text: str
     # Why the line cannot be sent.
     fault: str | None
+
+    @property
+    def body(self) -> dict[str, Any]:
+        return {} if self.fault else json.loads(self.text)["body"]
 
 
 def read_entries(name: str) -> list[Entry]:
@@ -96,6 +107,8 @@ class _Result:
     custom_id: str | int | None
     succeeded: bool
     model: object
+    version: object
+    fingerprint: dict[str, str]
     text: str
 
 
@@ -119,20 +132,50 @@ class ResultFile:
                 self._path.open("ab").close()
             tempfile.TemporaryFile(dir=self._path.parent).close()
 
-    def pending(self, model_names: Sequence[str]) -> list[Entry]:
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Refuses a second run. The system frees the lock when the process ends, however it ends."""
+        if self._is_stream:
+            yield
+            return
+        # A file of its own, because the output is replaced. It stays: deleting it could admit two runs.
+        lock = filelock.FileLock(self._path.with_name(f".{self._path.name}.lock"))
+        with _file_errors("lock", self._name):
+            try:
+                lock.acquire(timeout=0)
+            except filelock.Timeout:
+                raise ConfigurationError(
+                    f"Another run is writing {self._name}. Wait for it to end, or choose another --output-file."
+                ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def pending(self, model_names: Sequence[str], fingerprint: Fingerprint) -> list[Entry]:
         """The entries with no successful result yet."""
-        ids = {entry.id for entry in self._entries}
+        entries = {entry.id: entry for entry in self._entries}
         custom_ids = {entry.custom_id for entry in self._entries if entry.fault is None}
-        done = set()
+        done, unchecked = set(), 0
         for result in self._read():
+            if result.version not in range(1, _VERSION + 1):
+                raise ConfigurationError(
+                    f"{self._name} is of version {result.version!r}, and this Octavo reads up to {_VERSION}. "
+                    "Upgrade Octavo, or choose another --output-file."
+                )
             if not result.succeeded or result.custom_id not in custom_ids:
                 continue
-            if result.id not in ids or result.model not in (None, *model_names):
+            if result.id not in entries or result.model not in (None, *model_names):
                 raise ConfigurationError(
                     f"{self._name} already holds a result for the custom_id {result.custom_id!r}, from another "
                     "request or model. Delete that line or the file, or choose another --output-file."
                 )
+            if result.fingerprint:
+                self._require_same(result, fingerprint(entries[result.id].body))
+            unchecked += not result.fingerprint
             done.add(result.id)
+        if unchecked:
+            logger.info("%d results in %s have no fingerprint, and are kept by the model's name", unchecked, self._name)
         return [entry for entry in self._entries if entry.id not in done]
 
     @contextmanager
@@ -144,6 +187,17 @@ class ResultFile:
                 yield file
             numbers = {entry.id: entry.number for entry in self._entries}
             self._replace(sorted(self._read(), key=lambda result: numbers.get(result.id, 0)))
+
+    def _require_same(self, result: _Result, present: dict[str, str]) -> None:
+        parts = sorted(
+            part for part in {*result.fingerprint, *present} if result.fingerprint.get(part) != present.get(part)
+        )
+        if parts:
+            raise ConfigurationError(
+                f"{self._name} already holds a result for the custom_id {result.custom_id!r}, from another model or "
+                f"other settings: the {' and the '.join(parts)} changed. Run the model and the flags that wrote it, "
+                "delete the file, or choose another --output-file."
+            )
 
     def _read(self) -> Iterator[_Result]:
         if self._is_stream or not self._path.exists():
@@ -176,12 +230,14 @@ class ResultFile:
             Path(draft).unlink(missing_ok=True)
 
 
-def write_result(file: BinaryIO, entry: Entry, status: int, body: dict[str, Any]) -> None:
+def write_result(file: BinaryIO, entry: Entry, status: int, body: dict[str, Any], fingerprint: dict[str, str]) -> None:
     result = {
         "id": entry.id,
         "custom_id": entry.custom_id,
         "response": {"status_code": status, "request_id": body.get("id", entry.id), "body": body},
         "error": None if status == 200 else body["error"],
+        "version": _VERSION,
+        "fingerprint": fingerprint,
     }
     # Some readers split lines at these characters. A lone surrogate becomes its JSON escape too.
     text = re.sub("[\x85\u2028\u2029]", lambda end: f"\\u{ord(end[0]):04x}", json.dumps(result, ensure_ascii=False))
@@ -196,7 +252,11 @@ def _parse_result(text: str) -> _Result | None:
         record = json.loads(text)
         response = record["response"] or {}
         model = (response.get("body") or {}).get("model")
-        return _Result(str(record["id"]), _custom_id(record), record["error"] is None, model, text)
+        version = record.get("version", 1)
+        fingerprint = dict(record["fingerprint"]) if version == _VERSION else {}
+        return _Result(
+            str(record["id"]), _custom_id(record), record["error"] is None, model, version, fingerprint, text
+        )
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
 

@@ -18,11 +18,13 @@ _SHUTDOWN_SECONDS = 1.0
 
 
 @contextmanager
-def running_engine(arguments: EngineArgs, serving: ServerOptions) -> Iterator[AsyncLLM]:
+def running_engine(
+    arguments: EngineArgs, serving: ServerOptions, kind: type[AsyncLLM] | None = None
+) -> Iterator[AsyncLLM]:
     from octavo.async_llm import AsyncLLM
 
     adapters = serving.adapters(arguments).values()
-    engine = AsyncLLM.from_engine_args(arguments, chat_template=serving.chat_template, lora_modules=adapters)
+    engine = (kind or AsyncLLM).from_engine_args(arguments, chat_template=serving.chat_template, lora_modules=adapters)
     try:
         yield engine
     finally:

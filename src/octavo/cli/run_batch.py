@@ -14,7 +14,7 @@ from octavo.cli.command_line import Options, UsageError
 from octavo.cli.loading import running_engine
 from octavo.cli.signals import EXIT_INTERRUPTED, EXIT_TERMINATED, exit_now, hearing_signals
 from octavo.config.arguments import EngineArgs, option
-from octavo.errors import EngineDeadError, InvalidRequestError
+from octavo.errors import EngineDeadError, InvalidRequestError, OctavoError
 from octavo.logs import logger
 from octavo.server.options import ServerOptions
 
@@ -44,39 +44,56 @@ def _run(options: Options) -> None:
     arguments, serving = options.build(EngineArgs), options.build(ServerOptions)
     entries = read_entries(files.input_file)
     results = ResultFile(files.output_file, files.input_file, entries)
-    pending = results.pending([*serving.model_names(arguments), *serving.adapters(arguments)])
-    if done := len(entries) - len(pending):
-        logger.info("%s already has %d of the %d results", files.output_file, done, len(entries))
-    if not pending:
-        # A kill may have come before the results were put in order.
-        with results.appending():
-            return
+    with results.locked():
+        failed = _complete(results, files.output_file, entries, arguments, serving)
+    if failed == len(entries):
+        raise OctavoError(f"{failed} of the {failed} requests failed. See `error` in {files.output_file}.")
+    if failed:
+        logger.warning("%d of the %d requests failed. See `error` in %s.", failed, len(entries), files.output_file)
 
+
+def _complete(
+    results: ResultFile, name: str, entries: Sequence[Entry], arguments: EngineArgs, serving: ServerOptions
+) -> int:
+    """Answers the entries that have no result yet, and returns how many of them failed."""
     from tqdm import tqdm
 
+    from octavo.cli.batch_fingerprint import Fingerprints
+    from octavo.cli.batch_seeds import SeedingEngine
     from octavo.server.answer import answer
     from octavo.server.service import ModelService
 
+    fingerprints = Fingerprints(arguments, serving)
+    pending = results.pending([*serving.model_names(arguments), *serving.adapters(arguments)], fingerprints.of)
+    if done := len(entries) - len(pending):
+        logger.info("%s already has %d of the %d results", name, done, len(entries))
+    if not pending:
+        # A kill may have come before the results were put in order.
+        with results.appending():
+            return 0
+
     failed = 0
-    with running_engine(arguments, serving) as engine:
+    with running_engine(arguments, serving, SeedingEngine) as engine:
+        # At once, while the files are still those that were loaded.
+        fingerprints.of({})
         ask = functools.partial(answer, ModelService(engine, serving))
         with results.appending() as file, tqdm(desc="Batch", total=len(entries), initial=done, unit="req") as bar:
 
             def record(entry: Entry, status: int, body: dict[str, Any]) -> None:
                 nonlocal failed
-                write_result(file, entry, status, body)
+                write_result(file, entry, status, body, fingerprints.of(entry.body))
                 failed += status != 200
                 bar.update()
 
             # Twice what the engine runs, so that a request is ready for each place that comes free.
             asyncio.run(answer_all(pending, ask, record, 2 * arguments.max_num_seqs * arguments.data_parallel_size))
-    if failed:
-        logger.warning("%d of the %d requests failed. See `error` in %s.", failed, len(entries), files.output_file)
+    return failed
 
 
 async def answer_all(
     entries: Sequence[Entry], ask: _Answer, record: Callable[[Entry, int, dict[str, Any]], None], concurrency: int
 ) -> None:
+    from octavo.cli.batch_seeds import entry_id
     from octavo.server.errors import describe_error
 
     waiting = iter(entries)
@@ -86,6 +103,7 @@ async def answer_all(
             if entry.fault is not None:
                 status, body = describe_error(InvalidRequestError(f"Line {entry.number} {entry.fault}"))
             else:
+                entry_id.set(entry.id)
                 request = json.loads(entry.text)
                 status, body = await ask(request["url"], request["body"])
             if status == 503:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 
 from octavo.checkpoints.gguf.blocks import TYPES, UNSUPPORTED_TYPES, DamagedTensorError, TensorType
 from octavo.checkpoints.gguf.header import Metadata, StoredTensor, damaged, read_header
@@ -87,6 +88,11 @@ class GgufFiles:
                 return kind.read(file, part)
         except DamagedTensorError as error:
             raise self._damaged(name, str(error)) from None
+
+    def extents(self) -> Iterator[tuple[str, tuple[Path, int, int]]]:
+        """Each tensor's name, with its file, its start there and its size."""
+        for name, tensor in self.tensors.items():
+            yield name, (self._repository.folder / self._file_of[name], tensor.offset, _stored_bytes(tensor))
 
     def fault(self, name: str, problem: str) -> CheckpointError:
         return CheckpointError(

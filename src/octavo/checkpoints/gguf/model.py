@@ -73,7 +73,7 @@ def _is_embedder(metadata: Metadata) -> bool:
 class GgufCheckpoint:
     def __init__(self, files: GgufFiles, architecture: Architecture, config: dict[str, Any]) -> None:
         """`config` is the file's own, since the order of its rows follows no override."""
-        self._files, self._architecture = files, architecture
+        self.files, self._architecture = files, architecture
         self._head_size: int = config["head_dim"]
         self._expert_count: int = config.get("num_local_experts", config.get("num_experts", 0))
         # Each is a tensor's name, and a place in it if it is a stack.
@@ -107,7 +107,7 @@ class GgufCheckpoint:
         return weight.select_rows(shifted(rows, -heads.start))
 
     def has_tensor(self, name: str) -> bool:
-        return self._architecture.locate(name)[0] in self._files.tensors
+        return self._architecture.locate(name)[0] in self.files.tensors
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         values = self._read(name, shape).dequantize().view(shape)
@@ -125,19 +125,19 @@ class GgufCheckpoint:
     def finish(self) -> None:
         if self._unread:
             name, place = min(self._unread)
-            raise self._files.fault(name, _UNEXPECTED if place is None else f"has an expert that {_UNEXPECTED}")
+            raise self.files.fault(name, _UNEXPECTED if place is None else f"has an expert that {_UNEXPECTED}")
 
     def _read(self, name: str, shape: tuple[int, ...], rows: slice = ALL, columns: slice = ALL) -> Weight:
         name, place = self._architecture.locate(name)
-        stored = self._files.tensors.get(name)
+        stored = self.files.tensors.get(name)
         if stored is None:
-            raise self._files.fault(name, "is missing")
+            raise self.files.fault(name, "is missing")
         if place is not None:
             shape = (max(self._expert_count, place + 1), *shape)
         if stored.shape != shape:
-            raise self._files.fault(name, f"has the shape {list(stored.shape)}, but the config implies {list(shape)}")
+            raise self.files.fault(name, f"has the shape {list(stored.shape)}, but the config implies {list(shape)}")
         self._unread.discard((name, place))
-        return self._files.read(name, place, rows, columns)
+        return self.files.read(name, place, rows, columns)
 
     def _is_interleaved(self, module: str) -> bool:
         return self._architecture.interleaves_rotary_pairs and module.endswith(_ROTATED)
@@ -146,6 +146,6 @@ class GgufCheckpoint:
         """In each head, the file has the two rows of a rotary pair side by side. Ours are half a head apart."""
         size = self._head_size
         if len(rows) % size:
-            raise damaged(self._files.label, f"its heads of {size} do not divide a tensor's {len(rows)} rows")
+            raise damaged(self.files.label, f"its heads of {size} do not divide a tensor's {len(rows)} rows")
         order = torch.tensor([*range(0, size, 2), *range(1, size, 2)])
         return rows.index_select(0, (torch.arange(0, len(rows), size)[:, None] + order).flatten())

@@ -1,0 +1,32 @@
+"""Gives each request of a batch its own random numbers, whichever others run before it or beside it."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+from collections.abc import AsyncGenerator, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+
+from octavo.async_llm import AsyncLLM
+from octavo.outputs import RequestOutput
+from octavo.runtime.request import Request
+
+# The id of the line that the present task answers.
+entry_id: ContextVar[str] = ContextVar("entry_id")
+
+
+class SeedingEngine(AsyncLLM):
+    """The plain engine deals its seeds in order of arrival, so a resumed run would get the first run's again."""
+
+    def run(self, requests: Sequence[Request]) -> AsyncGenerator[RequestOutput, None]:
+        return super().run([self._seeded(request, place) for place, request in enumerate(requests)])
+
+    def _seeded(self, request: Request, place: int) -> Request:
+        """A `seed` in the line's body would not do: all of its prompts would share it."""
+        if request.params.seed is not None:
+            return request
+        digest = hashlib.sha256(f"{self.config.arguments.seed} {entry_id.get()} {place}".encode()).digest()
+        params = copy.copy(request.params)
+        params.seed = int.from_bytes(digest[:7], "little")
+        return replace(request, params=params)
