@@ -19,7 +19,7 @@ RICH = """{{- bos_token }}
     {{ tools | tojson(indent=1) }}{{ tools | tojson }}
 {% endif %}
 {% for message in messages %}
-    {% if message.role == 'system' %}{% continue %}{% endif %}
+    {% if message.role == 'system' %}({{ message.content }}){% continue %}{% endif %}
     {% set state.turns = state.turns + 1 %}
     {% generation %}{{ state.turns }}. {{ message['content'] | trim }}{% endgeneration %}{{ eos_token }}
 {% endfor %}

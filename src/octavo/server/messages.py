@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from fastapi import FastAPI, Response
@@ -63,13 +64,15 @@ class _MessagesReply(BlockReply):
 
     def on_piece(self, block: Block, piece: str) -> Iterator[Event]:
         if block.kind != "reasoning" or self._shows_thinking:
-            kind, key = _DELTA_FORMS[block.kind]
-            yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: piece}}
+            # Clients make what they can of broken arguments, so those wait until they are whole.
+            yield _delta(block, "" if block.kind == "call" else piece)
 
     def on_block_end(self, block: Block) -> Iterator[Event]:
         if block.kind == "reasoning":
             delta = {"type": "signature_delta", "signature": block.unique_id}
             yield {"type": "content_block_delta", "index": block.index, "delta": delta}
+        if block.kind == "call":
+            yield _delta(block, json.dumps(self._tool_input(block), ensure_ascii=False))
         yield {"type": "content_block_stop", "index": block.index}
 
     def on_end(self) -> Iterator[Event]:
@@ -83,10 +86,22 @@ class _MessagesReply(BlockReply):
         if block.kind == "text":
             return {"type": "text", "text": block.text}
         if block.kind == "call":
-            return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _tool_input(block.text)}
+            return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": self._tool_input(block)}
         # Clients drop a block that has no signature. Nothing checks it when it comes back.
         signature = block.unique_id if block.pieces else ""
         return {"type": "thinking", "thinking": block.text if self._shows_thinking else "", "signature": signature}
+
+    def _tool_input(self, block: Block) -> dict[str, Any]:
+        """`input` must be an object, so anything else is wrapped as Anthropic advises, and fails the tool's schema."""
+        # The stop reason then tells the client that the arguments are unfinished.
+        is_unfinished = self.is_cut_short and block is self.blocks[-1]
+        with suppress(ValueError):
+            value = from_json(block.text or "{}", allow_partial=is_unfinished)
+            # A number such as 1e999 reads as infinity, which JSON cannot hold.
+            json.dumps(value, allow_nan=False)
+            if isinstance(value, dict):
+                return value
+        return {"INVALID_JSON": block.text}
 
     def _stop(self) -> dict[str, Any]:
         reason = sequence = None
@@ -110,12 +125,6 @@ class _MessagesReply(BlockReply):
         }
 
 
-def _tool_input(arguments: str) -> dict[str, Any]:
-    """Of arguments that were cut short, the part that a client makes of their stream."""
-    try:
-        value = from_json(arguments, allow_partial=True)
-        # A number such as 1e999 reads as infinity, which JSON cannot hold.
-        json.dumps(value, allow_nan=False)
-    except ValueError:
-        return {}
-    return value if isinstance(value, dict) else {}
+def _delta(block: Block, piece: str) -> Event:
+    kind, key = _DELTA_FORMS[block.kind]
+    return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: piece}}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from functools import cache
 from typing import Any, ClassVar, Literal
 
@@ -26,8 +27,8 @@ from octavo.text.reply_parser import NamedTool
 _NO_TOOLS_RUN = "It runs no tools itself: give each tool a `name` and an `input_schema`."
 _STATELESS = "It stores nothing: send the whole conversation in `messages`."
 _TOOL_CHOICES: dict[str, Literal["auto", "none", "required"]] = {"auto": "auto", "none": "none", "any": "required"}
-# A system block for Anthropic's billing. It differs in each request, and would defeat the prefix cache.
-_BILLING_PREFIX = "x-anthropic-billing-header:"
+# Anthropic's billing line differs in each request, and would defeat the prefix cache.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\s*")
 
 
 @cache
@@ -102,10 +103,8 @@ class CountTokensBody(TranslatedBody):
 
     def _messages(self) -> list[dict[str, Any]]:
         conversation = Conversation()
-        system = (block.need("text", str) for block in nodes(self.system, "system", "text"))
-        conversation.add_parts(
-            "system", [text_part(text) for text in system if text and not text.startswith(_BILLING_PREFIX)]
-        )
+        system = (_BILLING_LINE.sub("", block.need("text", str)) for block in nodes(self.system, "system", "text"))
+        conversation.add_parts("system", [text_part(text) for text in system if text])
         for message in nodes(self.messages, "messages"):
             if (role := message.need("role", str)) not in ("user", "assistant", "system"):
                 raise message.refusal("role", 'Use "user", "assistant" or "system".')

@@ -6,17 +6,20 @@ import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from time import thread_time
 from typing import Any
 
 from octavo.config.arguments import EngineArgs
 from octavo.config.text_files import read_text
 from octavo.confinement import ConfinedJobs, TooCostlyError
 from octavo.errors import CheckpointError, ConfigurationError, InvalidRequestError
+from octavo.text.fitting import fit
+from octavo.text.folding import Conversation, tools_as_text
 from octavo.text.messages import Message, plain_data, read_messages, with_content_format
 from octavo.text.template_runner import TemplateFailure, run_template, start_rendering
 from octavo.text.tokenizer import Tokenizer, require_unicode
 from octavo.text.tokenizer_files import read_settings
-from octavo.text.tool_prompts import TemplateTraits, fit_to_template, probe_template
+from octavo.text.tool_prompts import TemplateTraits, in_template_form, probe_template
 
 _CONTENT_FORMATS = ("auto", "string", "openai")
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
@@ -25,6 +28,7 @@ _DEFAULT_SECONDS = EngineArgs.max_template_seconds
 _MAX_TEMPLATE_CHARS = 2**20
 # Marks a place in a message, to be found again in the prompt. The space shows whether the template trims.
 _MARK = "OCTAVO_MESSAGE_MARK "
+_PLAIN_TURNS = [{"role": role, "content": "text"} for role in ("user", "assistant", "user")]
 # Before a file's first tag and after its last. They would become part of every prompt.
 _OUTER_BLANK_LINES = re.compile(r"\A\s*\n(?=\{[{%#])|(?<=[}%#]\})[ \t]*\n\s*\Z")
 
@@ -78,16 +82,14 @@ class ChatTemplate:
             for message in conversation:
                 if message["role"] == "developer":
                     message["role"] = "system"
-        if tool_list or any("tool_calls" in message for message in conversation):
-            conversation = fit_to_template(conversation, tool_list, self.traits(source))
-        if content_format == "auto":
-            content_format = self._detect_format(source)
-        conversation = with_content_format(conversation, content_format)
         if continue_final_message:
             _mark_end(conversation[-1])
-        context |= {"tools": tool_list, "add_generation_prompt": add_generation_prompt}
+        context["add_generation_prompt"] = add_generation_prompt
         try:
-            prompt = self._run(source, conversation, context)
+            if content_format == "auto":
+                content_format = self._detect_format(source)
+            fitted = self._fit(source, Conversation(conversation, tool_list, content_format), context)
+            prompt = self._show(source, fitted, context)
         except TemplateFailure as failure:
             if failure.kind == "syntax":
                 raise InvalidRequestError(_syntax_message(failure), "chat_template") from None
@@ -128,6 +130,38 @@ class ChatTemplate:
             )
         return self.sources[name]
 
+    def _fit(self, source: str, conversation: Conversation, context: Mapping[str, Any]) -> Conversation:
+        deadline = thread_time() + self._seconds
+
+        def render(attempt: Conversation) -> str | None:
+            if thread_time() > deadline:
+                raise TemplateFailure("limit", f"it takes more than {self._seconds:g} s (--max-template-seconds)")
+            try:
+                return self._show(source, attempt, context)
+            except TemplateFailure as failure:
+                if failure.kind != "error":
+                    raise
+                return None
+
+        if conversation.tools and self.traits(source).ignores_tools:
+            conversation = tools_as_text(conversation)
+        if fitted := fit(conversation, render):
+            return fitted
+        # A template that drops even plain turns is made for another job, such as speech, and knows best.
+        if fit(Conversation(_PLAIN_TURNS, None, conversation.content_format), render) and render(conversation):
+            raise InvalidRequestError(
+                "The chat template leaves out some of these messages, however they are arranged. Use another template.",
+                "messages",
+            )
+        return conversation
+
+    def _show(self, source: str, conversation: Conversation, context: Mapping[str, Any]) -> str:
+        messages = conversation.template_messages()
+        if any("tool_calls" in message for message in messages):
+            traits = self.traits(source)
+            messages = [in_template_form(message, traits) for message in messages]
+        return self._run(source, messages, {**conversation.variables(), **context})
+
     def _run(self, source: str, messages: list[Message], context: Mapping[str, Any]) -> str:
         variables = {**self._special_tokens, "tools": None, "documents": None, **context, "messages": messages}
         if source in self.sources.values() or not source:
@@ -147,7 +181,7 @@ class ChatTemplate:
 
     def _probe_traits(self, source: str) -> TemplateTraits:
         def render(messages: list[Message], tools: list[Any] | None) -> str | None:
-            conversation = with_content_format(messages, self._detect_format(source))
+            conversation = [with_content_format(message, self._detect_format(source)) for message in messages]
             try:
                 return self._run(source, conversation, {"tools": tools, "add_generation_prompt": True})
             except TemplateFailure:
@@ -197,6 +231,11 @@ def _check_options(
 
 
 def _mark_end(message: Message) -> None:
+    if "tool_calls" in message:
+        raise InvalidRequestError(
+            "The last message has tool calls, which follow its text, so it cannot be continued. Add their results.",
+            "continue_final_message",
+        )
     content = message["content"]
     if isinstance(content, str):
         message["content"] += _MARK

@@ -29,6 +29,7 @@ _TAG = re.compile(r"[<\[].+[>\]]")
 # The names of the tags in which models write reasoning and calls. None of them starts another speaker's turn.
 _REPLY_TAG = re.compile(r"think|thought|reason|call|invoke|function|param|arg|python|tool.sep|dsml", re.IGNORECASE)
 _RESULT_TAG = re.compile(r"respons|result|output", re.IGNORECASE)
+_CONTROL_TAG = re.compile(f"[|｜]|{_REPLY_TAG.pattern}|{_RESULT_TAG.pattern}", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -79,12 +80,9 @@ class ControlTokens:
         tokens = {
             token
             for token_id, token in tokenizer.added_tokens.items()
-            if token_id in tokenizer.special_token_ids
-            or (
-                _TAG.search(token) and ("|" in token or "｜" in token or token in templates or _REPLY_TAG.search(token))
-            )
+            if (token_id in tokenizer.special_token_ids and len(token.strip()) > 1)
+            or (_TAG.search(token) and (token in templates or _CONTROL_TAG.search(token)))
         }
-        tokens = {token for token in tokens if len(token) > 1 and not token.isspace()}
         self._all = _Spellings(tokens)
         self._of_other_turns = _Spellings(t for t in tokens if _RESULT_TAG.search(t) or not _REPLY_TAG.search(t))
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 from octavo.config.settings import EngineConfig
 from octavo.errors import InvalidRequestError
 from octavo.text.control_tokens import ChatPrompt, LiteralEncoder
 from octavo.text.tokenizer import Tokenizer, require_unicode
+from octavo.text.tokenizer_stages import reads_locally, swallows_space
 
 _DEFAULT_MAX_CHARS = 4_000_000
 _MAX_CHARS_A_TOKEN = 16
@@ -24,8 +23,6 @@ _EDGE_TOKENS = 16
 # Pre-tokenisers start a new word here, whatever came before.
 _WORD_END = re.compile(r"(?<=[^\W\d_])[ \n，。]")
 _SPACE_RUN = re.compile(r"\s{2,}")
-# SentencePiece's conversions write these. Any other pattern could delete a stretch of any length.
-_SPACE_PATTERNS = (" {2,}", " +", r"\s+", r"\s{2,}")
 
 
 class LongTexts:
@@ -47,14 +44,8 @@ class LongTexts:
         added = backend.get_added_tokens_decoder().values()
         longest_added = max((len(token.content.encode()) for token in added), default=0)
         self._slack = 2 * (_EDGE_TOKENS + longest_added + getattr(backend.model, "max_input_chars_per_word", 0))
-        steps = [*_steps(backend.normalizer), *_steps(backend.pre_tokenizer)]
-        patterns = [step["pattern"].get("Regex") for step in steps if _may_delete(step)]
-        self._can_count = all(pattern is None or pattern in _SPACE_PATTERNS for pattern in patterns)
-        self._swallows_space = (
-            any(patterns)
-            or any(step["type"] == "Strip" for step in steps)
-            or any(token.lstrip or token.rstrip for token in added)
-        )
+        self._can_count = reads_locally(backend)
+        self._swallows_space = swallows_space(backend)
 
     def is_moderate(self, text: str) -> bool:
         return len(text) <= self._moderate_chars
@@ -138,17 +129,3 @@ class LongTexts:
         # Lone surrogates are left to the check of the whole text.
         token_ids = self._tokenizer.encode(piece.encode(errors="replace").decode(), add_special_tokens=False)
         return max(0, len(token_ids) - self._slack) // 2
-
-
-def _steps(stage: Any) -> Iterator[dict[str, Any]]:
-    """The steps of a normaliser or a pre-tokeniser, as tokenizer.json has them."""
-    if stage is not None:
-        state = stage if isinstance(stage, dict) else json.loads(stage.__getstate__())
-        yield state
-        for step in state.get("normalizers") or state.get("pretokenizers") or ():
-            yield from _steps(step)
-
-
-def _may_delete(step: dict[str, Any]) -> bool:
-    # An inverted split keeps what matches, which is how some vocabularies write their words.
-    return step["type"] == "Replace" or (step.get("behavior") == "Removed" and not step.get("invert"))

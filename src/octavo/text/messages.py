@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from octavo.errors import InvalidRequestError
 
 Message = dict[str, Any]
+Content = str | list[dict[str, Any]]
+# Some clients send no id, and templates print it. Mistral's demand nine letters or digits.
+_DEFAULT_CALL_ID = "call00000"
 
 
 def plain_data(value: object, field: str) -> Any:
@@ -42,15 +46,46 @@ def read_messages(messages: Sequence[Any]) -> list[Message]:
     return [_read_message(message, f"messages[{index}]") for index, message in enumerate(conversation)]
 
 
-def with_content_format(messages: list[Message], content_format: str) -> list[Message]:
-    """`string` joins parts with newlines, `openai` makes a string one part, and `either` changes nothing."""
-    for message in messages:
-        content = message["content"]
-        if content_format == "string" and isinstance(content, list):
-            message["content"] = "\n".join(part["text"] for part in content)
-        elif content_format == "openai" and isinstance(content, str):
-            message["content"] = [{"type": "text", "text": content}]
-    return messages
+def function_of(tool: Any) -> dict[str, Any]:
+    """Transformers takes a function with or without OpenAI's wrapper. Empty for anything else."""
+    function = tool.get("function", tool) if isinstance(tool, dict) else None
+    return function if isinstance(function, dict) and isinstance(function.get("name"), str) else {}
+
+
+def with_content_format(message: Message, content_format: str) -> Message:
+    """`string` joins parts with newlines, `openai` makes a string one part, and `either` changes nothing.
+
+    `user` is `openai` for the user's messages, and `string` for the others.
+    """
+    if content_format == "user":
+        content_format = "openai" if message["role"] == "user" else "string"
+    if content_format == "string":
+        return {**message, "content": text_of(message)}
+    if content_format == "openai" and isinstance(message["content"], str):
+        return {**message, "content": [{"type": "text", "text": message["content"]}]}
+    return message
+
+
+def text_of(message: Message) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+
+def has_text(message: Message) -> bool:
+    return bool(text_of(message).strip())
+
+
+def joined_content(contents: Iterable[Content], separator: str) -> Content:
+    """One string, or with images one part for the text between two of them."""
+    parts: list[dict[str, Any]] = []
+    pieces = ({"type": "text", "text": content} if isinstance(content, str) else content for content in contents)
+    every_part = (part for piece in pieces for part in (piece if isinstance(piece, list) else [piece]))
+    for kind, run in groupby(every_part, lambda part: part["type"]):
+        if kind == "image":
+            parts += run
+        elif text := separator.join(part["text"] for part in run if part["text"]):
+            parts.append({"type": "text", "text": text})
+    return parts if any(part["type"] == "image" for part in parts) else "".join(part["text"] for part in parts)
 
 
 def _read_message(message: object, field: str) -> Message:
@@ -60,15 +95,27 @@ def _read_message(message: object, field: str) -> Message:
     message = {key: value for key, value in message.items() if value is not None}
     if not isinstance(message.get("role"), str) or not message["role"]:
         raise InvalidRequestError(f'`{field}.role` must be a string, such as "user".', f"{field}.role")
+    # OpenAI's older form of a call and its result, which templates do not read.
+    if message["role"] == "function":
+        message |= {"role": "tool", "tool_call_id": _DEFAULT_CALL_ID}
+    if (function := message.pop("function_call", None)) and not message.get("tool_calls"):
+        message["tool_calls"] = [{"function": function}]
+    if not isinstance(message.get("tool_call_id", ""), str):
+        raise InvalidRequestError(f"`{field}.tool_call_id` must be a string.", f"{field}.tool_call_id")
     if message["role"] == "assistant":
-        message.setdefault("content", "")
+        # OpenAI's replies hold a refusal in place of content.
+        message["content"] = message.get("content") or message.pop("refusal", None) or message.get("content", "")
     content = message.get("content")
     if isinstance(content, list):
         message["content"] = [_read_part(part, f"{field}.content[{index}]") for index, part in enumerate(content)]
     elif not isinstance(content, str):
         raise InvalidRequestError(f"`{field}.content` must be a string or a list of parts.", f"{field}.content")
-    # Clients and templates use either name.
-    for name, other in (("reasoning", "reasoning_content"), ("reasoning_content", "reasoning")):
+    # Clients and templates use any of these names.
+    for name, other in (
+        ("thinking", "reasoning"),
+        ("reasoning", "reasoning_content"),
+        ("reasoning_content", "reasoning"),
+    ):
         if name in message:
             if not isinstance(message[name], str):
                 raise InvalidRequestError(f"`{field}.{name}` must be a string.", f"{field}.{name}")
@@ -97,12 +144,15 @@ def _read_call(call: Any, field: str) -> dict[str, Any]:
             ) from error
     if not isinstance(arguments, dict | None):
         raise InvalidRequestError(f"`{field}` must hold a JSON object.", field)
-    return {"type": "function", **call, "function": {**function, "arguments": arguments or {}}}
+    call_id = call.get("id") if isinstance(call.get("id"), str) else _DEFAULT_CALL_ID
+    return {"type": "function", **call, "id": call_id, "function": {**function, "arguments": arguments or {}}}
 
 
 def _read_part(part: object, field: str) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
+    if isinstance(part, dict) and part.get("type") == "refusal":
+        part = {"type": "text", "text": part.get("refusal")}
     if not isinstance(part, dict) or part.get("type") not in ("text", "image") or not isinstance(part.get("text"), str):
         raise InvalidRequestError(
             f'`{field}` must be a part of the type "text", with a `text`, or "image_url". Octavo reads only text '

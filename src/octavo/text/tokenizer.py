@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -20,11 +20,18 @@ from octavo.text.tokenizer_files import (
     named_special_tokens,
     read_tokenizer,
 )
+from octavo.text.tokenizer_memory import reserving
+from octavo.text.tokenizer_stages import reads_locally
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _ID_LIMIT = 2**32
-# The library takes 100 bytes and more for a character, so work above this size is done one call at a time.
+# The most that the library was seen to take for a byte of text (when each is a word), and for an id.
+_ENCODING_BYTES, _DECODING_BYTES = 512, 128
+# Work above this size is done one call at a time.
 _LONG = 2**19
+# A long text is encoded in pieces of about this many characters, each with some of the last as its context.
+_PIECE, _CONTEXT = 2**16, 2**10
+_WORD_END = re.compile(r"(?<=\S)\s|(?<=[^\W\d_])[^\w\s]")
 # Decoding fewer is over sooner than a thread could get the GIL back.
 _MANY_IDS = 2**14
 # The library keeps the first 10,000 words that each thread meets, which a client can make 80 MB a thread.
@@ -117,13 +124,20 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         require_unicode(text, "prompt")
-        token_ids: list[int] = self.encode_all([text], add_special_tokens)[0].ids
-        return token_ids
+        if len(text) <= 2 * _PIECE or not reads_locally(self.backend):
+            return self._ids(text, add_special_tokens)
+        token_ids: list[int] = []
+        start = skipped = 0
+        for cut, context_length in self._cuts(text):
+            token_ids += self._ids(text[start:cut])[skipped:]
+            start, skipped = cut - _CONTEXT, context_length
+        token_ids += self._ids(text[start:])[skipped:]
+        return self.framed(token_ids) if add_special_tokens else token_ids
 
     def encode_all(self, texts: Sequence[str | tuple[str, str]], add_special_tokens: bool) -> list[Any]:
         """The library's encodings of texts or pairs, which must be valid Unicode."""
-        size = sum(len(text) if isinstance(text, str) else sum(map(len, text)) for text in texts)
-        with self._long_turn if size > _LONG else nullcontext():
+        size = sum(len(part.encode()) for text in texts for part in ((text,) if isinstance(text, str) else text))
+        with self._long_turn if size > _LONG else nullcontext(), reserving(size * _ENCODING_BYTES):
             # Only the batch calls free the GIL, and this one computes no offsets.
             return list(self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens))
 
@@ -131,7 +145,7 @@ class Tokenizer:
         known = [token_id for token_id in ids if 0 <= token_id < _ID_LIMIT]
         if len(known) < _MANY_IDS:
             return str(self.backend.decode(known, skip_special_tokens=skip_special_tokens))
-        with self._long_turn if len(known) > _LONG else nullcontext():
+        with self._long_turn if len(known) > _LONG else nullcontext(), reserving(len(known) * _DECODING_BYTES):
             return str(self.backend.decode_batch([known], skip_special_tokens=skip_special_tokens)[0])
 
     def token_text(self, token_id: int) -> str:
@@ -163,6 +177,19 @@ class Tokenizer:
                     **self.special_tokens,
                 )
         return self._transformers_tokenizer
+
+    def _ids(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        token_ids: list[int] = self.encode_all([text], add_special_tokens)[0].ids
+        return token_ids
+
+    def _cuts(self, text: str) -> Iterator[tuple[int, int]]:
+        """Places where what follows changes no earlier token, each with the number of tokens in its context."""
+        for start in range(_PIECE, len(text) - _PIECE, _PIECE):
+            if word_end := _WORD_END.search(text, start, start + _PIECE // 2):
+                cut = word_end.start()
+                context = self._ids(text[cut - _CONTEXT : cut])
+                if self._ids(text[cut - _CONTEXT : cut + _CONTEXT])[: len(context)] == context:
+                    yield cut, len(context)
 
     def _set_framing_tokens(self) -> None:
         framing = {

@@ -1,4 +1,4 @@
-"""Finds out what a chat template does with tools, and makes up for what it leaves out."""
+"""Finds out what a chat template does with tools, and writes tools as text for one that leaves them out."""
 
 from __future__ import annotations
 
@@ -10,27 +10,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from octavo.text.call_formats import CALL_FORMATS
-from octavo.text.messages import Message
+from octavo.text.messages import Content, Message, joined_content
 
 _QUESTION = "octavo_question"
 _OFFERED = "octavo_offered"
 _CALLED = "octavo_called"
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
-_INSTRUCTIONS = """You can call these functions:
-<tools>
-{tools}
-</tools>
-
-To call one, write its name and its arguments as JSON between these tags:
+HOW_TO_CALL = """To call one, write its name and its arguments as JSON between these tags:
 <tool_call>
-{{"name": <function name>, "arguments": <JSON object>}}
+{"name": <function name>, "arguments": <JSON object>}
 </tool_call>"""
 
 
 @dataclass(frozen=True)
 class TemplateTraits:
     ignores_tools: bool
-    ignores_calls: bool
     needs_text_arguments: bool
     needs_short_ids: bool
     call_format: str | None
@@ -64,7 +58,6 @@ def probe_template(source: str, render: Callable[[list[Message], list[Any] | Non
         matches.append("hermes")
     return TemplateTraits(
         ignores_tools=offer is not None and _OFFERED not in offer,
-        ignores_calls=ignores_calls,
         needs_text_arguments=with_object is None and with_call is not None,
         needs_short_ids="[TOOL_CALLS]" in source,
         call_format=matches[0] if matches else None,
@@ -72,57 +65,36 @@ def probe_template(source: str, render: Callable[[list[Message], list[Any] | Non
     )
 
 
-def fit_to_template(messages: list[Message], tools: list[Any] | None, traits: TemplateTraits) -> list[Message]:
-    """The conversation in a form of which the template loses nothing. `messages` is changed."""
-    describes_tools = bool(tools) and traits.ignores_tools
-    for message in messages:
-        if (describes_tools or traits.ignores_calls) and "tool_calls" in message:
-            calls = [_call_text(call["function"]) for call in message.pop("tool_calls")]
-            message["content"] = "\n".join(filter(None, [_text_of(message), *calls]))
-        for call in message.get("tool_calls", ()):
-            if traits.needs_text_arguments:
-                call["function"]["arguments"] = _to_json(call["function"]["arguments"])
-            if traits.needs_short_ids:
-                call["id"] = _short_id(call.get("id"))
-        if traits.needs_short_ids and message["role"] == "tool":
-            message["tool_call_id"] = _short_id(message.get("tool_call_id"))
-    return _with_tools_described(messages, tools or []) if describes_tools else messages
+def in_template_form(message: Message, traits: TemplateTraits) -> Message:
+    """With its calls' arguments and ids as the template takes them."""
+    calls = message.get("tool_calls", ())
+    if traits.needs_text_arguments:
+        calls = [
+            {**call, "function": {**call["function"], "arguments": _to_json(call["function"]["arguments"])}}
+            for call in calls
+        ]
+    if traits.needs_short_ids:
+        calls = [{**call, "id": _short_id(call["id"])} for call in calls]
+        if message["role"] == "tool":
+            message = {**message, "tool_call_id": _short_id(message.get("tool_call_id"))}
+    return {**message, "tool_calls": calls} if calls else message
 
 
-def _with_tools_described(messages: list[Message], tools: list[Any]) -> list[Message]:
-    """Uses no role that the conversation lacks, and keeps turns alternating, as some templates demand."""
-    turns: list[Message] = []
-    # The texts of the turns that begin with a result, by their place.
-    merged: dict[int, list[str]] = {}
-    for message in messages:
-        is_result = message["role"] == "tool"
-        if is_result:
-            message = {"role": "user", "content": f"<tool_response>\n{_text_of(message)}\n</tool_response>"}
-        if len(turns) - 1 in merged and message["role"] == "user":
-            merged[len(turns) - 1].append(_text_of(message))
-        else:
-            if is_result:
-                merged[len(turns)] = [message["content"]]
-            turns.append(message)
-    for place, texts in merged.items():
-        turns[place]["content"] = "\n".join(texts)
-    instructions = _INSTRUCTIONS.format(tools="\n".join(map(_to_json, tools)))
-    parts = [_text_of(turns[0]), instructions]
-    turns[0]["content"] = "\n\n".join(parts if turns[0]["role"] == "system" else reversed(parts))
-    return turns
+def describe_tools(tools: list[Any]) -> str:
+    return "\n".join(["You can call these functions:", "<tools>", *map(_to_json, tools), "</tools>", "", HOW_TO_CALL])
 
 
-def _text_of(message: Message) -> str:
-    content = message["content"]
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+def call_text(call: dict[str, Any]) -> str:
+    function = call["function"]
+    return f"<tool_call>\n{_to_json({'name': function['name'], 'arguments': function['arguments']})}\n</tool_call>"
+
+
+def result_text(content: Content) -> Content:
+    return joined_content(["<tool_response>", content, "</tool_response>"], "\n")
 
 
 def _to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
-
-
-def _call_text(function: dict[str, Any]) -> str:
-    return f"<tool_call>\n{_to_json({'name': function['name'], 'arguments': function['arguments']})}\n</tool_call>"
 
 
 def _short_id(call_id: object) -> str:

@@ -120,6 +120,18 @@ def test_call_that_is_cut_short_says_so(served):
     assert create(served, tools=TOOLS, max_tokens=length).stop_reason == "max_tokens"
 
 
+@pytest.mark.parametrize("arguments", ["{level: 7}", '{"level": 7', '{"level": "lou', '{"level": 1e999}'])
+def test_broken_arguments_do_not_pass_for_good_ones(served, arguments):
+    served.script = '<tool_call>{"name": "set_volume", "arguments": ' + arguments
+    (call,) = create(served, tools=TOOLS).content
+    assert call.input == {"INVALID_JSON": arguments}
+
+
+def test_only_the_billing_line_of_a_system_text_is_dropped(served):
+    create(served, max_tokens=1, system="x-anthropic-billing-header: cc_version=1;\nBe brief.", **GREEDY)
+    assert served.prompt.startswith("[system]Be brief.<|im_end|>")
+
+
 @pytest.mark.parametrize("choice", [{"type": "any"}, {"type": "tool", "name": "set_volume"}])
 def test_tool_choice_binds_a_random_model(served, choice):
     message = create(served, tools=TOOLS[:1], tool_choice={**choice, "disable_parallel_tool_use": True}, **GREEDY)
