@@ -165,7 +165,7 @@ def _turns(messages: list[Message]) -> Iterator[list[tuple[list[str], str | None
     """Each turn's sequences of words, which the template may put in any order, and for a result its function."""
     for is_result, run in groupby(with_callers(messages), lambda pair: pair[0]["role"] == "tool"):
         if is_result:
-            yield [(_WORD.findall(text_of(message)), call and call["function"]["name"]) for message, call in run]
+            yield [(_WORD.findall(text_of(message)), function_of(call).get("name")) for message, call in run]
             continue
         for message, _ in run:
             functions = [call["function"] for call in message.get("tool_calls", ())]
