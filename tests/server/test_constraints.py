@@ -120,8 +120,3 @@ def test_refusal_names_the_field_that_the_client_used(tiny, fields, field, strea
     message = caught.value.body["message"]
     assert field in message
     assert "structured_outputs" not in message or field == "structured_outputs" or "cannot enforce" in message
-
-
-def test_constraint_holds_beside_optional_tools(tiny):
-    message = chat(tiny, tools=[TOOL], response_format=schema_format(COLOUR)).choices[0].message
-    jsonschema.validate(json.loads(message.content), COLOUR)

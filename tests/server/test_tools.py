@@ -3,8 +3,10 @@
 import dataclasses
 import json
 
+import anthropic
 import pytest
 
+from octavo.text.reply_parser import ReplyPlan
 from tests.support.app import served_in_process
 from tests.support.calls import HELLO, chat, refused
 
@@ -95,6 +97,50 @@ def test_forced_call_and_its_round_trip_need_no_flag(tiny, tool_choice):
     reply = chat(tiny, [*HELLO, whole.message, result], tools=tools, max_tokens=1, return_token_ids=True)
     after_question = tiny.engine.text_tokenizer.decode(reply.prompt_token_ids).rpartition("Hello")[2]
     assert 0 <= after_question.find("set_volume") < after_question.find("It is loud now")
+
+
+ANSWER = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
+
+
+@pytest.mark.parametrize(
+    ("constraint", "answer"),
+    [
+        ({"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": ANSWER}}}, '{"name": "a"}'),
+        ({"extra_body": {"guided_regex": "<to+"}}, "<too"),
+    ],
+)
+def test_a_constraint_admits_calls_or_an_answer(parsing, say, constraint, answer):
+    say(THOUGHT + HERMES)
+    for choice in both_ways(parsing, tools=TOOLS, **constraint):
+        assert (choice.finish_reason, calls_of(choice), choice.message.reasoning) == ("tool_calls", CALLS, "Louder.")
+    say(answer)
+    for choice in both_ways(parsing, tools=TOOLS, **constraint):
+        assert (choice.finish_reason, choice.message.content, choice.message.tool_calls) == ("stop", answer, None)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_constraint_admits_calls_on_the_other_protocols(parsing, say, stream):
+    say(HERMES)
+    form = {"type": "json_schema", "schema": ANSWER}
+    request = {"model": "", "input": "Hi", "text": {"format": {**form, "name": "a"}}, "stream": stream}
+    reply = parsing.client.responses.create(tools=[{"type": "function", **entry} for entry in FUNCTIONS], **request)
+    output = (list(reply)[-1].response if stream else reply).output
+    assert [(item.name, json.loads(item.arguments)) for item in output] == CALLS
+    tools = [{"name": entry["name"], "input_schema": entry["parameters"]} for entry in FUNCTIONS]
+    request = {"model": "", "messages": HELLO, "max_tokens": 200, "tools": tools, "output_config": {"format": form}}
+    with anthropic.Anthropic(base_url=parsing.url, api_key="unused") as client:
+        if stream:
+            with client.messages.stream(**request) as events:
+                message = events.get_final_message()
+        else:
+            message = client.messages.create(**request)
+    assert [(block.name, block.input) for block in message.content] == CALLS
+
+
+def test_an_answer_is_clean_where_the_markers_are_special_tokens(tiny, say, monkeypatch):
+    say("yes")
+    monkeypatch.setattr(ReplyPlan, "keeps_special_tokens", True)
+    assert chat(tiny, tools=TOOLS, guided_choice=["yes"]).choices[0].message.content == "yes"
 
 
 def test_older_function_form(tiny, parsing, say):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from octavo.errors import InvalidRequestError
 from octavo.params import checks
@@ -82,6 +83,27 @@ class GuidedDecodingParams(StructuredOutputsParams):
     def from_optional(cls, **values: Any) -> GuidedDecodingParams | None:
         """None if no constraint is given."""
         return cls(**values) if any(values.get(name) not in (None, False) for name in _CONSTRAINTS) else None
+
+
+@dataclass(frozen=True)
+class CallGrammar:
+    """What tool calls look like."""
+
+    # A reply is calls, and no answer, once a rule with this capture is complete.
+    CAPTURE: ClassVar[str] = "call"
+
+    # It names the markers `marker_N`, since each may be a special token, and the schemas `@schema_N`.
+    lark: str
+    markers: Sequence[str]
+    # Each with the one that takes its place if it cannot be enforced.
+    schemas: Sequence[tuple[Schema, Schema]]
+
+
+@dataclass(kw_only=True)
+class AnswerOrCalls(StructuredOutputsParams):
+    """The output obeys the constraint, or else is tool calls."""
+
+    calls: CallGrammar
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 from time import thread_time
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -18,8 +20,8 @@ from octavo.config.arguments import EngineArgs
 from octavo.confinement import ConfinedJobs, TooCostlyError
 from octavo.errors import DeadEndError, InvalidRequestError
 from octavo.params.schemas import find_mistake
-from octavo.params.structured import FIELD
-from octavo.sampling.grammar_source import write_grammar
+from octavo.params.structured import FIELD, AnswerOrCalls, CallGrammar
+from octavo.sampling.grammar_source import write_arguments_grammar, write_call_grammar, write_grammar
 from octavo.sampling.grammar_trial import start_matcher, start_trials, summary
 from octavo.sampling_params import ReasoningSpan, StructuredOutputsParams
 
@@ -56,7 +58,9 @@ class _TimeAccount:
 class _Compiled:
     """At the start of the output. Requests with the same constraint share one, so it is only ever copied."""
 
-    matcher: LLMatcher
+    # The answer's, and then that of the calls if there may be any. In one grammar, the lexer's longest match would
+    # follow either past the point where only the other fits.
+    matchers: list[LLMatcher]
     byte_count: int
 
 
@@ -67,14 +71,14 @@ class Grammar:
         self._start = start
         self._word_count = word_count
         self._account = account
-        # Copied at its first use, so that a request which waits holds no copy.
-        self._own_matcher: LLMatcher | None = None
+        # Those that the output still fits. Copied at their first use, so that a request which waits holds no copy.
+        self._own_matchers: list[LLMatcher] = []
 
     def copy(self) -> Grammar:
         other = Grammar(self._start, self._word_count, self._account)
-        if self._own_matcher is not None:
+        if self._own_matchers:
             started = thread_time()
-            other._own_matcher = self._own_matcher.deep_copy()
+            other._own_matchers = [matcher.deep_copy() for matcher in self._own_matchers]
             self._account.charge(started)
         return other
 
@@ -86,34 +90,59 @@ class Grammar:
     @property
     def is_complete(self) -> bool:
         """Whether nothing but an end token can follow."""
-        return self._matcher().is_stopped()
+        return all(matcher.is_stopped() for matcher in self._matchers())
 
     def allowed_bits(self) -> NDArray[np.int32]:
         self._account.allow_token()
         started = thread_time()
-        matcher = self._matcher()
-        bits = np.frombuffer(matcher.compute_bitmask(), np.int32)[: self._word_count]
+        matchers = self._matchers()
+        masks = [np.frombuffer(matcher.compute_bitmask(), np.int32)[: self._word_count] for matcher in matchers]
         self._account.charge(started)
-        if matcher.is_error():
-            raise DeadEndError(f"The constraint cannot be followed: {summary(matcher.get_error())}")
+        masks = [mask for mask, matcher in zip(masks, matchers, strict=True) if not matcher.is_error()]
+        if not masks:
+            raise DeadEndError(f"The constraint cannot be followed: {summary(matchers[0].get_error())}")
+        bits = reduce(np.bitwise_or, masks)
         # The model may have logits past the tokenizer's last token, and none of those is allowed.
         return bits if len(bits) == self._word_count else np.pad(bits, (0, self._word_count - len(bits)))
 
     def accept(self, token_id: int) -> None:
         """A failure shows in the next mask."""
         started = thread_time()
-        self._matcher().consume_token(token_id)
+        matchers = self._matchers()
+        fitting = [matcher for matcher in matchers if matcher.consume_token(token_id)]
+        # An answer that admits any text would otherwise free a call's arguments from their schema.
+        if len(fitting) > 1 and fitting[-1].get_capture(CallGrammar.CAPTURE) is not None:
+            del fitting[:-1]
+        self._own_matchers = fitting or matchers
         self._account.charge(started)
 
-    def _matcher(self) -> LLMatcher:
-        if self._own_matcher is None:
-            self._own_matcher = self._start.matcher.deep_copy()
-        return self._own_matcher
+    def _matchers(self) -> list[LLMatcher]:
+        if not self._own_matchers:
+            self._own_matchers = [matcher.deep_copy() for matcher in self._start.matchers]
+        return self._own_matchers
 
 
 class _Index(NamedTuple):
     vocabulary: LLTokenizer
     trials: ConfinedJobs
+
+    def find_special_token(self, text: str) -> int | None:
+        token_ids = self.vocabulary.tokenize_str(text, parse_special=True)
+        return token_ids[0] if len(token_ids) == 1 and self.vocabulary.is_special_token(token_ids[0]) else None
+
+    def confined(self, step: str, text: str | list[str], verb: str) -> Any:
+        try:
+            result, problem = self.trials.run(step, text)
+        except TooCostlyError as error:
+            result, problem = None, f"{error}. Make it smaller, or its chains of references shorter."
+        _refuse(verb, problem)
+        return result
+
+    def compile(self, source: str, is_lenient: bool = False) -> _Compiled:
+        byte_count = self.confined("compile_leniently" if is_lenient else "compile", source, "enforced")
+        matcher, problem = start_matcher(self.vocabulary, source, is_lenient)
+        _refuse("enforced", problem)
+        return _Compiled([matcher], byte_count)
 
 
 class GrammarCompiler:
@@ -170,30 +199,34 @@ class GrammarCompiler:
         return Grammar(compiled, -(-self._vocabulary_size // 32), _TimeAccount(self._token_ms))
 
     def _compile(self, constraint: StructuredOutputsParams, reasoning: ReasoningSpan | None) -> _Compiled:
-        vocabulary, trials = self.index_vocabulary()
-
-        def find_special_token(text: str) -> int | None:
-            token_ids = vocabulary.tokenize_str(text, parse_special=True)
-            return token_ids[0] if len(token_ids) == 1 and vocabulary.is_special_token(token_ids[0]) else None
-
-        def confined(step: str, text: str, verb: str) -> Any:
-            try:
-                result, problem = trials.run(step, text)
-            except TooCostlyError as error:
-                result, problem = None, f"{error}. Make it smaller, or its chains of references shorter."
-            _refuse(verb, problem)
-            return result
-
+        index = self.index_vocabulary()
         _refuse("enforced", find_mistake(constraint.json or {}))
-        lark = None if constraint.grammar is None else confined("translate", constraint.grammar, "read")
+        lark = None if constraint.grammar is None else index.confined("translate", constraint.grammar, "read")
         try:
-            source = write_grammar(constraint, lark, reasoning, find_special_token)
+            source = write_grammar(constraint, lark, reasoning, index.find_special_token)
         except (ValueError, RecursionError) as error:
             raise InvalidRequestError(f"The constraint cannot be read: {summary(str(error))}", FIELD) from None
-        byte_count = confined("compile", source, "enforced")
-        matcher, problem = start_matcher(vocabulary, source)
-        _refuse("enforced", problem)
-        return _Compiled(matcher, byte_count)
+        answer = index.compile(source)
+        if not isinstance(constraint, AnswerOrCalls):
+            return answer
+        calls = self._compile_calls(index, constraint.calls, reasoning)
+        return _Compiled(answer.matchers + calls.matchers, answer.byte_count + calls.byte_count)
+
+    def _compile_calls(self, index: _Index, calls: CallGrammar, reasoning: ReasoningSpan | None) -> _Compiled:
+        """A schema that cannot be enforced gives way to its stand-in, and all do if together they cost too much."""
+
+        def attempt(are_kept: list[bool]) -> _Compiled:
+            schemas = (pair[not is_kept] for pair, is_kept in zip(calls.schemas, are_kept, strict=True))
+            return index.compile(write_call_grammar(calls, schemas, reasoning, index.find_special_token), True)
+
+        schemas = [schema for schema, _ in calls.schemas]
+        are_shallow = [not _is_deeper(schema, self._max_schema_depth) for schema in schemas]
+        with suppress(InvalidRequestError):
+            return attempt(are_shallow)
+        with suppress(InvalidRequestError):
+            compiles = index.confined("screen", list(map(write_arguments_grammar, schemas)), "enforced")
+            return attempt(list(map(all, zip(are_shallow, compiles, strict=True))))
+        return attempt([False] * len(schemas))
 
 
 def _refuse(verb: str, problem: str | None) -> None:

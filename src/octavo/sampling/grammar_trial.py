@@ -17,13 +17,13 @@ from octavo.config.machine import release_free_memory
 _LONGEST_MESSAGE = 600
 
 
-def start_matcher(vocabulary: LLTokenizer, source: str) -> tuple[LLMatcher, str]:
+def start_matcher(vocabulary: LLTokenizer, source: str, is_lenient: bool = False) -> tuple[LLMatcher, str]:
     """The matcher, and why it cannot be used, if so."""
     matcher = LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
     # Some faults show only in the first mask.
     matcher.compute_bitmask()
     # A warning means that a part of the constraint was left out.
-    return matcher, summary(matcher.get_error() or " ".join(matcher.get_grammar_warnings()))
+    return matcher, summary(matcher.get_error() or ("" if is_lenient else " ".join(matcher.get_grammar_warnings())))
 
 
 def summary(message: str) -> str:
@@ -47,18 +47,24 @@ class _ByteVocabulary:
         return [self._first_byte + byte for byte in text]
 
 
-def start_trials(*description: Any) -> Callable[[str, str], tuple[str | int | None, str]]:
-    """The job gives a result and a fault: Lark for `translate` and a grammar, or bytes for `compile` and a source."""
+def start_trials(*description: Any) -> Callable[[str, Any], tuple[Any, str]]:
+    """The job gives a result and a fault.
+
+    For `translate` and a grammar the result is Lark. For `screen` and a list of sources it is whether each compiles.
+    For `compile` or `compile_leniently` and a source it is the bytes that it takes.
+    """
     vocabulary = LLTokenizer(TokenizerWrapper(_ByteVocabulary(*description)))
     process = psutil.Process()
 
-    def job(step: str, text: str) -> tuple[str | int | None, str]:
+    def job(step: str, text: Any) -> tuple[Any, str]:
         try:
             if step == "translate":
                 return any_to_lark(text), ""
+            if step == "screen":
+                return [not start_matcher(vocabulary, source, is_lenient=True)[1] for source in text], ""
             release_free_memory()
             bytes_before = process.memory_info().rss
-            _matcher, problem = start_matcher(vocabulary, text)
+            _matcher, problem = start_matcher(vocabulary, text, step == "compile_leniently")
             return max(0, process.memory_info().rss - bytes_before), problem
         except (MemoryError, RecursionError):
             raise

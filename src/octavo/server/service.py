@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from octavo.async_llm import AsyncLLM
@@ -30,11 +30,6 @@ from octavo.text.reply_parser import ParserChoice, ReplyPlan
 from octavo.vision.sources import ImageSource, take_images
 
 _COMPLETION_MAX_TOKENS = 16
-
-
-@lru_cache(maxsize=16)
-def _warn_once(message: str) -> None:
-    logger.warning(message)
 
 
 class ModelService:
@@ -126,7 +121,8 @@ class ModelService:
             plan = self._plan_reply(call, rendered.text)
             if plan.structured_outputs is not None:
                 settings["structured_outputs"] = plan.structured_outputs
-                field_names["structured_outputs"] = "tools"
+                if call.tool_choice != "auto":
+                    field_names["structured_outputs"] = "tools"
             if plan.keeps_special_tokens:
                 settings["skip_special_tokens"] = False
         else:
@@ -185,16 +181,12 @@ class ModelService:
         return self.engine.chats.render(call.messages, options)
 
     def _plan_reply(self, call: ChatCall, prompt: str) -> ReplyPlan:
-        choice = call.tool_choice
-        if call.tools and choice != "none" and call.sampling.get("structured_outputs") is not None:
+        choice, answer = call.tool_choice, call.sampling.get("structured_outputs")
+        if call.tools and choice not in ("auto", "none") and answer is not None:
             name = call.field_names.get("structured_outputs", "structured_outputs")
-            if choice != "auto":
-                raise InvalidRequestError(
-                    f"`tool_choice` demands a tool call, and `{name}` demands another form. Leave one out.",
-                    "tool_choice",
-                )
-            _warn_once(f"A request has both `tools` and `{name}`. Its reply follows `{name}`, and calls no tool.")
-            choice = "none"
+            raise InvalidRequestError(
+                f"`tool_choice` demands a tool call, and `{name}` demands another form. Leave one out.", "tool_choice"
+            )
         if call.tools and choice == "auto" and not self.options.enable_auto_tool_choice:
             raise InvalidRequestError(
                 'This server was started with --no-enable-auto-tool-choice. Set `tool_choice` to "required", '
@@ -202,7 +194,7 @@ class ModelService:
                 "tool_choice",
             )
         return self._parsers.for_template(call.template).plan(
-            prompt, call.tools or None, choice, call.parallel_tool_calls
+            prompt, call.tools or None, choice, call.parallel_tool_calls, answer
         )
 
     def _check_room(self, prompt_length: int, call: Call) -> None:

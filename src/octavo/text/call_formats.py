@@ -15,7 +15,7 @@ from typing import Protocol
 from octavo.text.cursor import Cursor, Reading, Sink
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
-_NAME = re.compile(r"[\w.:/-]*")
+NAME = re.compile(r"[\w.:/-]*")
 _SCALAR = re.compile(r"[\w.+-]*")
 _IN_STRING = {'"': re.compile(r'[^"\\]*'), "'": re.compile(r"[^'\\]*")}
 # JSON has no `<` outside a string, so a closing tag ends arguments that lack their last brace.
@@ -58,7 +58,7 @@ def _capture(cursor: Cursor, read: Callable[[Sink], Reading[object]]) -> Reading
 
 
 def _word(cursor: Cursor) -> Reading[str]:
-    return _capture(cursor, lambda sink: cursor.run(_NAME, sink))
+    return _capture(cursor, lambda sink: cursor.run(NAME, sink))
 
 
 def _string(cursor: Cursor, quote: str, sink: Sink) -> Reading[None]:
@@ -211,13 +211,18 @@ class _JsonConstants(ast.NodeTransformer):
         return ast.Constant(_JSON_CONSTANTS[node.id]) if node.id in _JSON_CONSTANTS else node
 
 
-def _python_arguments(sources: dict[str, str]) -> str | None:
-    """The JSON for Python literals. Nothing is run."""
+def _literal(source: str) -> object:
+    """JSON is tried first, since Python reads a few of its escapes otherwise. Nothing is run."""
     try:
-        values = {
-            key: ast.literal_eval(_JsonConstants().visit(ast.parse(source.strip(), mode="eval")))
-            for key, source in sources.items()
-        }
+        return json.loads(source)
+    except ValueError:
+        return ast.literal_eval(_JsonConstants().visit(ast.parse(source.strip(), mode="eval")))
+
+
+def _python_arguments(sources: dict[str, str]) -> str | None:
+    """The JSON for Python literals."""
+    try:
+        values = {key: _literal(source) for key, source in sources.items()}
         return json.dumps(values, ensure_ascii=False, allow_nan=False).encode().decode()
     except (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
         return None

@@ -1,7 +1,7 @@
 """Reads text that arrives in pieces, as if it were whole.
 
-A reader is a generator that yields when it needs more text. No step looks at where a piece ends, and none
-goes back, so the result is the same for any cut and the time is linear.
+A reader is a generator that yields when it needs more text. No step looks at where a piece ends, and a
+reader goes back at most once, so the result is the same for any cut and the time is linear.
 """
 
 from __future__ import annotations
@@ -55,6 +55,10 @@ class Cursor:
         text = "".join(self._held)
         self._held.clear()
         return text
+
+    def put_back(self) -> None:
+        """Makes the held text unread again."""
+        self._text, self._position = self.take() + self._text[self._position :], 0
 
     def peek(self) -> Reading[str]:
         """The next character, or nothing at the end."""

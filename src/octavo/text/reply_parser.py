@@ -10,8 +10,10 @@ from typing import Any
 from octavo.errors import ConfigurationError, InvalidRequestError
 from octavo.logs import logger
 from octavo.params.schemas import Schema
+from octavo.params.structured import AnswerOrCalls
 from octavo.sampling_params import ReasoningSpan, StructuredOutputsParams
 from octavo.text.call_formats import CALL_FORMATS, FORCED, CallFormat
+from octavo.text.call_grammar import choose_syntaxes, write_calls
 from octavo.text.chat_template import ChatTemplate
 from octavo.text.cursor import Markers
 from octavo.text.reply_reader import CallRules, Parsed, ReplyParser, ToolCallPiece
@@ -108,9 +110,11 @@ class ParserChoice:
         tools: Sequence[Any] | None,
         tool_choice: str | NamedTool = "auto",
         parallel_tool_calls: bool = True,
+        answer: StructuredOutputsParams | None = None,
     ) -> ReplyPlan:
+        """`answer` is the request's own constraint, beside which "auto" lets the model call tools instead."""
         schemas = read_tools(tools)
-        constraint = None
+        constraint = openings = None
         formats: list[CallFormat] = []
         if isinstance(tool_choice, NamedTool) or tool_choice == "required":
             allows_several = parallel_tool_calls and tool_choice == "required"
@@ -121,6 +125,11 @@ class ParserChoice:
             raise InvalidRequestError(
                 f'`tool_choice` must be "auto", "none", "required" or a named tool, not {tool_choice!r}.', "tool_choice"
             )
+        elif tool_choice == "auto" and schemas and answer is not None:
+            syntaxes = choose_syntaxes(self._own_formats(), schemas, answer)
+            constraint = AnswerOrCalls(**vars(answer), calls=write_calls(syntaxes, schemas, parallel_tool_calls))
+            formats = [CALL_FORMATS[name] for name in dict.fromkeys(syntax.format for syntax in syntaxes)]
+            openings = [syntax.opening(name) for syntax in syntaxes for name in schemas]
         elif tool_choice == "auto" and schemas:
             formats = self._free_formats()
 
@@ -129,7 +138,7 @@ class ParserChoice:
         if reasoning is not None:
             markers += [reasoning.start, reasoning.end]
         has_short_ids = self._traits.needs_short_ids or self.tool_format == "mistral"
-        rules = CallRules(formats, frozenset(schemas), parallel_tool_calls, has_short_ids)
+        rules = CallRules(formats, frozenset(schemas), parallel_tool_calls, has_short_ids, openings)
         hidden = None if self._special_tokens.isdisjoint(markers) else self._hidden
         return ReplyPlan(constraint, reasoning, rules, hidden)
 
@@ -137,8 +146,8 @@ class ParserChoice:
     def _hidden(self) -> Markers:
         return Markers(self._special_tokens)
 
-    def _free_formats(self) -> list[CallFormat]:
-        """The formats in which the model may call a tool unforced."""
+    def _own_formats(self) -> list[str]:
+        """The names of the formats in which the model may call a tool unforced."""
         names = [self.tool_format] if self.tool_format else []
         if self._traits.ignores_tools:
             names.append("hermes")
@@ -148,7 +157,10 @@ class ParserChoice:
                     "This model's chat template ignores tools, so Octavo describes them in the first message. "
                     'The model may not have been trained to call them: `tool_choice` "required" forces a call.'
                 )
-        if not names:
+        return names
+
+    def _free_formats(self) -> list[CallFormat]:
+        if not (names := self._own_formats()):
             raise InvalidRequestError(
                 '`tool_choice` "auto" needs to read this model\'s tool calls, and its chat template shows none of the '
                 f'formats that Octavo knows ({", ".join(CALL_FORMATS)}). Set `tool_choice` to "required", "none" '

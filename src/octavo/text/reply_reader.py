@@ -35,6 +35,8 @@ class CallRules:
     names: Container[str] = ()
     allows_parallel: bool = True
     has_short_ids: bool = False
+    openings: Sequence[str] | None = None
+    """Beside a constraint, a reply is all answer unless it begins with one of these. They have no whitespace."""
 
 
 class _ShownText:
@@ -127,6 +129,12 @@ class ReplyParser:
         cursor = self._cursor
         if reasoning is not None:
             yield from self._read_reasoning(reasoning)
+        if self._rules.openings is not None and not (yield from self._begins_with(self._rules.openings)):
+            # The constraint admitted all that it has, so nothing is hidden.
+            self._content = _ShownText(None)
+            yield from cursor.until(Markers(()), self.add_content)
+            self._content.finish(trims_end=False)
+            return
         for call_format in self._rules.formats:
             if call_format.may_be_unmarked:
                 yield from self._read_calls(call_format, self._rules.names)
@@ -137,6 +145,18 @@ class ReplyParser:
             cursor.hold(opener)
             yield from self._read_calls(by_opener[opener], None)
         self._content.finish(trims_end=self._call_count > 0)
+
+    def _begins_with(self, openings: Sequence[str]) -> Reading[bool]:
+        """Reads nothing."""
+        cursor, seen = self._cursor, ""
+        while openings and seen not in openings:
+            yield from cursor.space()
+            character = yield from cursor.peek()
+            yield from cursor.accept(character)
+            seen += character
+            openings = [opening for opening in openings if character and opening.startswith(seen)]
+        cursor.put_back()
+        return bool(openings)
 
     def _read_reasoning(self, span: ReasoningSpan) -> Reading[None]:
         """Only a block at the start counts: further on, the tag is something that the reply talks about."""

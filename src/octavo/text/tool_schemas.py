@@ -1,7 +1,8 @@
-"""Checks a request's tools, and writes the JSON schema that forces a call."""
+"""Checks a request's tools, and writes the JSON schemas of their calls."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from itertools import islice
 from typing import Any
@@ -15,6 +16,7 @@ from octavo.text.messages import plain_data
 # Under these keywords the values are data.
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")
 _MAX_COMPARED_KEYS = 8
+_MAX_COPIED_CHARACTERS = 200_000
 
 
 def read_tools(tools: object) -> dict[str, Schema]:
@@ -38,12 +40,17 @@ def read_tools(tools: object) -> dict[str, Schema]:
             raise _must_be(f"{field}.name", f"unique, and an earlier tool is also named {name!r}")
         if not isinstance(function.get("description"), str | None):
             raise _must_be(f"{field}.description", "a string")
-        if function.get("parameters") is None:
-            for key in islice(function.keys() - {"parameters"}, _MAX_COMPARED_KEYS):
-                if misspelt(key, ("parameters", "input_schema")):
-                    raise _must_be(f"{field}.{key}", "named `parameters`, or the tool would have none")
+        check_schema_key(function, "parameters", field)
         schemas[name] = _read_parameters(function.get("parameters"), f"{field}.parameters")
     return schemas
+
+
+def check_schema_key(tool: Mapping[str, Any], schema_key: str, field: str) -> None:
+    """Refuses a tool that has its schema under a misspelt key, or under that of another protocol."""
+    if tool.get(schema_key) is None:
+        for key in islice((key for key in tool if tool[key] is not None), _MAX_COMPARED_KEYS):
+            if misspelt(key, ("parameters", "input_schema")):
+                raise _must_be(f"{field}.{key}", f"named `{schema_key}`, or the tool would have no parameters")
 
 
 def call_schema(schemas: Mapping[str, Schema], *, allows_several: bool) -> Schema:
@@ -55,7 +62,7 @@ def call_schema(schemas: Mapping[str, Schema], *, allows_several: bool) -> Schem
         if mistake := find_mistake(parameters):
             raise InvalidRequestError(f"The schema of the tool {name!r} cannot be enforced: {mistake}", "tools")
         try:
-            definitions[key] = _moved(arguments_schema(parameters), key, str(parameters.get("$id", "")).rstrip("#"))
+            definitions[key] = _definition(parameters, key)
         except RecursionError:
             raise InvalidRequestError(f"The parameters of the tool {name!r} are nested too deeply.", "tools") from None
         calls.append(
@@ -68,6 +75,33 @@ def call_schema(schemas: Mapping[str, Schema], *, allows_several: bool) -> Schem
         )
     call = calls[0] if len(calls) == 1 else {"anyOf": calls}
     return {**({"type": "array", "items": call, "minItems": 1} if allows_several else call), "$defs": definitions}
+
+
+def arguments_schema(parameters: Schema) -> Schema:
+    """The schema of one tool's arguments, which a model may call of its own accord."""
+    try:
+        return _within(_definition(parameters, "tool"), "")
+    except RecursionError:
+        return {"type": "object"}
+
+
+def argument_schemas(parameters: Schema) -> dict[str, Schema] | None:
+    """The schema of each argument, or None if the tool has others than it lists."""
+    tool = arguments_schema(parameters).get("$defs", {}).get("tool", {})
+    properties = tool.get("properties", {})
+    if tool.get("additionalProperties") is not False or not properties.keys() >= set(tool.get("required") or ()):
+        return None
+    referring = {name for name, schema in properties.items() if "$ref" in json.dumps(schema)}
+    # Each of those needs a copy of the whole.
+    fits = len(referring) * len(json.dumps(tool)) <= _MAX_COPIED_CHARACTERS
+    return {
+        name: {"allOf": [schema]} if name not in referring else _within(tool, f"/properties/{name}") if fits else {}
+        for name, schema in properties.items()
+    }
+
+
+def _within(tool: Schema, place: str) -> Schema:
+    return {"$ref": f"#/$defs/tool{place}", "$defs": {"tool": tool}}
 
 
 def _must_be(field: str, expected: str) -> InvalidRequestError:
@@ -92,11 +126,10 @@ def _read_parameters(parameters: object, field: str) -> Schema:
     return {key: value for key, value in parameters.items() if value is not None}
 
 
-def arguments_schema(parameters: Schema) -> Schema:
-    """A function takes only the arguments that it lists, unless its schema speaks of others."""
-    return {key: value for key, value in closed(parameters).items() if key not in ("$id", "$schema")} | {
-        "type": "object"
-    }
+def _definition(parameters: Schema, key: str) -> Schema:
+    """For the place `#/$defs/<key>`. A function takes only the arguments that it lists, unless it speaks of others."""
+    schema = {keyword: value for keyword, value in closed(parameters).items() if keyword not in ("$id", "$schema")}
+    return dict(_moved(schema | {"type": "object"}, key, str(parameters.get("$id", "")).rstrip("#")))
 
 
 def _moved(schema: Any, key: str, address: str) -> Any:
