@@ -22,24 +22,25 @@ NF4_TABLE = (
 _GROUP = 32
 _NF4_GROUP = 64
 _FLOAT8_LIMIT = 448
+_SMALLEST_HALF = 2**-24
 
 
 def to_int8(weight: Weight) -> Weight:
     def convert(rows: slice) -> tuple[Tensor, Tensor]:
         groups = _grouped(weight, rows, _GROUP)
-        scales = _as_half(groups.abs().amax(2) / 127)
+        scales = _round_scales(groups.abs().amax(2) / 127)
         codes = _divide(groups, scales).round_().clamp_(-128, 127).add_(128)
         return pack_codes(codes.flatten(1).to(torch.uint8), 8), scales
 
     codes, scales = convert_rows(*weight.shape, convert)
-    return IntegerWeight(codes=codes, bits=8, inputs=weight.shape[1], scales=(Groups(scales, _GROUP),), zero_points=128)
+    return IntegerWeight(codes=codes, bits=8, inputs=weight.shape[1], scales=(_compact(scales),), zero_points=128)
 
 
 def to_int4(weight: Weight) -> Weight:
     def convert(rows: slice) -> tuple[Tensor, Tensor, Tensor]:
         groups = _grouped(weight, rows, _GROUP)
         low, high = groups.amin(2).clamp_(max=0), groups.amax(2).clamp_(min=0)
-        scales = _as_half((high - low) / 15)
+        scales = _round_scales((high - low) / 15)
         zero_points = _divide(-low[..., None], scales).round_().clamp_(0, 15)
         codes = _divide(groups, scales).round_().add_(zero_points).clamp_(0, 15)
         return pack_codes(codes.flatten(1).to(torch.uint8), 4), scales, zero_points[..., 0].to(torch.uint8)
@@ -49,7 +50,7 @@ def to_int4(weight: Weight) -> Weight:
         codes=codes,
         bits=4,
         inputs=weight.shape[1],
-        scales=(Groups(scales, _GROUP),),
+        scales=(_compact(scales),),
         zero_points=Groups(zero_points, _GROUP),
     )
 
@@ -111,10 +112,16 @@ def _grouped(weight: Weight, rows: slice, size: int) -> Tensor:
     return values.reshape(len(values), -1, size)
 
 
-def _as_half(scales: Tensor) -> Tensor:
-    """Rounded up, so that the largest value of a group still has a code when its scale is tiny."""
-    nearest = scales.clamp(max=65504).half()
-    return torch.where(nearest < scales.clamp(max=65504), (nearest.view(torch.int16) + 1).view(torch.float16), nearest)
+def _round_scales(scales: Tensor) -> Tensor:
+    """Up to a float16, so that the largest value of a group still has a code. Those beyond its range are kept."""
+    nearest = scales.half()
+    rounded = torch.where(nearest < scales, (nearest.view(torch.int16) + 1).view(torch.float16), nearest)
+    return torch.where((scales < _SMALLEST_HALF) | (scales > 65504), scales, rounded)
+
+
+def _compact(scales: Tensor) -> Groups:
+    halves = scales.half()
+    return Groups(halves if torch.equal(halves.float(), scales) else scales, _GROUP)
 
 
 def _divide(groups: Tensor, scales: Tensor) -> Tensor:

@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import torch
 
@@ -26,6 +28,17 @@ def test_updates_match_reference_on_both_sides_of_the_largest_graph(target):
             updates.add_to(product, x.to(product.device))
         assert bool(products[1].any()) == is_adapted
         torch.testing.assert_close(products[0].cpu(), products[1])
+
+
+def test_an_update_beyond_the_range_of_float16(target):
+    rows, update = CardAdapterRows(dataclasses.replace(target, dtype=torch.float16), 1, 8), random_update(33, 50, 8)
+    updates, x = rows.updates(33, 50), torch.randn(4, 50)
+    updates.load(0, update._replace(down=update.down / 2**22, up=update.up * 2**22))
+    rows.assign(np.zeros(4, np.int32))
+    product = torch.zeros(4, 33, dtype=torch.float16, device=target.device)
+    updates.add_to(product, x.to(product))
+    expected = x @ torch.from_numpy(update.up @ update.down).T
+    assert (product.cpu() - expected).norm() < 0.02 * expected.norm()
 
 
 def test_graphs_follow_the_adapters(tiny_llama, replays):  # noqa: F811

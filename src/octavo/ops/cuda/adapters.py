@@ -6,6 +6,7 @@ take their full size at start-up, before the cache gets the rest of the card.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -60,10 +61,11 @@ class CardUpdates(Updates):
         down, up = self._down[start : start + size].zero_(), self._up[start : start + size].zero_()
         if update is not None:
             rank = len(update.down)
-            down[:rank] = upload(update.down, np.float32, down.device)
-            # An infinity would spoil other adapters' rows too, since it meets their zeros.
-            limit = torch.finfo(up.dtype).max
-            up[:rank] = upload(update.up, np.float32, up.device).T.clamp(-limit, limit)
+            # An infinity in `up` would spoil other adapters' rows too, since it meets their zeros. So `down` takes the
+            # power of two by which `up` is too large.
+            excess = max(0, math.frexp(float(np.abs(update.up).max()) / torch.finfo(up.dtype).max)[1])
+            down[:rank] = upload(update.down, np.float32, down.device) * 2.0**excess
+            up[:rank] = upload(update.up, np.float32, up.device).T / 2.0**excess
 
     def add_to(self, product: Tensor, x: Tensor) -> None:
         is_foreign = self._rows.foreign_columns(len(x))
