@@ -14,17 +14,20 @@ constexpr int kAttentionColumns = kAttentionVectors * kLanes;
 
 struct Float32Cache {
   using Element = float;
+  static constexpr bool kHasTokenScales = false;
   static OCTAVO_INLINE Floats read(const Element* source) { return load(source); }
   static OCTAVO_INLINE void write(Element* target, Floats values) { store(target, values); }
 };
 struct Float16Cache {
   using Element = uint16_t;
+  static constexpr bool kHasTokenScales = true;
   static OCTAVO_INLINE Floats read(const Element* source) { return load_float16(source); }
   static OCTAVO_INLINE void write(Element* target, Floats values) { store_float16(target, clamp(values, 65504)); }
 };
 template <int kExponentBits, int kLimit>
 struct Float8Cache {
   using Element = uint8_t;
+  static constexpr bool kHasTokenScales = false;
   static OCTAVO_INLINE Floats read(const Element* source) {
     return kExponentBits == 4 ? load_e4m3(source) : load_e5m2(source);
   }
@@ -43,18 +46,41 @@ OCTAVO_INLINE void with_cache(CacheType type, const Body& body) {
   body(Float16Cache{});
 }
 
+OCTAVO_INLINE const TokenScales& token_scales(const PageLayout& layout, const uint8_t* page) {
+  return *reinterpret_cast<const TokenScales*>(page + layout.key_bytes + layout.value_bytes);
+}
+
+// The power of two by which one head is divided to fit float16. It is 1 unless the largest element would overflow, or
+// lie near the subnormal numbers. Then it brings that element into [2^14, 2^15).
+inline float choose_token_scale(const float* head, int size, float layer_scale) {
+  Floats magnitudes = splat(0);
+  for (int i = 0; i < size; i += kLanes) magnitudes = max(magnitudes, abs(load_up_to(head + i, size - i)));
+  const float largest = max_lane(magnitudes) / layer_scale;
+  if (largest == 0 || (largest >= 0x1p-8f && largest <= 65504)) return 1;
+  const float power = bit_cast<float>(bit_cast<uint32_t>(largest) & 0x7f800000);
+  return (power < 0x1p-100f ? 0x1p-100f : power) * 0x1p-14f;
+}
+
 inline void write_page(const PageLayout& layout, const float* key, const float* value, int token, uint8_t* page) {
   with_cache(layout.type, [&](auto cache) {
     using Cache = decltype(cache);
     using Element = typename Cache::Element;
     Element* keys = reinterpret_cast<Element*>(page) + token;
     Element* values = reinterpret_cast<Element*>(page + layout.key_bytes) + token * layout.padded_head_size;
+    float key_scale = 1, value_scale = 1;
+    if constexpr (Cache::kHasTokenScales) {
+      key_scale = choose_token_scale(key, layout.head_size, layout.key_scale);
+      value_scale = choose_token_scale(value, layout.head_size, layout.value_scale);
+      auto& scales = const_cast<TokenScales&>(token_scales(layout, page));
+      scales.keys[token] = uint16_t(bit_cast<uint32_t>(key_scale) >> 16);
+      scales.values[token] = uint16_t(bit_cast<uint32_t>(value_scale) >> 16);
+    }
     for (int i = 0; i < layout.head_size; i += kLanes) {
       const int count = smaller(kLanes, layout.head_size - i);
       Element lanes[kLanes];
-      Cache::write(lanes, load_up_to(key + i, count) / splat(layout.key_scale));
+      Cache::write(lanes, load_up_to(key + i, count) / splat(layout.key_scale * key_scale));
       for (int lane = 0; lane < count; ++lane) keys[(i + lane) * kPageTokens] = lanes[lane];
-      Cache::write(values + i, load_up_to(value + i, count) / splat(layout.value_scale));
+      Cache::write(values + i, load_up_to(value + i, count) / splat(layout.value_scale * value_scale));
     }
   });
 }
@@ -88,6 +114,7 @@ OCTAVO_NOINLINE void score_keys(const ReadAhead& ahead, const float* queries, in
     const int column = key + v * kLanes;
     keys[v] = reinterpret_cast<const Element*>(task.pages[column / kPageTokens]) + column % kPageTokens;
     later[v] = reinterpret_cast<const Element*>(ahead.after_keys(column / kPageTokens));
+    if constexpr (Cache::kHasTokenScales) prefetch(&token_scales(task.layout, task.pages[column / kPageTokens]));
     OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) sums[row][v] = splat(0);
   }
   const size_t head_size = task.layout.head_size;
@@ -106,6 +133,34 @@ OCTAVO_NOINLINE void score_keys(const ReadAhead& ahead, const float* queries, in
   OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
     OCTAVO_UNROLL for (int v = 0; v < kAttentionVectors; ++v) {
       store(scores + row * kSpanTokens + key + v * kLanes, sums[row][v]);
+    }
+  }
+}
+
+// Most spans have none, and are spared the multiplications, which would change no bit. A stale scale counts too.
+OCTAVO_INLINE bool has_scale_other_than_one(const ReadAhead& ahead) {
+  constexpr uint64_t kFourOnes = 0x3f803f803f803f80;
+  constexpr int kWords = sizeof(TokenScales) / sizeof kFourOnes;
+  uint64_t differences[kWords] = {}, any = 0;
+  for (int page = ahead.first_page; page < ahead.end_page; ++page) {
+    const auto* words = reinterpret_cast<const uint64_t*>(&token_scales(ahead.task.layout, ahead.task.pages[page]));
+    OCTAVO_KEEP_LOOP for (int i = 0; i < kWords; ++i) differences[i] |= words[i] ^ kFourOnes;
+  }
+  for (uint64_t difference : differences) any |= difference;
+  return any != 0;
+}
+
+// Multiplies each row's entries for the pages in hand by the scales of their keys, or of their values.
+template <int kRows, bool kOfKeys>
+OCTAVO_INLINE void apply_token_scales(const ReadAhead& ahead, float* rows) {
+  for (int page = ahead.first_page; page < ahead.end_page; ++page) {
+    const TokenScales& scales = token_scales(ahead.task.layout, ahead.task.pages[page]);
+    OCTAVO_UNROLL for (int token = 0; token < kPageTokens; token += kLanes) {
+      const Floats factors = load_bfloat16((kOfKeys ? scales.keys : scales.values) + token);
+      OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
+        float* entries = rows + row * kSpanTokens + page * kPageTokens + token;
+        store(entries, load(entries) * factors);
+      }
     }
   }
 }
@@ -182,10 +237,13 @@ void attend_rows(const SpanTask& task, int first_row) {
   for (int key = from - from % kAttentionColumns; key < to && first < end; key += kAttentionColumns) {
     score_keys<Cache, kRows>(ahead, task.queries + size_t(first_row) * kQueryStride, key, scores);
   }
+  const bool is_scaled = Cache::kHasTokenScales && first < end && has_scale_other_than_one(ahead);
+  if (is_scaled) apply_token_scales<kRows, true>(ahead, scores);
   for (int row = 0; row < kRows; ++row) {
     weigh_keys(scores + row * kSpanTokens, from, to, task.first[first_row + row], task.end[first_row + row],
                task.soft_cap, partials + row * stride + dimensions);
   }
+  if (is_scaled) apply_token_scales<kRows, false>(ahead, scores);
   int dimension = 0;
   for (; dimension + kAttentionColumns <= dimensions; dimension += kAttentionColumns) {
     mix_values<Cache, kRows, kAttentionVectors>(ahead, scores, first, end, dimension, partials);

@@ -98,6 +98,10 @@ struct LowRankHalf {
 // The cache is stored as pages of 16 tokens of one head: keys as [dimension][token], then values as
 // [token][dimension], their dimensions padded to a multiple of 16.
 constexpr int kPageTokens = 16;
+// These end a page of float16, and give it the range of float32. Each is a power of two, as the bits of a bfloat16.
+struct TokenScales {
+  uint16_t keys[kPageTokens], values[kPageTokens];
+};
 // Keys are attended to in spans at fixed positions. Each span has a softmax of its own, and the spans
 // are merged in order, whether one thread computed them or several.
 constexpr int kSpanTokens = 256;
@@ -115,7 +119,7 @@ constexpr float kE4m3Factor = 256;
 struct PageLayout {
   CacheType type;
   int head_size, padded_head_size;
-  size_t key_bytes;
+  size_t key_bytes, value_bytes;
   // Keys and values are stored divided by these.
   float key_scale, value_scale;
 };

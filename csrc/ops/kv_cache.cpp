@@ -3,7 +3,11 @@
 namespace octavo {
 namespace {
 
-size_t element_bytes(CacheType type) { return type == CacheType::kFloat32 ? 4 : type == CacheType::kFloat16 ? 2 : 1; }
+PageLayout lay_out_page(CacheType type, int head_size, float key_scale, float value_scale) {
+  const size_t dimension_bytes = kPageTokens * (type == CacheType::kFloat32 ? 4 : type == CacheType::kFloat16 ? 2 : 1);
+  const int padded = round_up(head_size, 16);
+  return {type, head_size, padded, dimension_bytes * head_size, dimension_bytes * padded, key_scale, value_scale};
+}
 
 class RopeAndCache : public Op {
  public:
@@ -65,14 +69,11 @@ class RopeAndCache : public Op {
 }  // namespace
 
 KvCache::KvCache(CacheType type, int heads, int head_size, int block_size, float key_scale, float value_scale)
-    : heads(heads),
-      block_size(block_size),
-      layout{type,      head_size,  round_up(head_size, 16), element_bytes(type) * head_size * kPageTokens,
-             key_scale, value_scale} {
+    : heads(heads), block_size(block_size), layout(lay_out_page(type, head_size, key_scale, value_scale)) {
   require(key_scale > 0 && value_scale > 0, "a cache's scales must be positive");
   require(heads > 0 && head_size > 0 && head_size <= kMaxHeadSize, "unsupported head count or size");
   require(block_size > 0 && block_size % kPageTokens == 0, "the block size must be a multiple of 16");
-  page_bytes_ = layout.key_bytes + element_bytes(type) * layout.padded_head_size * kPageTokens;
+  page_bytes_ = layout.key_bytes + layout.value_bytes + (type == CacheType::kFloat16 ? sizeof(TokenScales) : 0);
 }
 
 void KvCache::allocate(int block_count) {

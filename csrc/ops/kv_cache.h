@@ -12,6 +12,11 @@ class KvCache {
   KvCache(CacheType type, int heads, int head_size, int block_size, float key_scale, float value_scale);
 
   void allocate(int block_count);
+  // Leaves it with no blocks.
+  void release() {
+    memory_.reset();
+    block_count_ = 0;
+  }
 
   size_t block_bytes() const { return page_bytes_ * heads * pages_per_block(); }
   int block_count() const { return block_count_; }

@@ -18,6 +18,12 @@ constexpr CacheRecipe kCacheRecipes[] = {{CacheType::kFloat32, kSingle, 1, 1},
                                          {CacheType::kFloat8E4m3, kE4m3, 0.25f, 0.03f},
                                          {CacheType::kFloat8E5m2, kE5m2, 1.5f, 2}};
 
+float token_scale(const Numbers& head) {
+  double largest = 0;
+  for (double value : head) largest = std::max(largest, std::abs(value));
+  return largest == 0 || (largest >= 1. / 256 && largest <= 65504) ? 1 : std::ldexp(1.f, std::ilogb(largest) - 14);
+}
+
 // One sequence's tokens, as the cache should hold them.
 class Tokens {
  public:
@@ -35,7 +41,8 @@ class Tokens {
           values[i] = x * cosine - y * sine;
           values[pairs + i] = x * sine + y * cosine;
         }
-        const float scale = is_value ? cache.value_scale : cache.key_scale;
+        float scale = is_value ? cache.value_scale : cache.key_scale;
+        if (cache.type == CacheType::kFloat16) scale *= token_scale(values);
         for (int i = 0; i < size_ && !is_query; ++i) values[i] = cache.format.nearest(float(values[i]) / scale) * scale;
         heads_.push_back(values);
       }
@@ -166,7 +173,7 @@ TEST(the_block_size_changes_no_bit) {
 }
 
 // A token that sees only itself gets its own value back from the cache.
-TEST(the_cache_rounds_to_even_and_saturates) {
+TEST(the_cache_rounds_to_even_and_only_8_bits_saturate) {
   for (CacheRecipe recipe : kCacheRecipes) {
     begin_case("type " + std::to_string(int(recipe.type)));
     recipe.key_scale = recipe.value_scale = 1;
@@ -184,6 +191,34 @@ TEST(the_cache_rounds_to_even_and_saturates) {
     const auto op = make_packed_attention(std::make_shared<KvCache>(recipe.type, kKeyHeads, 16, 16, 1.f, 1.f), options);
     expect_exact(run(machine.serial, *op, {heads, angles, Integers{0, heads.rows}}),
                  Tokens(heads, angles, recipe, {}).attention(0, options));
+  }
+}
+
+// Scaling by a power of two is exact, so the answer is that for the ordinary numbers, which float16 holds as they are.
+TEST(a_float16_cache_has_the_range_of_float32) {
+  Random random;
+  constexpr int kSize = 22;
+  const Integers starts{0, 270};
+  const Table angles = filled_table(starts.back(), 0, 0);
+  const auto attend = [&](Context& context, CacheType type, const Table& heads) {
+    const auto pages = std::make_shared<KvCache>(type, kKeyHeads, kSize, 16, 1.f, 1.f);
+    return run(context, *make_packed_attention(pages, {kQueryHeads, 0.3f, 0, 0, true}), {heads, angles, starts});
+  };
+  for (int exponent : {17, 60, -25, -60}) {
+    begin_case("exponent " + std::to_string(exponent));
+    Table heads = filled_table(starts.back(), kAllHeads * kSize, 0);
+    for (int token = 0; token < heads.rows; ++token) {
+      for (int head = 0; head < kAllHeads; ++head) {
+        // Neighbouring tokens and heads get different scales.
+        const int shift = (head < kQueryHeads ? -exponent : exponent) - random.below(4);
+        for (int i = 0; i < kSize; ++i) {
+          heads.row(token)[head * kSize + i] = float(std::ldexp(kHalf.decode(kHalf.random_code(random)), shift));
+        }
+      }
+    }
+    expect(has_same_bits(attend(machine.parallel, CacheType::kFloat16, heads),
+                         attend(machine.serial, CacheType::kFloat32, heads)),
+           "float16 gives the bits of float32");
   }
 }
 

@@ -83,19 +83,45 @@ def test_decode_has_the_bits_of_prefill_even_over_stale_nans(cpu, spec):
     assert torch.equal(torch.cat(pieces), whole)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
-def test_the_cache_rounds_as_torch_does_and_saturates(cpu, dtype):
-    ties_and_limits = torch.tensor([1e9, -1e9, 65519, 0, 2049, 2051, 17, 19, 9, 11, 2**-10, 3 * 2**-10])
+@pytest.mark.parametrize(
+    ("dtype", "largest"), [(torch.float16, 65504), (torch.float8_e4m3fn, 1e9), (torch.float8_e5m2, 1e9)], ids=str
+)
+def test_the_cache_rounds_as_torch_does_and_8_bits_saturate(cpu, dtype, largest):
+    ties_and_limits = torch.tensor([largest, -largest, 65503, 0, 2049, 2051, 17, 19, 9, 11, 2**-10, 3 * 2**-10])
     values, limit = torch.cat([torch.randn(500) * torch.logspace(-9, 4, 500), ties_and_limits]), torch.finfo(dtype).max
     sequences = [torch.cat([torch.zeros(1024), values])[None]]
     output = Layer(cpu, AttentionSpec(1, 1, 512, 1.0), CacheSpec(dtype, 16)).step(sequences, {0: (0, 1)})
     assert torch.equal(output[0], values.clamp(-limit, limit).to(dtype).float())
 
 
+@pytest.mark.parametrize("exponent", [18, 70, -22, -70])
+def test_a_float16_cache_has_the_range_of_float32(cpu, exponent):
+    spec, cache, length = AttentionSpec(2, 2, 22, 0.3), CacheSpec(torch.float16, 16), 270
+    # Each token and head has a magnitude of its own, and the queries make up for that of the keys.
+    exponents = torch.tensor([-1, -1, 1, 1, 1, 1]) * exponent - torch.randint(4, (length, 6))
+    sequences = [(torch.randn(length, 6, 22) * 2.0 ** exponents[..., None]).flatten(1)]
+    expected = Layer(ReferenceOps(), spec, CacheSpec(torch.float32, 16)).step(sequences, {0: (0, length)})
+    for ops in (ReferenceOps(), cpu):
+        whole = Layer(ops, spec, cache).step(sequences, {0: (0, length)})
+        torch.testing.assert_close(whole, expected, atol=3e-3 * 2.0**exponent, rtol=0)
+
+    layer = Layer(cpu, spec, cache)
+    layer.step([sequences[0] * torch.inf], {0: (0, length)})
+    assert torch.equal(torch.cat([layer.step(sequences, {0: span}) for span in pairwise([0, 1, 255, 257, 270])]), whole)
+
+
+def test_an_infinite_value_does_not_become_finite(cpu):
+    token = torch.ones(1, 3 * 18)
+    token[0, -1] = torch.inf
+    for ops in (cpu, ReferenceOps()):
+        layer = Layer(ops, AttentionSpec(1, 1, 18, 1.0), CacheSpec(torch.float16, 16))
+        assert not layer.step([token], {0: (0, 1)})[0, -1].isfinite()
+
+
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 def test_an_8_bit_cache_with_scales(cpu, dtype):
     spec, cache = SPECS[0], CacheSpec(dtype, 16, key_scale=0.007, value_scale=0.3)
-    assert 2 * cpu.cache_block_bytes(spec, cache) == cpu.cache_block_bytes(spec, CacheSpec(torch.float16, 16))
+    assert 4 * cpu.cache_block_bytes(spec, cache) == cpu.cache_block_bytes(spec, CacheSpec(torch.float32, 16))
     sequences = random_sequences(spec, 300)
     ours, reference = Layer(cpu, spec, cache), Layer(ReferenceOps(), spec, cache)
     for spans in ({0: (0, 299)}, {0: (299, 300)}):

@@ -19,7 +19,7 @@ from octavo.ops.choice import FLASHINFER_RANGE, Choice, Kernel, ModelNeeds, choo
 from octavo.ops.interface import AttentionSpec
 from octavo.ops.kernel_choice import KERNEL_NAMES
 from octavo.ops.notes import type_name
-from octavo.ops.reference.backend import ReferenceOps
+from octavo.ops.reference import attention
 from octavo.version import __version__
 
 # A label and its text. A heading has no label.
@@ -92,8 +92,11 @@ def _memory(plan: ModelPlan) -> Iterator[Row]:
     draft = None if speculation is None else plan_draft(plan, speculation)
     models = [plan, draft] if draft else [plan]
     weight_bytes = sum(model.measure_weights() for model in models)
-    ops = ReferenceOps()
-    block_bytes = sum(ops.cache_block_bytes(layer, model.cache) for model in models for layer in model.attention)
+    block_bytes = sum(
+        attention.block_bytes(layer, model.cache, is_on_card=bool(choice.cards))
+        for model in models
+        for layer in model.attention
+    )
     yield (
         "weights",
         describe_size(weight_bytes) + " for each rank" * arguments.uses_ranks + " with the draft's" * bool(draft),

@@ -51,7 +51,7 @@ def test_rotation_and_cache_write(dtype, step, size, pairs, norm):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, *FLOAT8], ids=str)
-def test_the_cache_rounds_as_torch_does_and_saturates(target, dtype):
+def test_the_cache_rounds_as_torch_does_and_only_8_bits_saturate(target, dtype):
     grids = [torch.arange(127, dtype=torch.uint8).view(kind).float() for kind in FLOAT8]
     ties = torch.cat([(grid[1:] + grid[:-1]) / 2 for grid in grids])
     others = torch.tensor([1e9, torch.inf, torch.nan, 65519, 2049, 2051, 1e-40])
@@ -61,6 +61,6 @@ def test_the_cache_rounds_as_torch_does_and_saturates(target, dtype):
     stored, slots = make_cache(target, spec, cache), torch.arange(16, dtype=torch.int32, device=target.device)
     qkv = values.repeat(1, 3).to(target.device)
     TritonRope(target, spec).rotate_into_cache(qkv, qkv[:, :0], slots, *stored, cache)
-    limit = torch.finfo(dtype).max
+    limit = torch.finfo(dtype).max if dtype in FLOAT8 else torch.inf
     expected = values.clamp(-limit, limit).to(dtype).float().expand(2, 16, 256)
     torch.testing.assert_close(stored.cpu().float()[:, 0, :, 0], expected, atol=0, rtol=0, equal_nan=True)

@@ -34,6 +34,7 @@ from octavo.ops.interface import (
     StepLimits,
     Value,
 )
+from octavo.ops.reference.attention import block_bytes
 from octavo.ops.reference.backend import ACTIVATIONS, ReferenceOps
 from octavo.weights.forms import FloatWeight, Weight
 
@@ -169,6 +170,9 @@ class CudaOps(ReferenceOps):
             require_close(make(kernel)(qkv, angles, starts), expected)
 
         return make(self._checks.first_that_works("tower attention", spec, self._choice.tower_attention[spec], trial))
+
+    def cache_block_bytes(self, spec: AttentionSpec, cache: CacheSpec) -> int:
+        return block_bytes(spec, cache, is_on_card=True)
 
     def sum_over(self, group: TensorGroup) -> Layer:
         self._group = group

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from octavo.ops.cuda.target import Target
 from octavo.ops.interface import AttentionSpec, CacheSpec, Norm
-from octavo.ops.reference.attention import split_and_rotate
+from octavo.ops.reference.attention import saturation_limit, split_and_rotate
 from octavo.ops.reference.norm import normalizer
 
 
@@ -39,7 +39,7 @@ class TorchCache:
         """Rotates, stores the keys and the values, and gives the queries as [tokens, heads, head size]."""
         cache = self._cache_spec
         queries, keys, values = split_and_rotate(self._spec, qkv.float(), angles, self._head_norms)
-        limit = torch.finfo(cache.dtype).max
+        limit = saturation_limit(cache.dtype)
         entries = torch.stack([keys / cache.key_scale, values / cache.value_scale]).clamp_(-limit, limit)
         self._words()[:, slots.long()] = entries.to(cache.dtype).view(self._word_type)
         return queries.to(self._target.dtype)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from octavo.ops.cuda.target import Target
 from octavo.ops.interface import AttentionSpec, CacheSpec, Norm
+from octavo.ops.reference.attention import saturation_limit
 
 # The bits of the mantissa, for each 8-bit float.
 FLOAT8_MANTISSAS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
@@ -89,7 +90,7 @@ class TritonRope:
             PAIRS=pairs,
             PAIR_WIDTH=1 << max(0, pairs - 1).bit_length(),
             ROWS=rows,
-            LIMIT=torch.finfo(keys.dtype).max,
+            LIMIT=saturation_limit(keys.dtype),
             MANTISSA=FLOAT8_MANTISSAS.get(keys.dtype, 0),
         )
         return queries
@@ -224,7 +225,7 @@ def _load(sources, columns, mask, norm, mean, factor, HEAD_SIZE: tl.constexpr):
 
 @triton.jit
 def _store(pointers, x, mask, scale, LIMIT: tl.constexpr, MANTISSA: tl.constexpr):
-    """With a scale, divide by it and saturate. A NaN stays one, which `tl.minimum` does not promise."""
+    """With a scale, divide by it and saturate at `LIMIT`. A NaN stays one, which `tl.minimum` does not promise."""
     if scale is not None:
         x = tl.math.div_rn(x, tl.full(x.shape, 1.0, tl.float32) * scale)
         x = tl.where(x > LIMIT, LIMIT, tl.where(x < -LIMIT, -LIMIT, x))

@@ -33,18 +33,47 @@ def split_and_rotate(
     return rotate(queries, angles), rotate(keys, angles), values
 
 
-def attend_packed(spec: AttentionSpec, qkv: Tensor, angles: Tensor, starts: Tensor) -> Tensor:
+def attend_packed(
+    spec: AttentionSpec, qkv: Tensor, angles: Tensor, starts: Tensor, advance: Callable[[], None] = lambda: None
+) -> Tensor:
     queries, keys, values = split_and_rotate(spec, qkv, angles)
     output = torch.empty_like(queries)
     for start, end in pairwise(starts.tolist()):
         for first in range(start, end, _QUERIES_AT_ONCE):
             rows = slice(first, min(end, first + _QUERIES_AT_ONCE))
             output[rows] = attend(spec, queries[rows], keys[start:end], values[start:end], None)
+            advance()
     return output.flatten(1)
 
 
+def block_bytes(spec: AttentionSpec, cache: CacheSpec, *, is_on_card: bool) -> int:
+    has_token_scales = cache.dtype == torch.float16 and not is_on_card
+    head_bytes = spec.head_size * cache.dtype.itemsize + has_token_scales * torch.bfloat16.itemsize
+    return 2 * cache.block_size * spec.kv_heads * head_bytes
+
+
+def saturation_limit(dtype: torch.dtype) -> float:
+    """FP8 saturates, as in vLLM. A wider type overflows, so that the request fails and gives no wrong answer."""
+    return torch.finfo(dtype).max if dtype.itemsize == 1 else torch.inf
+
+
+def choose_token_scales(heads: Tensor) -> Tensor:
+    """For each head, the power of two by which it is divided to fit float16. It is 1 for an ordinary one."""
+    largest = heads.abs().amax(-1, keepdim=True)
+    is_ordinary = (largest == 0) | ((largest >= 2**-8) & (largest <= 65504))
+    return torch.where(is_ordinary, 1, 2.0 ** (largest.clamp(min=2**-100).frexp().exponent - 15))
+
+
 class ReferenceAttention(PagedAttention):
-    def __init__(self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm], device: torch.device) -> None:
+    def __init__(
+        self,
+        spec: AttentionSpec,
+        cache: CacheSpec,
+        head_norms: Sequence[Norm],
+        device: torch.device,
+        advance: Callable[[], None],
+    ) -> None:
+        self._advance = advance
         self._device = device
         self._head_norms = [normalizer(norm, device) for norm in head_norms]
         self._spec = spec
@@ -58,13 +87,19 @@ class ReferenceAttention(PagedAttention):
         cache = torch.empty(shape, dtype=self._cache_spec.dtype, device=self._device)
         # As bytes, because not every release of PyTorch can index float8.
         self._cache = cache.view(torch.uint8)
+        self._token_scales = None
+        if cache.dtype == torch.float16:
+            self._token_scales = cache.new_empty((*shape[:-1], 1), dtype=torch.bfloat16)
 
     def __call__(self, qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
         spec, block_size, dtype = self._spec, self._cache_spec.block_size, self._cache_spec.dtype
         queries, keys, values = split_and_rotate(spec, qkv, angles, self._head_norms)
-        limit = torch.finfo(dtype).max
-        entries = (torch.stack([keys, values], dim=1) / self._scales).clamp(-limit, limit)
-        self._cache[batch.slots.long()] = entries.to(dtype).view(torch.uint8)
+        entries, limit = torch.stack([keys, values], dim=1) / self._scales, saturation_limit(dtype)
+        if self._token_scales is not None:
+            scales = choose_token_scales(entries)
+            self._token_scales[batch.slots.long()] = scales.bfloat16()
+            entries /= scales
+        self._cache[batch.slots.long()] = entries.clamp(-limit, limit).to(dtype).view(torch.uint8)
 
         query_starts, block_starts = batch.query_starts.tolist(), batch.block_starts.tolist()
         output = torch.empty_like(queries)
@@ -73,10 +108,14 @@ class ReferenceAttention(PagedAttention):
             first_query = length - (rows.stop - rows.start)
             positions = torch.arange(max(0, first_query + 1 - (spec.window or length)), length, device=self._device)
             blocks = batch.block_ids[block_starts[index] + positions // block_size].long()
-            cached = self._cache[blocks * block_size + positions % block_size].view(dtype).float() * self._scales
+            slots = blocks * block_size + positions % block_size
+            cached = self._cache[slots].view(dtype).float() * self._scales
+            if self._token_scales is not None:
+                cached *= self._token_scales[slots]
             distances = torch.arange(first_query, length, device=self._device)[:, None] - positions
             visible = (distances >= 0) & (distances < (spec.window or length))
             output[rows] = attend(spec, queries[rows], cached[:, 0], cached[:, 1], visible)
+            self._advance()
         return output.flatten(1)
 
 

@@ -29,7 +29,7 @@ from octavo.ops.interface import (
 )
 from octavo.ops.reference import sampler
 from octavo.ops.reference.adapters import ReferenceAdapterRows, ReferenceUpdates
-from octavo.ops.reference.attention import ReferenceAttention, attend_packed
+from octavo.ops.reference.attention import ReferenceAttention, attend_packed, block_bytes
 from octavo.ops.reference.norm import normalizer
 from octavo.weights.forms import Weight
 from octavo.weights.rows import row_slices
@@ -50,10 +50,15 @@ class ReferenceOps(Ops):
     def __init__(self, device: torch.device | None = None, dtype: torch.dtype = torch.float32) -> None:
         self.device = device or torch.device("cpu")
         self.dtype = dtype
+        self._progress = 0
 
     @property
     def description(self) -> str:
         return "reference (PyTorch)" if self.device.type == "cpu" else f"reference (PyTorch, {self.device})"
+
+    @property
+    def progress(self) -> int:
+        return self._progress
 
     def activate(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self.device) if self.device.type == "cuda" else super().activate()
@@ -140,13 +145,13 @@ class ReferenceOps(Ops):
         return rotary_angles
 
     def paged_attention(self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = ()) -> PagedAttention:
-        return ReferenceAttention(spec, cache, head_norms, self.device)
+        return ReferenceAttention(spec, cache, head_norms, self.device, self._advance)
 
     def packed_attention(self, spec: AttentionSpec) -> Callable[[Value, Value, Value], Value]:
-        return partial(attend_packed, spec)
+        return partial(attend_packed, spec, advance=self._advance)
 
     def cache_block_bytes(self, spec: AttentionSpec, cache: CacheSpec) -> int:
-        return 2 * cache.block_size * spec.kv_heads * spec.head_size * cache.dtype.itemsize
+        return block_bytes(spec, cache, is_on_card=False)
 
     def select_rows(self, table: Tensor, rows: Tensor) -> Tensor:
         return table[rows.long()]
@@ -182,6 +187,7 @@ class ReferenceOps(Ops):
         return integers.long()
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        self._advance()
         return [sampler.sample(logits[draw.row].float().cpu(), draw) for draw in draws]
 
     def logprobs(self, logits: Tensor, queries: Sequence[tuple[int, int, int]]) -> list[RowLogprobs]:
@@ -189,15 +195,22 @@ class ReferenceOps(Ops):
             sampler.logprobs(logits[row].float().cpu(), token_id, top_count) for row, token_id, top_count in queries
         ]
 
+    def _advance(self) -> None:
+        self._progress += 1
+
     def _projector(self, projection: Projection) -> Layer:
         weight: Weight = projection.matrix
         bias = None if projection.bias is None else projection.bias.to(self.device, torch.float32, copy=True)
         updates = projection.updates
         assert updates is None or isinstance(updates, ReferenceUpdates)
 
+        def multiply(x: Tensor, rows: slice) -> Tensor:
+            self._advance()
+            return x @ weight.dequantize(rows).T
+
         def project(x: Tensor) -> Tensor:
             wide = x.float()
-            product = torch.cat([wide @ weight.dequantize(rows).T for rows in row_slices(*weight.shape)], dim=1)
+            product = torch.cat([multiply(wide, rows) for rows in row_slices(*weight.shape)], dim=1)
             if updates is not None:
                 updates.add_to(product, wide)
             return (product if bias is None else product + bias).to(x.dtype)
