@@ -33,6 +33,7 @@ class Working {
   explicit Working(Context& context, const char* name = nullptr)
       : lock_(context.in_use), clock_(context.clock), name_(name) {
     clock_.start();
+    context.pool.advance();
   }
   ~Working() {
     if (name_ != nullptr) clock_.charge(name_);
@@ -98,6 +99,12 @@ void bind_runtime(nb::module_& module) {
 
   nb::class_<Context>(module, "Context")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "thread_count"_a)
+      .def_prop_ro("progress", [](const Context& context) { return context.pool.progress(); })
+      .def("release_scratch",
+           [](Context& context) {
+             Working working(context);
+             context.release_scratch();
+           })
       .def("seconds_by_op",
            [](Context& context) {
              Working working(context);
@@ -154,6 +161,7 @@ void bind_runtime(nb::module_& module) {
       .def(nb::init<int, int>(), "input_count"_a, "slot_count"_a)
       .def("append", &Tape::append)
       .def("slot", &Tape::slot)
+      .def("release_scratch", &Tape::release_scratch)
       .def("poison", &Tape::poison)
       .def("run", [](Tape& tape, Context& context, const Inputs& inputs) {
         Working working(context);
@@ -266,7 +274,8 @@ void bind_ops(nb::module_& module) {
       .def(nb::init<CacheType, int, int, int, float, float>(), "type"_a, "heads"_a, "head_size"_a, "block_size"_a,
            "key_scale"_a, "value_scale"_a)
       .def_prop_ro("block_bytes", &KvCache::block_bytes)
-      .def("allocate", &KvCache::allocate);
+      .def("allocate", &KvCache::allocate)
+      .def("release", &KvCache::release);
   module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
 
   module.def("embedding", make_embedding, "matrix"_a, "scale"_a, "first_row"_a = nb::none());

@@ -26,6 +26,12 @@ struct Context {
   }
   float* floats_of(int thread) const { return thread_scratch[thread].data<float>(); }
 
+  void release_scratch() {
+    shared_scratch = low_rank_scratch = {};
+    std::fill(thread_scratch.begin(), thread_scratch.end(), Scratch{});
+    op_buffers = {};
+  }
+
   // Calls body(row) for each row, in tasks that are large enough to be worth another thread.
   template <typename Body>
   void for_each_row(int rows, int work_per_row, const Body& body) {

@@ -30,7 +30,7 @@ class Arena {
   size_t size_ = 0, used_ = 0;
 };
 
-// Working memory that only grows. Growing loses its contents.
+// Working memory that grows until it is replaced by an empty one. Growing loses its contents.
 class Scratch {
  public:
   template <typename T>

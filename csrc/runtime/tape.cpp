@@ -46,6 +46,10 @@ void Tape::run(Context& context, const Inputs& inputs) {
   }
 }
 
+void Tape::release_scratch() {
+  for (const auto& buffer : owned_) *buffer = {};
+}
+
 void Tape::poison() {
   for (const auto& buffer : owned_) buffer->poison();
 }

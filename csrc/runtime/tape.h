@@ -17,6 +17,8 @@ class Tape {
 
   // Holds its value until the next run.
   std::shared_ptr<Buffer> slot(int index) const;
+  // Empties the slots, and gives their memory back.
+  void release_scratch();
   void poison();
 
  private:

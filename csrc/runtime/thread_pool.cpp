@@ -72,7 +72,10 @@ void ThreadPool::drain(int thread) {
   int finished = 0;
   for (int offset = 0; offset < thread_count_; ++offset) {
     std::atomic<uint64_t>& range = ranges_[(thread + offset) % thread_count_].tasks;
-    for (int task; (task = claim(range, offset == 0)) >= 0; ++finished) call_(body_, task, thread);
+    for (int task; (task = claim(range, offset == 0)) >= 0; ++finished) {
+      call_(body_, task, thread);
+      if (thread == 0) advance();
+    }
   }
   if (finished > 0) unfinished_.fetch_sub(finished, std::memory_order_release);
 }

@@ -20,11 +20,19 @@ class ThreadPool {
 
   int thread_count() const { return thread_count_; }
 
+  // Rises with each task that the caller finishes, and stands still while it waits. Any thread may read it.
+  uint64_t progress() const { return progress_.load(std::memory_order_relaxed); }
+  // For the caller alone, so it needs no locked instruction.
+  void advance() { progress_.store(progress() + 1, std::memory_order_relaxed); }
+
   // Calls body(task, thread) for each task in [0, count). The body must not throw.
   template <typename Body>
   void for_each(int count, const Body& body) {
     if (count <= 1 || thread_count_ == 1) {
-      for (int task = 0; task < count; ++task) body(task, 0);
+      for (int task = 0; task < count; ++task) {
+        body(task, 0);
+        advance();
+      }
       return;
     }
     run(count, &body,
@@ -53,6 +61,8 @@ class ThreadPool {
   std::atomic<uint64_t> epoch_{0};
   std::atomic<bool> stopping_{false};
   alignas(64) std::atomic<int> unfinished_{0};
+
+  alignas(64) std::atomic<uint64_t> progress_{0};
 
   alignas(64) std::atomic<int> sleepers_{0};
   std::mutex mutex_;

@@ -39,6 +39,17 @@ TEST(the_pool_runs_each_task_once) {
   }
 }
 
+TEST(progress_shows_within_a_job) {
+  for (int threads : {1, 3}) {
+    ThreadPool pool(threads);
+    // Each worker holds one task until the caller has been seen to finish five.
+    pool.for_each(20, [&](int, int thread) {
+      while (thread > 0 && pool.progress() < 5) std::this_thread::yield();
+    });
+    expect(pool.progress() >= 5 && pool.progress() <= 20, "the caller's tasks are counted");
+  }
+}
+
 TEST(a_tape_serves_every_batch_from_reused_slots) {
   Random random;
   const Norm norm{random.floats(50), {}, 1e-5f, false};
@@ -59,6 +70,11 @@ TEST(a_tape_serves_every_batch_from_reused_slots) {
     tape.poison();
     tape.run(machine.parallel, {&first, &second});
     expect_near(table_of(*tape.slot(2)), wanted, 5e-6);
+    if (rows == 400) {
+      tape.release_scratch();
+      machine.parallel.release_scratch();
+      expect(tape.slot(2)->size() == 0, "a released slot is empty");
+    }
   }
   expect(is_refused([&] { tape.append(make_add(), {2, 3}, {3}); }), "an op cannot write its own input");
   expect(is_refused([&] { tape.append(make_add(), {2, 3}, {0}); }), "an op cannot write the caller's input");

@@ -52,6 +52,7 @@ class AsyncLLM:
         self._thread.close_with(self)
         self.failure = self._thread.failure
         self.fail_requests = self._thread.fail_requests
+        self.release_when_idle = self._thread.release_when_idle
 
     @classmethod
     def from_engine_args(
@@ -144,8 +145,9 @@ class AsyncLLM:
         self._thread.abort(request_ids)
 
     async def check_health(self) -> None:
-        """Raises `EngineDeadError` if the engine has stopped."""
+        """Raises `EngineDeadError` if the engine has stopped, or has made no progress for `max_stall_seconds`."""
         self._thread.check_health()
+        self._thread.check_progress()
 
     async def get_tokenizer(self) -> Any:
         """The model's tokenizer as Transformers loads it."""

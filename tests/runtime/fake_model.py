@@ -18,6 +18,22 @@ CONTEXT = 256
 TEMPLATE = "{% for m in messages %}[{{ m.content }}]{% endfor %}{{ cue if add_generation_prompt }}"
 
 
+class WatchedExecutor(FakeExecutor):
+    is_on_card = is_pinging = False
+    progress = 0
+    release_count = 0
+
+    def submit(self, step):
+        self.progress += 1
+        return super().submit(step)
+
+    def ping(self):
+        pass
+
+    def release_scratch(self):
+        self.release_count += 1
+
+
 def ids(text):
     return list(text.encode())
 
@@ -45,6 +61,6 @@ def fake_replicas(count, script=None, runs_ahead=True, **arguments):
         default_sampling={"temperature": 0.0, "top_k": 7},
     )
     model = HashModel(ids("abcdefghijklmnopqrstuvwxyz")) if script is None else ScriptedModel(ids(script))
-    executors = [FakeExecutor(model, config.block_count, config.block_size, 2, runs_ahead) for _ in range(count)]
+    executors = [WatchedExecutor(model, config.block_count, config.block_size, 2, runs_ahead) for _ in range(count)]
     builder = RequestBuilder(config, tokenizer, ChatTemplate.load(tokenizer))
     return builder, SyncEngine(config, executors, tokenizer), executors

@@ -24,6 +24,8 @@ class NarrowError(CheckpointError):
 
 
 class Rank:
+    progress = 0
+
     def echo(self, value):
         return value
 
@@ -61,6 +63,11 @@ class Rank:
     def sleep(self):
         print("sleeping")
         time.sleep(60)
+
+    def work_for_ever(self):
+        while True:
+            self.progress += 1
+            time.sleep(0.01)
 
     def hang_with_the_gil(self):
         print("hanging")

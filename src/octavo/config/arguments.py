@@ -132,6 +132,11 @@ class EngineArgs:
     target_token_gap_ms: float = option(
         200.0, "While answers are streamed, size the chunks of prompts so that a step takes this long; 0 for any.", 0
     )
+    max_stall_seconds: float | None = option(
+        None,
+        "How long a step may make no progress before the health check fails. Default: 30, and 300 on a GPU.",
+        minimum=1,
+    )
     max_logprobs: int = option(20, "The most logprobs that a request may ask for; -1 for no limit.", minimum=-1)
     max_prompt_chars: int | None = option(
         None,

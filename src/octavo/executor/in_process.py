@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import gc
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
+from octavo.config.machine import release_free_memory
 from octavo.engine.step import ChunkResult, Step
 from octavo.errors import EngineDeadError
 from octavo.executor.directors import StepDirector
@@ -19,10 +22,20 @@ class InProcessExecutor:
 
     max_steps_in_flight = 1
     runs_ahead = True
+    is_pinging = False
 
     def __init__(self, worker: Worker, director: StepDirector) -> None:
         self._parts: tuple[Worker, StepDirector] | None = (worker, director)
         self.block_count = worker.report.block_count
+        self.is_on_card = worker.report.is_on_card
+
+    @property
+    def progress(self) -> int:
+        parts = self._parts
+        return 0 if parts is None else parts[0].progress
+
+    def ping(self) -> None:
+        """There is no other process."""
 
     def watch(self, on_failure: Callable[[str], None]) -> None:
         """It can fail only in a step."""
@@ -36,8 +49,19 @@ class InProcessExecutor:
             future.set_exception(error)
         return future
 
+    def release_scratch(self) -> None:
+        self._open_parts()[0].release_scratch()
+
     def close(self) -> None:
+        if self._parts is None:
+            return
+        ops = weakref.ref(self._parts[0].ops)
         self._parts = None
+        # A Transformers module is in a cycle, as are an eager tower and the traceback of a failed step. Each holds the
+        # back end.
+        if ops() is not None:
+            gc.collect()
+        release_free_memory()
 
     def _open_parts(self) -> tuple[Worker, StepDirector]:
         if self._parts is None:

@@ -48,6 +48,9 @@ class Worker:
     ) -> None:
         """`host` is this rank's share, where several load at once. Room is left for the weights of `draft`."""
         self._plan = plan
+        self._step_count = 0
+        # The worker of a draft model, which runs within this one's steps.
+        self.draft: Worker | None = None
         self.ops = ops = open_ops(plan.choice, plan.arguments.num_threads, eager=plan.is_eager)
         self._profile = OpProfile(ops) if plan.arguments.profile_ops else None
         block_bytes = sum(ops.cache_block_bytes(layer, plan.cache) for layer in plan.attention)
@@ -85,7 +88,17 @@ class Worker:
         for size in self.ops.warm_up_sizes(self._plan.limits):
             self._run_made_up(decoding_step(size, self._plan.cache.block_size))
 
+    @property
+    def progress(self) -> int:
+        return self._step_count + self.ops.progress + (self.draft.progress if self.draft else 0)
+
+    def release_scratch(self) -> None:
+        self.ops.release_scratch()
+        if self.draft is not None:
+            self.draft.release_scratch()
+
     def run(self, work: Work) -> Outcome:
+        self._step_count += 1
         if self._profile is not None:
             self._profile.step_starts(work)
         with self.ops.activate():

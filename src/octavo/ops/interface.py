@@ -143,6 +143,14 @@ class Ops(ABC):
     def description(self) -> str:
         """The back end and what it runs on, for the log."""
 
+    @property
+    @abstractmethod
+    def progress(self) -> int:
+        """A count that rises as ops run, also within a long one. Any thread may read it."""
+
+    def release_scratch(self) -> None:  # noqa: B027 (PyTorch frees a tensor by itself)
+        """Give back the working memory that is kept between steps, and with it the results of programs."""
+
     def activate(self) -> AbstractContextManager[object]:
         """A thread must be inside this while it uses the back end."""
         return nullcontext()

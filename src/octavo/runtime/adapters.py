@@ -77,8 +77,8 @@ class AdapterStore:
             if entry is None or request.load_inplace or not entry.is_current():
                 entry = _read(request, entry, self._arguments, self._model)
             with self._lock:
+                self._entries.pop(path, None)
                 self._entries[path] = entry
-                self._entries.move_to_end(path)
                 if len(self._entries) > (self._arguments.max_cpu_loras or 4 * self._arguments.max_loras):
                     self._entries.popitem(last=False)
         return NamedAdapter(request, entry.adapter)
@@ -86,6 +86,10 @@ class AdapterStore:
     def forget(self, request: LoRARequest) -> None:
         with self._lock:
             self._entries.pop(_read_path(request), None)
+
+    def clear(self) -> None:
+        # Without the lock, since a finaliser may call this on a thread that holds it.
+        self._entries = OrderedDict()
 
 
 def _read(request: LoRARequest, old: _Entry | None, arguments: EngineArgs, model: AdaptableModel) -> _Entry:

@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Seque
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from octavo.engine.scheduler import SchedulerStats
 from octavo.errors import EngineDeadError
@@ -19,6 +19,7 @@ from octavo.outputs import RequestOutput
 from octavo.runtime.mailbox import Mailbox
 from octavo.runtime.request import Request
 from octavo.runtime.sync_engine import SyncEngine
+from octavo.runtime.watchdog import Watchdog
 
 _CLOSED = "The engine has been closed. Start a new one to go on."
 _STOPPED = "The engine has stopped, and must be started again"
@@ -26,6 +27,8 @@ _STOPPED = "The engine has stopped, and must be started again"
 _WAIT_SECONDS = 0.2
 # The collector may run on a thread that the engine is waiting for, so it must not wait for ever.
 _COLLECTOR_WAIT_SECONDS = 2.0
+# After this long without work, scratch memory goes back. Requests that come more often never have to map it again.
+_IDLE_SECONDS = 5.0
 
 
 class EngineThread:
@@ -48,6 +51,7 @@ class EngineThread:
         self._is_closing = False
         # A daemon, because Python waits for other threads before it runs the exit hook that ends this one.
         self._thread = threading.Thread(target=self._run, name="octavo-engine", daemon=True)
+        self._watchdog = Watchdog(engine.progress, engine.max_stall_seconds)
         engine.watch(partial(_report_death, self._commands))
         _threads.add(self)
         self._thread.start()
@@ -107,6 +111,15 @@ class EngineThread:
         if not is_alive:
             raise EngineDeadError("The engine does not survive a fork. Start one in this process.")
 
+    def check_progress(self) -> None:
+        """Raises `EngineDeadError` for as long as the engine hangs."""
+        self._engine.ping()
+        self._watchdog.check()
+
+    def release_when_idle(self) -> None:
+        """For work that has taken memory, and may not have reached the engine."""
+        self._commands.put(lambda: None)
+
     def close(self, timeout: float | None = None) -> None:
         """Stop after the current step. Readers of unfinished requests get `EngineDeadError`."""
         self._send(self._begin_closing)
@@ -165,11 +178,13 @@ class EngineThread:
         if message != _CLOSED:
             self.failure.set_result(message)
         self._mailbox_of.clear()
+        self._watchdog.close()
         self._engine.close()
 
     def _turn(self) -> None:
         if not self._engine.has_work:
-            self._commands.get()()
+            self._wait_for_command()()
+        self._watchdog.note_turn()
         # Only those that are here now, so that a flood of commands cannot hold up the steps.
         for _ in range(self._commands.qsize()):
             self._commands.get()()
@@ -179,6 +194,13 @@ class EngineThread:
             for output in self._engine.step():
                 self._deliver(output)
         self._wake_readers()
+
+    def _wait_for_command(self) -> Callable[[], None]:
+        with self._watchdog.idle():
+            with suppress(Empty):
+                return self._commands.get(timeout=_IDLE_SECONDS)
+            self._engine.release_scratch()
+            return self._commands.get()
 
     def _begin_closing(self) -> None:
         self._is_closing = True

@@ -44,4 +44,6 @@ def start_engine(
     eos_token_id = tokenizer.eos_token_id
     if eos_token_id is not None and eos_token_id < config.vocabulary_size:
         config = dataclasses.replace(config, end_token_ids=config.end_token_ids | {eos_token_id})
-    return RequestBuilder(config, tokenizer, template, images, adapters), SyncEngine(config, executors, tokenizer)
+    engine = SyncEngine(config, executors, tokenizer)
+    engine.on_close.callback(adapters.clear)
+    return RequestBuilder(config, tokenizer, template, images, adapters), engine

@@ -7,7 +7,9 @@ import itertools
 import random
 import time
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 
+from octavo.config.machine import release_free_memory
 from octavo.config.settings import EngineConfig
 from octavo.config.speculation import read_speculation
 from octavo.engine.core import EngineCore
@@ -26,16 +28,25 @@ from octavo.text.tokenizer import Tokenizer
 
 # Answers to one prompt share its blocks, so a usual `n` stays together.
 _ANSWERS_A_TURN = 16
+# A card shows progress only between steps, and may have to compile a kernel first.
+_STALL_SECONDS, _STALL_SECONDS_ON_CARD = 30.0, 300.0
 
 
 class SyncEngine:
-    """For use by one thread at a time, but for `stats`, `check_health`, `watch` and `interrupt`."""
+    """For use by one thread at a time, but for `stats`, `progress`, `ping`, `check_health`, `watch` and `interrupt`."""
 
     def __init__(self, config: EngineConfig, executors: Iterable[Executor], tokenizer: Tokenizer) -> None:
         """There is one executor for each replica."""
         self._config = config
         self._tokenizer = tokenizer
-        self._replicas = Replicas([EngineCore(_make_scheduler(config), executor) for executor in executors])
+        self._cores = [EngineCore(_make_scheduler(config), executor) for executor in executors]
+        self._replicas = Replicas(self._cores)
+        self.max_stall_seconds = config.arguments.max_stall_seconds or (
+            _STALL_SECONDS_ON_CARD if self._cores[0].executor.is_on_card else _STALL_SECONDS
+        )
+        # What is to be given back with the model.
+        self.on_close = ExitStack()
+        self.on_close.callback(self._replicas.close)
         self.observers: list[EngineObserver] = []
         self._seeds = random.Random(config.arguments.seed)
         self._sequence_ids = itertools.count()
@@ -59,6 +70,16 @@ class SyncEngine:
 
     def stats(self) -> SchedulerStats:
         return self._replicas.stats()
+
+    def progress(self) -> list[tuple[int, bool]]:
+        """For each replica, a count that rises as it works, and whether it is being waited for."""
+        return [(core.executor.progress, core.is_busy or core.executor.is_pinging) for core in self._cores]
+
+    def ping(self) -> None:
+        """Give the ranks of idle replicas something to answer, so that `progress` shows one that hangs."""
+        for core in self._cores:
+            if not core.is_busy:
+                core.executor.ping()
 
     def check_health(self) -> None:
         self._replicas.check_health()
@@ -162,8 +183,14 @@ class SyncEngine:
     def reset_prefix_cache(self) -> None:
         self._replicas.reset_prefix_cache()
 
+    def release_scratch(self) -> None:
+        """Give back the memory that past steps have worked in. Only for an engine that has no work."""
+        for core in self._cores:
+            core.executor.release_scratch()
+        release_free_memory()
+
     def close(self) -> None:
-        self._replicas.close()
+        self.on_close.close()
 
     def _cut_short(self, progress: RequestProgress, error: OctavoError | None) -> None:
         progress.cut_short(error)

@@ -64,14 +64,30 @@ class DistributedExecutor:
 
     runs_ahead = False
 
-    def __init__(self, plan: ModelPlan, ranks: Ranks, numbers: range, block_count: int) -> None:
+    def __init__(self, plan: ModelPlan, ranks: Ranks, numbers: range, report: WorkerReport) -> None:
         self._ranks = ranks
         self._handles = {number: ranks.cluster.ranks[number] for number in numbers}
         self._first_stage = numbers[: plan.arguments.tensor_parallel_size]
-        self._director = make_director(plan, ReferenceOps())
+        self._pings: list[Future[None]] = []
+        self._ops = ReferenceOps()
+        self._director = make_director(plan, self._ops)
         self._lock = threading.Lock()
-        self.block_count = block_count
+        self.block_count = report.block_count
+        self.is_on_card = report.is_on_card
         self.max_steps_in_flight = plan.arguments.pipeline_parallel_size
+
+    @property
+    def progress(self) -> int:
+        """A rank that hangs soon leaves the others waiting, so the sum stands still too."""
+        return self._ops.progress + sum(handle.progress for handle in self._handles.values())
+
+    @property
+    def is_pinging(self) -> bool:
+        return not all(reply.done() for reply in self._pings)
+
+    def ping(self) -> None:
+        if not self.is_pinging:
+            self._pings = [handle.call("ping") for handle in self._handles.values()]
 
     def watch(self, on_failure: Callable[[str], None]) -> None:
         self._ranks.watch(on_failure)
@@ -87,6 +103,10 @@ class DistributedExecutor:
             for number, handle in self._handles.items()
         }
         return self._collect(order, replies)
+
+    def release_scratch(self) -> None:
+        for handle in self._handles.values():
+            handle.call("release_scratch")
 
     def close(self) -> None:
         self._ranks.cluster.close()
@@ -139,7 +159,7 @@ def start_ranks(plan: ModelPlan) -> tuple[WorkerReport, list[DistributedExecutor
         raise
     report = replace(reports[0], block_count=smallest.block_count, max_model_len=smallest.max_model_len)
     replicas = [range(first, first + len(layout)) for first in range(0, count, len(layout))]
-    return report, [DistributedExecutor(plan, ranks, numbers, report.block_count) for numbers in replicas]
+    return report, [DistributedExecutor(plan, ranks, numbers, report) for numbers in replicas]
 
 
 def _wait(futures: list[Future[Any]]) -> list[Any]:

@@ -35,6 +35,10 @@ class RankHandle(Protocol):
     @property
     def seat(self) -> Seat: ...
 
+    @property
+    def progress(self) -> int:
+        """Rises within a second of the `Rank`'s own count."""
+
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         """Calls a method of the `Rank`, after those called before, and does not wait for it.
 

@@ -6,6 +6,8 @@ from typing import IO
 
 # Ends the line with which a rank takes over its standard output. Before it, Python's start-up may print anything.
 GREETING = b"<octavo rank>\n"
+# What a rank sends between its replies, to say that it has got on.
+PROGRESS = b""
 _LENGTH_BYTES = 8
 
 

@@ -1,4 +1,4 @@
-"""What lives in a rank's process. The driver calls these methods, in this order."""
+"""What lives in a rank's process. The driver calls these methods, at first in this order."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from octavo.config.arguments import EngineArgs
+from octavo.config.machine import release_free_memory
 from octavo.config.place import Place
 from octavo.config.shortages import explaining_shortages
 from octavo.executor.distributed import groups
@@ -21,6 +22,13 @@ from octavo.ops.selection import device_of
 
 
 class Rank:
+    _worker: Worker
+
+    @property
+    def progress(self) -> int:
+        """Another thread reads it while a call runs."""
+        return self._worker.progress if hasattr(self, "_worker") else 0
+
     def open_meeting(self, folder: str | None) -> groups.Meeting:
         return groups.open_meeting(folder)
 
@@ -48,6 +56,13 @@ class Rank:
         # Copies, because a view would take all the logits along.
         outcome.raw_logits = {row: logits.to("cpu", copy=True) for row, logits in outcome.raw_logits.items()}
         return outcome
+
+    def ping(self) -> None:
+        """The reply shows that this rank takes calls."""
+
+    def release_scratch(self) -> None:
+        self._worker.release_scratch()
+        release_free_memory()
 
 
 def _plan_rank(arguments: EngineArgs, place: Place, seat: Seat) -> ModelPlan:

@@ -14,14 +14,15 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
-from typing import IO, NoReturn
+from typing import IO, Any, NoReturn
 
 import psutil
 
 from octavo.executor.distributed.cores import bind_to
 from octavo.executor.distributed.launch import portable_error
-from octavo.executor.distributed.pipes import GREETING, read_message, write_message
+from octavo.executor.distributed.pipes import GREETING, PROGRESS, read_message, write_message
 
 _POLL_SECONDS = 0.25
 _PR_SET_PDEATHSIG = 1
@@ -51,8 +52,27 @@ def _serve(number: int, calls: IO[bytes], replies: IO[bytes]) -> None:
     module, cores = pickle.loads(message)
     bind_to(cores)
     rank = importlib.import_module(module).Rank()
+    is_busy, writing = threading.Event(), threading.Lock()
+
+    def send(message: bytes) -> None:
+        with writing:
+            write_message(replies, message)
+
+    threading.Thread(target=_report_progress, args=(rank, is_busy, send), name="octavo-progress", daemon=True).start()
     while (message := read_message(calls)) is not None:
-        write_message(replies, _answer(rank, number, message))
+        is_busy.set()
+        send(_answer(rank, number, message))
+        is_busy.clear()
+
+
+def _report_progress(rank: Any, is_busy: threading.Event, send: Callable[[bytes], None]) -> None:
+    reported = 0
+    with suppress(BrokenPipeError):
+        while is_busy.wait():
+            time.sleep(_POLL_SECONDS)
+            if (progress := rank.progress) != reported:
+                reported = progress
+                send(PROGRESS)
 
 
 def _answer(rank: object, number: int, message: bytes) -> bytes:

@@ -19,7 +19,7 @@ from typing import IO, Any
 
 from octavo.errors import ConfigurationError, EngineDeadError
 from octavo.executor.distributed.launch import RankError, Seat
-from octavo.executor.distributed.pipes import GREETING, read_message, write_message
+from octavo.executor.distributed.pipes import GREETING, PROGRESS, read_message, write_message
 
 _PATH_VARIABLE = "OCTAVO_RANK_PATH"
 # Not `-m`, which would let files in the working folder shadow modules. A rank finds them where the driver does.
@@ -40,6 +40,7 @@ class RankProcess:
         self, number: int, seat: Seat, module: str, folder: str, on_exit: Callable[[RankProcess], None]
     ) -> None:
         self.number, self.seat = number, seat
+        self.progress = 0
         self.has_exited = threading.Event()
         # Keeps the next two in one order. Re-entrant, because a finaliser may close the cluster at any point.
         self._lock = threading.RLock()
@@ -144,7 +145,9 @@ class RankProcess:
                 if line.endswith(GREETING):
                     break
             while (message := read_message(pipe)) is not None:
-                self._deliver(message)
+                self.progress += 1
+                if message != PROGRESS:
+                    self._deliver(message)
 
     def _deliver(self, message: bytes) -> None:
         try:

@@ -21,6 +21,7 @@ _PING_SECONDS = 0.5
 # Ray is slow to give up on a node whose network has gone quiet.
 _SILENCE_SECONDS = 10
 _RELEASE_SECONDS = 3
+_SERVING_METHODS = ("run", "ping", "release_scratch")
 # The lines of Ray's errors that hold only its own ids.
 _ID_LINES = ("class_name:", "actor_id:", "namespace:", "ip:", "pid:")
 
@@ -39,6 +40,7 @@ class RayRank:
     name: str
     seat: Seat
     pending: deque[_Call] = field(default_factory=deque)
+    progress: int = 0
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         return self.cluster.call(self, method, pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL))
@@ -140,6 +142,8 @@ class RayCluster:
                 rank = pings.pop(ping)
                 if error := ping.exception():
                     self._end(describe_death(rank.name, error))
+                else:
+                    rank.progress = ping.result()
             silence = 0.0 if self._is_starting() else silence + _PING_SECONDS
             if pings and silence >= _SILENCE_SECONDS:
                 name = next(iter(pings.values())).name
@@ -150,7 +154,7 @@ class RayCluster:
     def _is_starting(self) -> bool:
         """Importing and loading may hold the GIL for long, and no request waits yet."""
         with self._lock:
-            return any(call.method != "run" for rank in self.ranks for call in rank.pending)
+            return any(call.method not in _SERVING_METHODS for rank in self.ranks for call in rank.pending)
 
 
 def describe_death(name: str, error: BaseException) -> str:

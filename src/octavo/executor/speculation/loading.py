@@ -66,7 +66,7 @@ def load_draft(plan: ModelPlan, target_plan: ModelPlan, target: Worker) -> tuple
     if before := target.ops.card_memory():
         share = 0.99 * before[0] / before[1]
         plan = replace(plan, arguments=replace(plan.arguments, gpu_memory_utilization=share))
-    worker = Worker(plan)
+    worker = target.draft = Worker(plan)
     if before and (after := target.ops.card_memory()):
         spare = report.block_count * report.block_bytes - (before[0] - after[0]) - _GRAPH_BYTES
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -68,7 +69,8 @@ class NativeAttention(PagedAttention):
 class NativeProgram:
     def __init__(self, context: _native.Context, forward: Callable[..., Value], input_count: int, eager: bool) -> None:
         self._context = context
-        self._forward = forward
+        # A tape needs it no more, and it is often a method of what holds this program, which would be a cycle.
+        self._forward = forward if eager else None
         self._integer_inputs = [_native.Buffer() for _ in range(input_count)]
         self.tape: _native.Tape | None = None
         if not eager:
@@ -81,8 +83,9 @@ class NativeProgram:
                 buffer.write_integers(value)
                 value = buffer
             buffers.append(value)
-        if self.tape is None:
+        if self._forward is not None:
             return self._forward(*buffers)
+        assert self.tape is not None
         self.tape.run(self._context, buffers)
         return self._result
 
@@ -97,10 +100,23 @@ class CpuOps(Ops):
         self._add = self._layer(_native.add())
         # Layers of one shape share the pages in which packed attention works.
         self._working_pages: dict[tuple[int, int], _native.KvCache] = {}
+        self._programs: WeakSet[NativeProgram] = WeakSet()
 
     @property
     def description(self) -> str:
         return self._description
+
+    @property
+    def progress(self) -> int:
+        return self.context.progress
+
+    def release_scratch(self) -> None:
+        self.context.release_scratch()
+        for pages in self._working_pages.values():
+            pages.release()
+        for program in self._programs:
+            if program.tape is not None:
+                program.tape.release_scratch()
 
     def seconds_by_op(self) -> dict[str, float]:
         return self.context.seconds_by_op()
@@ -175,7 +191,9 @@ class CpuOps(Ops):
         return self._layer(_native.join_columns(_native.Exchange(group.shared_memory, group.rank, group.size), widths))
 
     def program(self, forward: Callable[..., Value], input_count: int) -> NativeProgram:
-        return NativeProgram(self.context, forward, input_count, self._eager)
+        program = NativeProgram(self.context, forward, input_count, self._eager)
+        self._programs.add(program)
+        return program
 
     def from_tensor(self, table: torch.Tensor) -> _native.Buffer:
         buffer = _native.Buffer()

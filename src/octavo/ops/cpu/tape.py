@@ -26,9 +26,13 @@ class Symbol:
     __hash__ = object.__hash__
 
 
+# An op, its inputs and its outputs.
+_Entry = tuple[_native.Op, Sequence[Symbol], Sequence[Symbol]]
+
+
 class Recording:
     def __init__(self) -> None:
-        self.entries: list[tuple[_native.Op, Sequence[Symbol], Sequence[Symbol]]] = []
+        self.entries: list[_Entry] = []
 
     def append(self, op: _native.Op, inputs: Sequence[Value]) -> list[Symbol]:
         if not all(isinstance(value, Symbol) and value.recording is self for value in inputs):
@@ -43,24 +47,24 @@ def record(forward: Callable[..., Value], input_count: int) -> tuple[_native.Tap
     recording = Recording()
     inputs = [Symbol(recording) for _ in range(input_count)]
     result = forward(*inputs)
-    slots = _assign_slots(recording, inputs, result)
+    # The symbols point back at the recording. That cycle would hold the ops, and so the weights.
+    entries, recording.entries = recording.entries, []
+    slots = _assign_slots(entries, inputs, result)
     tape = _native.Tape(input_count, max(slots.values()) + 1)
-    for op, reads, writes in recording.entries:
+    for op, reads, writes in entries:
         tape.append(op, [slots[symbol] for symbol in reads], [slots[symbol] for symbol in writes])
     return tape, tape.slot(slots[result])
 
 
-def _assign_slots(recording: Recording, inputs: list[Symbol], result: Symbol) -> dict[Symbol, int]:
+def _assign_slots(entries: list[_Entry], inputs: list[Symbol], result: Symbol) -> dict[Symbol, int]:
     """A slot is used again once its value is dead, so a whole model works in a handful of warm buffers."""
-    last_use = {
-        symbol: index for index, (_, reads, writes) in enumerate(recording.entries) for symbol in (*reads, *writes)
-    }
+    last_use = {symbol: index for index, (_, reads, writes) in enumerate(entries) for symbol in (*reads, *writes)}
     for symbol in (*inputs, result):
         last_use.pop(symbol, None)
     slots = {symbol: slot for slot, symbol in enumerate(inputs)}
     slot_count = len(inputs)
     free: list[int] = []
-    for index, (_, reads, writes) in enumerate(recording.entries):
+    for index, (_, reads, writes) in enumerate(entries):
         for symbol in writes:
             if not free:
                 free.append(slot_count)
