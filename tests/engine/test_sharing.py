@@ -38,9 +38,10 @@ def test_a_call_that_holds_every_place_gives_one_up(depth, runs_ahead, count):
 
 
 @executors
-def test_a_call_that_holds_every_block_gives_up_enough(depth, runs_ahead):
+@pytest.mark.parametrize(("calls", "count", "max_tokens"), [(1, 8, 400), (3, 4, 200)])
+def test_calls_that_hold_every_block_give_up_enough(depth, runs_ahead, calls, count, max_tokens):
     rig = Rig(blocks=200, seqs=32, depth=depth, runs_ahead=runs_ahead)
-    fill(rig, 8, max_tokens=400)
+    add_calls(rig, calls, count, max_tokens)
     while rig.scheduler.pool.free_count > 2:
         rig.step()
     small = rig.add(range(3, 50), 20)
@@ -92,18 +93,6 @@ def test_several_large_calls_make_room_for_a_newcomer(depth, runs_ahead, calls, 
     run(rig, 4)
     small = rig.add([7, 7], 3)
     run(rig, 30)
-    assert rig.endings == {small.sequence_id: "length"}
-    rig.finish()
-
-
-@executors
-def test_several_calls_that_hold_every_block_give_up_enough(depth, runs_ahead):
-    rig = Rig(blocks=200, seqs=32, depth=depth, runs_ahead=runs_ahead)
-    add_calls(rig, 3, 4, max_tokens=200)
-    while rig.scheduler.pool.free_count > 2:
-        rig.step()
-    small = rig.add(range(3, 50), 20)
-    run(rig, 100)
     assert rig.endings == {small.sequence_id: "length"}
     rig.finish()
 
