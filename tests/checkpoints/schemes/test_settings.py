@@ -47,7 +47,7 @@ def assert_runs(folder, expected):
     ("settings", "message"),
     [
         ({"quant_method": "aqlm"}, "'aqlm'"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "'modelopt'"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "modelopt and quant_algo='NVFP4'"),
         ({"bits": 4, "group_size": 64}, "a scheme without a name"),
         ({**AWQ, "version": "GEMV"}, "awq and version='GEMV'"),
         ({**AWQ, "bits": 8}, "bits=8"),

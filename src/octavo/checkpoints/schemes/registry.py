@@ -11,6 +11,7 @@ from octavo.checkpoints.schemes.bitsandbytes import Bitsandbytes
 from octavo.checkpoints.schemes.compressed_tensors import CompressedTensors
 from octavo.checkpoints.schemes.fp8 import Fp8
 from octavo.checkpoints.schemes.gptq import Gptq
+from octavo.checkpoints.schemes.modelopt import ModelOpt
 from octavo.checkpoints.schemes.scheme import Scheme, Settings, UnsupportedSettingError
 from octavo.checkpoints.source import read_json
 from octavo.config.settings import ModelSource
@@ -24,13 +25,15 @@ _SCHEMES: dict[str, Callable[[Settings], Scheme]] = {
     "fbgemm_fp8": Fp8,
     "fp8": Fp8,
     "gptq": Gptq,
+    "modelopt": ModelOpt,
 }
 _SUPPORTED = (
     "awq (GEMM, 4-bit), gptq (4- and 8-bit), compressed-tensors (FP8, 4- and 8-bit integers), fp8, fbgemm_fp8, "
-    "bitsandbytes (NF4, FP4) and GGUF"
+    "modelopt (FP8), bitsandbytes (NF4, FP4) and GGUF"
 )
 # AutoGPTQ and AutoAWQ put their settings beside config.json, and at first nowhere else.
 _SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_MODELOPT_FILE = "hf_quant_config.json"
 
 
 def find_scheme(source: ModelSource, repository: Repository) -> Scheme | None:
@@ -41,6 +44,10 @@ def find_scheme(source: ModelSource, repository: Repository) -> Scheme | None:
             method = _method(beside) or ("awq" if "w_bit" in beside else usual_method)
             if not values or method == _method(values):
                 values = {**beside, "quant_method": method, **values}
+    if _MODELOPT_FILE in repository.files and _method(values) in ("", "modelopt"):
+        beside = read_json(repository.fetch([_MODELOPT_FILE]) / _MODELOPT_FILE)
+        section = beside["quantization"] if isinstance(beside.get("quantization"), dict) else beside
+        values = {**section, **values, "quant_method": "modelopt"}
     if not values:
         return None
     method = _method(values)
