@@ -103,7 +103,7 @@ class PoolingCalls:
     ) -> list[ScoringRequestOutput]:
         """How well each text of `data_2` fits the one text of `data_1`, or the one at its own index there.
 
-        A cross-encoder reads each pair, and an embedding model gives the cosine. The rest is as for `embed`.
+        A cross-encoder reads each pair, and an embedding model compares two vectors. The rest is as for `embed`.
         """
         refuse_unsupported(lora_request=lora_request)
         options = _read_options(truncate_prompt_tokens, tokenization_kwargs)

@@ -11,6 +11,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from octavo import EngineArgs, PoolingParams
+from octavo.config.pooling import TextSettings
 from octavo.errors import InvalidRequestError
 from octavo.runtime.pooling_requests import PoolingInput, PoolingOptions, PoolingRequests
 from octavo.text.long_text import LongTexts
@@ -38,10 +39,11 @@ def load_without_transformers(folder):
         return Tokenizer.load(folder)
 
 
-def requests_for(folder):
+def requests_for(folder, **settings):
     config = SimpleNamespace(
         source=SimpleNamespace(folder=folder), arguments=EngineArgs("m"), max_model_len=1024, vocabulary_size=10**6
     )
+    config.texts = TextSettings(**settings)
     requests = PoolingRequests(SimpleNamespace(config=config, tokenizer=load_without_transformers(folder)))
 
     def build(contents, length=None, **options):
@@ -136,5 +138,4 @@ def test_berts_settings_are_followed(tmp_path, settings):
     assert [ours.encode(text) for text in TEXTS] == theirs(TEXTS).input_ids
     assert ours.decode(ours.encode(TEXTS[1])) == theirs.decode(theirs.encode(TEXTS[1]))
 
-    (tmp_path / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
-    assert requests_for(tmp_path)(["Hello"])[0].prompt_token_ids == theirs.encode("hello")
+    assert requests_for(tmp_path, lowers_case=True)(["Hello"])[0].prompt_token_ids == theirs.encode("hello")

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from octavo.errors import ConfigurationError
 
+Similarity: TypeAlias = Literal["cosine", "dot", "euclidean", "manhattan"]
 PoolingMode: TypeAlias = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
 _MODES: dict[str, PoolingMode] = {"CLS": "cls", "MEAN": "mean", "MAX": "max", "LAST": "lasttoken"}
@@ -51,3 +52,17 @@ def _agreed(given: dict[str, Any], synonyms: tuple[str, ...]) -> Any:
 
 def _fault(key: str, expected: str, value: Any) -> ConfigurationError:
     return ConfigurationError(f"In pooler_config, {key} must be {expected}, but is {reprlib.repr(value)}.")
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    """What the files of a model that embeds or scores say of its texts, and of how two vectors compare."""
+
+    # Goes before each text, or before the first of a pair.
+    prompt: str = ""
+    # Whether the prompt's tokens are pooled.
+    includes_prompt: bool = True
+    lowers_case: bool = False
+    # A decoder that classifies reads the last token that is not this one.
+    padding_id: int | None = None
+    similarity: Similarity = "cosine"

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from octavo.config.arguments import EngineArgs
+from octavo.config.pooling import TextSettings
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -54,3 +55,5 @@ class EngineConfig:
     tasks: tuple[str, ...] = ("generate",)
     # It has no cache, and reads a prompt whole.
     is_encoder: bool = False
+    # For a model that embeds or scores.
+    texts: TextSettings = field(default_factory=TextSettings)

@@ -30,7 +30,8 @@ class PoolingDirector:
     def __init__(self, plan: ModelPlan) -> None:
         assert plan.pooler is not None
         self._encoder = plan.spec if isinstance(plan.spec, TextEncoderSpec) else None
-        self._reads_first_row = plan.pooler.modes == ("cls",)
+        self._reads_last_row = plan.pooler.modes == ("lasttoken",)
+        self._is_cross_encoder = plan.pooler.is_cross_encoder
         self._block_size = plan.cache.block_size
 
     def pack(self, step: Step) -> Batch:
@@ -42,14 +43,18 @@ class PoolingDirector:
             token_ids = np.fromiter(chain.from_iterable(chunk.token_ids for chunk in step.chunks), np.int32)
             positions, none = self._encoder.positions(token_ids, starts), np.empty(0, np.int32)
             batch = Batch(token_ids, positions, none, starts, lengths, none, none, none)
-        rows = batch.query_starts[:-1] if self._reads_first_row else batch.query_starts[1:] - 1
+        # The one row that is pooled, or the first of several.
+        rows = batch.query_starts[1:] - 1 if self._reads_last_row else batch.query_starts[:-1]
+        if not self._reads_last_row and not self._is_cross_encoder:
+            # An embedder's second text is what follows a prompt that is not pooled.
+            rows = rows + np.array([start or 0 for start in _second_text_starts(step)], np.int32)
         return batch._replace(output_rows=rows[np.array([chunk.samples for chunk in step.chunks], bool)])
 
     def order(self, step: Step, batch: Batch) -> PoolingOrder:
         work = Work(batch, step.chunks, [], step.released)
         if self._encoder is not None:
             work.token_types = np.zeros(len(batch.token_ids), np.int32)
-            if self._encoder.marks_second_text:
+            if self._is_cross_encoder and self._encoder.marks_second_text:
                 _mark_second_texts(step, batch.query_starts, work.token_types)
         return PoolingOrder(work)
 
@@ -75,7 +80,7 @@ class PoolingRunner:
         hidden = self._forward(work, outcome)
         ending = [index for index, chunk in enumerate(work.chunks) if chunk.samples]
         if self._pooler is not None and ending:
-            vectors = self._pooler(hidden, work.batch.query_starts, len(ending))
+            vectors = self._pooler(hidden, work.batch.query_starts, work.batch.output_rows)
             for index, vector in zip(ending, vectors, strict=True):
                 if np.isfinite(vector).all():
                     outcome.pooled[index] = vector.tolist()
@@ -85,7 +90,11 @@ class PoolingRunner:
 
 
 def _mark_second_texts(step: Step, starts: Integers, token_types: Integers) -> None:
-    second_starts = {new.sequence_id: new.second_text_start for new in step.admitted}
-    for index, chunk in enumerate(step.chunks):
-        if (second_start := second_starts.get(chunk.sequence_id)) is not None:
+    for index, second_start in enumerate(_second_text_starts(step)):
+        if second_start is not None:
             token_types[starts[index] + second_start : starts[index + 1]] = 1
+
+
+def _second_text_starts(step: Step) -> list[int | None]:
+    starts = {new.sequence_id: new.second_text_start for new in step.admitted}
+    return [starts.get(chunk.sequence_id) for chunk in step.chunks]

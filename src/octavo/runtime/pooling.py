@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from octavo.config.pooling import read_pooler_config
+from octavo.config.pooling import Similarity, read_pooler_config
 from octavo.errors import GenerationError, InvalidRequestError
 from octavo.outputs import (
     EmbeddingOutput,
@@ -95,7 +95,7 @@ class PoolingJobs:
                 queries.field,
             )
         if "embed" in self._config.tasks:
-            return self._score_by_cosine(queries, documents, params, options)
+            return self._score_by_similarity(queries, documents, params, options)
         for name in ("dimensions", "normalize"):
             if getattr(params, name) is not None:
                 raise InvalidRequestError(f"{name} is for embeddings, and this model makes none. Leave it out.", name)
@@ -118,7 +118,7 @@ class PoolingJobs:
 
         return PoolingJob(self._requests.build(inputs, options), assemble)
 
-    def _score_by_cosine(
+    def _score_by_similarity(
         self, queries: Texts, documents: Texts, params: PoolingParams, options: PoolingOptions
     ) -> PoolingJob[ScoringRequestOutput]:
         self._check_dimensions(params.dimensions)
@@ -127,19 +127,18 @@ class PoolingJobs:
             for side in (queries, documents)
             for at, text in enumerate(side.texts)
         ]
-        query_count = len(queries.texts)
+        query_count, similarity = len(queries.texts), self._config.texts.similarity
 
         def assemble(outputs: list[PooledOutput]) -> list[ScoringRequestOutput]:
-            vectors = [_unit(_shape(output.pooled, params)) for output in outputs]
+            vectors = [_shape(output.pooled, params) for output in outputs]
+            vectors = list(map(_unit, vectors)) if similarity == "cosine" else vectors
             results = []
             for at in range(query_count, len(outputs)):
                 query, document = outputs[at % query_count], outputs[at]
-                cosine = sum(map(operator.mul, vectors[at % query_count], vectors[at]))
+                score = _compare(similarity, vectors[at % query_count], vectors[at])
                 token_ids = query.prompt_token_ids + document.prompt_token_ids
                 cached_count = query.num_cached_tokens + document.num_cached_tokens
-                results.append(
-                    ScoringRequestOutput(document.request_id, ScoringOutput(cosine), token_ids, cached_count)
-                )
+                results.append(ScoringRequestOutput(document.request_id, ScoringOutput(score), token_ids, cached_count))
             return results
 
         return PoolingJob(self._requests.build(inputs, options), assemble)
@@ -180,6 +179,15 @@ def _shape(vector: list[float], params: PoolingParams) -> list[float]:
         raise InvalidRequestError(f"dimensions must be at most {len(vector)} for this model.", "dimensions")
     start = vector[: params.dimensions]
     return _unit(start) if params.normalize or math.isclose(math.hypot(*vector), 1, rel_tol=1e-4) else start
+
+
+def _compare(similarity: Similarity, first: list[float], second: list[float]) -> float:
+    """A distance is negated, so that the better score is the higher."""
+    if similarity == "euclidean":
+        return -math.dist(first, second)
+    if similarity == "manhattan":
+        return -math.fsum(map(abs, map(operator.sub, first, second)))
+    return float(sum(map(operator.mul, first, second)))
 
 
 def _unit(vector: list[float]) -> list[float]:

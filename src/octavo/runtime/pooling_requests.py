@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,6 @@ from octavo.sampling.rules import TokenRules
 from octavo.sampling_params import RequestOutputKind, SamplingParams
 from octavo.text.long_text import LongTexts
 from octavo.text.tokenizer import require_unicode
-from octavo.text.tokenizer_files import read_settings
 from octavo.text.truncation import Truncation
 
 # An encoding takes far more memory than its ids.
@@ -64,8 +64,9 @@ class PoolingRequests:
         # The constructor takes 0 only beside prompt_logprobs.
         self._params.max_tokens = 0
         self._rules = TokenRules()
-        settings = read_settings(self._config.source.folder / "sentence_bert_config.json")
-        self._lowers_case = bool(settings.get("do_lower_case"))
+        self._texts = builder.config.texts
+        special = [builder.tokenizer.added_tokens[token_id] for token_id in builder.tokenizer.special_token_ids]
+        self._special_tokens = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})")
 
     def build(self, inputs: Sequence[PoolingInput], options: PoolingOptions) -> list[Request]:
         arrival_time = time.time()
@@ -77,10 +78,16 @@ class PoolingRequests:
         if options.cache_salt == "":
             raise checks.refusal("cache_salt", "a string that is not empty", "")
         salt = (options.cache_salt or "").encode(errors="surrogatepass")
-        requests = []
+        requests, skipped = [], self._count_skipped(options)
         for batch in self._batches(inputs, options):
             for item, (token_ids, types) in zip(batch, self._tokenize(batch, options), strict=True):
                 self._check(token_ids, item)
+                while len(token_ids) > 1 and token_ids[-1] == self._texts.padding_id:
+                    token_ids.pop()
+                # XLM-RoBERTa gives both texts the same type.
+                second_start = types.index(1) if types and 1 in types else None
+                if skipped and isinstance(item.content, str):
+                    second_start = min(skipped, len(token_ids) - 1)
                 request = Request(
                     f"pooling-{next(_request_numbers)}",
                     None,
@@ -91,13 +98,19 @@ class PoolingRequests:
                     self._rules,
                     priority,
                     salt,
-                    # XLM-RoBERTa gives both texts the same type.
-                    second_text_start=types.index(1) if types and 1 in types else None,
+                    second_text_start=second_start,
                 )
                 requests.append(request)
                 if options.on_request is not None:
                     options.on_request(request)
         return requests
+
+    def _count_skipped(self, options: PoolingOptions) -> int:
+        """The tokens at the start of a text that are not pooled: the prompt's, and the special ones before them."""
+        if self._texts.includes_prompt or not self._texts.prompt:
+            return 0
+        token_ids = self._tokenizer.encode(self._clean("", "prompt", self._texts.prompt), options.add_special_tokens)
+        return len(token_ids) - len(self._tokenizer.special_token_ids.intersection(token_ids[-1:]))
 
     def _batches(self, inputs: Sequence[PoolingInput], options: PoolingOptions) -> Iterator[list[PoolingInput]]:
         """The inputs with their texts cleaned, and shortened as far as truncation would drop their tokens."""
@@ -108,7 +121,7 @@ class PoolingRequests:
         for item in inputs:
             if not isinstance(item.content, list):
                 given = item.content if isinstance(item.content, tuple) else (item.content,)
-                texts = [clean(text, item.field) for text in given]
+                texts = [clean(text, item.field, "" if at else self._texts.prompt) for at, text in enumerate(given)]
                 for place, count in enumerate(self._needed_counts(item, texts, options)):
                     if count is not None:
                         texts[place] = shorten(texts[place], count, options.truncation_side)
@@ -151,9 +164,17 @@ class PoolingRequests:
             results.append((token_ids, types))
         return results
 
-    def _clean(self, text: str, field: str) -> str:
+    def _clean(self, text: str, field: str, prompt: str) -> str:
         require_unicode(text, field)
-        return text.lower() if self._lowers_case else text
+        if not self._texts.lowers_case:
+            return prompt + text
+        # As a tokenizer's normaliser does it: between the special tokens, and with no final form of sigma.
+        parts = self._special_tokens.split(prompt + text)
+        parts[::2] = [
+            part.replace("\N{GREEK CAPITAL LETTER SIGMA}", "\N{GREEK SMALL LETTER SIGMA}").lower()
+            for part in parts[::2]
+        ]
+        return "".join(parts)
 
     def _total_limit(self, asked: int | None) -> int | None:
         context = self._config.max_model_len

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,13 @@ from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import DecoderSpec
 from octavo.models.pooling.encoder import TextEncoderSpec
 from octavo.models.pooling.pooler import ACTIVATIONS, Dense, PoolerSpec, Transform, normalize
+from octavo.models.pooling.sentence_settings import (
+    MODEL_FILE,
+    FileReader,
+    model_settings,
+    read_length,
+    read_text_settings,
+)
 from octavo.weights.forms import FloatWeight, Weight
 
 # In the order in which their results are joined.
@@ -30,36 +38,33 @@ _MODE_FLAGS: dict[PoolingMode, str] = {
 _CLASSIFIERS = ("classifier.", "score.")
 
 
-class _FileReader(ConfigReader):
-    def __init__(self, files: SentenceFiles | None, name: str) -> None:
-        super().__init__(files.settings(name) if files else {})
-        self._name = name
-
-    def fault(self, key: str, expected: str) -> CheckpointError:
-        found = repr(self.values[key]) if key in self else "missing"
-        return CheckpointError(f"In the model's {self._name}, {key} must be {expected}, but is {found}.")
-
-
 def describe_embedder(
     body: TextEncoderSpec | DecoderSpec, files: SentenceFiles | None, overrides: PoolerOverrides
 ) -> PoolerSpec:
     """With no files, the defaults are vLLM's."""
     modes: tuple[PoolingMode, ...] = ("cls",) if isinstance(body, TextEncoderSpec) else ("lasttoken",)
     steps: list[Dense | Transform] = [normalize]
-    modules = _later_modules(files)
+    modules, texts = _later_modules(files), read_text_settings(files, "feature-extraction", "last_hidden_state")
     if files and modules:
         if modules[0].kind != "Pooling":
             raise _unsupported(modules[0])
         files.require(modules[0].config_file)
-        modes = (overrides.mode,) if overrides.mode else _read_modes(_FileReader(files, modules[0].config_file))
+        pooling = FileReader(files, modules[0].config_file)
+        modes = (overrides.mode,) if overrides.mode else _read_modes(pooling)
+        texts = replace(texts, includes_prompt=pooling.flag("include_prompt", True))
         steps = _read_steps(files, modules[1:], len(modes) * body.hidden_size)
     wishes = {overrides.normalizes, overrides.activates} - {None}
     if len(wishes) > 1:
         raise ConfigurationError("For an embedder, normalize and use_activation mean the same, but differ. Give one.")
-    if wishes:
-        steps = (steps[:-1] if steps[-1:] == [normalize] else steps) + ([normalize] if True in wishes else [])
+    if wishes and steps[-1:] == [normalize]:
+        steps.pop()
+    if "truncate_dim" in (settings := model_settings(files)):
+        width = settings.size("truncate_dim")
+        steps.append(lambda vectors: vectors[:, :width])
+    if True in wishes:
+        steps.append(normalize)
     modes = (overrides.mode,) if overrides.mode else modes
-    return PoolerSpec(modes, tuple(steps), length=_read_length(files), ignored=_CLASSIFIERS)
+    return PoolerSpec(modes, tuple(steps), length=read_length(files), ignored=_CLASSIFIERS, texts=texts)
 
 
 def describe_cross_encoder(
@@ -75,7 +80,7 @@ def describe_cross_encoder(
         )
     if overrides.normalizes:
         raise ConfigurationError("A cross-encoder gives one score, so drop normalize from pooler_config.")
-    width = body.hidden_size
+    width, texts = body.hidden_size, read_text_settings(files, "sequence-classification", "logits")
     steps: list[Dense | Transform]
     mode: PoolingMode
     if isinstance(body, TextEncoderSpec):
@@ -83,9 +88,12 @@ def describe_cross_encoder(
         mode, steps = "cls", [_stored(inner, width, width, bias=True), np.tanh, _stored(outer, 1, width, bias=True)]
     else:
         mode, steps = "lasttoken", [_stored("score", 1, width, bias=False)]
+        texts = replace(texts, padding_id=config.values.get("pad_token_id"))
     if overrides.activates is not False:
         steps.append(_read_score_activation(config, files))
-    return PoolerSpec((overrides.mode or mode,), tuple(steps), is_cross_encoder=True, length=_read_length(files))
+    return PoolerSpec(
+        (overrides.mode or mode,), tuple(steps), is_cross_encoder=True, length=read_length(files), texts=texts
+    )
 
 
 def _later_modules(files: SentenceFiles | None) -> Sequence[SentenceModule]:
@@ -105,7 +113,7 @@ def _unsupported(module: SentenceModule) -> CheckpointError:
 
 def _read_modes(config: ConfigReader) -> tuple[PoolingMode, ...]:
     if "pooling_mode" not in config:
-        modes = tuple(mode for mode, flag in _MODE_FLAGS.items() if config.flag(flag, mode == "mean"))
+        modes = tuple(mode for mode, flag in _MODE_FLAGS.items() if config.flag(flag, False)) or ("mean",)
     else:
         named = config.values["pooling_mode"]
         modes = tuple(named) if isinstance(named, list) else (named,)
@@ -117,14 +125,16 @@ def _read_modes(config: ConfigReader) -> tuple[PoolingMode, ...]:
 def _read_steps(files: SentenceFiles, modules: Sequence[SentenceModule], width: int) -> list[Dense | Transform]:
     steps: list[Dense | Transform] = []
     for module in modules:
+        if module.kind not in ("Normalize", "Dense"):
+            raise _unsupported(module)
+        config = FileReader(files, module.config_file)
+        for key in ("module_input_name", "module_output_name"):
+            config.choice(key, "sentence_embedding", {"sentence_embedding": None})
         if module.kind == "Normalize":
             steps.append(normalize)
             continue
-        if module.kind != "Dense":
-            raise _unsupported(module)
         files.require(module.config_file)
         files.require(module.weight_file)
-        config = _FileReader(files, module.config_file)
         if config.size("in_features") != width:
             raise config.fault("in_features", f"{width}, the width of what comes before")
         if config.flag("use_residual", False):
@@ -136,17 +146,9 @@ def _read_steps(files: SentenceFiles, modules: Sequence[SentenceModule], width: 
     return steps
 
 
-def _read_length(files: SentenceFiles | None) -> int | None:
-    config, tokenizer = _FileReader(files, "sentence_bert_config.json"), _FileReader(files, "tokenizer_config.json")
-    if "max_seq_length" in config:
-        return config.size("max_seq_length")
-    # Newer versions of the library keep it with the tokenizer.
-    return tokenizer.size("model_max_length") if files and files.modules and "model_max_length" in tokenizer else None
-
-
 def _read_score_activation(config: ConfigReader, files: SentenceFiles | None) -> Transform:
     """Each version of the library has kept it in another place. The newest wins."""
-    for reader in (_FileReader(files, "config_sentence_transformers.json"), config.section("sentence_transformers")):
+    for reader in (FileReader(files, MODEL_FILE), config.section("sentence_transformers")):
         if "activation_fn" in reader:
             return _read_activation(reader, "activation_fn", "Sigmoid")
     return _read_activation(config, "sbert_ce_default_activation_function", "Sigmoid")

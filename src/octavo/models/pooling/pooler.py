@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from octavo.checkpoints.checkpoint import Checkpoint
-from octavo.config.pooling import PoolingMode
+from octavo.config.pooling import PoolingMode, TextSettings
 from octavo.models.builder import LayerBuilder
 from octavo.ops.interface import Integers, Ops, Projection, Value
 from octavo.weights.forms import Weight
@@ -43,6 +43,7 @@ class PoolerSpec:
     length: int | None = None
     # Tensors that start with one of these belong to a head that is not used.
     ignored: tuple[str, ...] = ()
+    texts: TextSettings = field(default_factory=TextSettings)
 
     @property
     def reads_one_row(self) -> bool:
@@ -57,14 +58,17 @@ class Pooler:
         self._spec = spec
         self._steps = [step.build(builder) if isinstance(step, Dense) else step for step in spec.steps]
 
-    def __call__(self, hidden: Value, starts: Integers, count: int) -> Vectors:
-        """`hidden` has the one row of each of `count` texts, or else all their rows, which `starts` marks off."""
+    def __call__(self, hidden: Value, starts: Integers, firsts: Integers) -> Vectors:
+        """`hidden` has the one row of each text, or else all their rows.
+
+        Then `starts` marks off the texts, and the pooled rows of each begin at its entry in `firsts`.
+        """
         table = self._ops.to_tensor(hidden)
         if self._spec.reads_one_row:
-            vectors = table[:count].cpu().numpy()
+            vectors = table[: len(firsts)].cpu().numpy()
         else:
-            offsets = torch.from_numpy(starts.astype(np.int64)).to(table.device)
-            vectors = np.hstack([_reduce(mode, table, offsets).cpu().numpy() for mode in self._spec.modes])
+            offsets, begins = (torch.from_numpy(rows.astype(np.int64)).to(table.device) for rows in (starts, firsts))
+            vectors = np.hstack([_reduce(mode, table, offsets, begins).cpu().numpy() for mode in self._spec.modes])
         # The caller looks for results that are not finite.
         with np.errstate(all="ignore"):
             for step in self._steps:
@@ -91,16 +95,18 @@ ACTIVATIONS: dict[str, Transform] = {
 }
 
 
-def _reduce(mode: PoolingMode, table: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+def _reduce(mode: PoolingMode, table: torch.Tensor, offsets: torch.Tensor, firsts: torch.Tensor) -> torch.Tensor:
+    starts, ends = offsets[:-1], offsets[1:]
     if mode in ("cls", "lasttoken"):
-        return table[offsets[:-1] if mode == "cls" else offsets[1:] - 1]
+        return table[firsts if mode == "cls" else ends - 1]
+    # Every other segment is a prompt that is left out, and may be empty.
+    segments = torch.cat([torch.stack([starts, firsts], 1).flatten(), offsets[-1:]])
     if mode == "max":
-        return torch.segment_reduce(table, "max", offsets=offsets)
-    lengths = offsets.diff()
-    divisors = lengths.float()
+        return torch.segment_reduce(table, "max", offsets=segments)[1::2]
+    divisors = (ends - firsts).float()
     if mode == "weightedmean":
-        places = torch.arange(1, len(table) + 1, device=table.device) - offsets[:-1].repeat_interleave(lengths)
-        table, divisors = table * places[:, None], divisors * (divisors + 1) / 2
+        places = torch.arange(1, len(table) + 1, device=table.device) - starts.repeat_interleave(offsets.diff())
+        table, divisors = table * places[:, None], divisors * (places[firsts] + places[ends - 1]) / 2
     elif mode == "mean_sqrt_len_tokens":
         divisors = divisors.sqrt()
-    return torch.segment_reduce(table, "sum", offsets=offsets) / divisors[:, None]
+    return torch.segment_reduce(table, "sum", offsets=segments)[1::2] / divisors[:, None]
