@@ -104,8 +104,9 @@ def test_where_sampling_defaults_come_from(tiny_llama, tmp_path, caplog):
 
     assert defaults(generation_config="vllm") == (1, 0)
     assert defaults(generation_config=tmp_path) == (1, 9)
-    assert defaults(override_generation_config={"temperature": 0.5, "top_kk": 1}) == (0.5, 4)
-    assert "Did you mean top_k?" in caplog.text
+    assert defaults(override_generation_config={"temperature": 0.5}) == (0.5, 4)
+    with pytest.raises(ValueError, match="Did you mean top_k"):
+        defaults(override_generation_config={"top_kk": 1})
     with pytest.raises(ValueError, match="override_generation_config, temperature"):
         defaults(override_generation_config={"temperature": -1})
     with pytest.raises(ValueError, match="does not exist"):

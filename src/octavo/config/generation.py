@@ -7,7 +7,6 @@ from typing import Any
 from octavo.config.arguments import EngineArgs
 from octavo.config.settings import ModelSource
 from octavo.errors import CheckpointError, ConfigurationError, InvalidRequestError
-from octavo.logs import logger
 from octavo.sampling_params import SamplingParams
 from octavo.suggestions import did_you_mean
 
@@ -23,8 +22,10 @@ _SAMPLING_NAMES = {
 
 def end_token_ids(source: ModelSource, vocabulary_size: int) -> frozenset[int]:
     found: set[int] = set()
-    for values in (source.config, source.generation_config):
-        entry = values.get("eos_token_id")
+    entries = [values.get("eos_token_id") for values in (source.config, source.generation_config)]
+    if entries == [None, None] and isinstance(text := source.config.get("text_config"), dict):
+        entries = [text.get("eos_token_id")]
+    for entry in entries:
         # Some configs hold -1, or an id that the model cannot produce.
         candidates = entry if isinstance(entry, list) else [entry]
         found.update(token for token in candidates if isinstance(token, int) and 0 <= token < vocabulary_size)
@@ -39,7 +40,10 @@ def apply_arguments(stored: dict[str, Any], arguments: EngineArgs) -> dict[str, 
     known = [*_SAMPLING_NAMES, "eos_token_id"]
     for name in overrides:
         if name not in known:
-            logger.warning("%r in override_generation_config has no effect.%s", name, did_you_mean(str(name), known))
+            raise ConfigurationError(
+                f"override_generation_config takes {', '.join(known)}, and not {name!r}."
+                f"{did_you_mean(str(name), known)}"
+            )
     try:
         SamplingParams(**_sampling_values(overrides))
     except InvalidRequestError as error:
