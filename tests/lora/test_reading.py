@@ -99,15 +99,16 @@ def test_a_base_of_another_name_and_an_unknown_setting_are_logged(store, tiny_ll
     monkeypatch.setattr(adapter_store.logger, "warning", lambda line, *values: lines.append(line % values))
     digest(store, folder)
     assert not lines
-    edit_json(folder / "adapter_config.json", base_model_name_or_path="org/sibling", use_novelty=True)
+    edit_json(folder / "adapter_config.json", base_model_name_or_path="org/sibling", trained_by="us")
     digest(make_store(tiny_llama), folder)
-    assert "use_novelty" in lines[0]
+    assert "trained_by" in lines[0]
     assert "org/sibling" in lines[1]
 
 
 @pytest.mark.parametrize(
     ("values", "message"),
     [
+        ({"use_novelty": True}, "use_novelty, a variant"),
         ({"r": 8}, "rank 8, but lora_A has 4"),
         ({"r": 0}, "r must be a positive integer"),
         ({"lora_alpha": "16"}, "lora_alpha must be a number"),

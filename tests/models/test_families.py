@@ -80,6 +80,14 @@ def test_longrope_takes_its_short_factors_for_a_short_limit(tmp_path):
     assert_matches_transformers(save(tmp_path, "phi3 with longrope"), length=60, max_model_len=64)
 
 
+@pytest.mark.parametrize("kinds", [None, ["full_attention", "sliding_attention"]])
+def test_a_window_that_transformers_has_only_in_its_cache_is_refused(tmp_path, kinds):
+    model = save_tiny_model(tmp_path, layer_types=kinds, **WINDOW)
+    with pytest.raises(ConfigurationError, match=r"sliding_window.*--max-model-len 33"):
+        LLM(model)
+    assert_matches_transformers(model, length=33, max_model_len=33)
+
+
 def test_gpt2_has_no_positions_past_its_table(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
     with pytest.raises(ConfigurationError, match="2,048 positions"):

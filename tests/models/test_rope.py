@@ -1,7 +1,7 @@
 import pytest
 
 from octavo import LLM
-from octavo.errors import CheckpointError
+from octavo.errors import CheckpointError, ConfigurationError
 from octavo.models.config_reader import ConfigReader
 from octavo.models.rope import read_rope
 from tests.support.logits import assert_matches_transformers
@@ -35,6 +35,13 @@ def test_each_scaling_under_each_spelling(tmp_path, kind, settings):
 def test_an_unknown_scaling_is_refused(tiny_llama):
     with pytest.raises(CheckpointError, match=r"rope_type must be one of .*yarn.*'spiral'"):
         LLM(tiny_llama, hf_overrides={"rope_scaling": {"type": "spiral"}})
+
+
+def test_dynamic_scaling_is_refused_where_it_would_begin(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    model = save_tiny_model(tmp_path, rope_parameters={"rope_type": "dynamic", "factor": 2.0})
+    with pytest.raises(ConfigurationError, match="dynamic for the first 2,048"):
+        LLM(model, max_model_len=4096)
 
 
 def test_yarn_lengthens_the_context_as_qwen_documents_it():

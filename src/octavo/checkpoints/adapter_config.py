@@ -66,7 +66,11 @@ class AdapterConfig:
 def read_adapter_config(values: Mapping[str, Any]) -> AdapterConfig:
     _refuse_variants(values)
     known = {*_KNOWN.split(), *_UNSUPPORTED}
-    if unknown := [key for key, value in values.items() if value and key not in known]:
+    unknown = [key for key, value in values.items() if value and key not in known]
+    # PEFT gives such names to its variants. Trainers add notes under others.
+    if variant := next((key for key in unknown if key.startswith("use_") or key.endswith("_config")), None):
+        raise CheckpointError(f"It sets {variant[:200]}, a variant of LoRA that Octavo does not know. {MERGE}")
+    if unknown:
         logger.warning("an adapter's config sets %.200r, which Octavo does not know and does not apply", unknown)
     base_name, targets = values.get("base_model_name_or_path"), values.get("target_modules")
     # Layer 0 is written as a plain 0.

@@ -71,12 +71,12 @@ def find_adapter(name: str, arguments: EngineArgs) -> AdapterFiles:
     except (CheckpointError, OSError) as error:
         raise MissingAdapterError(str(error)) from error
     try:
-        return read_from(repository, _fetch)
+        return read_from(repository, fetch_adapter)
     except (MissingFileError, HubError) as error:
         raise MissingAdapterError(str(error)) from error
 
 
-def _fetch(repository: Repository) -> AdapterFiles:
+def fetch_adapter(repository: Repository) -> AdapterFiles:
     weights = [file for file in WEIGHTS if file in repository.files][:1]
     if CONFIG not in repository.files or not weights:
         lacking = " or ".join(WEIGHTS) if CONFIG in repository.files else CONFIG

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
@@ -13,6 +13,7 @@ from octavo.config.settings import ModelSource
 from octavo.weights.forms import Weight
 
 if TYPE_CHECKING:
+    from octavo.checkpoints.adapter_files import AdapterFiles
     from octavo.checkpoints.sentence_files import SentenceFiles
 
 
@@ -69,3 +70,7 @@ class FoundModel:
     measure_weights: Callable[[tuple[str, ...]], int]
     # None for a format that has no such files.
     sentence_files: SentenceFiles | None = None
+    # `source.config` before `hf_overrides`.
+    stored_config: dict[str, Any] = field(default_factory=dict)
+    # One that came with the model, and that the checkpoint's weights do not hold yet.
+    adapter: AdapterFiles | None = None

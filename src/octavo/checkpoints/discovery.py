@@ -5,13 +5,17 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from octavo.checkpoints import adapter_files
+from octavo.checkpoints.adapted_model import find_adapted_model
 from octavo.checkpoints.checkpoint import FoundModel
 from octavo.checkpoints.gguf.header import MAGIC
 from octavo.checkpoints.gguf.model import find_gguf_model
 from octavo.checkpoints.gguf.naming import choose_file, is_gguf_name, model_files
+from octavo.checkpoints.overrides import override
 from octavo.checkpoints.repository import Folder, Repository, is_local_name, open_repository, read_from
 from octavo.checkpoints.safetensors_model import find_safetensors_model
 from octavo.config.arguments import EngineArgs
@@ -26,14 +30,22 @@ def find_model(arguments: EngineArgs) -> FoundModel:
     name = arguments.model
     if located := _locate_gguf(name, arguments):
         repository, choose = located
-        return read_from(repository, lambda source: find_gguf_model(arguments, source, choose(source)))
+        return read_from(repository, lambda source: _find_gguf(arguments, source, choose(source)))
     return read_from(open_repository(name, arguments, arguments.revision), partial(_find_by_files, arguments))
 
 
 def _find_by_files(arguments: EngineArgs, repository: Repository) -> FoundModel:
     if _prefers_gguf(arguments, repository):
-        return find_gguf_model(arguments, repository, choose_file(arguments.model, repository.files, None))
+        return _find_gguf(arguments, repository, choose_file(arguments.model, repository.files, None))
+    if adapter_files.CONFIG in repository.files:
+        return find_adapted_model(arguments, repository)
     return find_safetensors_model(arguments, repository)
+
+
+def _find_gguf(arguments: EngineArgs, repository: Repository, file_name: str) -> FoundModel:
+    model = find_gguf_model(replace(arguments, hf_overrides=None), repository, file_name)
+    source = replace(model.source, config=override(model.source.config, arguments.hf_overrides or {}))
+    return replace(model, source=source, stored_config=model.source.config)
 
 
 def _locate_gguf(name: str, arguments: EngineArgs) -> tuple[Repository, Callable[[Repository], str]] | None:

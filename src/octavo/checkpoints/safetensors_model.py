@@ -11,7 +11,7 @@ from octavo.checkpoints.schemes.groups import read_floats
 from octavo.checkpoints.schemes.registry import find_scheme
 from octavo.checkpoints.schemes.scheme import Scheme
 from octavo.checkpoints.sentence_files import SentenceFiles
-from octavo.checkpoints.source import read_source
+from octavo.checkpoints.source import read_json, read_source
 from octavo.checkpoints.tensor_files import TensorFiles, measure_file, weight_file_names
 from octavo.config.arguments import EngineArgs
 from octavo.weights.forms import FLOAT_TYPES, FloatWeight, Weight
@@ -42,7 +42,8 @@ def find_safetensors_model(arguments: EngineArgs, repository: Repository) -> Fou
         return sum(measure_file(repository, name, left_out) for name in names)
 
     description, scheme_names = (None, frozenset[str]()) if scheme is None else (scheme.description, scheme.names)
-    return FoundModel(source, description, scheme_names, open_checkpoint, measure_weights, SentenceFiles(repository))
+    files, stored_config = SentenceFiles(repository), read_json(source.folder / "config.json")
+    return FoundModel(source, description, scheme_names, open_checkpoint, measure_weights, files, stored_config)
 
 
 class SafetensorsCheckpoint:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from octavo.checkpoints.damage import MissingFileError, download_again, unreadable
+from octavo.checkpoints.overrides import override as override
 from octavo.checkpoints.repository import Repository, open_repository, read_from
 from octavo.config import generation
 from octavo.config.arguments import EngineArgs
@@ -95,18 +96,6 @@ def _code_files(arguments: EngineArgs, repository: Repository) -> list[str]:
 def _tokenizer_files(repository: Repository) -> list[str]:
     wanted = _TOKENIZER_FILES if "tokenizer.json" in repository.files else _TOKENIZER_FILES | _VOCABULARY_FILES
     return [name for name in repository.files if name in wanted or name.startswith("additional_chat_templates/")]
-
-
-def override(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """The config of a part, such as `text_config`, is merged. Any other value is replaced."""
-    merged = dict(config)
-    # Transformers 5 keeps the base inside this section, where it would win over the override.
-    if "rope_theta" in overrides and isinstance(config.get("rope_parameters"), dict):
-        merged["rope_parameters"] = {**config["rope_parameters"], "rope_theta": overrides["rope_theta"]}
-    for key, value in overrides.items():
-        nested = key.endswith("_config") and isinstance(value, dict) and isinstance(config.get(key), dict)
-        merged[key] = override(config[key], value) if nested else value
-    return merged
 
 
 def read_json(path: Path) -> dict[str, Any]:

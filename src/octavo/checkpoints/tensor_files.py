@@ -38,6 +38,7 @@ def weight_file_names(source: ModelSource, repository: Repository) -> list[str]:
                 raise MissingFileError(f"{source.name} lacks {name}, which {_INDEX} names. Download it again.")
     else:
         names = [name for name in repository.files if name.endswith(".safetensors") and "/" not in name]
+        names = [name for name in names if name != "adapter_model.safetensors"]
     if not names:
         raise MissingFileError(
             f"{source.name} has no safetensors weights. Other formats can run code when they are read; "

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from importlib.metadata import version
 
+from octavo.checkpoints.source import read_json
 from octavo.config.arguments import EngineArgs
 from octavo.config.settings import ModelSource
 from octavo.errors import CheckpointError
 from octavo.logs import logger
 from octavo.models.interface import ModelSpec
+from octavo.models.own_code import DROP_TRUST, GENERATOR_CLASSES, PROCESSOR_CLASSES, own_classes, refuse_own_classes
 from octavo.models.registry import FAMILIES, describe_model, require_generator
+from octavo.models.vision.model import VisionModelSpec
 
 
 def choose_implementation(arguments: EngineArgs, source: ModelSource) -> tuple[ModelSpec, bool]:
@@ -22,9 +25,17 @@ def choose_implementation(arguments: EngineArgs, source: ModelSource) -> tuple[M
         if arguments.model_impl == "vllm":
             raise CheckpointError(f"{reason} Pass --model-impl auto to try its Transformers module.")
         return _fall_back(arguments, source, reason), True
+    if classes := own_classes(source.config, GENERATOR_CLASSES):
+        reason = f"It has its own code in auto_map ({classes})."
+        if not arguments.trust_remote_code:
+            logger.warning("the model runs as a plain %s. %s That needs --trust-remote-code.", model_type, reason)
+        elif arguments.model_impl == "vllm":
+            raise CheckpointError(f"{reason} Pass --model-impl auto to run that. {DROP_TRUST}")
+        else:
+            return _fall_back(arguments, source, reason), True
     require_generator(source.config)
     try:
-        return describe_model(source.config, arguments.max_model_len), False
+        spec = describe_model(source.config, arguments.max_model_len)
     except CheckpointError as refusal:
         if arguments.model_impl == "vllm":
             raise
@@ -32,6 +43,11 @@ def choose_implementation(arguments: EngineArgs, source: ModelSource) -> tuple[M
             return _fall_back(arguments, source, f"Octavo's own code refuses it. {refusal}"), True
         except CheckpointError as second_refusal:
             raise CheckpointError(f"{refusal} {second_refusal}") from second_refusal
+    if isinstance(spec, VisionModelSpec) and arguments.trust_remote_code:
+        refuse_own_classes(source.config, ("AutoModel", *PROCESSOR_CLASSES), "read images")
+        for path in source.folder.glob("*processor_config.json"):
+            refuse_own_classes(read_json(path), PROCESSOR_CLASSES, "read images")
+    return spec, False
 
 
 def _fall_back(arguments: EngineArgs, source: ModelSource, reason: str) -> ModelSpec:

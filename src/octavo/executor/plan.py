@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from octavo.checkpoints.checkpoint import FoundModel
@@ -15,11 +16,16 @@ from octavo.config.place import Place, places
 from octavo.config.settings import ModelSource
 from octavo.errors import ConfigurationError
 from octavo.executor.implementation import choose_implementation
+from octavo.executor.override_check import check_overrides
 from octavo.executor.pooling_plan import plan_pooling, require_whole_prompts
+from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import DecoderSpec
-from octavo.models.interface import ModelSpec
+from octavo.models.interface import ModelSpec, ReadsSettings
+from octavo.models.own_adapter import merge_own_adapter
+from octavo.models.pooling.description import describe_body
 from octavo.models.pooling.encoder import TextEncoderSpec
 from octavo.models.pooling.pooler import PoolerSpec
+from octavo.models.registry import describe_model
 from octavo.models.shares import share_heads, share_layers
 from octavo.models.vision.model import VisionModelSpec
 from octavo.ops.choice import Choice, ModelNeeds, choose
@@ -63,7 +69,7 @@ class ModelPlan:
     def tasks(self) -> tuple[str, ...]:
         if self.pooler is None:
             return ("generate",)
-        # An embedder scores a pair by the cosine of its two vectors.
+        # An embedder scores a pair by comparing its two vectors.
         return ("score",) if self.pooler.is_cross_encoder else ("embed", "score")
 
     @property
@@ -117,7 +123,9 @@ def plan_model(arguments: EngineArgs, place: Place | None = None) -> ModelPlan:
         (spec, pooler), is_fallback = pooling, False
     else:
         (spec, is_fallback), pooler = choose_implementation(arguments, model.source), None
+    check_overrides(arguments.hf_overrides or {}, model, pooler, partial(_describe_again, arguments, spec, pooler))
     conversion = plan_conversion(arguments, model)
+    model = merge_own_adapter(model, spec, conversion)
     wanted_model_length(arguments, spec.context_length)
     is_driver = place is None
     place = place or places(arguments.tensor_parallel_size, arguments.pipeline_parallel_size)[0]
@@ -157,6 +165,17 @@ def model_needs(
         is_quantized=bool(conversion.stored_scheme or conversion.asked_scheme),
         is_unsafe_in_float16=config.get("model_type") in _UNSAFE_IN_FLOAT16,
     )
+
+
+def _describe_again(
+    arguments: EngineArgs, spec: ModelSpec, pooler: PoolerSpec | None, config: dict[str, Any]
+) -> object:
+    """By the code that gave `spec`."""
+    if isinstance(spec, ReadsSettings):
+        return spec.read_settings(config)
+    if pooler is not None:
+        return describe_body(ConfigReader(config, arguments.max_model_len))
+    return describe_model(config, arguments.max_model_len)
 
 
 def _own_attention(spec: ModelSpec, place: Place) -> Sequence[AttentionSpec]:

@@ -8,6 +8,7 @@ from octavo.config.pooling import read_pooler_config
 from octavo.errors import ConfigurationError
 from octavo.logs import logger
 from octavo.models.interface import ModelSpec
+from octavo.models.own_code import POOLING_CLASSES, own_classes, refuse_own_classes
 from octavo.models.pooling.description import describe_pooling_model, is_encoder, is_made_for_pooling
 from octavo.models.pooling.pooler import PoolerSpec
 
@@ -28,6 +29,10 @@ def plan_pooling(arguments: EngineArgs, model: FoundModel) -> tuple[ModelSpec, P
     ):
         if is_given:
             raise ConfigurationError(f"{flag} is for models that generate text, and {name} embeds or scores. Drop it.")
+    if arguments.trust_remote_code:
+        refuse_own_classes(model.source.config, POOLING_CLASSES, "embed or score")
+    elif classes := own_classes(model.source.config, POOLING_CLASSES):
+        logger.warning("the model runs without its own code in auto_map (%s), as in Transformers", classes)
     if has_no_cache:
         _check_encoder_settings(arguments)
     return describe_pooling_model(model, read_pooler_config(arguments.pooler_config), arguments.max_model_len)

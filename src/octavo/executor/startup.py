@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from octavo.config import generation
 from octavo.config.cache_size import GIB
+from octavo.config.pooling import TextSettings
 from octavo.config.settings import EngineConfig
 from octavo.config.speculation import read_speculation
 from octavo.engine.step import Executor
@@ -25,6 +26,8 @@ def start_executors(plan: ModelPlan) -> tuple[EngineConfig, Sequence[Executor]]:
     end_token_ids = generation.end_token_ids(source, vocabulary_size)
     default_sampling = generation.default_sampling(source)
     logger.info("model %s (%s, %s)", source.name, source.config["model_type"], plan.conversion.description)
+    if plan.model.adapter is not None:
+        logger.info("merging the adapter in %s into the weights", plan.model.adapter.folder)
     speculation = read_speculation(arguments)
     draft_plan = None if speculation is None else plan_draft(plan, speculation)
     report, executors = _start_ranks(plan) if arguments.uses_ranks else _start_here(plan, draft_plan)
@@ -50,6 +53,7 @@ def start_executors(plan: ModelPlan) -> tuple[EngineConfig, Sequence[Executor]]:
         default_sampling=default_sampling,
         tasks=plan.tasks,
         is_encoder=plan.is_encoder,
+        texts=plan.pooler.texts if plan.pooler else TextSettings(),
     )
     return config, executors
 

@@ -56,10 +56,10 @@ class AdaptableModel:
             if name.startswith(self._decoder.names.ignored):
                 continue
             half = _HALF.fullmatch(name)
-            if half is None or self._key(half[1]) not in self._shapes:
+            if half is None or self.key(half[1]) not in self._shapes:
                 raise self._explain(name, config, is_half=half is not None)
             modules.setdefault(half[1], {})[half[2]] = tensor
-        updates = {self._key(module): self._update(module, halves, config) for module, halves in modules.items()}
+        updates = {self.key(module): self._update(module, halves, config) for module, halves in modules.items()}
         if not updates:
             raise CheckpointError("It holds no LoRA weights for the decoder. Save the adapter again.")
         if len(updates) < len(modules):
@@ -67,14 +67,15 @@ class AdaptableModel:
         self._check_depth(config, updates)
         return Adapter(_digest(updates), updates)
 
-    def _key(self, module: str) -> str:
+    def key(self, module: str) -> str:
+        """Its name in `Adapter.updates`."""
         return next((module.removeprefix(prefix) for prefix in self._prefixes if module.startswith(prefix)), "")
 
     def _update(self, module: str, halves: Mapping[str, torch.Tensor], config: AdapterConfig) -> LowRank:
         if len(halves) != 2 or any(half.ndim != 2 or not half.is_floating_point() for half in halves.values()):
             raise CheckpointError(f"{module!r} needs two matrices of floats, lora_A and lora_B. Save it again.")
         down, up = halves["A"].detach().float(), halves["B"].detach().float()
-        (outputs, inputs), rank = self._shapes[self._key(module)], int(config.ranks.of(module))
+        (outputs, inputs), rank = self._shapes[self.key(module)], int(config.ranks.of(module))
         if (up.shape[0], down.shape[1]) != (outputs, inputs):
             raise _another_base(
                 config, f"its {module!r} is {up.shape[0]} by {down.shape[1]}, and the model's {outputs} by {inputs}"

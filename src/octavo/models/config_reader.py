@@ -62,6 +62,11 @@ class ConfigReader:
             raise self.fault(key, "true or false")
         return bool(value)
 
+    def require(self, key: str, value: bool, reason: str) -> None:
+        """For a flag of which only the default can run."""
+        if self.flag(key, value) != value:
+            raise self.fault(key, f"{str(value).lower()} {reason}")
+
     def choice(self, key: str, default: str | None, choices: dict[str, T]) -> T:
         value = self._get(key, default)
         if not isinstance(value, str) or value not in choices:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from octavo.models.builder import LayerBuilder
 from octavo.ops.interface import AttentionSpec, Batch, Value
@@ -35,6 +35,14 @@ class TextEncoder(Protocol):
 
     def encode(self, batch: Batch, token_types: Value) -> Value:
         """The final hidden states of every token, or of `batch.output_rows` if its spec says so."""
+
+
+@runtime_checkable
+class ReadsSettings(Protocol):
+    """A spec whose config is read by other code than a family's."""
+
+    def read_settings(self, values: dict[str, Any]) -> object:
+        """What that code would take from another config."""
 
 
 class ModelSpec(Protocol):

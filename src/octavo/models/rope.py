@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from octavo.checkpoints.overrides import ROPE_BASE_KEYS
+from octavo.errors import ConfigurationError
 from octavo.models.config_reader import ConfigReader
 
 _TRAINED_LENGTH = "original_max_position_embeddings"
@@ -25,21 +27,32 @@ class Rope:
     axes: tuple[int, ...] | None = None
 
 
-def read_rope(config: ConfigReader, head_size: int, context_length: int) -> Rope:
-    # Transformers 4 has rope_theta beside rope_scaling; 5 has everything in rope_parameters.
-    shared = ("rope_theta", "partial_rotary_factor")
-    values = {key: config.values[key] for key in shared if key in config}
-    for key in ("rope_parameters", "rope_scaling"):
-        section = config.section(key).values
-        values |= section
-        if "type" in section and "rope_type" not in section:
-            values["rope_type"] = section["type"]
-    if _TRAINED_LENGTH in config:
-        values[_TRAINED_LENGTH] = config.values[_TRAINED_LENGTH]
-    values.setdefault("rope_theta", 10_000)
-    settings = ConfigReader(values, config.max_model_len)
+@dataclass(frozen=True)
+class RopeRules:
+    """What a family's module in Transformers makes of the parameters. It passes over those that it has no use for."""
 
-    dimensions = int(head_size * settings.number("partial_rotary_factor", 1.0))
+    # Whether partial_rotary_factor counts.
+    is_partial: bool = False
+    # For M-RoPE, the default mrope_section.
+    sections: tuple[int, int, int] | None = None
+    # The kinds of scaling that stand for longrope.
+    longrope_names: tuple[str, ...] = ()
+
+
+PLAIN_ROPE = RopeRules()
+
+
+def read_rope(config: ConfigReader, head_size: int, context_length: int, rules: RopeRules = PLAIN_ROPE) -> Rope:
+    settings = _gather(config)
+    if settings.values.get("rope_type") in rules.longrope_names:
+        settings = settings.with_values(rope_type="longrope")
+    scaling = settings.choice("rope_type", "default", _SCALINGS)
+    share = settings.number("partial_rotary_factor", 1.0)
+    if share != 1 and not rules.is_partial:
+        if scaling is not _unscaled:
+            raise settings.fault("partial_rotary_factor", "1 beside a rope scaling in this family")
+        share = 1
+    dimensions = int(head_size * share)
     if dimensions % 2 or not 0 < dimensions <= head_size:
         raise config.fault("head_dim", f"even where it is rotated ({dimensions} of {head_size} dimensions)")
     exponents = torch.arange(0, dimensions, 2, dtype=torch.float32) / dimensions
@@ -47,15 +60,32 @@ def read_rope(config: ConfigReader, head_size: int, context_length: int) -> Rope
     if "frequency_divisors" in settings:
         # A GGUF file brings its scaling already worked out.
         frequencies /= _divisors(settings, "frequency_divisors", len(frequencies))
-    plain = Rope(frequencies, context_length)
-    scaled = settings.choice("rope_type", "default", _SCALINGS)(plain, settings)
-    return replace(scaled, axes=_axes(settings, len(frequencies)))
+    scaled = scaling(Rope(frequencies, context_length), settings)
+    if rules.sections is None:
+        return scaled
+    return replace(scaled, axes=_axes(settings.with_defaults(mrope_section=list(rules.sections)), len(frequencies)))
 
 
-def _axes(settings: ConfigReader, count: int) -> tuple[int, ...] | None:
-    sizes = settings.values.get("mrope_section")
-    if sizes is None:
-        return None
+def _gather(config: ConfigReader) -> ConfigReader:
+    """Transformers 4 has rope_theta beside rope_scaling; 5 has everything in rope_parameters."""
+    parameters, scaling = config.section("rope_parameters"), config.section("rope_scaling")
+    beside = {key: config.values[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
+    values = {"rope_theta": 10_000, "partial_rotary_factor": 1, **beside, **(scaling.values or parameters.values)}
+    for key in ROPE_BASE_KEYS:
+        if key in parameters and key not in scaling and parameters.values[key] != values.get(key):
+            raise ConfigurationError(
+                f"The model's config has rope_scaling beside rope_parameters, whose {key} Transformers then drops. "
+                "Move the scaling into rope_parameters, or take it out and give it in --hf-overrides."
+            )
+    if "type" in values:
+        values.setdefault("rope_type", values["type"])
+    if _TRAINED_LENGTH in config:
+        values[_TRAINED_LENGTH] = config.values[_TRAINED_LENGTH]
+    return ConfigReader(values, config.max_model_len)
+
+
+def _axes(settings: ConfigReader, count: int) -> tuple[int, ...]:
+    sizes = settings.values["mrope_section"]
     is_valid = isinstance(sizes, list) and all(isinstance(size, int) and size > 0 for size in sizes)
     if not is_valid or len(sizes) != 3 or sum(sizes) != count:
         raise settings.fault("mrope_section", f"three sizes that add up to {count}")
@@ -71,6 +101,16 @@ def _divisors(settings: ConfigReader, key: str, count: int) -> torch.Tensor:
 
 
 def _unscaled(rope: Rope, settings: ConfigReader) -> Rope:
+    return rope
+
+
+def _dynamic(rope: Rope, settings: ConfigReader) -> Rope:
+    """It changes nothing within max_position_embeddings. Past that, it would turn the cached keys at every step."""
+    if (settings.max_model_len or 0) > rope.context_length:
+        raise ConfigurationError(
+            f"Octavo runs the rope_type dynamic for the first {rope.context_length:,} positions only. "
+            "Lower max_model_len, or scale by yarn."
+        )
     return rope
 
 
@@ -128,8 +168,7 @@ def _longrope(rope: Rope, settings: ConfigReader) -> Rope:
 
 _SCALINGS: dict[str, Callable[[Rope, ConfigReader], Rope]] = {
     "default": _unscaled,
-    # Changes nothing within max_position_embeddings, which stays the limit.
-    "dynamic": _unscaled,
+    "dynamic": _dynamic,
     "linear": _linear,
     "llama3": _llama3,
     "longrope": _longrope,

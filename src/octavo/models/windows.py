@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from octavo.errors import ConfigurationError
 from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import DecoderSpec
 
@@ -13,13 +14,38 @@ _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 def with_windows(spec: DecoderSpec, config: ConfigReader, is_windowed: Callable[[int], bool]) -> DecoderSpec:
     """`is_windowed` is the family's rule, for a config that does not list its `layer_types`."""
+    windowed = _windowed_layers(spec, config, is_windowed)
     if "sliding_window" not in config:
         return spec
-    window, count = config.size("sliding_window"), len(spec.blocks)
-    kinds = config.values.get("layer_types") or [_LAYER_TYPES[is_windowed(layer)] for layer in range(count)]
-    if not isinstance(kinds, list) or len(kinds) != count or any(kind not in _LAYER_TYPES for kind in kinds):
-        raise config.fault("layer_types", f"a list of {count}, each {' or '.join(_LAYER_TYPES)}")
-    windows = [window if kind == "sliding_attention" else None for kind in kinds]
+    windows = [config.size("sliding_window") if own else None for own in windowed]
     return spec.with_blocks(
         lambda layer, block: replace(block, attention=replace(block.attention, window=windows[layer]))
     )
+
+
+def with_one_window(spec: DecoderSpec, config: ConfigReader) -> DecoderSpec:
+    """For a family that has one mask for all layers, whatever `layer_types` says."""
+    return with_windows(spec, config.with_values(layer_types=None), lambda layer: True)
+
+
+def without_windows(spec: DecoderSpec, config: ConfigReader) -> DecoderSpec:
+    """For a family that has none. Given one, Transformers reads a prompt without it, and then decodes with it."""
+    is_windowed = any(_windowed_layers(spec, config, lambda layer: config.flag("use_sliding_window", True)))
+    length = config.max_model_len or spec.context_length
+    for key in ("sliding_window", "attention_chunk_size"):
+        if is_windowed and config.values.get(key) and config.size(key) < length:
+            listed = " for its layer_types" if "layer_types" in config else ""
+            raise ConfigurationError(
+                f"The model's config sets {key}{listed}, which its family does not have. Pass --max-model-len "
+                f"{config.size(key)} to stay within it, or --hf-overrides '{{\"{key}\": null}}' to see all tokens."
+            )
+    return spec
+
+
+def _windowed_layers(spec: DecoderSpec, config: ConfigReader, is_windowed: Callable[[int], bool]) -> list[bool]:
+    count = len(spec.blocks)
+    kinds = config.values.get("layer_types") or [_LAYER_TYPES[is_windowed(layer)] for layer in range(count)]
+    # A config whose num_hidden_layers was lowered still lists the other layers.
+    if not isinstance(kinds, list) or len(kinds) < count or any(kind not in _LAYER_TYPES for kind in kinds):
+        raise config.fault("layer_types", f"a list of {count}, each {' or '.join(_LAYER_TYPES)}")
+    return [kind == "sliding_attention" for kind in kinds[:count]]

@@ -1,7 +1,7 @@
 import pytest
 from transformers import AutoConfig, dynamic_module_utils
 
-from octavo import LLM
+from octavo import LLM, SamplingParams
 from octavo.config.arguments import EngineArgs
 from octavo.errors import CheckpointError
 from octavo.executor.plan import plan_model
@@ -81,12 +81,13 @@ def save_custom_model(tmp_path, monkeypatch):
     monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.syspath_prepend(tmp_path / "modules")
 
-    def save(change):
+    def save(change, model_type="own", name="OwnForCausalLM"):
         folder = tmp_path / "own"
         save_tiny_model(folder)
-        (folder / "own.py").write_text(CUSTOM_CODE.format(marker=str(tmp_path / "ran"), change=change))
-        classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
-        edit_json(folder / "config.json", model_type="own", architectures=["OwnForCausalLM"], auto_map=classes)
+        code = CUSTOM_CODE.format(marker=str(tmp_path / "ran"), change=change)
+        (folder / "own.py").write_text(code.replace("OwnForCausalLM", name).replace('"own"', repr(model_type)))
+        classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": f"own.{name}"}
+        edit_json(folder / "config.json", model_type=model_type, architectures=[name], auto_map=classes)
         return folder
 
     return save
@@ -102,6 +103,58 @@ def test_remote_code_runs_only_when_it_is_trusted(save_custom_model, tmp_path):
     expected = AutoModelForCausalLM.from_pretrained(model, trust_remote_code=True)
     assert_matches_transformers(model, length=30, expected_model=expected, trust_remote_code=True)
     assert LLM(model, trust_remote_code=True).generate("Hello", use_tqdm=False)[0].outputs[0].token_ids
+
+
+@pytest.mark.parametrize("name", ["OwnForCausalLM", "LlamaForCausalLM"])
+def test_own_code_comes_before_a_family_only_when_it_is_trusted(save_custom_model, tmp_path, name):
+    from transformers import AutoModelForCausalLM, LlamaForCausalLM
+
+    model = save_custom_model("x * 2", "llama", name)
+    assert_matches_transformers(model, length=30, expected_model=LlamaForCausalLM.from_pretrained(model))
+    assert not (tmp_path / "ran").exists()
+    expected = AutoModelForCausalLM.from_pretrained(model, trust_remote_code=True)
+    assert_matches_transformers(model, length=30, expected_model=expected, trust_remote_code=True)
+    with pytest.raises(CheckpointError, match=rf"auto_map .*own\.{name}.*--model-impl auto"):
+        LLM(model, trust_remote_code=True, model_impl="vllm")
+
+
+def test_a_draft_model_runs_its_own_code(save_custom_model, tiny_llama, tmp_path):
+    speculation = {"model": str(save_custom_model("x * 2", "llama")), "num_speculative_tokens": 2}
+    texts = []
+    for arguments in ({}, {"speculative_config": speculation}):
+        with LLM(tiny_llama, trust_remote_code=True, **arguments) as llm:
+            texts.append(llm.generate("Hello", SamplingParams(temperature=0), use_tqdm=False)[0].outputs[0].text)
+    assert texts[0] == texts[1]
+    assert (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind", "file"),
+    [
+        ("bert", "AutoModel", "config.json"),
+        ("bert", "AutoModelForSequenceClassification", "config.json"),
+        ("qwen2_vl", "AutoModelForImageTextToText", "config.json"),
+        ("idefics3", "AutoImageProcessor", "preprocessor_config.json"),
+    ],
+)
+def test_trusted_code_that_cannot_run_is_named(tmp_path, model_type, kind, file):
+    model = save_config(tmp_path, model_type)
+    (tmp_path / "preprocessor_config.json").write_text("{}")
+    edit_json(tmp_path / file, auto_map={kind: "own.Own"})
+    assert not plan_model(EngineArgs(model)).is_eager
+    with pytest.raises(CheckpointError, match=r"auto_map \(own\.Own\).*Without --trust-remote-code"):
+        plan_model(EngineArgs(model, trust_remote_code=True))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "olmo2"])
+def test_a_generator_that_is_not_causal_is_refused(tmp_path, model_type):
+    with pytest.raises(CheckpointError, match="is_causal"):
+        LLM(save_config(tmp_path, model_type, **SIZES, is_causal=False), model_impl="transformers")
+
+
+def test_mistrals_layer_types_count_in_its_module_too(tmp_path):
+    model = save_tiny_model(tmp_path, "mistral", sliding_window=7, layer_types=["full_attention", "sliding_attention"])
+    assert_matches_transformers(model, length=30, model_impl="transformers")
 
 
 @pytest.mark.parametrize(

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import json
+import re
 import threading
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel, masking_utils
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from octavo.config.settings import ModelSource
 from octavo.models.fallback.attention import IMPLEMENTATION
+from octavo.models.own_code import GENERATOR_CLASSES, own_classes
 
 _RECURRENT_LAYERS = ("mamba", "linear_attention", "conv", "hybrid")
 _OWN_ATTENTION = "it computes attention by itself, and not through Transformers' attention interface"
@@ -89,6 +94,24 @@ class Architecture:
                 lengths.append(stated)
         return int(min(lengths) if self._ropes else min(stated, _LONGEST_CONTEXT))
 
+    def read_settings(self, values: dict[str, Any]) -> Any:
+        """What the module would find in another config, less the keys that its code never names."""
+
+        def named(entry: Any) -> Any:
+            if not isinstance(entry, dict):
+                return entry
+            return {key: named(value) for key, value in entry.items() if key in self._words}
+
+        return named(_make_config(type(self.config), values).to_dict())
+
+    @cached_property
+    def _words(self) -> frozenset[str]:
+        classes = (*self.model_class.__mro__, *type(self.config).__mro__, masking_utils.AttentionMaskInterface)
+        files = {getattr(inspect.getmodule(kind), "__file__", None) for kind in classes}
+        return frozenset(
+            word for file in filter(None, files) for word in re.findall(r"\w+", Path(file).read_text("utf-8"))
+        )
+
     @property
     def _ropes(self) -> list[dict[str, Any]]:
         """There is one set of parameters, or one for each type of layer."""
@@ -97,36 +120,44 @@ class Architecture:
 
 
 def find_architecture(source: ModelSource, trust_remote_code: bool) -> Architecture:
-    values = copy.deepcopy(source.config)
-    # Our checkpoint reader deals with it.
-    values.pop("quantization_config", None)
-    if '"frequency_divisors"' in json.dumps(values):
+    if '"frequency_divisors"' in json.dumps(source.config):
         raise ObstacleError("Transformers does not read a GGUF file's rope scaling")
     config_class, model_class = _find_classes(source, trust_remote_code)
-    # JSON has no infinity, so Transformers writes an object for it.
-    values = json.loads(
-        json.dumps(values), object_hook=lambda entry: float(entry["__float__"]) if "__float__" in entry else entry
-    )
-    architecture = Architecture(model_class, config_class.from_dict(values))
+    architecture = Architecture(model_class, _make_config(config_class, source.config))
     _check_config(architecture)
     return architecture
 
 
+def _make_config(config_class: Any, values: dict[str, Any]) -> Any:
+    # JSON has no infinity, so Transformers writes an object for it.
+    values = json.loads(
+        json.dumps(values), object_hook=lambda entry: float(entry["__float__"]) if "__float__" in entry else entry
+    )
+    # Our checkpoint reader deals with it.
+    values.pop("quantization_config", None)
+    return config_class.from_dict(values)
+
+
 def _find_classes(source: ModelSource, trust_remote_code: bool) -> tuple[Any, Any]:
     model_type, custom = str(source.config.get("model_type")), source.config.get("auto_map") or {}
+    if model_type == "mistral" and "layer_types" in source.config:
+        # As AutoConfig does: only this module gives each layer its own mask.
+        model_type = "ministral"
     config_class = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else None  # noqa: SIM401 (lazy)
     is_built_in = config_class is not None and config_class in MODEL_FOR_CAUSAL_LM_MAPPING
     reference = custom.get("AutoModelForCausalLM")
-    # Many repositories still hold the code of a class that Transformers has since taken in.
-    if reference and not (is_built_in and hasattr(transformers, reference.rpartition(".")[2])):
-        if not trust_remote_code:
-            raise ObstacleError(
-                f"it needs code from its own repository ({reference}). Read that code, then pass --trust-remote-code"
-            )
+    if trust_remote_code and own_classes(source.config, GENERATOR_CLASSES):
+        if not reference:
+            raise ObstacleError("it names no AutoModelForCausalLM")
         if "AutoConfig" in custom:
             config_class = get_class_from_dynamic_module(custom["AutoConfig"], source.folder)
         model_class: Any = get_class_from_dynamic_module(reference, source.folder)
         return config_class or model_class.config_class, model_class
+    # Many repositories still hold the code of a class that Transformers has since taken in.
+    if reference and not (is_built_in and hasattr(transformers, reference.rpartition(".")[2])):
+        raise ObstacleError(
+            f"it needs code from its own repository ({reference}). Read that code, then pass --trust-remote-code"
+        )
     if config_class is None:
         raise ObstacleError(f"Transformers {transformers.__version__} does not know it. A newer release may")
     if not is_built_in:
@@ -144,6 +175,9 @@ def _check_config(architecture: Architecture) -> None:
     text = config.get_text_config()
     if config.is_encoder_decoder:
         raise ObstacleError("it is an encoder-decoder")
+    # The probe would see it in the mask, but not every module hands it on to that.
+    if False in (getattr(config, "is_causal", True), getattr(text, "is_causal", True)):
+        raise ObstacleError("its tokens attend to later ones, as in an encoder (is_causal)")
     for kind in getattr(text, "layer_types", None) or ():
         if kind in _RECURRENT_LAYERS:
             raise ObstacleError(f"it has state-space or recurrent layers ({kind}), whose state is not a KV cache")

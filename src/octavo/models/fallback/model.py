@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from transformers import CONFIG_MAPPING
 
 from octavo.config.settings import ModelSource
 from octavo.errors import CheckpointError
@@ -18,6 +20,7 @@ from octavo.models.fallback.loading import Loader
 from octavo.models.fallback.probe import Findings, probe
 from octavo.models.fallback.stages import Stages
 from octavo.models.fallback.stored_names import StoredNames, find_stored_names
+from octavo.models.own_code import DROP_TRUST, GENERATOR_CLASSES, own_classes
 from octavo.ops.interface import AttentionSpec, Batch, PagedAttention, Value
 
 
@@ -36,6 +39,9 @@ class FallbackSpec:
     def attention(self) -> Sequence[AttentionSpec]:
         return [spec for _, spec in self.findings.attention]
 
+    def read_settings(self, values: dict[str, Any]) -> object:
+        return self.architecture.read_settings(values)
+
     def build(self, builder: LayerBuilder) -> FallbackModel:
         return FallbackModel(builder, self)
 
@@ -51,7 +57,11 @@ def describe_fallback(source: ModelSource, trust_remote_code: bool) -> FallbackS
         if not isinstance(error, ObstacleError):
             reason = f"a trial run of its module failed ({type(error).__name__}: {reason})"
         model_type = source.config.get("model_type")
-        raise CheckpointError(f"Octavo cannot run this {model_type!r} model through Transformers: {reason}.") from error
+        message = f"Octavo cannot run this {model_type!r} model through Transformers: {reason}."
+        if trust_remote_code and (classes := own_classes(source.config, GENERATOR_CLASSES)):
+            message += f" That is its own code in auto_map ({classes})."
+            message += f" {DROP_TRUST}" if str(model_type) in CONFIG_MAPPING else ""
+        raise CheckpointError(message) from error
 
 
 class FallbackModel:

@@ -29,15 +29,14 @@ _NAMES = Names(
 
 
 def describe(config: ConfigReader, is_windowed: Callable[[int], bool] = lambda layer: layer % 2 == 0) -> DecoderSpec:
-    if config.flag("use_bidirectional_attention", False):
-        raise config.fault("use_bidirectional_attention", "false in a model that generates text")
+    config.require("use_bidirectional_attention", False, "in a model that generates text")
     activation = config.values.get("hidden_activation") or "gelu_pytorch_tanh"
     config = config.with_defaults(**_DEFAULTS).with_values(hidden_act=activation)
     scale, cap = (
         config.positive("query_pre_attn_scalar", 256) ** -0.5,
         config.number("attn_logit_softcapping", 0) or None,
     )
-    spec = llama.describe(config).with_blocks(
+    spec = llama.describe_layers(config).with_blocks(
         lambda layer, block: replace(block, attention=replace(block.attention, scale=scale, soft_cap=cap))
     )
     return replace(

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import DecoderSpec
-from octavo.models.families import gemma2
+from octavo.models.families import gemma2, llama
 from octavo.models.rope import read_rope
 
 
@@ -14,10 +14,11 @@ def describe(config: ConfigReader) -> DecoderSpec:
     config = config.with_defaults(vocab_size=262_208, max_position_embeddings=131_072, final_logit_softcapping=None)
     # Transformers 5 has a section for each kind of layer. In 4, the usual keys are those of the full layers.
     ropes = config.section("rope_parameters")
-    # Anything beside the sections comes from an override.
-    overrides = {key: value for key, value in ropes.values.items() if not key.endswith("_attention")}
-    full_parameters = {**ropes.section("full_attention").values, **overrides}
-    full = config.with_defaults(rope_theta=1e6).with_values(rope_parameters=full_parameters)
+    if ropes.values.keys() - {"full_attention", "sliding_attention"}:
+        raise config.fault("rope_parameters", "split into full_attention and sliding_attention")
+    config = config.with_values(original_max_position_embeddings=None)
+    full_parameters = ropes.section("full_attention").values | config.section("rope_scaling").values
+    full = config.with_defaults(rope_theta=1e6).with_values(rope_parameters=full_parameters, rope_scaling=None)
     windowed = config.with_values(
         rope_theta=config.number("rope_local_base_freq", 10_000),
         rope_scaling=None,
@@ -38,6 +39,7 @@ def describe(config: ConfigReader) -> DecoderSpec:
 
 def describe_text_part(config: ConfigReader) -> DecoderSpec:
     """The larger models come with a vision tower, which is not read."""
+    llama.require_usual_layers(config)
     spec = describe(config.section("text_config"))
     names = replace(
         spec.names,
@@ -45,4 +47,5 @@ def describe_text_part(config: ConfigReader) -> DecoderSpec:
         heads=("language_model.lm_head", "lm_head"),
         ignored=("vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector."),
     )
-    return replace(spec, names=names)
+    # In Transformers, the output layer belongs to the whole model, which has no cap.
+    return replace(spec, names=names, ties_embedding=config.flag("tie_word_embeddings", True), logit_cap=None)

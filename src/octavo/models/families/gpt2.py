@@ -8,9 +8,11 @@ from octavo.errors import ConfigurationError
 from octavo.models.builder import NormSpec
 from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import BlockSpec, DecoderSpec
+from octavo.models.families.llama import require_usual_layers
 from octavo.models.feed_forward import PlainMlp
 from octavo.models.names import Names
 from octavo.models.rope import Rope
+from octavo.models.windows import without_windows
 from octavo.ops.interface import AttentionSpec
 
 _ALIASES = {
@@ -37,6 +39,7 @@ _NAMES = Names(
 
 
 def describe(config: ConfigReader) -> DecoderSpec:
+    require_usual_layers(config)
     config = config.with_values(**{own: config.values[usual] for usual, own in _ALIASES.items() if usual in config})
     width, heads = config.size("n_embd", 768), config.size("n_head", 12)
     length = config.size("n_positions", 1024)
@@ -54,7 +57,7 @@ def describe(config: ConfigReader) -> DecoderSpec:
         BlockSpec(AttentionSpec(heads, heads, width // heads, scale / (layer + 1) if shrinks else scale), no_rope, mlp)
         for layer in range(config.size("n_layer", 12))
     )
-    return DecoderSpec(
+    spec = DecoderSpec(
         vocabulary_size=config.size("vocab_size", 50_257),
         hidden_size=width,
         blocks=tuple(blocks),
@@ -64,3 +67,4 @@ def describe(config: ConfigReader) -> DecoderSpec:
         qkv_bias=True,
         output_bias=True,
     )
+    return without_windows(spec, config)

@@ -23,6 +23,7 @@ _LLAMA_DEFAULTS = {
 
 
 def describe(config: ConfigReader) -> VisionModelSpec:
+    llama.require_usual_layers(config)
     text = config.section("text_config").with_defaults(**_LLAMA_DEFAULTS)
     decoder = text.choice("model_type", "llama", {"llama": llama.describe, "qwen2": qwen2.describe})(text)
     decoder = replace(
@@ -31,6 +32,7 @@ def describe(config: ConfigReader) -> VisionModelSpec:
         names=replace(decoder.names, prefixes=("model.text_model.",)),
     )
     vision = config.section("vision_config")
+    vision.require("is_causal", False, "in a vision tower")
     width, patch = vision.size("hidden_size", 1152), vision.size("patch_size", 32)
     activation = vision.activation("hidden_act", "gelu_pytorch_tanh")
     encoder = EncoderSpec(

@@ -10,4 +10,4 @@ from octavo.models.windows import with_windows
 
 def describe(config: ConfigReader) -> DecoderSpec:
     config = config.with_defaults(num_key_value_heads=8, max_position_embeddings=131_072, sliding_window=4096)
-    return with_windows(llama.describe(config), config, lambda layer: True)
+    return with_windows(llama.describe_layers(config), config, lambda layer: True)

@@ -13,6 +13,8 @@ from octavo.models.names import Names
 
 def describe(config: ConfigReader) -> DecoderSpec:
     config = config.with_defaults(sliding_window=None, rope_theta=1e6, rms_norm_eps=1e-5)
+    # All its layers have one mask.
+    config = config.with_values(layer_types=None)
     experts = read_experts(config, config.size("intermediate_size"), normalizes=True)
     experts = replace(experts, expert=replace(experts.expert, names=("w1", "w3", "w2")))
     spec = mistral.describe(config).with_blocks(lambda layer, block: replace(block, mlp=experts))
@@ -20,7 +22,8 @@ def describe(config: ConfigReader) -> DecoderSpec:
 
 
 def read_experts(config: ConfigReader, width: int, *, normalizes: bool) -> MixtureOfExperts:
-    count, top_count = config.size("num_local_experts", 8), config.size("num_experts_per_tok", 2)
+    count = config.size("num_experts", config.size("num_local_experts", 8))
+    top_count = config.size("num_experts_per_tok", 2)
     if top_count > count:
         raise config.fault("num_experts_per_tok", f"at most the {count} experts")
     return MixtureOfExperts(GatedMlp(width, config.activation("hidden_act", "silu")), count, top_count, normalizes)

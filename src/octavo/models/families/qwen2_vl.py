@@ -7,8 +7,9 @@ from dataclasses import replace
 from octavo.models.builder import NormSpec
 from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import DecoderSpec
-from octavo.models.families import qwen2
+from octavo.models.families import llama, qwen2
 from octavo.models.feed_forward import FeedForward, PlainMlp
+from octavo.models.rope import RopeRules
 from octavo.models.vision.encoder import EncoderSpec, read_head_count
 from octavo.models.vision.model import VisionModelSpec
 from octavo.models.vision.qwen import BLOCK_NAMES, QwenTowerSpec
@@ -29,27 +30,31 @@ def assemble(config: ConfigReader, tower: QwenTowerSpec) -> VisionModelSpec:
 
 def describe_tower(config: ConfigReader, width: int, norm: NormSpec, mlp: FeedForward) -> QwenTowerSpec:
     vision = config.section("vision_config")
-    heads, patch = read_head_count(vision, "num_heads", 16, width), vision.size("patch_size", 14)
+    heads = read_head_count(
+        vision, "num_attention_heads" if "num_attention_heads" in vision else "num_heads", 16, width
+    )
+    patch = vision.size("patch_size", 14)
     if width // heads % 4:
         raise vision.fault("num_heads", f"such that the size of a head, {width} / num_heads, is a multiple of 4")
+    rope = vision.section("rope_scaling" if vision.values.get("rope_scaling") else "rope_parameters")
+    rope.choice("type" if "rope_type" not in rope else "rope_type", "axial", {"axial": None, "default": None})
     return QwenTowerSpec(
         encoder=EncoderSpec(width, vision.size("depth", 32), heads, norm, mlp, BLOCK_NAMES),
         patch_shape=(vision.size("in_channels", 3), vision.size("temporal_patch_size", 2), patch, patch),
         merge_size=vision.size("spatial_merge_size", 2),
         output_width=_text_config(config).size("hidden_size"),
-        rope_theta=vision.section("rope_parameters").number("rope_theta", 10_000),
+        rope_theta=rope.positive("rope_theta", vision.positive("rope_theta", 10_000)),
     )
 
 
 def _text_config(config: ConfigReader) -> ConfigReader:
     """The decoder's keys are at the top up to Transformers 4.51, in `text_config` in 5, and in both between."""
-    return config.with_values(**config.section("text_config").values).with_defaults(**_TEXT_DEFAULTS)
+    return (config.section("text_config") if "text_config" in config else config).with_defaults(**_TEXT_DEFAULTS)
 
 
 def _describe_decoder(config: ConfigReader) -> DecoderSpec:
-    text = _text_config(config)
-    rope = {"mrope_section": [16, 24, 24], **text.section("rope_parameters").values}
-    spec = qwen2.describe(text.with_values(rope_parameters=rope))
+    llama.require_usual_layers(config)
+    spec = qwen2.describe(_text_config(config), RopeRules(sections=(16, 24, 24)))
     return replace(
         spec,
         ties_embedding=spec.ties_embedding or config.flag("tie_word_embeddings", False),

@@ -10,10 +10,11 @@ from octavo.models.families import mixtral, qwen3
 
 
 def describe(config: ConfigReader) -> DecoderSpec:
-    count = config.size("num_experts", config.size("num_local_experts", 128))
-    config = config.with_defaults(head_dim=None, num_experts_per_tok=8).with_values(num_local_experts=count)
+    count = config.size("num_local_experts", config.size("num_experts", 128))
+    config = config.with_defaults(head_dim=None, num_experts_per_tok=8, num_key_value_heads=4)
+    config = config.with_values(num_experts=count)
     # Its window, if it is used, applies to every layer.
-    spec = qwen3.describe(config.with_values(max_window_layers=0))
+    spec = qwen3.describe(config.with_values(max_window_layers=0, layer_types=None))
     experts = mixtral.read_experts(
         config, config.size("moe_intermediate_size"), normalizes=config.flag("norm_topk_prob", False)
     )

@@ -37,7 +37,7 @@ def describe_pooling_model(
     model: FoundModel, overrides: PoolerOverrides, max_model_len: int | None
 ) -> tuple[TextEncoderSpec | DecoderSpec, PoolerSpec]:
     config, files = ConfigReader(model.source.config, max_model_len), model.sentence_files
-    body, name = _describe_body(config), _architecture(config.values)
+    body, name = describe_body(config), _architecture(config.values)
     if _has_pooling_module(model) or not name or name.endswith(_EMBEDDER_SUFFIXES):
         pooler = describe_embedder(body, files, overrides)
     elif name.endswith(_CLASSIFIER_SUFFIX):
@@ -58,14 +58,14 @@ def describe_pooling_model(
     return replace(body, ties_embedding=True, names=names), pooler
 
 
-def _describe_body(config: ConfigReader) -> TextEncoderSpec | DecoderSpec:
+def describe_body(config: ConfigReader) -> TextEncoderSpec | DecoderSpec:
     model_type = str(config.values.get("model_type"))
     if model_type in ENCODER_FAMILIES:
         return ENCODER_FAMILIES[model_type](config)
     if not config.flag("is_causal", True) or config.flag("use_bidirectional_attention", False):
         raise CheckpointError(
-            f"This {model_type!r} model attends in both directions, which Octavo does only for the model types "
-            f"{', '.join(ENCODER_FAMILIES)}."
+            f"This {model_type!r} model attends in both directions (is_causal, use_bidirectional_attention), which "
+            f"Octavo does only for the model types {', '.join(ENCODER_FAMILIES)}."
         )
     spec = FAMILIES[model_type](config) if model_type in FAMILIES else None
     if not isinstance(spec, DecoderSpec):

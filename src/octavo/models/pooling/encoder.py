@@ -78,8 +78,10 @@ def describe_roberta(config: ConfigReader) -> TextEncoderSpec:
 
 def _describe(config: ConfigReader, vocabulary_size: int, padding_id: int | None) -> TextEncoderSpec:
     config.choice("position_embedding_type", "absolute", {"absolute": None})
-    if config.flag("is_decoder", False):
-        raise config.fault("is_decoder", "false for a model that embeds or scores")
+    for key in ("is_decoder", "is_causal"):
+        config.require(key, False, "in an encoder that embeds or scores")
+    if config.values.get("per_layer_config"):
+        raise config.fault("per_layer_config", "empty")
     width, heads = config.size("hidden_size", 768), config.size("num_attention_heads", 12)
     if width % heads:
         raise config.fault("num_attention_heads", f"a divisor of the hidden size, {width}")
