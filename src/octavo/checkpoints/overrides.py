@@ -62,7 +62,7 @@ def _override_rope(config: dict[str, Any], overrides: dict[str, Any]) -> dict[st
         if stored:
             return {"rope_parameters": rope, "rope_scaling": None}
         # A repository's own code may take any rope_scaling for a scaling, and know only this layout.
-        moved = {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        moved: dict[str, Any] = {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
         return {**moved, **dict.fromkeys(overrides.keys() & {"rope_parameters"}), "rope_scaling": rope or None}
     # There is a rope for each kind of layer. What names no kind is for the full layers.
     if _FULL in sections or scaling or base or given:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import get_args
+from typing import Any, get_args
 
 from octavo.checkpoints.sentence_files import SentenceFiles
 from octavo.config.pooling import Similarity, TextSettings
@@ -47,8 +47,8 @@ def read_text_settings(files: SentenceFiles | None, task: str, output: str) -> T
         if others := module.section(key).values.keys() - known:
             raise module.fault(key, f"without {', '.join(sorted(others))}, which Octavo does not apply")
     # Other names are those of the library's other kinds of model, and it takes the cosine for them here.
-    similarity = model.values.get("similarity_fn_name")
-    similarity = next((name for name in get_args(Similarity) if name == similarity), "cosine")
+    named: Any = model.values.get("similarity_fn_name")
+    similarity: Similarity = named if named in get_args(Similarity) else "cosine"
     return TextSettings(_read_prompt(model), lowers_case=module.flag("do_lower_case", False), similarity=similarity)
 
 
