@@ -176,6 +176,15 @@ def test_only_the_adapter_that_a_line_used_must_stay(batch, tmp_path, capsys):
     assert "the adapter changed" in capsys.readouterr().err
 
 
+def test_an_adapter_in_the_models_folder_is_part_of_its_weights(batch, tiny_llama, capsys):
+    batch.write({"prompt": "a"})
+    save_adapter(batch.model, tiny_llama)
+    assert batch.run() == batch.run() == 0
+    save_adapter(batch.model, tiny_llama, seed=1)
+    assert batch.run() == 1
+    assert "the weights changed" in capsys.readouterr().err
+
+
 def test_an_embedders_later_modules_must_stay(batch, tmp_path, capsys):
     batch.model = tmp_path / "embedder"
     save_pooling_model(batch.model)

@@ -61,7 +61,7 @@ class Fingerprints:
         settings |= _changed(arguments, *_ENGINE_SETTINGS) | _changed(serving, "return_tokens_as_token_ids")
         chat_settings = _changed(serving, *_CHAT_SETTINGS) | _changed(arguments, "allow_special_tokens_in_messages")
         return {
-            "weights": _digest(digest_weights(model), *_dense_layers(model)),
+            "weights": _digest(digest_weights(model), *_dense_layers(model), *_adapter(model.adapter)),
             "config": _digest(model.scheme, *_configs(model), *self._code(model.source.folder)),
             "tokenizer": _digest(tokenizer.to_json(), tokenizer.special_tokens),
             "template": _digest(template.sources, chat_settings),
@@ -73,16 +73,21 @@ class Fingerprints:
         digests = {}
         for name, request in self._serving.adapters(self._arguments).items():
             try:
-                files = adapter_files.find_adapter(request.lora_path, self._arguments)
-                tensors = sorted(files.read_tensors().items())
+                digests[name] = _digest(*_adapter(adapter_files.find_adapter(request.lora_path, self._arguments)))
             except CheckpointError as error:
                 raise CheckpointError(f"Cannot use the adapter {name!r} from {request.lora_path!r}. {error}") from None
-            values = (_digest(key, tensor.float().numpy().tobytes()) for key, tensor in tensors)
-            digests[name] = _digest(read_json(files.folder / adapter_files.CONFIG), *values)
         return digests
 
     def _code(self, folder: Path) -> list[bytes]:
         return [path.read_bytes() for path in sorted(folder.glob("*.py"))] if self._arguments.trust_remote_code else []
+
+
+def _adapter(files: adapter_files.AdapterFiles | None) -> Iterator[object]:
+    if files is not None:
+        yield read_json(files.folder / adapter_files.CONFIG)
+        yield from (
+            _digest(key, tensor.float().numpy().tobytes()) for key, tensor in sorted(files.read_tensors().items())
+        )
 
 
 def _configs(model: FoundModel) -> Iterator[dict[str, Any]]:
