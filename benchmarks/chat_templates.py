@@ -105,7 +105,7 @@ class Conversation:
 
 
 def _tool(name: str, description: str) -> dict[str, Any]:
-    parameters = {"type": "object", "properties": {"query": {"type": "string"}}}
+    parameters = {"type": "object", "properties": {"query": {"type": "string", "description": "What to look for"}}}
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 

@@ -6,7 +6,7 @@ import re
 import jsonschema
 import pytest
 
-from tests.support.calls import chat, complete, refused
+from tests.support.calls import chat, complete, post, refused
 
 COLOUR = {
     "type": "object",
@@ -74,6 +74,10 @@ def test_a_plain_object_is_closed_unless_the_request_says_otherwise(tiny):
     options = {"disable_additional_properties": False, "disable_any_whitespace": True}
     text = complete(tiny, max_tokens=20, structured_outputs=options, **fields).choices[0].text
     assert re.match(r'\{"ok":(true|false),"', text)
+    form = {"type": "json_schema", "name": "answer", "schema": fields.pop("guided_json")}
+    body = {"input": "Hi", "temperature": 0, "max_output_tokens": 150, "text": {"format": form}, **fields}
+    reply = post(tiny, "/v1/responses", structured_outputs={"disable_additional_properties": False}, **body)
+    assert "," in reply["output"][0]["content"][0]["text"]
     assert complete(tiny, structured_outputs=dict.fromkeys(options, False)).choices[0].text
 
 

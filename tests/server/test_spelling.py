@@ -70,3 +70,11 @@ def test_no_real_field_is_taken_for_a_slip(kind):
     others = (names | set(OTHERS.split())) - kind.model_fields.keys()
     with pytest.raises(InvalidRequestError, match="Field required"):
         validate_body(kind, dict.fromkeys(others, 1))
+
+
+def test_a_tool_with_the_other_protocols_key_for_its_schema_is_refused(tiny):
+    tool = {"type": "function", "name": "f", "input_schema": {"type": "object"}}
+    with refused("tools[0].input_schema", "named `parameters`"):
+        post(tiny, "/v1/responses", input="a", max_output_tokens=1, tools=[tool])
+    with pytest.raises(BadRequestError, match="named `input_schema`"):
+        post(tiny, "/v1/messages", **CHAT, tools=[{"name": "f", "parameters": {"type": "object"}}])

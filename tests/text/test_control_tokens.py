@@ -94,6 +94,30 @@ def test_tags_that_are_not_flagged_as_special(backend):
     assert kept(said("assistant", text)) == kept(said("system", text)) == ["<think>", "<tool_call>", "<b>"]
 
 
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        (said("assistant", "<think>a</think>b</think>c"), "b</think>c"),
+        (said("assistant", "a\n</think>\nb"), "\nb"),
+        (said("assistant", "Split on </think> and go on."), None),
+        (said("assistant", "Write <think>a</think> first."), None),
+        (said("assistant", "a</think>b", reasoning_content="c"), None),
+        (said("system", "See docs/thinking.md. /think"), "See docs/thinking.md. "),
+    ],
+)
+def test_a_template_cuts_only_what_is_meant_as_its_tag(make_folder, message, shown):
+    from octavo.runtime.chat import ChatOptions, ChatRenderer
+    from octavo.text.chat_template import ChatTemplate
+    from octavo.text.tokenizer import Tokenizer
+
+    source = (
+        "{% for m in messages %}{{ m.content.split('</think>')[-1] if m.role == 'assistant' else "
+        "m.content.replace('/think', '') }}{% endfor %}{# <think> #}"
+    )
+    renderer = ChatRenderer(ChatTemplate({"default": source}, {}), Tokenizer.load(make_folder()), False)
+    assert renderer.render([message, said("user", "!")], ChatOptions()).text == (shown or message["content"]) + "!"
+
+
 def test_a_vocabulary_that_holds_its_control_tokens_as_pieces():
     backend = tokenizers.Tokenizer(models.Unigram([(piece, -1.0) for piece in ["?", "<s>", "</s>", *"</s>▁uer"]], 0))
     backend.pre_tokenizer = pre_tokenizers.Metaspace()

@@ -59,6 +59,12 @@ TEMPLATES = {
     "needs tools and reasoning": "{% for tool in tools %}{{ tool | tojson }}{% endfor %}"
     + each(refusing("m.role == 'assistant' and m.reasoning_content is undefined") + TURN),
     "needs functions": "{{ functions + datetime }}" + each(TURN),
+    "text after the call": TOOLS
+    + each(
+        "{{ '' if not loop.first and loop.previtem.role == m.role else '<' + m.role + '>' }}"
+        + CALLS
+        + "{{ '' if m.tool_calls else m.content }}"
+    ),
     "names calls by id": TOOLS
     + each("{{ m.content }}{% for c in m.tool_calls %}({{ c.id }} {{ c.function.arguments | tojson }}){% endfor %}"),
 }
@@ -96,6 +102,7 @@ def test_no_text_is_lost_moved_or_refused(name):
             '<user>0<assistant>(function_0 "1")<function_0>3<assistant>(function_1 "2")<function_1>4',
         ),
         ("one answer a question", "U Aec T U", '<user>0<assistant>(function_0 "1")<tool>2\n\nUser: 3'),
+        ("text after the call", "U Ac T", '<user>0\n\nAssistant: 1<assistant>(function_0 "2")<tool>3'),
         ("names calls by id", "U Aec T", '0(functions.function_0:0 "1")2'),
     ],
 )
@@ -125,13 +132,26 @@ def test_images_stay_parts_when_their_message_is_folded():
 
 def test_older_and_rarer_forms_of_a_message_are_shown():
     messages = [
-        {"role": "assistant", "content": None, "refusal": "a"},
+        {"role": "assistant", "content": "z", "refusal": "a"},
         {"role": "assistant", "content": [{"type": "refusal", "refusal": "b"}]},
-        {"role": "assistant", "thinking": "c", "function_call": {"name": "f", "arguments": "{}"}},
+        {"role": "assistant", "reasoning": "", "thinking": "c", "function_call": {"name": "f", "arguments": "{}"}},
         {"role": "function", "name": "f", "content": "d"},
     ]
     prompt = ChatTemplate({"default": TEMPLATES["shows all"]}, {}).render(messages)
-    assert prompt == "<assistant>a<assistant>bc<assistant>(f {})<tool>d"
+    assert prompt == "<assistant>z\na<assistant>bc<assistant>(f {})<tool>d"
+
+
+def test_a_parameter_that_the_template_skips_is_still_described():
+    source = (
+        "{% for t in tools %}{{ t.function.name }}{% for name, schema in t.function.parameters.properties.items() "
+        "if name != 'type' %}{{ schema.description }}{% endfor %}{% endfor %}"
+    )
+    tool = {
+        "type": "function",
+        "function": {"name": "f", "parameters": {"properties": {"type": {"description": "Its kind"}}}},
+    }
+    template = ChatTemplate({"default": source + each(TURN)}, {})
+    assert "Its kind" in template.render([{"role": "user", "content": "a"}], tools=[tool])
 
 
 def test_what_cannot_be_shown_is_refused():

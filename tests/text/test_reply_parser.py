@@ -95,6 +95,16 @@ def test_a_template_that_ignores_tools_is_made_up_for(detect, caplog):
     assert "ignores tools" in caplog.text
 
 
+def test_tools_on_which_the_template_fails_are_described_and_their_calls_read(detect):
+    text = "{% for t in tools or [] %}{{ t.function.parameters.properties.a.type + '' }}{% endfor %}" + source(
+        "mistral"
+    )
+    tools = [tool("f", {"properties": {"a": {"anyOf": [{"type": "string"}]}}})]
+    prompt = render(text, [QUESTION], tools=tools)
+    reply = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
+    assert "anyOf" in prompt and detect(text).plan(prompt, tools).new_parser().feed(reply, is_last=True).tool_calls
+
+
 @pytest.mark.parametrize(
     ("prompt", "is_open"),
     [

@@ -122,6 +122,24 @@ class Executor(Protocol):
     def runs_ahead(self) -> bool:
         """Whether a chunk may hold a placeholder. If not, a sequence rests while its token is in flight."""
 
+    @property
+    def is_on_card(self) -> bool:
+        """Whether the model runs on a GPU."""
+
+    @property
+    def progress(self) -> int:
+        """A count that rises with each step, and on a CPU within one. Any thread may read it."""
+
+    @property
+    def is_pinging(self) -> bool:
+        """Whether a process has yet to answer `ping`."""
+
+    def ping(self) -> None:
+        """Ask any other processes for a sign of life, and do not wait for it. Any thread may call this."""
+
+    def release_scratch(self) -> None:
+        """Give back the working memory that is kept between steps. No step is in flight."""
+
     def watch(self, on_failure: Callable[[str], None]) -> None:
         """Have `on_failure` called with the cause, on any thread, if the executor dies or has died, even while idle."""
 

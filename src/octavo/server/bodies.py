@@ -172,25 +172,10 @@ class ChatBody(GenerationBody, ConversationFields):
         if isinstance(choice, NamedToolChoice):
             choice = choice.function
         return ChatCall(
-            messages=with_tool_messages(self.messages),
+            messages=self.messages,
             add_special_tokens=self.add_special_tokens,
             tool_choice=NamedTool(choice.name) if isinstance(choice, FunctionName) else choice,
             # A reply in the older form has room for one call.
             parallel_tool_calls=self.parallel_tool_calls and not self.functions,
             **fields,
         )
-
-
-def with_tool_messages(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Rewrites the older `function_call` and role `function`, which templates do not read, as tool messages."""
-    rewritten, call_id = [], "call00000"
-    for index, message in enumerate(messages):
-        if message.get("function_call") and not message.get("tool_calls"):
-            # Mistral's templates demand nine letters or digits.
-            call_id = f"call{index:05}"
-            call = {"id": call_id, "type": "function", "function": message["function_call"]}
-            message = {**message, "function_call": None, "tool_calls": [call]}
-        elif message.get("role") == "function":
-            message = {**message, "role": "tool", "tool_call_id": call_id}
-        rewritten.append(message)
-    return rewritten

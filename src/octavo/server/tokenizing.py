@@ -9,7 +9,7 @@ from fastapi import FastAPI, Response
 from pydantic import Field, StrictInt
 
 from octavo.errors import InvalidRequestError
-from octavo.server.bodies import ConversationFields, with_tool_messages
+from octavo.server.bodies import ConversationFields
 from octavo.server.calls import ChatCall, CompletionCall
 from octavo.server.door import Visit, post
 from octavo.server.fields import Body
@@ -32,7 +32,7 @@ class TokenizeBody(ConversationFields):
         adds = self.messages is None if self.add_special_tokens is None else self.add_special_tokens
         shared: dict[str, Any] = {"model": self.model, "sampling": {}, "stream": False, "add_special_tokens": adds}
         if self.messages is not None and self.prompt is None:
-            return ChatCall(messages=with_tool_messages(self.messages), **shared, **self.conversation_fields())
+            return ChatCall(messages=self.messages, **shared, **self.conversation_fields())
         if self.prompt is not None and self.messages is None:
             return CompletionCall(prompts=[self.prompt], **shared)
         raise InvalidRequestError("The body needs either `prompt` or `messages`.", "prompt")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeVar
 
 from octavo.errors import InvalidRequestError
@@ -12,6 +12,7 @@ from octavo.sampling_params import StructuredOutputsParams
 from octavo.server.bodies import ChatBody
 from octavo.server.constraints import ConstraintFields
 from octavo.server.fields import Label, SharedSampling
+from octavo.text.tool_schemas import check_schema_key
 
 _T = TypeVar("_T")
 _CALL_FIELDS = ("model", "stream", "priority", "cache_salt", "mm_processor_kwargs")
@@ -59,7 +60,8 @@ class TranslatedBody(SharedSampling, ConstraintFields):
                 f"`{constraint[0]}` and `{extra_constraint[0]}` each constrain the output. Use one.", constraint[0]
             )
         if constraint := constraint or extra_constraint:
-            names["structured_outputs"], settings["structured_outputs"] = constraint
+            names["structured_outputs"] = constraint[0]
+            settings["structured_outputs"] = replace(constraint[1], **self.open_objects())
         variables = {} if thinks is None else {"enable_thinking": thinks}
         return {
             **{name: getattr(self, name) for name in _CALL_FIELDS},
@@ -123,6 +125,7 @@ def function_tool(tool: Node, schema_key: str) -> dict[str, Any]:
     function: dict[str, Any] = {"name": tool.need("name", str)}
     if (description := tool.get("description", str)) is not None:
         function["description"] = description
+    check_schema_key(tool.values, schema_key, tool.path)
     function["parameters"] = tool.get(schema_key, dict) or {"type": "object", "properties": {}}
     return {"type": "function", "function": function}
 

@@ -6,6 +6,7 @@ import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from time import thread_time
 from typing import Any
 
@@ -136,6 +137,9 @@ class ChatTemplate:
         def render(attempt: Conversation) -> str | None:
             if thread_time() > deadline:
                 raise TemplateFailure("limit", f"it takes more than {self._seconds:g} s (--max-template-seconds)")
+            roles = (message["role"] for message in attempt.messages)
+            if ("assistant", "assistant") in pairwise(roles) and self.traits(source).runs_replies_together:
+                return None
             try:
                 return self._show(source, attempt, context)
             except TemplateFailure as failure:

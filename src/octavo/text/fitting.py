@@ -109,6 +109,10 @@ def _outline(conversation: Conversation) -> Conversation:
         outlined = {**function, "name": names[function["name"]]}
         if isinstance(function.get("description"), str):
             outlined["description"] = word(function["description"])
+        if parameters := _described_parameters(function):
+            described = {name: {**schema, "description": word("-")} for name, schema in parameters.items()}
+            schema = function["parameters"]
+            outlined["parameters"] = {**schema, "properties": schema["properties"] | described}
         return outlined if function is tool else {**tool, "function": outlined}
 
     messages, start = [], current_turn_start(conversation.messages)
@@ -134,6 +138,13 @@ def _outline(conversation: Conversation) -> Conversation:
     )
 
 
+def _described_parameters(function: dict[str, Any]) -> dict[str, Any]:
+    parameters = function.get("parameters")
+    properties = parameters.get("properties") if isinstance(parameters, dict) else None
+    schemas = properties.items() if isinstance(properties, dict) else ()
+    return {name: schema for name, schema in schemas if isinstance(schema, dict) and schema.get("description")}
+
+
 def _shows_all(prompt: str, outline: Conversation) -> bool:
     shown = _WORD.findall(prompt)
     places = defaultdict(list)
@@ -142,6 +153,7 @@ def _shows_all(prompt: str, outline: Conversation) -> bool:
     # The tools and the opening system message stand where the template's model was trained to find them.
     length = opening_length(outline.messages)
     anywhere = [function_of(tool).get(key) for tool in outline.tools or () for key in ("name", "description")]
+    anywhere += [_described_parameters(function_of(tool)) for tool in outline.tools or ()]
     anywhere += map(text_of, outline.messages[:length])
     if _PRINTED_PART.search(prompt) or not places.keys() >= set(_WORD.findall(str(anywhere))):
         return False

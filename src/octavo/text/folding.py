@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
-from octavo.text.messages import Content, Message, function_of, has_text, joined_content, with_content_format
+from octavo.text.messages import Content, Message, function_of, has_text, is_system, joined_content, with_content_format
 from octavo.text.tool_prompts import call_text, describe_tools, result_text
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -45,10 +45,6 @@ class Conversation:
 
 
 Rewrite = Callable[[Conversation], Conversation]
-
-
-def is_system(message: Message) -> bool:
-    return message["role"] in ("system", "developer")
 
 
 def opening_length(messages: Sequence[Message]) -> int:
@@ -117,6 +113,10 @@ def _merged(
 
 def _are_users(first: Message, second: Message) -> bool:
     return bool(first["role"] == second["role"] == "user")
+
+
+def _no_tools_as_empty_list(conversation: Conversation) -> Conversation:
+    return replace(conversation, tools=conversation.tools or [])
 
 
 def _complete_tools(conversation: Conversation) -> Conversation:
@@ -364,7 +364,7 @@ def tools_as_text(conversation: Conversation) -> Conversation:
 
 # From the least change to the greatest. They are applied in this order too.
 REWRITES: Sequence[Rewrite] = (
-    lambda conversation: replace(conversation, tools=conversation.tools or []),
+    _no_tools_as_empty_list,
     lambda conversation: replace(conversation, lists_functions=True),
     lambda conversation: replace(conversation, fills_reasoning=True),
     _complete_tools,
@@ -390,5 +390,6 @@ REWRITES: Sequence[Rewrite] = (
     _calls_as_text,
     _results_as_text,
     tools_as_text,
+    _no_tools_as_empty_list,
     _merge_neighbours,
 )

@@ -12,6 +12,7 @@ from octavo.errors import InvalidRequestError
 
 Message = dict[str, Any]
 Content = str | list[dict[str, Any]]
+_REASONING_NAMES = ("reasoning", "reasoning_content", "thinking")
 # Some clients send no id, and templates print it. Mistral's demand nine letters or digits.
 _DEFAULT_CALL_ID = "call00000"
 
@@ -71,6 +72,10 @@ def text_of(message: Message) -> str:
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
+def is_system(message: Message) -> bool:
+    return message["role"] in ("system", "developer")
+
+
 def has_text(message: Message) -> bool:
     return bool(text_of(message).strip())
 
@@ -103,23 +108,20 @@ def _read_message(message: object, field: str) -> Message:
     if not isinstance(message.get("tool_call_id", ""), str):
         raise InvalidRequestError(f"`{field}.tool_call_id` must be a string.", f"{field}.tool_call_id")
     if message["role"] == "assistant":
-        # OpenAI's replies hold a refusal in place of content.
-        message["content"] = message.get("content") or message.pop("refusal", None) or message.get("content", "")
+        message.setdefault("content", "")
     content = message.get("content")
     if isinstance(content, list):
         message["content"] = [_read_part(part, f"{field}.content[{index}]") for index, part in enumerate(content)]
     elif not isinstance(content, str):
         raise InvalidRequestError(f"`{field}.content` must be a string or a list of parts.", f"{field}.content")
+    for name in ("refusal", *_REASONING_NAMES):
+        if not isinstance(message.get(name, ""), str):
+            raise InvalidRequestError(f"`{field}.{name}` must be a string.", f"{field}.{name}")
+    if refusal := message.pop("refusal", None):
+        message["content"] = joined_content([message["content"], refusal], "\n")
     # Clients and templates use any of these names.
-    for name, other in (
-        ("thinking", "reasoning"),
-        ("reasoning", "reasoning_content"),
-        ("reasoning_content", "reasoning"),
-    ):
-        if name in message:
-            if not isinstance(message[name], str):
-                raise InvalidRequestError(f"`{field}.{name}` must be a string.", f"{field}.{name}")
-            message.setdefault(other, message[name])
+    if given := [message[name] for name in _REASONING_NAMES if name in message]:
+        message["reasoning"] = message["reasoning_content"] = "\n".join(dict.fromkeys(filter(None, given)))
     calls = message.pop("tool_calls", [])
     if not isinstance(calls, list):
         raise InvalidRequestError(f"`{field}.tool_calls` must be a list.", f"{field}.tool_calls")

@@ -18,6 +18,7 @@ from octavo.text.chat_template import ChatTemplate
 from octavo.text.cursor import Markers
 from octavo.text.reply_reader import CallRules, Parsed, ReplyParser, ToolCallPiece
 from octavo.text.tokenizer import Tokenizer
+from octavo.text.tool_prompts import HOW_TO_CALL
 from octavo.text.tool_schemas import call_schema, read_tools
 
 __all__ = ["NamedTool", "Parsed", "ParserChoice", "ReplyParser", "ReplyPlan", "ToolCallPiece"]
@@ -126,12 +127,12 @@ class ParserChoice:
                 f'`tool_choice` must be "auto", "none", "required" or a named tool, not {tool_choice!r}.', "tool_choice"
             )
         elif tool_choice == "auto" and schemas and answer is not None:
-            syntaxes = choose_syntaxes(self._own_formats(), schemas, answer)
+            syntaxes = choose_syntaxes(self._own_formats(prompt_text), schemas, answer)
             constraint = AnswerOrCalls(**vars(answer), calls=write_calls(syntaxes, schemas, parallel_tool_calls))
             formats = [CALL_FORMATS[name] for name in dict.fromkeys(syntax.format for syntax in syntaxes)]
             openings = [syntax.opening(name) for syntax in syntaxes for name in schemas]
         elif tool_choice == "auto" and schemas:
-            formats = self._free_formats()
+            formats = self._free_formats(prompt_text)
 
         reasoning = self._reasoning_after(prompt_text)
         markers = [marker for form in formats for marker in (*form.openers, *form.inner_markers)]
@@ -146,21 +147,23 @@ class ParserChoice:
     def _hidden(self) -> Markers:
         return Markers(self._special_tokens)
 
-    def _own_formats(self) -> list[str]:
+    def _own_formats(self, prompt_text: str) -> list[str]:
         """The names of the formats in which the model may call a tool unforced."""
         names = [self.tool_format] if self.tool_format else []
-        if self._traits.ignores_tools:
+        # A template that fails on these very tools has them described too.
+        if self._traits.ignores_tools or HOW_TO_CALL in prompt_text:
             names.append("hermes")
             if not self._has_warned:
                 self._has_warned = True
                 logger.warning(
-                    "This model's chat template ignores tools, so Octavo describes them in the first message. "
-                    'The model may not have been trained to call them: `tool_choice` "required" forces a call.'
+                    "This model's chat template ignores tools, or fails on these, so Octavo describes them in the "
+                    "first message. The model may not have been trained to call them: "
+                    '`tool_choice` "required" forces a call.'
                 )
         return names
 
-    def _free_formats(self) -> list[CallFormat]:
-        if not (names := self._own_formats()):
+    def _free_formats(self, prompt_text: str) -> list[CallFormat]:
+        if not (names := self._own_formats(prompt_text)):
             raise InvalidRequestError(
                 '`tool_choice` "auto" needs to read this model\'s tool calls, and its chat template shows none of the '
                 f'formats that Octavo knows ({", ".join(CALL_FORMATS)}). Set `tool_choice` to "required", "none" '

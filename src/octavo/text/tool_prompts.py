@@ -15,6 +15,7 @@ from octavo.text.messages import Content, Message, joined_content
 _QUESTION = "octavo_question"
 _OFFERED = "octavo_offered"
 _CALLED = "octavo_called"
+_SPEAKER = re.compile("assistant|model", re.IGNORECASE)
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 HOW_TO_CALL = """To call one, write its name and its arguments as JSON between these tags:
 <tool_call>
@@ -27,6 +28,8 @@ class TemplateTraits:
     ignores_tools: bool
     needs_text_arguments: bool
     needs_short_ids: bool
+    runs_replies_together: bool
+    """Whether an assistant's message that follows another lacks the header that names its speaker."""
     call_format: str | None
     reply_header: str
     """What the template writes between a user's words and the reply."""
@@ -56,7 +59,10 @@ def probe_template(source: str, render: Callable[[list[Message], list[Any] | Non
     ]
     if ignores_calls and re.search(r'<tool_call>\s*\{\s*"(name|arguments)"', offer or ""):
         matches.append("hermes")
+    replies = [{"role": "assistant", "content": text} for text in (_OFFERED, _CALLED)]
+    gaps = re.split(f"{_QUESTION}|{_OFFERED}|{_CALLED}", render([*question(), *replies], None) or "")[1:-1]
     return TemplateTraits(
+        runs_replies_together=[bool(_SPEAKER.search(gap)) for gap in gaps] == [True, False],
         ignores_tools=offer is not None and _OFFERED not in offer,
         needs_text_arguments=with_object is None and with_call is not None,
         needs_short_ids="[TOOL_CALLS]" in source,
