@@ -174,7 +174,9 @@ def _check_config(architecture: Architecture) -> None:
     config, model_class = architecture.config, architecture.model_class
     text = config.get_text_config()
     if config.is_encoder_decoder:
-        raise ObstacleError("it is an encoder-decoder")
+        raise ObstacleError("it is an encoder-decoder (is_encoder_decoder)")
+    if getattr(text, "use_bidirectional_attention", False) is True:
+        raise ObstacleError("its tokens attend to later ones, as in an encoder (use_bidirectional_attention)")
     # The probe would see it in the mask, but not every module hands it on to that.
     if False in (getattr(config, "is_causal", True), getattr(text, "is_causal", True)):
         raise ObstacleError("its tokens attend to later ones, as in an encoder (is_causal)")
