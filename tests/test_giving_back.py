@@ -5,6 +5,7 @@ import gc
 import sys
 import weakref
 
+import httpx2
 import psutil
 import pytest
 import torch
@@ -16,6 +17,7 @@ from octavo.ops.cpu.backend import CpuOps
 from octavo.ops.reference.backend import ReferenceOps
 from octavo.runtime import engine_thread
 from tests.runtime.fake_model import fake_parts
+from tests.support.app import served_in_process
 from tests.support.image_prompts import image_prompt, noise
 from tests.support.peft_adapters import save_adapter
 from tests.support.pooling_models import save_pooling_model
@@ -152,7 +154,9 @@ def test_scratch_goes_once_and_health_checks_do_not_put_that_off(monkeypatch):
     builder, core, executor = fake_parts("abc")
     engine = AsyncLLM(builder, core)
     wait_until(lambda: asyncio.run(engine.check_health()) or executor.release_count == 1)
-    engine.release_when_idle()
-    wait_until(lambda: executor.release_count == 2)
+    with served_in_process(engine) as served:
+        # This takes memory too, and never reaches the engine.
+        httpx2.post(f"{served.url}/tokenize", json={"prompt": "hi"}, trust_env=False).raise_for_status()
+        wait_until(lambda: executor.release_count == 2, 10)
     engine.shutdown()
     assert executor.release_count == 2

@@ -43,7 +43,7 @@ def _find_by_files(arguments: EngineArgs, repository: Repository) -> FoundModel:
 
 
 def _find_gguf(arguments: EngineArgs, repository: Repository, file_name: str) -> FoundModel:
-    model = find_gguf_model(replace(arguments, hf_overrides=None), repository, file_name)
+    model = find_gguf_model(arguments, repository, file_name)
     source = replace(model.source, config=override(model.source.config, arguments.hf_overrides or {}))
     return replace(model, source=source, stored_config=model.source.config)
 

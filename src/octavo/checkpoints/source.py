@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from octavo.checkpoints.damage import MissingFileError, download_again, unreadable
-from octavo.checkpoints.overrides import override as override
+from octavo.checkpoints.overrides import override
 from octavo.checkpoints.repository import Repository, open_repository, read_from
 from octavo.config import generation
 from octavo.config.arguments import EngineArgs

@@ -101,6 +101,7 @@ class _Door(Response):
             content.clear()
             # Now, since the client's next request may come before the task that waits for this one runs.
             visit.ticket.close()
+            self.service.engine.release_when_idle()
 
     def _read(self, content: bytearray, ticket: Ticket) -> object:
         limits = self.service.limits

@@ -163,6 +163,11 @@ def test_another_tokenizer_replaces_one_that_cannot_be_built(tmp_path, tiny_llam
         assert llm.generate("Hello", use_tqdm=False)[0].prompt_token_ids == tiny_tokenizer().encode("Hello")
 
 
+def test_a_quantised_file_asks_for_the_range_of_bfloat16(tmp_path):
+    save_gguf(tmp_path / "model.gguf", tiny_model(), "Q8_0")
+    assert plan_model(EngineArgs(tmp_path / "model.gguf")).conversion.dtype == torch.bfloat16
+
+
 @pytest.mark.parametrize(("type_name", "dtype"), [("F32", torch.float32), ("BF16", torch.bfloat16)])
 def test_a_file_of_floats_can_be_quantised_while_loading(tmp_path, type_name, dtype):
     path = tmp_path / "model.gguf"

@@ -18,7 +18,7 @@ from octavo.checkpoints.gguf.refusals import require_values
 from octavo.checkpoints.gguf.vocabulary import read_end_token_ids, read_tokenizer
 from octavo.checkpoints.part import ALL, Part, shifted, widened
 from octavo.checkpoints.repository import Repository
-from octavo.checkpoints.source import choose_generation_config, fetch_other_tokenizer, override
+from octavo.checkpoints.source import choose_generation_config, fetch_other_tokenizer
 from octavo.config.arguments import EngineArgs
 from octavo.config.settings import ModelSource
 from octavo.weights.forms import Weight
@@ -43,7 +43,8 @@ def find_gguf_model(arguments: EngineArgs, repository: Repository, file_name: st
     types = files.matrix_types()
     dtypes = [kind.dtype for kind in types if isinstance(kind, FloatType)]
     is_quantized = len(dtypes) < len(types)
-    config["dtype"] = str(dtypes[0]).removeprefix("torch.") if dtypes and not is_quantized else "float16"
+    # A quantised file does not say what it was made from, and a GPU's float16 might not hold its activations.
+    config["dtype"] = str(dtypes[0]).removeprefix("torch.") if dtypes and not is_quantized else "bfloat16"
     config["eos_token_id"] = read_end_token_ids(metadata)
     if arguments.runner != "generate" and _is_embedder(metadata):
         # The name of a checkpoint that has no output layer.
@@ -52,7 +53,7 @@ def find_gguf_model(arguments: EngineArgs, repository: Repository, file_name: st
         name=arguments.model,
         folder=repository.folder,
         tokenizer=fetch_other_tokenizer(arguments) or read_tokenizer(metadata),
-        config=override(config, arguments.hf_overrides or {}),
+        config=config,
         generation_config=choose_generation_config(arguments, read_generation_config(metadata)),
     )
 
