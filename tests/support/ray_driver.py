@@ -15,6 +15,7 @@ from octavo.config.arguments import EngineArgs
 from octavo.errors import ConfigurationError, EngineDeadError
 from octavo.executor.distributed import ray_actors, ray_calls, ray_rank
 from octavo.executor.distributed.launch import RankError, launch
+from tests.support.waiting import wait_until
 
 PATIENCE_SECONDS = 60
 ARGUMENTS = EngineArgs("unused", device="cpu", distributed_executor_backend="ray")
@@ -26,6 +27,10 @@ class Probe:
 
     def __init__(self):
         self.seen = []
+
+    @property
+    def progress(self):
+        return len(self.seen)
 
     def run(self, value):
         self.seen.append(value)
@@ -68,6 +73,7 @@ def check_calls():
     values = [bytes(1 << 20), *range(20)]
     replies = [rank.call("run", value) for value in values]
     assert [reply.result(PATIENCE_SECONDS) for reply in replies] == [values[: end + 1] for end in range(len(values))]
+    wait_until(lambda: rank.progress == len(values), PATIENCE_SECONDS)
     assert type(rank.call("fail", ConfigurationError("ours")).exception(PATIENCE_SECONDS)) is ConfigurationError
     with pytest.raises(RankError, match=r"(?s)KeyError: 'theirs'.*In rank 0.*in fail"):
         rank.call("fail", KeyError("theirs")).result(PATIENCE_SECONDS)
