@@ -187,3 +187,16 @@ def test_closing_does_not_hide_that_the_branches_of_a_one_of_overlap(admits):
     assert not jsonschema.Draft202012Validator(schema).is_valid({"a": 1})
     with pytest.raises(InvalidRequestError, match="oneOf"):
         admits(schema, {"a": 1})
+
+
+def test_what_pydantic_writes_under_its_own_names_is_enforced_or_passed(admits):
+    class Order(pydantic.BaseModel):
+        count: int | float = pydantic.Field(multiple_of=2, ge=4)
+        note: Any = pydantic.Field(json_schema_extra={"ui": {"type": "string"}, "when": "always"})
+
+    assert [admits(Order, {"count": count, "note": 1}) for count in (2, 4, 5)] == [False, True, False]
+
+
+def test_an_inner_object_with_no_properties_is_free_form(admits):
+    empty = {"type": "object", "properties": {}}
+    assert admits({"properties": {"data": empty}}, {"data": {"a": 1}}) and not admits(empty, {"a": 1})

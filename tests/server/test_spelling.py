@@ -78,3 +78,7 @@ def test_a_tool_with_the_other_protocols_key_for_its_schema_is_refused(tiny):
         post(tiny, "/v1/responses", input="a", max_output_tokens=1, tools=[tool])
     with pytest.raises(BadRequestError, match="named `input_schema`"):
         post(tiny, "/v1/messages", **CHAT, tools=[{"name": "f", "parameters": {"type": "object"}}])
+
+
+def test_jinas_name_for_normalize_is_no_slip():
+    assert validate_body(EmbeddingBody, {"input": "a", "normalized": True}).normalize is True

@@ -6,6 +6,7 @@ import llguidance
 import pytest
 
 from octavo.errors import ConfigurationError, InvalidRequestError
+from octavo.sampling_params import StructuredOutputsParams
 from octavo.text.chat_template import ChatTemplate
 from octavo.text.reply_parser import NamedTool, ParserChoice
 from octavo.text.tokenizer import Tokenizer
@@ -192,3 +193,11 @@ def test_forced_schemas_keep_each_tools_references(detect, name, arguments, is_v
         assert not llguidance.LLMatcher.validate_grammar(llguidance.LLMatcher.grammar_from_json_schema(schema))
         piece = plan.new_parser().feed(json.dumps(reply), is_last=True).tool_calls[-1]
         assert (piece.name, json.loads(piece.arguments)) == (name, arguments)
+
+
+def test_beside_a_constraint_a_call_that_is_cut_short_is_no_content(detect):
+    plan = detect(source("hermes")).plan("", [tool("f")], answer=StructuredOutputsParams(choice=["yes", "no"]))
+    call = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
+    for reply in (call[:-5], call + '\n<tool_call>\n{"name":'):
+        parsed = plan.new_parser().feed(reply, is_last=True)
+        assert (parsed.content, len(parsed.tool_calls)) == ("", 1)

@@ -38,7 +38,8 @@ def closed(schema: Schema) -> Schema:
                 # It might be any of the definitions.
                 return root
     for node, is_joint in visited.values():
-        if not is_joint and _lists_every_key(node):
+        # Within a schema, people write an empty `properties` for a free-form object.
+        if not is_joint and _lists_every_key(node) and (node["properties"] or node is root):
             node.setdefault("type", "object")
             node["additionalProperties"] = False
     return root

@@ -32,8 +32,16 @@ _KEYWORDS = _DEMANDS | {
     *("description", "default", "examples", "deprecated", "readOnly", "writeOnly", "contentEncoding"),
     *("contentMediaType", "contentSchema", "example", "nullable", "discriminator"),
 }
-# A `note` is no slip for `not`.
-_WORTH_SUGGESTING = sorted(keyword for keyword in _DEMANDS if len(keyword) > 3)
+# A `note` is no slip for `not`, nor a `when` for `then`.
+_WORTH_SUGGESTING = sorted(_DEMANDS - {"if", "then", "else", "not"})
+# Pydantic leaves these untranslated on a union, and after a validator.
+_PYDANTIC_BOUNDS = {
+    "ge": "minimum",
+    "gt": "exclusiveMinimum",
+    "le": "maximum",
+    "lt": "exclusiveMaximum",
+    "multiple_of": "multipleOf",
+}
 _MAX_COMPARED_KEYS = 1024
 
 # The keys under which the protocols' formats and tools hold a schema, and the types that those have.
@@ -42,13 +50,20 @@ _WRAPPER_TYPES = (None, "json_schema", "json_object", "function", "custom")
 
 
 def unwrapped(schema: Schema) -> Schema:
-    """The schema within a `response_format`, a tool's definition or a part of one. A bare schema is left as it is."""
+    """The schema within a `response_format`, a tool's definition or a part of one. A bare schema is left as it is.
+
+    The bounds that pydantic writes under its own names get their keywords, in place.
+    """
     while schema.get("type") in _WRAPPER_TYPES and _DEMANDS.intersection(schema) <= {"type"}:
         held = [schema[key] for key in _HOLDERS if isinstance(schema.get(key), dict)]
         # With schemas beside it, it is one of several properties.
         if len(held) != 1 or sum(isinstance(value, dict) for value in schema.values()) > 1:
             break
         schema = held[0]
+    for node in walk(schema):
+        for name in _PYDANTIC_BOUNDS.keys() & node.keys():
+            if type(node[name]) in (int, float):
+                node.setdefault(_PYDANTIC_BOUNDS[name], node.pop(name))
     return schema
 
 
@@ -63,6 +78,8 @@ def find_mistake(schema: Schema) -> str | None:
                 f"{keyword}? Start a key of your own with `x-`."
             )
         is_shapeless = demands <= {"type", "required", "additionalProperties"}
+        # Pydantic writes a field of any type as a title and its extras.
+        is_shapeless &= node is schema or bool(demands) or "title" not in node
         if is_shapeless and node.get("type") in (*_WRAPPER_TYPES, "object") and _holds_schema(node[key]):
             return (
                 f"It has a schema under {shown}, which is no keyword of JSON Schema and would be ignored. "

@@ -39,7 +39,7 @@ _OTHER_CONSTRAINTS = ("structural_tag", "structured_output", "json_schema", "reg
 # A shorter name is one slip from too many that clients add of their own, as `top_p` is from `top_a`.
 _SHORTEST_CHECKED_NAME = 8
 # Real fields of other servers, which only look like a slip.
-_LOOKALIKES = ("return_tokens", "chat_template_args")
+_LOOKALIKES = ("return_tokens", "chat_template_args", "normalized")
 _MAX_COMPARED_NAMES = 256
 _MAX_WARNINGS_PER_REQUEST = 8
 _MAX_LOGGED_NAME_LENGTH = 64

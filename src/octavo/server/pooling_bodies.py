@@ -71,7 +71,8 @@ class EmbeddingBody(PoolingBody):
     input: str | list[str] | list[StrictInt] | list[list[StrictInt]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
-    normalize: bool | None = None
+    # Jina's clients send the second name.
+    normalize: bool | None = Field(None, validation_alias=AliasChoices("normalize", "normalized"))
     embed_dtype: Literal["float32", "float16"] = Field("float32", description="For base64.")
     endianness: Literal["native", "little", "big"] = Field("little", description="For base64.")
 

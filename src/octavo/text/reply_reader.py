@@ -107,7 +107,9 @@ class ReplyParser:
         return Parsed(self._content.take(), self._reasoning.take(), calls)
 
     def add_content(self, text: str) -> None:
-        self._content.add(text)
+        # Where a grammar allows only calls, any other text is the start of one that was cut short.
+        if self._rules.openings is None:
+            self._content.add(text)
 
     def begin_call(self, name: str) -> None:
         self._gather_arguments()
@@ -132,7 +134,7 @@ class ReplyParser:
         if self._rules.openings is not None and not (yield from self._begins_with(self._rules.openings)):
             # The constraint admitted all that it has, so nothing is hidden.
             self._content = _ShownText(None)
-            yield from cursor.until(Markers(()), self.add_content)
+            yield from cursor.until(Markers(()), self._content.add)
             self._content.finish(trims_end=False)
             return
         for call_format in self._rules.formats:
