@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from octavo.errors import InvalidRequestError
-from octavo.text.chat_template import ChatTemplate
+from octavo.text.templates.chat_template import ChatTemplate
 
 SHAPES = (
     *("U", "S U", "S U A U", "Up Ap Up", "Sp U", "Sp Up Ap Up", "D U", "S D U", "S S U", "S", "S U N U"),

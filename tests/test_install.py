@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 
 from octavo import LLM, SamplingParams
 from octavo.errors import CheckpointError
-from octavo.server.address import reserve
+from octavo.server.http.address import reserve
 from octavo.server.listen_options import ListenOptions
 
 ROOT = Path(__file__).parents[1]

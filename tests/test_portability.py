@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from octavo.cli import terminal
-from octavo.text import template_runner
+from octavo.text.templates import runner as template_runner
 
 ROOT = Path(__file__).parents[1]
 # Each is allowed only where the code has asked which platform it is on.

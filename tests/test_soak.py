@@ -16,7 +16,7 @@ FAULTS = """
 import itertools, sys
 
 if "serve" in sys.orig_argv:
-    from octavo.engine.scheduler import Scheduler
+    from octavo.scheduler.scheduler import Scheduler
 
     add, land = Scheduler.add, Scheduler.land
     hoard, added, ended = [], itertools.count(), itertools.count()

@@ -27,7 +27,7 @@ def test_positional_arguments_of_each_version(monkeypatch):
     def stop(arguments, chat_template):
         raise LookupError(arguments)
 
-    monkeypatch.setattr("octavo.llm.start_engine", stop)
+    monkeypatch.setattr("octavo.entrypoints.llm.start_engine", stop)
     for path in ((), ("",)):
         with pytest.raises(LookupError) as caught:
             LLM("m", "t", "auto", False, True, *path, 1, "half", "fp8", "v1", "v2", 7)

@@ -6,12 +6,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from octavo.async_llm import AsyncLLM
-    from octavo.async_llm_engine import AsyncLLMEngine
+    from octavo.common.version import __version__, __version_tuple__
     from octavo.config.arguments import AsyncEngineArgs, EngineArgs
+    from octavo.engine.async_llm import AsyncLLM
+    from octavo.engine.async_llm_engine import AsyncLLMEngine
+    from octavo.engine.llm_engine import LLMEngine
+    from octavo.entrypoints.llm import LLM
     from octavo.inputs import PromptType, TextPrompt, TokensPrompt
-    from octavo.llm import LLM
-    from octavo.llm_engine import LLMEngine
     from octavo.outputs import (
         CompletionOutput,
         EmbeddingOutput,
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     )
     from octavo.pooling_params import PoolingParams
     from octavo.sampling_params import SamplingParams
-    from octavo.version import __version__, __version_tuple__
 
 __all__ = [
     "LLM",
@@ -52,15 +52,15 @@ __all__ = [
 
 # Imported on first use, so that `import octavo` is instant.
 _MODULE_OF = {
-    "LLM": "llm",
+    "LLM": "entrypoints.llm",
     "AsyncEngineArgs": "config.arguments",
-    "AsyncLLM": "async_llm",
-    "AsyncLLMEngine": "async_llm_engine",
+    "AsyncLLM": "engine.async_llm",
+    "AsyncLLMEngine": "engine.async_llm_engine",
     "CompletionOutput": "outputs",
     "EmbeddingOutput": "outputs",
     "EmbeddingRequestOutput": "outputs",
     "EngineArgs": "config.arguments",
-    "LLMEngine": "llm_engine",
+    "LLMEngine": "engine.llm_engine",
     "PoolingOutput": "outputs",
     "PoolingParams": "pooling_params",
     "PoolingRequestOutput": "outputs",
@@ -71,8 +71,8 @@ _MODULE_OF = {
     "ScoringRequestOutput": "outputs",
     "TextPrompt": "inputs",
     "TokensPrompt": "inputs",
-    "__version__": "version",
-    "__version_tuple__": "version",
+    "__version__": "common.version",
+    "__version_tuple__": "common.version",
 }
 
 

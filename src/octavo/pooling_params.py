@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from octavo.params import checks
+from octavo.common import checks
 
 
 @dataclass(kw_only=True)

@@ -4,7 +4,7 @@ from huggingface_hub import constants
 from octavo import LLM
 from octavo.config.arguments import EngineArgs
 from octavo.errors import CheckpointError
-from octavo.executor.plan import plan_model
+from octavo.executor.loading.plan import plan_model
 
 
 def test_only_the_needed_files_are_downloaded_and_the_weights_last(smollm2, tmp_path):

@@ -11,8 +11,8 @@ from octavo.cli.bench.datasets import make_samples
 from octavo.cli.bench.options import DatasetOptions
 from octavo.cli.bench.tokenizer import load_tokenizer
 from octavo.cli.main import main
+from octavo.entrypoints.llm import LLM
 from octavo.errors import CheckpointError, ConfigurationError
-from octavo.llm import LLM
 from tests.support.gguf_models import save_gguf, tiny_model
 
 

@@ -6,10 +6,10 @@ from typing import Literal
 import pytest
 
 from octavo.cli.main import main, parse
+from octavo.common.logs import logger
 from octavo.config.arguments import EngineArgs
 from octavo.config.flags import add_field_flags
 from octavo.errors import ConfigurationError
-from octavo.logs import logger
 
 
 @pytest.mark.parametrize(

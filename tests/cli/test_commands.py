@@ -9,7 +9,7 @@ import pytest
 
 import octavo
 from octavo.cli.main import main, parse
-from octavo.llm import LLM
+from octavo.entrypoints.llm import LLM
 from octavo.server.listen_options import ListenOptions
 from tests.support.server import running_server
 

@@ -16,7 +16,7 @@ def doctor(capsys, monkeypatch):
 
     def run(*arguments, on=None):
         if on is not None:
-            for module in ("octavo.ops.hardware", "octavo.executor.plan"):
+            for module in ("octavo.ops.hardware", "octavo.executor.loading.plan"):
                 monkeypatch.setattr(f"{module}.read_environment", lambda: on)
         status = main(["doctor", *map(str, arguments)])
         output, errors = capsys.readouterr()

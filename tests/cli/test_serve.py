@@ -16,7 +16,7 @@ import pytest
 
 from octavo.cli.main import main
 from octavo.errors import ConfigurationError
-from octavo.server.address import reserve_path
+from octavo.server.http.address import reserve_path
 from octavo.server.listen_options import ListenOptions
 from tests.support.server import Server
 

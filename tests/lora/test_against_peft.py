@@ -8,9 +8,9 @@ from transformers import AutoModelForImageTextToText
 
 from octavo import LLM, AsyncLLM, EngineArgs, LLMEngine, SamplingParams
 from octavo.checkpoints.adapter_files import AdapterFiles
+from octavo.engine import adapters as store
 from octavo.errors import InvalidRequestError
 from octavo.lora.request import LoRARequest
-from octavo.runtime import adapters as store
 from octavo.sampling_params import BeamSearchParams
 from tests.support.gguf_models import save_gguf, tiny_model
 from tests.support.logits import random_token_ids, transformers_logprobs

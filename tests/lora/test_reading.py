@@ -9,12 +9,12 @@ from safetensors.torch import load_file, save_file
 
 from octavo import LLM, EngineArgs
 from octavo.checkpoints.adapter_files import AdapterFiles
+from octavo.engine import adapters as adapter_store
+from octavo.engine.lora_store import AdapterStore
 from octavo.errors import ConfigurationError, InvalidRequestError
-from octavo.executor.plan import plan_model
+from octavo.executor.loading.plan import plan_model
 from octavo.lora.request import LoRARequest
 from octavo.models.adaptable import AdaptableModel
-from octavo.runtime import adapters as adapter_store
-from octavo.runtime.adapters import AdapterStore
 from tests.support.peft_adapters import ATTENTION, load_base, save_adapter
 from tests.support.tiny_models import edit_json, save_tiny_model
 

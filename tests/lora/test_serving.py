@@ -15,7 +15,7 @@ from octavo.cli.main import main
 from octavo.errors import OctavoError
 from octavo.executor import startup
 from octavo.lora.request import LoRARequest
-from octavo.server.options import ServerOptions
+from octavo.server.serving.options import ServerOptions
 from tests.support import door
 from tests.support.app import served_in_process
 from tests.support.logits import random_token_ids, transformers_logprobs

@@ -9,12 +9,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from octavo import LLM, SamplingParams
-from octavo.adapters import Adapter
-from octavo.engine.step import Chunk
 from octavo.executor.batch import pack_batch
+from octavo.lora.adapter import Adapter
 from octavo.ops.interface import StepLimits
+from octavo.scheduler.step import Chunk
 from tests.models.test_families import save
-from tests.models.test_shares import on_ranks
+from tests.models.test_shards import on_ranks
 from tests.support import same_answer
 from tests.support.logits import random_token_ids
 from tests.support.low_rank import adapt, give_adapters, random_update

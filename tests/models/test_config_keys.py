@@ -17,10 +17,10 @@ from transformers.initialization import no_init_weights
 from octavo import LLM
 from octavo.config.arguments import EngineArgs
 from octavo.errors import CheckpointError, ConfigurationError
-from octavo.executor.plan import plan_model
+from octavo.executor.loading.plan import plan_model
 from octavo.models.pooling.encoder import ENCODER_FAMILIES
 from octavo.models.registry import FAMILIES
-from octavo.vision.processors import PROCESSORS
+from octavo.multimodal.processors import PROCESSORS
 from tests.support.image_prompts import greedy, image_prompt, noise
 from tests.support.logits import octavo_logprobs, random_token_ids
 from tests.support.pooling_models import save_pooling_model, write_modules

@@ -6,7 +6,7 @@ import pytest
 
 from octavo.config.arguments import EngineArgs
 from octavo.errors import ConfigurationError
-from octavo.executor.plan import plan_model
+from octavo.executor.loading.plan import plan_model
 from tests.support.gguf_models import save_gguf, tiny_model
 from tests.support.logits import assert_matches_transformers
 from tests.support.pooling_models import save_pooling_model

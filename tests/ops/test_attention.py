@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from octavo.engine.step import Chunk
 from octavo.executor.batch import pack_batch
 from octavo.ops.interface import AttentionSpec, Batch, CacheSpec
 from octavo.ops.reference.backend import ReferenceOps
+from octavo.scheduler.step import Chunk
 from tests.support.ops import assert_matches_reference
 
 BLOCKS = 120

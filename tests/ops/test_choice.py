@@ -6,7 +6,7 @@ import torch
 
 from octavo import EngineArgs
 from octavo.errors import ConfigurationError
-from octavo.executor.plan import model_needs, plan_model
+from octavo.executor.loading.plan import model_needs, plan_model
 from octavo.ops.choice import ModelNeeds, choose
 from octavo.ops.hardware import Card
 from octavo.ops.interface import AttentionSpec

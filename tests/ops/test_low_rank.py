@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from octavo.adapters import LowRank
+from octavo.lora.adapter import LowRank
 from octavo.ops.cpu.backend import CpuOps
 from octavo.ops.interface import Projection
 from octavo.ops.reference.backend import ReferenceOps

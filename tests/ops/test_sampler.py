@@ -3,8 +3,8 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from octavo.ops.draws import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, Bias, Draw, Penalties
 from octavo.ops.reference.backend import ReferenceOps
+from octavo.ops.sample_request import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, Bias, Draw, Penalties
 
 
 def sample(ops, logits, draws):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from octavo.engine.step import Chunk
 from octavo.executor.batch import pack_batch
 from octavo.ops.interface import Batch
+from octavo.scheduler.step import Chunk
 from tests.support.logits import load_worker
 
 

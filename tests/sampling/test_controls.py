@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from octavo import LLM, EngineArgs, LLMEngine, SamplingParams
+from octavo.engine.output_processor import Completion
 from octavo.errors import InvalidRequestError
 from octavo.ops.cpu.backend import CpuOps
-from octavo.runtime.progress import Completion
 from tests.support.logits import random_token_ids, transformers_logprobs
 
 PROMPT = random_token_ids(33)

@@ -9,12 +9,13 @@ import sys
 import psutil
 import pytest
 
-from octavo import SamplingParams, confinement
+from octavo import SamplingParams
+from octavo.common import limited_subprocess as confinement
 from octavo.errors import GenerationError, InvalidRequestError
 from octavo.sampling import grammar
 from octavo.sampling_params import StructuredOutputsParams
-from octavo.text.tool_schemas import call_schema
-from tests.runtime.fake_model import fake_parts
+from octavo.text.parsers.tool_schemas import call_schema
+from tests.engine.fake_model import fake_parts
 from tests.support.processes import survivors
 from tests.support.tiny_models import tiny_tokenizer
 

@@ -12,7 +12,7 @@ from openai.lib._tools import pydantic_function_tool
 from octavo.errors import DeadEndError, InvalidRequestError
 from octavo.sampling.grammar import GrammarCompiler
 from octavo.sampling_params import StructuredOutputsParams
-from octavo.text.tool_schemas import call_schema, read_tools
+from octavo.text.parsers.tool_schemas import call_schema, read_tools
 from tests.support.tiny_models import tiny_tokenizer
 
 END_TOKEN_ID = 2

@@ -12,9 +12,9 @@ from fastapi.openapi.models import OpenAPI
 from transformers import AutoTokenizer
 
 from octavo.errors import ConfigurationError
-from octavo.server.answer import answer
-from octavo.server.options import ServerOptions
-from octavo.server.service import ModelService
+from octavo.server.openai.answer import answer
+from octavo.server.serving.options import ServerOptions
+from octavo.server.serving.service import ModelService
 from tests.support.app import served_in_process
 from tests.support.calls import HELLO, chat, complete, post, refused
 

@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 from octavo import LLM, EngineArgs
 from octavo.checkpoints import tensor_files
 from octavo.config import machine
-from octavo.config.place import Place
+from octavo.config.rank import Place
 from octavo.executor import plan as planning
 from octavo.executor.distributed.launch import Seat
 from octavo.executor.distributed.rank import Rank
-from octavo.executor.plan import plan_model
+from octavo.executor.loading.plan import plan_model
 from tests.support import machines
 from tests.support.checkpoint_files import edit_tensors
 from tests.support.peft_adapters import save_adapter
@@ -65,7 +65,7 @@ def test_ranks_refuse_too(refusal, tiny_llama, tmp_path):
 
 def test_a_rank_keeps_the_share_that_it_had_before_its_peers_loaded(tiny_llama, memory, weights, monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
-    monkeypatch.setattr("octavo.logs.logger.setLevel", lambda level: None)
+    monkeypatch.setattr("octavo.common.logs.logger.setLevel", lambda level: None)
     rank = Rank()
     memory(3 * weights)
     rank.plan(EngineArgs(tiny_llama, device="cpu"), Place(), Seat(None, None, 1, 2))
@@ -146,7 +146,7 @@ def test_a_failed_allocation(tiny_llama, refusal, monkeypatch, fail):
 
 LIMITED = """
 import os, sys, psutil
-import octavo.async_llm, octavo.executor.startup
+import octavo.engine.async_llm, octavo.executor.startup
 from octavo import LLM
 from octavo.cli.main import main
 

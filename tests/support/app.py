@@ -5,11 +5,11 @@ from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
 from octavo.errors import EngineDeadError
-from octavo.server.address import reserve
-from octavo.server.limits import Limits
+from octavo.server.admission.limits import Limits
+from octavo.server.http.address import reserve
 from octavo.server.listen_options import ListenOptions
-from octavo.server.options import ServerOptions
 from octavo.server.run import HttpServer
+from octavo.server.serving.options import ServerOptions
 from tests.support.server import connect
 
 _LISTENING = {field.name for field in dataclasses.fields(ListenOptions)}

@@ -41,8 +41,8 @@ if __name__ == "__main__":
     if (folder / "loading").exists():
         hold(serve, "running_engine", folder / "loading")
     else:
-        from octavo.runtime.request import RequestBuilder
-        from octavo.runtime.sync_engine import SyncEngine
+        from octavo.engine.input_processor import RequestBuilder
+        from octavo.engine.sync_engine import SyncEngine
 
         hold(SyncEngine, "step", folder / "steps")
         hold(RequestBuilder, "from_prompt", folder / "preparing")

@@ -9,10 +9,10 @@ from PIL import Image
 from octavo import EngineArgs
 from octavo.checkpoints.discovery import find_model
 from octavo.config.settings import EngineConfig
-from octavo.runtime.request import RequestBuilder
-from octavo.text.chat_template import ChatTemplate
+from octavo.engine.input_processor import RequestBuilder
+from octavo.multimodal.startup import start_images
+from octavo.text.templates.chat_template import ChatTemplate
 from octavo.text.tokenizer import Tokenizer
-from octavo.vision.startup import start_images
 
 
 def noise(width, height, seed=0):

@@ -5,11 +5,11 @@ from array import array
 import torch
 
 from octavo.config.arguments import EngineArgs
-from octavo.engine.step import Chunk
 from octavo.executor.batch import pack_batch
-from octavo.executor.plan import plan_model
+from octavo.executor.loading.plan import plan_model
 from octavo.executor.worker import Worker
 from octavo.ops.interface import StepLimits
+from octavo.scheduler.step import Chunk
 
 
 def load_worker(model, **arguments):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from octavo.adapters import Adapter, LowRank
+from octavo.lora.adapter import Adapter, LowRank
 
 
 def random_update(outputs, inputs, rank, generator=None):

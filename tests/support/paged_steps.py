@@ -6,10 +6,10 @@ from array import array
 import numpy as np
 import torch
 
-from octavo.engine.step import Chunk
 from octavo.executor.batch import pack_batch
 from octavo.ops.interface import Batch
 from octavo.ops.reference.backend import ReferenceOps
+from octavo.scheduler.step import Chunk
 
 BLOCK_COUNT = 64
 # Each maps a sequence to the start and the end of its tokens.

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from octavo.common.logs import logger
 from octavo.errors import CheckpointError
-from octavo.logs import logger
 
 MERGE = "Merge the adapter into the model with PEFT's merge_and_unload, and load the result."
 

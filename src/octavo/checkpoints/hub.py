@@ -21,8 +21,8 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 from octavo.checkpoints.damage import HubError, MissingFileError
 from octavo.checkpoints.folder import Folder
 from octavo.checkpoints.hub_errors import explain
+from octavo.common.logs import logger
 from octavo.errors import CheckpointError
-from octavo.logs import logger
 
 # After this long without an answer, a cached model starts without the Hub.
 _CACHED_PATIENCE_SECONDS = 3.0

@@ -17,10 +17,10 @@ from typing import Any, BinaryIO
 
 import filelock
 
+from octavo.common.logs import logger
 from octavo.config.text_files import DAMAGE, read_lines
 from octavo.errors import ConfigurationError
-from octavo.logs import logger
-from octavo.server.json_shape import Shape, measure
+from octavo.server.http.json_shape import Shape, measure
 
 _MAX_DEPTH = 400
 _ID_PREFIX = "octavo-"

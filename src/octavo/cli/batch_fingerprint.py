@@ -16,8 +16,8 @@ from octavo.checkpoints.source import read_json
 from octavo.checkpoints.weight_digest import digest_weights
 from octavo.config.arguments import EngineArgs
 from octavo.errors import CheckpointError
-from octavo.server.options import ServerOptions
-from octavo.text.chat_template import ChatTemplate
+from octavo.server.serving.options import ServerOptions
+from octavo.text.templates.chat_template import ChatTemplate
 from octavo.text.tokenizer import Tokenizer
 
 # Limits and the choice of hardware are left out, so that a run that they stopped can go on with others.

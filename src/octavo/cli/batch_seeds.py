@@ -8,9 +8,9 @@ from collections.abc import AsyncGenerator, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 
-from octavo.async_llm import AsyncLLM
+from octavo.engine.async_llm import AsyncLLM
+from octavo.engine.input_processor import Request
 from octavo.outputs import RequestOutput
-from octavo.runtime.request import Request
 
 # The id of the line that the present task answers.
 entry_id: ContextVar[str] = ContextVar("entry_id")

@@ -50,7 +50,7 @@ def run(options: Options) -> None:
 
 
 def _chat_here(arguments: EngineArgs, own: _ChatOptions, opening: list[ChatMessage]) -> None:
-    from octavo.llm import LLM
+    from octavo.entrypoints.llm import LLM
 
     with LLM(**vars(arguments), chat_template=own.chat_template) as llm:
         params = dataclasses.replace(llm.get_default_sampling_params(), max_tokens=None)

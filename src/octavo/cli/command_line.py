@@ -12,12 +12,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn, TypeVar
 
 from octavo.cli.config_file import Setting, read_settings
+from octavo.common.logs import logger
+from octavo.common.suggestions import did_you_mean
 from octavo.config.arguments import EngineArgs, option
 from octavo.config.flags import add_field_flags, add_old_flags, parse_json_or_text, with_dashes
 from octavo.config.old_names import resolve
 from octavo.errors import ConfigurationError
-from octavo.logs import logger
-from octavo.suggestions import did_you_mean
 
 T = TypeVar("T")
 

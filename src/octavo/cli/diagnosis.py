@@ -7,20 +7,20 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from octavo.common.version import __version__
 from octavo.config.arguments import EngineArgs
 from octavo.config.machine import available_memory, describe_size
 from octavo.config.speculation import read_speculation
-from octavo.executor.memory import CardBudget, HostBudget
-from octavo.executor.plan import ModelPlan, plan_model
+from octavo.executor.loading.memory import CardBudget, HostBudget
+from octavo.executor.loading.plan import ModelPlan, plan_model
 from octavo.executor.speculation.loading import plan_draft
 from octavo.ops import hardware
-from octavo.ops.card_choice import card_obstacle
 from octavo.ops.choice import FLASHINFER_RANGE, Choice, Kernel, ModelNeeds, choose
+from octavo.ops.gpu_choice import card_obstacle
 from octavo.ops.interface import AttentionSpec
 from octavo.ops.kernel_choice import KERNEL_NAMES
 from octavo.ops.notes import type_name
 from octavo.ops.reference import attention
-from octavo.version import __version__
 
 # A label and its text. A heading has no label.
 Row = tuple[str, str]

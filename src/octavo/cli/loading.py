@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from octavo.cli.signals import run_briefly
 from octavo.config.arguments import EngineArgs
-from octavo.server.options import ServerOptions
+from octavo.server.serving.options import ServerOptions
 
 if TYPE_CHECKING:
-    from octavo.async_llm import AsyncLLM
+    from octavo.engine.async_llm import AsyncLLM
 
 # A step can take minutes. The command is ending, and ranks follow it by themselves.
 _SHUTDOWN_SECONDS = 1.0
@@ -21,7 +21,7 @@ _SHUTDOWN_SECONDS = 1.0
 def running_engine(
     arguments: EngineArgs, serving: ServerOptions, kind: type[AsyncLLM] | None = None
 ) -> Iterator[AsyncLLM]:
-    from octavo.async_llm import AsyncLLM
+    from octavo.engine.async_llm import AsyncLLM
 
     adapters = serving.adapters(arguments).values()
     engine = (kind or AsyncLLM).from_engine_args(arguments, chat_template=serving.chat_template, lora_modules=adapters)

@@ -13,8 +13,8 @@ from octavo.cli.bench import latency, throughput
 from octavo.cli.bench import serve as bench_serve
 from octavo.cli.command_line import CommandParser, Options, UsageError
 from octavo.cli.signals import EXIT_INTERRUPTED, exit_now
+from octavo.common.version import __version__
 from octavo.errors import OctavoError
-from octavo.version import __version__
 
 # Each has SUMMARY, GROUPS and run(options).
 _COMMANDS = {"serve": serve, "run-batch": run_batch, "chat": chat, "complete": complete, "doctor": doctor}

@@ -13,10 +13,10 @@ from octavo.cli.batch_files import Entry, ResultFile, read_entries, write_result
 from octavo.cli.command_line import Options, UsageError
 from octavo.cli.loading import running_engine
 from octavo.cli.signals import EXIT_INTERRUPTED, EXIT_TERMINATED, exit_now, hearing_signals
+from octavo.common.logs import logger
 from octavo.config.arguments import EngineArgs, option
 from octavo.errors import EngineDeadError, InvalidRequestError, OctavoError
-from octavo.logs import logger
-from octavo.server.options import ServerOptions
+from octavo.server.serving.options import ServerOptions
 
 _Answer = Callable[[str, dict[str, Any]], Awaitable[tuple[int, dict[str, Any]]]]
 
@@ -60,8 +60,8 @@ def _complete(
 
     from octavo.cli.batch_fingerprint import Fingerprints
     from octavo.cli.batch_seeds import SeedingEngine
-    from octavo.server.answer import answer
-    from octavo.server.service import ModelService
+    from octavo.server.openai.answer import answer
+    from octavo.server.serving.service import ModelService
 
     fingerprints = Fingerprints(arguments, serving)
     pending = results.pending([*serving.model_names(arguments), *serving.adapters(arguments)], fingerprints.of)

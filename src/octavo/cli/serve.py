@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, NoReturn
 from octavo.cli.command_line import Options
 from octavo.cli.loading import running_engine
 from octavo.cli.signals import EXIT_INTERRUPTED, exit_now, hearing_signals
+from octavo.common.logs import logger
 from octavo.config.arguments import EngineArgs
 from octavo.errors import EngineDeadError
-from octavo.logs import logger
-from octavo.server.access_log import adopt_uvicorn_log
-from octavo.server.address import reserve, reserve_path
-from octavo.server.limits import Limits
+from octavo.server.admission.limits import Limits
+from octavo.server.http.access_log import adopt_uvicorn_log
+from octavo.server.http.address import reserve, reserve_path
 from octavo.server.listen_options import ListenOptions
-from octavo.server.options import ServerOptions
+from octavo.server.serving.options import ServerOptions
 
 if TYPE_CHECKING:
     from octavo.server.run import HttpServer

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import os
 
+from octavo.common.logs import logger
 from octavo.config.arguments import EngineArgs
 from octavo.config.machine import address_space_limit
 from octavo.errors import ConfigurationError
-from octavo.logs import logger
 
 GIB = 1 << 30
 # Slots are numbered in 32 bits.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from octavo.common.suggestions import did_you_mean
 from octavo.config.arguments import EngineArgs
 from octavo.config.settings import ModelSource
 from octavo.errors import CheckpointError, ConfigurationError, InvalidRequestError
 from octavo.sampling_params import SamplingParams
-from octavo.suggestions import did_you_mean
 
 _SAMPLING_NAMES = {
     "temperature": "temperature",

@@ -6,8 +6,8 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from octavo.common.suggestions import did_you_mean
 from octavo.errors import ConfigurationError
-from octavo.suggestions import did_you_mean
 
 _DEFAULT_IMAGE_COUNT = 64
 # Commands for vLLM often limit the last two, which Octavo refuses in any number.

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from octavo.common.logs import logger
+from octavo.common.suggestions import did_you_mean
 from octavo.errors import ConfigurationError
-from octavo.logs import logger
-from octavo.suggestions import did_you_mean
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import os
 import reprlib
 from dataclasses import dataclass, fields
 
+from octavo.common.suggestions import did_you_mean
 from octavo.config.arguments import EngineArgs, option
 from octavo.config.validation import check_fields
 from octavo.errors import ConfigurationError
-from octavo.suggestions import did_you_mean
 
 _NGRAM_NAMES = ("ngram", "[ngram]")
 _ONLY_FOR_NGRAMS = ("prompt_lookup_min", "prompt_lookup_max")

@@ -1,1 +1,1 @@
-"""Scheduling and the paged cache's bookkeeping. No tensors."""
+"""From a prompt to its text: validation, the engine with its text work, and the thread that runs it."""

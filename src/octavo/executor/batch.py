@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from octavo.engine.step import Chunk
 from octavo.ops.interface import Batch
+from octavo.scheduler.step import Chunk
 
 
 def pack_batch(chunks: Sequence[Chunk], output_rows: Sequence[int], block_size: int) -> Batch:

@@ -7,8 +7,8 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from octavo.common.image_input import ImageInput
 from octavo.errors import GenerationError
-from octavo.media import ImageInput
 from octavo.models.vision.model import Tower
 
 

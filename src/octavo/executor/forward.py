@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from octavo.config.cache_size import GIB
-from octavo.engine.step import Chunk
 from octavo.executor.images import ImagePass
-from octavo.executor.plan import ModelPlan
-from octavo.executor.work import Failure, ImagePrompt
+from octavo.executor.loading.plan import ModelPlan
+from octavo.executor.model_io import Failure, ImagePrompt
 from octavo.models.interface import Model, Stage
 from octavo.models.vision.model import VisionModel
 from octavo.ops.interface import Batch, Ops, Value
+from octavo.scheduler.step import Chunk
 
 if TYPE_CHECKING:
     from octavo.executor.distributed.groups import StageLink

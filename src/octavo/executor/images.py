@@ -8,14 +8,14 @@ from functools import partial
 import numpy as np
 import torch
 
-from octavo.engine.step import Chunk
+from octavo.common.image_input import ImageInput
+from octavo.common.logs import logger
 from octavo.errors import GenerationError
 from octavo.executor.encodings import EncodingCache
-from octavo.executor.work import Failure, ImagePrompt
-from octavo.logs import logger
-from octavo.media import ImageInput
+from octavo.executor.model_io import Failure, ImagePrompt
 from octavo.models.vision.model import VisionModel
 from octavo.ops.interface import Batch, Integers, Ops, Value
+from octavo.scheduler.step import Chunk
 
 # Qwen's processors allow this many by default.
 _MOST_IMAGE_TOKENS = 16384

@@ -10,11 +10,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 from octavo.config.machine import release_free_memory
-from octavo.engine.step import ChunkResult, Step
 from octavo.errors import EngineDeadError
-from octavo.executor.directors import StepDirector
+from octavo.executor.processors import StepDirector
 from octavo.executor.worker import Worker
 from octavo.ops.interface import Batch
+from octavo.scheduler.step import ChunkResult, Step
 
 
 class InProcessExecutor:

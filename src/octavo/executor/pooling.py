@@ -8,13 +8,13 @@ from itertools import chain
 
 import numpy as np
 
-from octavo.engine.step import ChunkResult, Step
 from octavo.executor.batch import pack_batch
-from octavo.executor.plan import ModelPlan
-from octavo.executor.work import Failure, Outcome, Work
+from octavo.executor.loading.plan import ModelPlan
+from octavo.executor.model_io import Failure, Outcome, Work
 from octavo.models.pooling.encoder import TextEncoderSpec
 from octavo.models.pooling.pooler import Pooler
 from octavo.ops.interface import Batch, Integers, Value
+from octavo.scheduler.step import ChunkResult, Step
 
 _NOT_FINITE = "The model's output is not finite. Its weights may be damaged, or too large for their type."
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
-from octavo.executor.work import Work
-from octavo.logs import logger
+from octavo.common.logs import logger
+from octavo.executor.model_io import Work
 from octavo.ops.interface import Ops
 
 _REPORT_SECONDS = 10

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from octavo.config.place import Place
+from octavo.config.rank import Place
 from octavo.executor.forward import ForwardPass
-from octavo.executor.work import Outcome, Work
+from octavo.executor.model_io import Outcome, Work
 from octavo.models.interface import Model
 from octavo.ops.interface import Ops, Value
 

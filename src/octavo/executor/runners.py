@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from octavo.executor.director import Director
-from octavo.executor.directors import StepDirector
 from octavo.executor.forward import prepare_pass
-from octavo.executor.plan import ModelPlan
+from octavo.executor.generation import Director
+from octavo.executor.loading.plan import ModelPlan
+from octavo.executor.model_io import Outcome, Work
 from octavo.executor.pooling import PoolingDirector, PoolingRunner
+from octavo.executor.processors import StepDirector
 from octavo.executor.runner import Runner
-from octavo.executor.work import Outcome, Work
 from octavo.models.builder import LayerBuilder
 from octavo.models.interface import Model, TextEncoder
 from octavo.models.pooling.pooler import Pooler

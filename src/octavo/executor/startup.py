@@ -5,19 +5,19 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 
+from octavo.common.logs import logger
 from octavo.config import generation
 from octavo.config.cache_size import GIB
 from octavo.config.pooling import TextSettings
 from octavo.config.settings import EngineConfig
 from octavo.config.speculation import read_speculation
-from octavo.engine.step import Executor
-from octavo.executor.directors import make_director
 from octavo.executor.in_process import InProcessExecutor, OverlappingExecutor
-from octavo.executor.plan import ModelPlan
+from octavo.executor.loading.plan import ModelPlan
+from octavo.executor.processors import make_director
 from octavo.executor.speculation.loading import load_draft, plan_draft
 from octavo.executor.worker import Worker, WorkerReport
-from octavo.logs import logger
 from octavo.ops.notes import Note
+from octavo.scheduler.step import Executor
 
 
 def start_executors(plan: ModelPlan) -> tuple[EngineConfig, Sequence[Executor]]:

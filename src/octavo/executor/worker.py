@@ -5,20 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from octavo.common.logs import logger
 from octavo.config.cache_size import size_cache
 from octavo.config.machine import release_free_memory
-from octavo.engine.step import Step
-from octavo.executor.memory import CardBudget, HostBudget
-from octavo.executor.plan import ModelPlan
+from octavo.executor.loading.memory import CardBudget, HostBudget
+from octavo.executor.loading.plan import ModelPlan
+from octavo.executor.loading.profile_run import decoding_step, largest_step
+from octavo.executor.model_io import Outcome, Work
 from octavo.executor.profile import OpProfile
-from octavo.executor.rehearsal import decoding_step, largest_step
 from octavo.executor.runners import build_runner
-from octavo.executor.work import Outcome, Work
-from octavo.logs import logger
 from octavo.models.builder import LayerBuilder
 from octavo.ops.collectives import TensorGroup
 from octavo.ops.notes import Note
 from octavo.ops.selection import open_ops
+from octavo.scheduler.step import Step
 
 if TYPE_CHECKING:
     from octavo.executor.distributed.groups import StageLink

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from octavo.adapters import Adapter, LowRank
 from octavo.checkpoints.adapter_config import MERGE, AdapterConfig
 from octavo.errors import CheckpointError, ConfigurationError
+from octavo.lora.adapter import Adapter, LowRank
 from octavo.models.decoder import BlockSpec, DecoderSpec
 from octavo.models.feed_forward import GatedMlp, MixtureOfExperts, PlainMlp
 from octavo.models.vision.model import VisionModelSpec

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from octavo.adapters import Adapter, LowRank
+from octavo.lora.adapter import Adapter, LowRank
 from octavo.ops.interface import Batch, Integers, Ops, Updates
 
 

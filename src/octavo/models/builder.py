@@ -10,9 +10,9 @@ import torch
 
 from octavo.checkpoints.checkpoint import Checkpoint
 from octavo.checkpoints.conversion import Conversion
-from octavo.config.place import Place
+from octavo.config.rank import Place
 from octavo.models.adapters import AdaptedLayer, AdapterBank
-from octavo.models.shares import cut, length, share_heads
+from octavo.models.shards import cut, length, share_heads
 from octavo.ops.collectives import TensorGroup
 from octavo.ops.interface import (
     Activation,

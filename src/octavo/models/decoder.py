@@ -9,7 +9,7 @@ from octavo.models.builder import LayerBuilder, NormSpec
 from octavo.models.feed_forward import FeedForward
 from octavo.models.names import Names
 from octavo.models.rope import Rope
-from octavo.models.shares import share_layers
+from octavo.models.shards import share_layers
 from octavo.ops.interface import AttentionSpec, Batch, Layer, Value
 
 

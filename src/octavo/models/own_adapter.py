@@ -9,13 +9,13 @@ from typing import Any, cast
 
 import torch
 
-from octavo.adapters import LowRank
 from octavo.checkpoints.adapted_model import explain_refusal
 from octavo.checkpoints.adapter_config import MERGE
 from octavo.checkpoints.checkpoint import Checkpoint, FoundModel
 from octavo.checkpoints.conversion import Conversion
 from octavo.checkpoints.part import ALL
 from octavo.errors import CheckpointError
+from octavo.lora.adapter import LowRank
 from octavo.models.adaptable import AdaptableModel
 from octavo.models.decoder import DecoderSpec
 from octavo.models.interface import ModelSpec

@@ -10,7 +10,7 @@ import torch
 
 from octavo.config.arguments import EngineArgs
 from octavo.errors import ConfigurationError
-from octavo.ops.card_choice import usable_cards
+from octavo.ops.gpu_choice import usable_cards
 from octavo.ops.hardware import INSTRUCTION_SET_VARIABLE, Card, Environment
 from octavo.ops.interface import AttentionSpec
 from octavo.ops.kernel_choice import FLASHINFER_RANGE, GpuKernels, Kernel

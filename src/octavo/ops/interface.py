@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from octavo.adapters import LowRank
+from octavo.lora.adapter import LowRank
 from octavo.ops.collectives import TensorGroup
-from octavo.ops.draws import Draw
+from octavo.ops.sample_request import Draw
 from octavo.weights.forms import Weight
 
 # A table of activations or a list of integers, in the back end's own form.

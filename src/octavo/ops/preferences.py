@@ -6,10 +6,10 @@ import reprlib
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from octavo.common.suggestions import did_you_mean
 from octavo.config.arguments import EngineArgs
 from octavo.ops.hardware import ATTENTION_VARIABLE, SAMPLER_VARIABLE, Environment
 from octavo.ops.notes import Note
-from octavo.suggestions import did_you_mean
 
 GpuKernel = Literal["flashinfer", "triton", "torch"]
 

@@ -16,14 +16,14 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
+from octavo.common.limited_subprocess import ConfinedJobs, TooCostlyError
 from octavo.config.arguments import EngineArgs
-from octavo.confinement import ConfinedJobs, TooCostlyError
 from octavo.errors import DeadEndError, InvalidRequestError
-from octavo.params.schemas import find_mistake
-from octavo.params.structured import FIELD, AnswerOrCalls, CallGrammar
 from octavo.sampling.grammar_source import write_arguments_grammar, write_call_grammar, write_grammar
 from octavo.sampling.grammar_trial import start_matcher, start_trials, summary
 from octavo.sampling_params import ReasoningSpan, StructuredOutputsParams
+from octavo.sampling_params.schemas import find_mistake
+from octavo.sampling_params.structured import FIELD, AnswerOrCalls, CallGrammar
 
 # A grammar's first masks are its slowest, so it may run ahead of its allowance by this many tokens' worth.
 _TOKENS_IN_RESERVE = 50

@@ -8,10 +8,10 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from octavo.params.closed_objects import closed
-from octavo.params.schemas import Schema
-from octavo.params.structured import CallGrammar
 from octavo.sampling_params import ReasoningSpan, StructuredOutputsParams
+from octavo.sampling_params.closed_objects import closed
+from octavo.sampling_params.schemas import Schema
+from octavo.sampling_params.structured import CallGrammar
 
 # Enough for any indentation. Unbounded, a model can loop in whitespace until its tokens run out.
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,24}"

@@ -6,7 +6,7 @@ import copy
 
 import numpy as np
 
-from octavo.ops.draws import Penalties
+from octavo.ops.sample_request import Penalties
 from octavo.sampling_params import SamplingParams
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.ops.draws import Bias
+from octavo.ops.sample_request import Bias
 from octavo.sampling.grammar import Grammar
 from octavo.sampling_params import SamplingParams
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from octavo.errors import GenerationError
-from octavo.ops.draws import Bias, Draw
+from octavo.ops.sample_request import Bias, Draw
 from octavo.sampling.guarded_grammar import GuardedGrammar
 from octavo.sampling.penalties import PenaltyTable
 from octavo.sampling.processors import apply_processors

@@ -7,18 +7,21 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from octavo.async_llm import AsyncLLM
+from octavo.common.version import __version__
+from octavo.engine.async_llm import AsyncLLM
 from octavo.errors import OctavoError
-from octavo.server import adapters, messages, metrics, pooling, responses, tokenizing
-from octavo.server.answer import CHAT_URL, COMPLETION_URL, prepare_reply, read_body
-from octavo.server.bodies import ChatBody, CompletionBody
-from octavo.server.door import Visit, post
+from octavo.server.admin import lora as adapters
+from octavo.server.admin import metrics
+from octavo.server.admission.limits import Limits
+from octavo.server.anthropic import messages
 from octavo.server.errors import ErrorBody
-from octavo.server.limits import Limits
-from octavo.server.options import ServerOptions
-from octavo.server.service import ModelService
-from octavo.server.transport import JsonBody, error_response, generation_response
-from octavo.version import __version__
+from octavo.server.http.request_context import Visit, post
+from octavo.server.http.responses import JsonBody, error_response, generation_response
+from octavo.server.openai import pooling, responses, tokenizing
+from octavo.server.openai.answer import CHAT_URL, COMPLETION_URL, prepare_reply, read_body
+from octavo.server.openai.bodies import ChatBody, CompletionBody
+from octavo.server.serving.options import ServerOptions
+from octavo.server.serving.service import ModelService
 
 # For the OpenAPI document. Without "4XX", FastAPI would promise its own 422.
 _FAILURES: dict[int | str, dict[str, Any]] = {

@@ -11,8 +11,8 @@ from typing import Any
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
+from octavo.common.logs import log_fault
 from octavo.errors import DeadEndError, EngineDeadError, GenerationError, InvalidRequestError, OctavoError
-from octavo.logs import log_fault
 
 # A message may quote the request.
 _MAX_MESSAGE_LENGTH = 4096

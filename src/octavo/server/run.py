@@ -15,17 +15,17 @@ from typing import Any
 import uvicorn
 from starlette.types import Receive, Scope, Send
 
-from octavo.async_llm import AsyncLLM
+from octavo.common.logs import logger
+from octavo.engine.async_llm import AsyncLLM
 from octavo.errors import EngineDeadError
-from octavo.logs import logger
-from octavo.server import sockets
-from octavo.server.access import control_access, refusal
-from octavo.server.address import listen
+from octavo.server.admission.access import control_access, refusal
+from octavo.server.admission.limits import Limits
 from octavo.server.app import build_app
-from octavo.server.connection import Connection, Connections
-from octavo.server.limits import Limits
+from octavo.server.http import sockets
+from octavo.server.http.address import listen
+from octavo.server.http.connection import Connection, Connections
 from octavo.server.listen_options import ListenOptions
-from octavo.server.options import ServerOptions
+from octavo.server.serving.options import ServerOptions
 
 # Longer than clients and proxies keep an idle connection, so that they never reuse one as it closes.
 _KEEP_ALIVE_SECONDS = 75

@@ -4,7 +4,7 @@ import pytest
 from octavo import LLM
 from octavo.config.arguments import EngineArgs
 from octavo.errors import CheckpointError
-from octavo.executor.plan import plan_model
+from octavo.executor.loading.plan import plan_model
 from tests.support.gguf_models import K_TYPES, LEGACY_TYPES, save_gguf, tiny_model
 from tests.support.logits import (
     assert_matches_transformers,

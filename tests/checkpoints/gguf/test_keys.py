@@ -10,7 +10,7 @@ from transformers import MistralConfig
 from octavo import LLM
 from octavo.config.arguments import EngineArgs
 from octavo.errors import CheckpointError
-from octavo.executor.plan import plan_model
+from octavo.executor.loading.plan import plan_model
 from tests.support.gguf_models import save_gguf, tiny_model, tokenizer_keys, write_file
 from tests.support.logits import assert_matches_transformers, random_token_ids
 from tests.support.tiny_models import tiny_tokenizer

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from octavo import LLM, SamplingParams
 from octavo.config.arguments import EngineArgs
-from octavo.executor.plan import plan_model
+from octavo.executor.loading.plan import plan_model
 from octavo.executor.startup import start_executors
 from tests.support.gguf_models import K_TYPES, LEGACY_TYPES, save_gguf, tiny_model, tokenizer_keys
 from tests.support.logits import (

@@ -8,7 +8,7 @@ import pytest
 from octavo import LLM
 from octavo.config.arguments import EngineArgs
 from octavo.errors import CheckpointError, OctavoError
-from octavo.executor.plan import plan_model
+from octavo.executor.loading.plan import plan_model
 from octavo.executor.startup import start_executors
 from tests.support.gguf_models import save_gguf, tiny_model, write_file
 

@@ -13,7 +13,7 @@ from octavo import LLM, SamplingParams
 from octavo.checkpoints.gguf.files import GgufFiles
 from octavo.checkpoints.gguf.vocabulary import read_end_token_ids, read_tokenizer
 from octavo.checkpoints.repository import Folder
-from octavo.text.chat_template import ChatTemplate
+from octavo.text.templates.chat_template import ChatTemplate
 from octavo.text.tokenizer import Tokenizer
 from tests.support.gguf_models import save_gguf, tiny_model, tokenizer_keys, write_file
 from tests.support.tiny_models import tiny_tokenizer

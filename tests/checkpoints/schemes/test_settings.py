@@ -12,7 +12,7 @@ from octavo.checkpoints.repository import Folder
 from octavo.checkpoints.safetensors_model import find_safetensors_model
 from octavo.config.arguments import EngineArgs
 from octavo.errors import CheckpointError, ConfigurationError
-from octavo.executor.plan import plan_model
+from octavo.executor.loading.plan import plan_model
 from octavo.weights.forms import FloatWeight
 from tests.support.checkpoint_files import edit_tensors, find, open_tensors
 from tests.support.logits import assert_matches_transformers

@@ -16,7 +16,7 @@ import psutil
 import pytest
 import torch
 
-from octavo.config.place import Place, places
+from octavo.config.rank import Place, places
 from octavo.errors import ConfigurationError
 from octavo.executor.distributed import groups, shared_memory
 from octavo.executor.distributed import meeting as meetings
@@ -200,7 +200,7 @@ def test_nccl_is_told_its_interface(tmp_path, monkeypatch, caplog, is_local, giv
 
 SECOND_RANK = """
 import sys, torch
-from octavo.config.place import Place
+from octavo.config.rank import Place
 from octavo.executor.distributed import groups
 from octavo.ops.cpu.backend import CpuOps
 

@@ -6,7 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from octavo import LLM, AsyncEngineArgs, AsyncLLM, SamplingParams
-from octavo.executor.speculation import director
+from octavo.executor.speculation import speculator as director
 from octavo.lora.request import LoRARequest
 from octavo.sampling_params import StructuredOutputsParams
 from tests.support.app import served_in_process

@@ -4,7 +4,7 @@ from transformers import AutoConfig, dynamic_module_utils
 from octavo import LLM, SamplingParams
 from octavo.config.arguments import EngineArgs
 from octavo.errors import CheckpointError
-from octavo.executor.plan import plan_model
+from octavo.executor.loading.plan import plan_model
 from tests.support.logits import assert_matches_transformers
 from tests.support.tiny_models import SIZES, edit_json, save_tiny_model
 

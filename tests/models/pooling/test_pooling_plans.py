@@ -3,7 +3,7 @@ from transformers import AutoConfig
 
 from octavo.config.arguments import EngineArgs
 from octavo.errors import CheckpointError, ConfigurationError
-from octavo.executor.plan import plan_model
+from octavo.executor.loading.plan import plan_model
 from tests.support.pooling_models import write_modules
 from tests.support.tiny_models import SIZES
 

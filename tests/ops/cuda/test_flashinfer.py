@@ -15,9 +15,9 @@ from octavo.ops.cuda.flashinfer_attention import FlashInferSteps
 from octavo.ops.cuda.flashinfer_calls import workspace_bytes
 from octavo.ops.cuda.graphs import CudaGraphRecorder
 from octavo.ops.cuda.sampler import DeviceSampler
-from octavo.ops.draws import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, Bias, Draw
 from octavo.ops.interface import AttentionSpec, CacheSpec, Norm
 from octavo.ops.reference.backend import ReferenceOps
+from octavo.ops.sample_request import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, Bias, Draw
 from tests.support.cuda import HAS_GPU, make_target
 from tests.support.flashinfer_stand_in import flashinfer_stand_in
 from tests.support.logits import random_token_ids

@@ -4,8 +4,8 @@ import torch
 
 from octavo.ops.cuda import sampler as sampler_module
 from octavo.ops.cuda.sampler import DeviceSampler
-from octavo.ops.draws import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, Bias, Draw, Penalties
 from octavo.ops.reference.backend import ReferenceOps
+from octavo.ops.sample_request import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, Bias, Draw, Penalties
 
 
 @pytest.fixture

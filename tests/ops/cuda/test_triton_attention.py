@@ -7,13 +7,13 @@ import torch
 
 pytest.importorskip("triton")
 
-from octavo.engine.step import Chunk
 from octavo.executor.batch import pack_batch
 from octavo.ops.cuda import triton_attention
 from octavo.ops.cuda.triton_attention import TritonAttention, triton_packed_attention
 from octavo.ops.interface import AttentionSpec, Batch, CacheSpec, Norm
 from octavo.ops.reference.attention import attend_packed
 from octavo.ops.reference.backend import ReferenceOps
+from octavo.scheduler.step import Chunk
 from tests.support.cuda import make_target
 
 BLOCKS = 100

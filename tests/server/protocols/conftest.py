@@ -12,9 +12,9 @@ import torch
 import uvicorn
 
 from octavo import AsyncLLM, EngineArgs
-from octavo.server.address import listen, reserve
 from octavo.server.app import build_app
-from octavo.server.options import ServerOptions
+from octavo.server.http.address import listen, reserve
+from octavo.server.serving.options import ServerOptions
 from tests.support.server import PATIENCE_SECONDS, connect
 
 NAME = 'tiny"} 1\n# HELP \\n{é,'

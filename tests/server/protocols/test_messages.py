@@ -7,7 +7,7 @@ from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from octavo.errors import GenerationError
-from octavo.server.messages_body import MessagesBody
+from octavo.server.anthropic.messages_body import MessagesBody
 
 PATH = "/v1/messages"
 EVENT = TypeAdapter(RawMessageStreamEvent)

@@ -8,9 +8,9 @@ from fastapi import FastAPI
 from prometheus_client.parser import text_string_to_metric_families
 
 from octavo import AsyncLLM
-from octavo.server import metrics, metrics_log
-from octavo.server.metrics_totals import Histogram
-from tests.runtime.fake_model import fake_parts
+from octavo.server.admin import metrics, metrics_log
+from octavo.server.admin.metrics_totals import Histogram
+from tests.engine.fake_model import fake_parts
 from tests.support.waiting import wait_until
 
 HI = [{"role": "user", "content": "Hi"}]

@@ -8,7 +8,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from octavo.errors import GenerationError
-from octavo.server.responses_body import ResponsesBody
+from octavo.server.openai.responses_body import ResponsesBody
 
 PATH = "/v1/responses"
 EVENT = TypeAdapter(ResponseStreamEvent)

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from octavo.cli.bench.options import DatasetOptions
+from octavo.common.logs import logger
 from octavo.config.text_files import read_text
 from octavo.errors import ConfigurationError, InvalidRequestError
-from octavo.logs import logger
-from octavo.text.chat_template import ChatTemplate
+from octavo.text.templates.chat_template import ChatTemplate
 from octavo.text.tokenizer import Tokenizer
 
 # A prompt is made as token ids, as text to complete, or as the text of a user's message.

@@ -35,7 +35,7 @@ def run(options: Options) -> None:
     from tqdm import trange
 
     from octavo.cli.bench.datasets import random_samples
-    from octavo.llm import LLM
+    from octavo.entrypoints.llm import LLM
 
     tokenizer = engine_tokenizer(arguments)
     shape = DatasetOptions(input_len=own.input_len, output_len=own.output_len)

@@ -16,7 +16,7 @@ from octavo.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from octavo.cli.bench.datasets import Sample
-    from octavo.llm import LLM
+    from octavo.entrypoints.llm import LLM
     from octavo.text.tokenizer import Tokenizer
 
 

@@ -13,8 +13,8 @@ from octavo.cli.bench.reply import Reply
 from octavo.cli.bench.report import JsonFile, print_row, print_rows
 from octavo.cli.bench.serve_options import METRICS, ResultOptions, TargetOptions, TrafficOptions
 from octavo.cli.command_line import Options
+from octavo.common.logs import logger
 from octavo.errors import GenerationError
-from octavo.logs import logger
 
 if TYPE_CHECKING:
     from octavo.cli.bench.datasets import Form, Sample

@@ -27,7 +27,7 @@ def run(options: Options) -> None:
     params, file = own.sampling_params(options.build(SamplingOptions)), JsonFile(own.output_json)
 
     from octavo.cli.bench.datasets import make_samples
-    from octavo.llm import LLM
+    from octavo.entrypoints.llm import LLM
 
     tokenizer = engine_tokenizer(arguments)
     warmups, samples = make_samples(dataset, tokenizer, "ids", arguments.seed)

@@ -13,7 +13,7 @@ from octavo.cli.terminal import printable
 from octavo.config.arguments import EngineArgs
 from octavo.errors import CheckpointError
 from octavo.text.tokenizer import Tokenizer
-from octavo.text.tokenizer_files import read_settings
+from octavo.text.tokenizer.files import read_settings
 
 _FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from octavo.common.logs import logger
 from octavo.config.machine import usable_cores
-from octavo.logs import logger
 
 # The logical processors of one physical core.
 _Core = tuple[int, ...]

@@ -9,15 +9,15 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from octavo.config.place import places
-from octavo.engine.step import ChunkResult, Step
+from octavo.config.rank import places
 from octavo.errors import EngineDeadError
-from octavo.executor.directors import make_director
 from octavo.executor.distributed.launch import RankHandle, launch
-from octavo.executor.plan import ModelPlan
-from octavo.executor.work import Outcome
+from octavo.executor.loading.plan import ModelPlan
+from octavo.executor.model_io import Outcome
+from octavo.executor.processors import make_director
 from octavo.executor.worker import WorkerReport
 from octavo.ops.reference.backend import ReferenceOps
+from octavo.scheduler.step import ChunkResult, Step
 
 # On Windows, Ctrl-C cannot interrupt a wait that has no time limit.
 _WAIT_SECONDS = 0.2

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from octavo.config.place import Place
+from octavo.common.logs import logger
+from octavo.config.rank import Place
 from octavo.errors import ConfigurationError
 from octavo.executor.distributed import shared_memory
-from octavo.executor.distributed.meeting import Connector, Meeting, open_meeting
-from octavo.logs import logger
+from octavo.executor.distributed.rendezvous import Connector, Meeting, open_meeting
 from octavo.ops.collectives import TensorGroup
 from octavo.ops.interface import Integers
 

@@ -35,7 +35,7 @@ def launch_processes(arguments: EngineArgs, count: int, on_death: Callable[[str]
 def _runs_on_cards(arguments: EngineArgs) -> bool:
     if arguments.device == "cpu" or arguments.backend in ("cpu", "reference"):
         return False
-    from octavo.ops.card_choice import usable_cards
+    from octavo.ops.gpu_choice import usable_cards
     from octavo.ops.hardware import read_environment
 
     environment = read_environment()

@@ -7,17 +7,17 @@ from dataclasses import replace
 
 import torch
 
+from octavo.common.logs import logger
 from octavo.config.arguments import EngineArgs
 from octavo.config.machine import release_free_memory
-from octavo.config.place import Place
+from octavo.config.rank import Place
 from octavo.config.shortages import explaining_shortages
 from octavo.executor.distributed import groups
 from octavo.executor.distributed.launch import Seat
-from octavo.executor.memory import HostBudget
-from octavo.executor.plan import ModelPlan, plan_model
-from octavo.executor.work import Outcome, Work
+from octavo.executor.loading.memory import HostBudget
+from octavo.executor.loading.plan import ModelPlan, plan_model
+from octavo.executor.model_io import Outcome, Work
 from octavo.executor.worker import Worker, WorkerReport
-from octavo.logs import logger
 from octavo.ops.selection import device_of
 
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from octavo.common.logs import logger
+from octavo.common.version import __version__
 from octavo.config.arguments import EngineArgs
 from octavo.errors import ConfigurationError, EngineDeadError
 from octavo.executor.distributed.launch import Cluster, Seat
 from octavo.executor.distributed.ray_layout import Layout, lay_out
-from octavo.logs import logger
-from octavo.version import __version__
 
 try:
     import ray

@@ -18,8 +18,8 @@ from ray._private import ray_constants
 from ray._private.node import Node
 from ray._private.utils import read_ray_address
 
+from octavo.common.logs import logger
 from octavo.errors import ConfigurationError
-from octavo.logs import logger
 
 _CONNECT_SECONDS = 5
 _lock = threading.Lock()

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 import psutil
 import ray
 
+from octavo.common.version import __version__
 from octavo.config.machine import usable_cores
 from octavo.executor.distributed.cores import bind_to, share_cores
 from octavo.executor.distributed.launch import Seat, portable_error
-from octavo.version import __version__
 
 if TYPE_CHECKING:
     from octavo.executor.distributed.rank import Rank

@@ -7,17 +7,17 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from octavo.engine.step import Chunk
 from octavo.errors import GenerationError
 from octavo.executor.batch import pack_batch
-from octavo.executor.plan import ModelPlan
+from octavo.executor.loading.plan import ModelPlan
+from octavo.executor.model_io import Work
 from octavo.executor.speculation.acceptance import Acceptance
 from octavo.executor.speculation.costs import StepCosts
 from octavo.executor.speculation.proposer import Offer
-from octavo.executor.work import Work
 from octavo.executor.worker import Worker
-from octavo.ops.draws import Draw
+from octavo.ops.sample_request import Draw
 from octavo.sampling.sequence_sampler import SequenceSampler
+from octavo.scheduler.step import Chunk
 
 _FIRST_RATE = 0.75
 _WARM_UP_RUNS = 5

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from tokenizers import Tokenizer
 
+from octavo.common.logs import logger
 from octavo.config.cache_size import GIB, count_blocks
 from octavo.config.settings import EmbeddedTokenizer, ModelSource
 from octavo.config.speculation import Speculation
 from octavo.errors import CheckpointError, ConfigurationError
-from octavo.executor.plan import ModelPlan, plan_model
+from octavo.executor.loading.plan import ModelPlan, plan_model
 from octavo.executor.speculation.draft_model import DraftModel
 from octavo.executor.worker import Worker, WorkerReport
-from octavo.logs import logger
 
 # A fine-tune may rename a few spare tokens.
 _LEAST_SHARED = 0.95

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from octavo.engine.step import Chunk
 from octavo.executor.speculation.acceptance import Acceptance
 from octavo.executor.speculation.proposer import Offer
 from octavo.sampling.sequence_sampler import SequenceSampler
+from octavo.scheduler.step import Chunk
 
 # A longer match is likelier to go on, so each class of lengths has its own rate. The last holds all longer ones.
 _CLASS_OF_LENGTH = (0, 0, 1, 2, 3, 3, 4, 4, 4, 4, 4, 4, 5)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from octavo.engine.step import Chunk
 from octavo.sampling.sequence_sampler import SequenceSampler
+from octavo.scheduler.step import Chunk
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 
-from octavo.media import ImageInput
+from octavo.common.image_input import ImageInput
 from octavo.models.builder import LayerBuilder
 from octavo.models.decoder import Decoder, DecoderSpec
 from octavo.models.vision.encoder import EncoderSpec

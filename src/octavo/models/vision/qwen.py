@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from octavo.media import ImageInput
+from octavo.common.image_input import ImageInput
 from octavo.models.builder import LayerBuilder
 from octavo.models.vision.encoder import BlockNames, Encoder, EncoderSpec
 from octavo.ops.interface import Integers, Value

@@ -4,7 +4,7 @@ from enum import Enum
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.ops.draws import Draw
+from octavo.ops.sample_request import Draw
 
 MAX_HEAD_SIZE: int
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.adapters import LowRank
+from octavo.lora.adapter import LowRank
 from octavo.ops.cpu import _native
 from octavo.ops.interface import AdapterRows, Integers, Updates
 

@@ -14,7 +14,6 @@ from octavo.ops.cpu import _native
 from octavo.ops.cpu.adapters import NativeAdapterRows, NativeUpdates
 from octavo.ops.cpu.packing import dtype_name, pack
 from octavo.ops.cpu.tape import Symbol, record
-from octavo.ops.draws import Draw
 from octavo.ops.interface import (
     Activation,
     AdapterRows,
@@ -30,6 +29,7 @@ from octavo.ops.interface import (
     RowLogprobs,
     Value,
 )
+from octavo.ops.sample_request import Draw
 from octavo.weights.forms import Weight
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from octavo.adapters import LowRank
+from octavo.lora.adapter import LowRank
 from octavo.ops.cuda.graphs import LARGEST_GRAPH
 from octavo.ops.cuda.target import Target
 from octavo.ops.cuda.upload import upload

@@ -18,7 +18,6 @@ from octavo.ops.cuda.graphs import CudaGraphRecorder, Recorder, StepProgram, gra
 from octavo.ops.cuda.sampler import DeviceSampler
 from octavo.ops.cuda.target import Target
 from octavo.ops.cuda.torch_attention import TorchAttention, torch_packed_attention
-from octavo.ops.draws import Draw
 from octavo.ops.interface import (
     Activation,
     AdapterRows,
@@ -36,6 +35,7 @@ from octavo.ops.interface import (
 )
 from octavo.ops.reference.attention import block_bytes
 from octavo.ops.reference.backend import ACTIVATIONS, ReferenceOps
+from octavo.ops.sample_request import Draw
 from octavo.weights.forms import FloatWeight, Weight
 
 if TYPE_CHECKING:

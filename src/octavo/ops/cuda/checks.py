@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from octavo.logs import logger
+from octavo.common.logs import logger
 from octavo.ops.choice import Kernel
 from octavo.ops.interface import AttentionSpec, Batch, CacheSpec, PagedAttention
 

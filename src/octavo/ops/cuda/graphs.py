@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from octavo.logs import logger
+from octavo.common.logs import logger
 from octavo.ops.interface import Batch, Integers, StepLimits, Value
 
 LARGEST_GRAPH = 512

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from octavo.ops.cuda.upload import upload
-from octavo.ops.draws import Bias, Draw, Penalties
+from octavo.ops.sample_request import Bias, Draw, Penalties
 
 
 def check_token_ids(token_ids: ArrayLike, vocabulary_size: int) -> None:

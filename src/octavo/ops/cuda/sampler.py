@@ -15,8 +15,8 @@ from octavo.ops.cuda import flashinfer_calls
 from octavo.ops.cuda.logit_edits import check_token_ids, edit_logits
 from octavo.ops.cuda.target import Target
 from octavo.ops.cuda.upload import upload
-from octavo.ops.draws import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, Draw
 from octavo.ops.interface import RowLogprobs
+from octavo.ops.sample_request import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, Draw
 
 # Bounds the working memory, which is about 40 bytes a logit when rows are sorted.
 _LOGITS_AT_ONCE = 1 << 23

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from octavo.adapters import LowRank
+from octavo.lora.adapter import LowRank
 from octavo.ops.interface import AdapterRows, Integers, Updates
 
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from octavo.ops.collectives import TensorGroup
-from octavo.ops.draws import Draw
 from octavo.ops.interface import (
     Activation,
     AdapterRows,
@@ -31,6 +30,7 @@ from octavo.ops.reference import sampler
 from octavo.ops.reference.adapters import ReferenceAdapterRows, ReferenceUpdates
 from octavo.ops.reference.attention import ReferenceAttention, attend_packed, block_bytes
 from octavo.ops.reference.norm import normalizer
+from octavo.ops.sample_request import Draw
 from octavo.weights.forms import Weight
 from octavo.weights.rows import row_slices
 

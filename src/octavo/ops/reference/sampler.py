@@ -7,8 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from octavo.ops.draws import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, Draw
 from octavo.ops.interface import RowLogprobs
+from octavo.ops.sample_request import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, Draw
 
 
 def sample(logits: Tensor, draw: Draw) -> int:

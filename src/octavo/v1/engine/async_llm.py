@@ -1,5 +1,5 @@
 """One of vLLM's import paths."""
 
-from octavo.async_llm_engine import AsyncLLMEngine as AsyncLLM
+from octavo.engine.async_llm_engine import AsyncLLMEngine as AsyncLLM
 
 __all__ = ["AsyncLLM"]

@@ -1,5 +1,5 @@
 """One of vLLM's import paths."""
 
-from octavo.llm_engine import LLMEngine
+from octavo.engine.llm_engine import LLMEngine
 
 __all__ = ["LLMEngine"]

@@ -1,5 +1,5 @@
 """One of vLLM's import paths."""
 
-from octavo.runtime.description import Counter, Gauge, Metric
+from octavo.engine.description import Counter, Gauge, Metric
 
 __all__ = ["Counter", "Gauge", "Metric"]

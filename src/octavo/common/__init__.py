@@ -1,0 +1,1 @@
+"""What every package may use: logging, checks, suggestions and limited subprocesses."""

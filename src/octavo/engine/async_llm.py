@@ -1,0 +1,169 @@
+"""The engine for programs that run on an event loop."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, suppress
+from functools import partial
+from typing import Any
+
+from octavo.config.arguments import EngineArgs
+from octavo.config.machine import release_free_memory
+from octavo.engine.call_options import refuse_unsupported
+from octavo.engine.engine_thread import EngineThread
+from octavo.engine.input_processor import Request, RequestBuilder, RequestOptions, prompt_images
+from octavo.engine.lora_store import NamedAdapter
+from octavo.engine.observer import EngineObserver
+from octavo.engine.output_queue import raise_if_failed
+from octavo.engine.pooling import PoolingJobs
+from octavo.engine.startup import start_engine
+from octavo.engine.sync_engine import SyncEngine
+from octavo.errors import InvalidRequestError
+from octavo.inputs import PromptType
+from octavo.lora.request import LoRARequest
+from octavo.multimodal.threads import PreparingThreads
+from octavo.outputs import RequestOutput
+from octavo.sampling_params import SamplingParams
+from octavo.scheduler.scheduler import SchedulerStats
+
+
+class AsyncLLM:
+    """Make one with `from_engine_args`. It is tied to no event loop, and may serve several."""
+
+    def __init__(self, builder: RequestBuilder, engine: SyncEngine) -> None:
+        self.config = builder.config
+        self.text_tokenizer = builder.tokenizer
+        self.chat_template = builder.chat_template
+        self.chats = builder.chats
+        self.long_texts = builder.long_texts
+        self.images = builder.images
+        self.adapters = builder.adapters
+        self.pooling = PoolingJobs(builder)
+        self.preparing_threads = PreparingThreads()
+        # Requests that wait for a download must not take the threads that tokenise the others.
+        self._adapter_threads = ThreadPoolExecutor(64, "octavo-adapters")
+        self._builder = builder
+        self._observers = engine.observers
+        # Requests that the engine does not know yet, and whether each has been aborted meanwhile.
+        self._preparing: dict[str, bool] = {}
+        self._thread = EngineThread(engine)
+        self._thread.close_with(self)
+        self.failure = self._thread.failure
+        self.fail_requests = self._thread.fail_requests
+        self.release_when_idle = self._thread.release_when_idle
+
+    @classmethod
+    def from_engine_args(
+        cls,
+        engine_args: EngineArgs,
+        chat_template: str | None = None,
+        *,
+        lora_modules: Iterable[LoRARequest] = (),
+        start_engine_loop: bool = True,
+        usage_context: object = None,
+    ) -> AsyncLLM:
+        """Load a model. This blocks until it is ready. The last two arguments are vLLM's, and change nothing.
+
+        `lora_modules` are read ahead of the model's weights, so that a bad adapter is refused early.
+        """
+        builder, engine = start_engine(engine_args, chat_template, lora_modules)
+        # Later it would hold up the running streams. A model that cannot be constrained says so when it is asked.
+        with suppress(InvalidRequestError):
+            builder.grammars.index_vocabulary()
+        release_free_memory()
+        return cls(builder, engine)
+
+    @property
+    def tokenizer(self) -> Any:
+        """As Transformers loads it."""
+        return self.text_tokenizer.to_transformers()
+
+    def prepare(
+        self, prompt: PromptType, params: SamplingParams | None, request_id: str, options: RequestOptions | None = None
+    ) -> Request:
+        """Tokenise, validate and compile, on any thread. Raises `InvalidRequestError`."""
+        return self._builder.from_prompt(prompt, params, request_id, options or RequestOptions())
+
+    async def load_adapter(self, lora_request: LoRARequest | None) -> NamedAdapter | None:
+        """Read and check an adapter off the event loop, for `RequestOptions`. Raises `InvalidRequestError`."""
+        if lora_request is None:
+            return None
+        return await asyncio.get_running_loop().run_in_executor(self._adapter_threads, self.adapters.load, lora_request)
+
+    async def run(self, requests: Sequence[Request]) -> AsyncGenerator[RequestOutput, None]:
+        """Submit requests together and yield all their outputs. Closing or cancelling this aborts them.
+
+        Raises:
+            GenerationError: One of the requests failed. The others are aborted.
+            EngineDeadError: The engine has stopped.
+            InvalidRequestError: A request's id is in use.
+        """
+        async with aclosing(self._thread.stream_async(requests)) as outputs:
+            async for output in outputs:
+                raise_if_failed(output)
+                yield output
+
+    async def generate(
+        self,
+        prompt: PromptType | None = None,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        lora_request: LoRARequest | None = None,
+        *,
+        priority: int = 0,
+        trace_headers: None = None,
+        inputs: PromptType | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Run one prompt, and yield outputs of the kind that `sampling_params.output_kind` names.
+
+        `inputs` is the old name of `prompt`.
+        """
+        refuse_unsupported(trace_headers=trace_headers)
+        given = inputs if prompt is None else prompt
+        if given is None or request_id is None:
+            raise InvalidRequestError("generate needs a prompt and a request_id.", "prompt")
+        self._preparing[request_id] = False
+        try:
+            options = RequestOptions(priority, adapter=await self.load_adapter(lora_request))
+            prepare = partial(self.prepare, given, sampling_params, request_id, options)
+            request = await self.preparing_threads.run(prepare, prompt_images(given))
+        finally:
+            was_aborted = self._preparing.pop(request_id, False)
+        if was_aborted:
+            # Runs once the request is queued, so that it ends like any other aborted one.
+            asyncio.get_running_loop().call_soon(self._thread.abort, [request_id])
+        async with aclosing(self.run([request])) as outputs:
+            async for output in outputs:
+                yield output
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """End requests with the finish reason "abort". Those that are not running are passed over."""
+        request_ids = [request_id] if isinstance(request_id, str) else list(request_id)
+        self._preparing.update(dict.fromkeys(self._preparing.keys() & request_ids, True))
+        self._thread.abort(request_ids)
+
+    async def check_health(self) -> None:
+        """Raises `EngineDeadError` if the engine has stopped, or has made no progress for `max_stall_seconds`."""
+        self._thread.check_health()
+        self._thread.check_progress()
+
+    async def get_tokenizer(self) -> Any:
+        """The model's tokenizer as Transformers loads it."""
+        return await asyncio.to_thread(self.text_tokenizer.to_transformers)
+
+    async def reset_prefix_cache(self) -> bool:
+        self._thread.reset_prefix_cache()
+        return True
+
+    def observe(self, observer: EngineObserver) -> None:
+        self._observers.append(observer)
+
+    def stats(self) -> SchedulerStats:
+        """The present load, and totals since the start."""
+        return self._thread.stats()
+
+    def shutdown(self) -> None:
+        """Give back the model's memory and threads. Unfinished requests raise `EngineDeadError`."""
+        self._thread.close()

@@ -1,0 +1,276 @@
+"""Runs the engine on a thread of its own, for callers on any thread or event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import threading
+import weakref
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+
+from octavo.common.logs import logger
+from octavo.engine.input_processor import Request
+from octavo.engine.output_queue import Mailbox
+from octavo.engine.sync_engine import SyncEngine
+from octavo.engine.watchdog import Watchdog
+from octavo.errors import EngineDeadError
+from octavo.outputs import RequestOutput
+from octavo.scheduler.scheduler import SchedulerStats
+
+_CLOSED = "The engine has been closed. Start a new one to go on."
+_STOPPED = "The engine has stopped, and must be started again"
+# On Windows, Ctrl-C cannot interrupt a wait that has no time limit.
+_WAIT_SECONDS = 0.2
+# The collector may run on a thread that the engine is waiting for, so it must not wait for ever.
+_COLLECTOR_WAIT_SECONDS = 2.0
+# After this long without work, scratch memory goes back. Requests that come more often never have to map it again.
+_IDLE_SECONDS = 5.0
+
+
+class EngineThread:
+    """Callers queue commands, which the thread carries out between steps or as it waits for one. Idle, it sleeps."""
+
+    def __init__(self, engine: SyncEngine) -> None:
+        self._engine = engine
+        # `put` is safe even in a finaliser, which is where an abandoned stream is aborted.
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        # Guards the next two, so that no mailbox can be opened after the last ones were failed.
+        self._lock = threading.Lock()
+        self._stop_message: str | None = None
+        self._open_mailboxes: weakref.WeakSet[Mailbox] = weakref.WeakSet()
+        # Gets the cause if the engine stops without having been closed. Running, so that no waiter can cancel it.
+        self.failure: Future[str] = Future()
+        self.failure.set_running_or_notify_cancel()
+        # Only the engine's thread touches these.
+        self._mailbox_of: dict[str, Mailbox] = {}
+        self._to_wake: set[Mailbox] = set()
+        self._is_closing = False
+        # A daemon, because Python waits for other threads before it runs the exit hook that ends this one.
+        self._thread = threading.Thread(target=self._run, name="octavo-engine", daemon=True)
+        self._watchdog = Watchdog(engine.progress, engine.max_stall_seconds)
+        engine.watch(partial(_report_death, self._commands))
+        _threads.add(self)
+        self._thread.start()
+
+    def close_with(self, owner: object) -> None:
+        """Close when `owner` is collected."""
+        weakref.finalize(owner, self.close, _COLLECTOR_WAIT_SECONDS).atexit = False
+
+    def stream(self, requests: Sequence[Request]) -> Generator[RequestOutput, None, None]:
+        """Run requests together and yield their outputs. Leaving early aborts them."""
+        has_news = threading.Event()
+        mailbox = Mailbox(requests, has_news.set)
+        try:
+            self._open(mailbox)
+            while mailbox.unfinished_count:
+                has_news.clear()
+                outputs = mailbox.take()
+                if not outputs:
+                    has_news.wait(_WAIT_SECONDS)
+                yield from outputs
+        finally:
+            self._abandon(mailbox)
+
+    async def stream_async(self, requests: Sequence[Request]) -> AsyncGenerator[RequestOutput, None]:
+        """Like `stream`, on the running event loop."""
+        has_news = asyncio.Event()
+        mailbox = Mailbox(requests, has_news.set, asyncio.get_running_loop())
+        try:
+            self._open(mailbox)
+            while mailbox.unfinished_count:
+                has_news.clear()
+                outputs = mailbox.take()
+                if not outputs:
+                    await has_news.wait()
+                for output in outputs:
+                    yield output
+        finally:
+            self._abandon(mailbox)
+
+    def abort(self, request_ids: Iterable[str]) -> None:
+        """End requests. Their readers get a last output with the finish reason "abort"."""
+        self._send(partial(self._abort, list(request_ids)))
+
+    def reset_prefix_cache(self) -> None:
+        """Takes effect before any request that is submitted later."""
+        self.check_health()
+        self._send(self._engine.reset_prefix_cache)
+
+    def stats(self) -> SchedulerStats:
+        return self._engine.stats()
+
+    def check_health(self) -> None:
+        # A thread that ends sets the message first, so look at the thread first.
+        is_alive = self._thread.is_alive()
+        if self._stop_message is not None:
+            raise EngineDeadError(self._stop_message)
+        if not is_alive:
+            raise EngineDeadError("The engine does not survive a fork. Start one in this process.")
+
+    def check_progress(self) -> None:
+        """Raises `EngineDeadError` for as long as the engine hangs."""
+        self._engine.ping()
+        self._watchdog.check()
+
+    def release_when_idle(self) -> None:
+        """For work that has taken memory, and may not have reached the engine."""
+        self._commands.put(lambda: None)
+
+    def close(self, timeout: float | None = None) -> None:
+        """Stop after the current step. Readers of unfinished requests get `EngineDeadError`."""
+        self._send(self._begin_closing)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(timeout)
+
+    def fail_requests(self, message: str) -> None:
+        """Begin to close. Readers get `EngineDeadError` at once, however long the current step takes."""
+        with self._lock:
+            self._stop_message = self._stop_message or message
+            mailboxes = list(self._open_mailboxes)
+        self._send(self._begin_closing)
+        for mailbox in mailboxes:
+            mailbox.fail(EngineDeadError(message))
+            if mailbox.loop is None:
+                mailbox.wake()
+            else:
+                # The loop may have been closed.
+                with suppress(RuntimeError):
+                    mailbox.loop.call_soon_threadsafe(mailbox.wake)
+
+    def _send(self, command: Callable[[], None]) -> None:
+        self._commands.put(command)
+        # An idle replica or stage can start on a request while the others' steps are still in flight.
+        self._engine.interrupt()
+
+    def _open(self, mailbox: Mailbox) -> None:
+        with self._lock:
+            self.check_health()
+            self._open_mailboxes.add(mailbox)
+        self._send(partial(self._add, mailbox))
+
+    def _abandon(self, mailbox: Mailbox) -> None:
+        if mailbox.unfinished_count and self._stop_message is None:
+            self._send(partial(self._drop, mailbox))
+
+    # All that follows runs on the engine's thread.
+
+    def _run(self) -> None:
+        message = _CLOSED
+        try:
+            while not self._is_closing:
+                self._turn()
+        except EngineDeadError as error:
+            message = f"{_STOPPED}: {error}"
+            logger.error("%s", message)
+        except BaseException as error:
+            logger.exception("The engine has stopped.")
+            message = f"{_STOPPED}: {type(error).__name__}: {error}"
+        with self._lock:
+            self._stop_message = stop_message = self._stop_message or message
+            self._to_wake.update(self._open_mailboxes)
+        for mailbox in self._to_wake:
+            mailbox.fail(EngineDeadError(stop_message))
+        self._wake_readers()
+        if message != _CLOSED:
+            self.failure.set_result(message)
+        self._mailbox_of.clear()
+        self._watchdog.close()
+        self._engine.close()
+
+    def _turn(self) -> None:
+        if not self._engine.has_work:
+            self._wait_for_command()()
+        self._watchdog.note_turn()
+        # Only those that are here now, so that a flood of commands cannot hold up the steps.
+        for _ in range(self._commands.qsize()):
+            self._commands.get()()
+        # An abort or a refusal must not wait for a slow step.
+        self._wake_readers()
+        if self._engine.has_work and not self._is_closing:
+            for output in self._engine.step():
+                self._deliver(output)
+        self._wake_readers()
+
+    def _wait_for_command(self) -> Callable[[], None]:
+        with self._watchdog.idle():
+            with suppress(Empty):
+                return self._commands.get(timeout=_IDLE_SECONDS)
+            self._engine.release_scratch()
+            return self._commands.get()
+
+    def _begin_closing(self) -> None:
+        self._is_closing = True
+
+    def _add(self, mailbox: Mailbox) -> None:
+        try:
+            for place, request in enumerate(mailbox.requests):
+                self._engine.add_request(request, place)
+                self._mailbox_of[request.request_id] = mailbox
+        except Exception as error:
+            self._drop(mailbox)
+            mailbox.fail(error)
+            self._to_wake.add(mailbox)
+
+    def _drop(self, mailbox: Mailbox) -> None:
+        for request in mailbox.requests:
+            # The id may belong to another caller by now.
+            if self._mailbox_of.get(request.request_id) is mailbox:
+                del self._mailbox_of[request.request_id]
+                self._engine.abort_request(request.request_id)
+
+    def _abort(self, request_ids: list[str]) -> None:
+        for request_id in request_ids:
+            output = self._engine.abort_request(request_id)
+            if output is not None:
+                self._deliver(output)
+
+    def _deliver(self, output: RequestOutput) -> None:
+        mailbox = self._mailbox_of[output.request_id]
+        if output.finished:
+            del self._mailbox_of[output.request_id]
+        mailbox.put(output)
+        self._to_wake.add(mailbox)
+
+    def _wake_readers(self) -> None:
+        by_loop: dict[asyncio.AbstractEventLoop, list[Mailbox]] = {}
+        for mailbox in self._to_wake:
+            if mailbox.loop is None:
+                mailbox.wake()
+            else:
+                by_loop.setdefault(mailbox.loop, []).append(mailbox)
+        self._to_wake.clear()
+        for loop, mailboxes in by_loop.items():
+            try:
+                loop.call_soon_threadsafe(_wake_all, mailboxes)
+            except RuntimeError:
+                # The loop has been closed under its readers.
+                for mailbox in mailboxes:
+                    self._abandon(mailbox)
+
+
+def _report_death(commands: SimpleQueue[Callable[[], None]], message: str) -> None:
+    """Ends a thread that sleeps. One that waits for a step hears of the death there."""
+
+    def die() -> None:
+        raise EngineDeadError(message)
+
+    commands.put(die)
+
+
+def _wake_all(mailboxes: list[Mailbox]) -> None:
+    for mailbox in mailboxes:
+        mailbox.wake()
+
+
+_threads: weakref.WeakSet[EngineThread] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    # A thread that is still in native code when the interpreter is torn down would crash it.
+    for thread in list(_threads):
+        thread.close()

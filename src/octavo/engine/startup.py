@@ -1,0 +1,49 @@
+"""Wires the parts together."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+
+from octavo.config.arguments import EngineArgs
+from octavo.config.shortages import explaining_shortages
+from octavo.engine.input_processor import RequestBuilder
+from octavo.engine.lora_store import AdapterStore
+from octavo.engine.sync_engine import SyncEngine
+from octavo.errors import ConfigurationError
+from octavo.lora.request import LoRARequest
+from octavo.multimodal.startup import start_images
+from octavo.text.templates.chat_template import ChatTemplate
+from octavo.text.tokenizer import Tokenizer
+
+
+@explaining_shortages()
+def start_engine(
+    arguments: EngineArgs, chat_template: str | None = None, lora_modules: Iterable[LoRARequest] = ()
+) -> tuple[RequestBuilder, SyncEngine]:
+    """Load a model. Whatever can be refused is refused before its weights are read."""
+    # Imported here because they load torch.
+    from octavo.executor.loading.plan import plan_model
+    from octavo.executor.startup import start_executors
+    from octavo.models.adaptable import AdaptableModel
+    from octavo.models.vision.model import VisionModelSpec
+
+    plan = plan_model(arguments)
+    tokenizer = Tokenizer.load(plan.source.tokenizer, arguments.trust_remote_code)
+    template = ChatTemplate.load(tokenizer, chat_template, arguments.max_template_seconds)
+    images = start_images(arguments, plan.source, tokenizer, has_tower=isinstance(plan.spec, VisionModelSpec))
+    adapters = AdapterStore()
+    if arguments.enable_lora:
+        if "generate" not in plan.tasks:
+            raise ConfigurationError("Adapters are for models that generate text. Drop --enable-lora.")
+        adapters = AdapterStore(arguments, AdaptableModel(plan.spec, arguments.max_lora_rank))
+    for request in lora_modules:
+        adapters.load(request)
+    config, executors = start_executors(plan)
+    # A fine-tune often ends its turns with a token that only its tokenizer names.
+    eos_token_id = tokenizer.eos_token_id
+    if eos_token_id is not None and eos_token_id < config.vocabulary_size:
+        config = dataclasses.replace(config, end_token_ids=config.end_token_ids | {eos_token_id})
+    engine = SyncEngine(config, executors, tokenizer)
+    engine.on_close.callback(adapters.clear)
+    return RequestBuilder(config, tokenizer, template, images, adapters), engine

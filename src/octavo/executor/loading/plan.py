@@ -1,0 +1,184 @@
+"""All that is settled, or refused, before a weight is read or a card is touched."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from octavo.checkpoints.checkpoint import FoundModel
+from octavo.checkpoints.conversion import Conversion, plan_conversion
+from octavo.checkpoints.discovery import find_model
+from octavo.config.arguments import EngineArgs
+from octavo.config.cache_size import wanted_model_length
+from octavo.config.rank import Place, places
+from octavo.config.settings import ModelSource
+from octavo.errors import ConfigurationError
+from octavo.executor.loading.implementation import choose_implementation
+from octavo.executor.loading.override_check import check_overrides
+from octavo.executor.loading.pooling_plan import plan_pooling, require_whole_prompts
+from octavo.models.config_reader import ConfigReader
+from octavo.models.decoder import DecoderSpec
+from octavo.models.interface import ModelSpec, ReadsSettings
+from octavo.models.own_adapter import merge_own_adapter
+from octavo.models.pooling.description import describe_body
+from octavo.models.pooling.encoder import TextEncoderSpec
+from octavo.models.pooling.pooler import PoolerSpec
+from octavo.models.registry import describe_model
+from octavo.models.shards import share_heads, share_layers
+from octavo.models.vision.model import VisionModelSpec
+from octavo.ops.choice import Choice, ModelNeeds, choose
+from octavo.ops.hardware import read_environment
+from octavo.ops.interface import AttentionSpec, CacheSpec, StepLimits
+
+# Trained in bfloat16, and reported to overflow in float16.
+_UNSAFE_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
+# A CPU is busy with few tokens, and a longer step only holds up the streams.
+_BATCHED_TOKENS_ON_CPU, _BATCHED_TOKENS_ON_CARD = 512, 4096
+# An encoder has no streams, and a text that does not fit what is left of a step waits for the next.
+_ENCODED_TOKENS_ON_CPU, _ENCODED_TOKENS_ON_CARD = 1024, 16_384
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    arguments: EngineArgs
+    model: FoundModel
+    spec: ModelSpec
+    conversion: Conversion
+    choice: Choice
+    is_eager: bool
+    place: Place
+    # None for a model that generates.
+    pooler: PoolerSpec | None = None
+
+    @property
+    def source(self) -> ModelSource:
+        return self.model.source
+
+    @property
+    def cache(self) -> CacheSpec:
+        return CacheSpec(self.choice.cache_dtype, self.arguments.block_size)
+
+    @property
+    def attention(self) -> Sequence[AttentionSpec]:
+        """This rank's share of the layers that have a cache."""
+        return _own_attention(self.spec, self.place)
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        if self.pooler is None:
+            return ("generate",)
+        # An embedder scores a pair by comparing its two vectors.
+        return ("score",) if self.pooler.is_cross_encoder else ("embed", "score")
+
+    @property
+    def is_encoder(self) -> bool:
+        return isinstance(self.spec, TextEncoderSpec)
+
+    @property
+    def context_length(self) -> int:
+        """The length that an embedder was tuned for is only its default."""
+        tuned = None if self.pooler is None or self.arguments.max_model_len else self.pooler.length
+        return min(self.spec.context_length, tuned or self.spec.context_length)
+
+    @property
+    def wanted_length(self) -> int:
+        return wanted_model_length(self.arguments, self.context_length)
+
+    @property
+    def limits(self) -> StepLimits:
+        return StepLimits(self.arguments.max_num_seqs, -(-self.wanted_length // self.arguments.block_size))
+
+    @property
+    def max_num_batched_tokens(self) -> int:
+        default = _BATCHED_TOKENS_ON_CARD if self.choice.cards else _BATCHED_TOKENS_ON_CPU
+        if self.is_encoder:
+            default = max(self.wanted_length, _ENCODED_TOKENS_ON_CARD if self.choice.cards else _ENCODED_TOKENS_ON_CPU)
+        return self.arguments.max_num_batched_tokens or default
+
+    def measure_weights(self) -> int:
+        """This rank's, in memory, from the files' headers. On a card, floats take the type of the activations."""
+        decoder = self.spec.decoder if isinstance(self.spec, VisionModelSpec) else self.spec
+        unread: tuple[str, ...] = ()
+        if isinstance(decoder, DecoderSpec):
+            # Some checkpoints hold a tied matrix twice.
+            copies = [f"{head}." for head in decoder.names.heads] if decoder.ties_embedding else []
+            unread = (*decoder.names.ignored, *copies)
+        stored_bytes = self.model.measure_weights(unread)
+        conversion = replace(self.conversion, asked_dtype=self.choice.dtype) if self.choice.cards else self.conversion
+        return conversion.estimate_bytes(stored_bytes) // (self.place.tensor_size * self.place.stage_count)
+
+    def on_card(self, index: int) -> ModelPlan:
+        """The choice of kernels and types depends on the card. Nothing else does."""
+        arguments = replace(self.arguments, device=f"cuda:{index}")
+        needs = model_needs(self.spec, self.conversion, self.source.config, self.place)
+        return replace(self, arguments=arguments, choice=choose(arguments, read_environment(), needs))
+
+
+def plan_model(arguments: EngineArgs, place: Place | None = None) -> ModelPlan:
+    """Without a place, this is the driver's plan: that of the first rank, with the split checked as a whole."""
+    model = find_model(arguments)
+    if pooling := plan_pooling(arguments, model):
+        (spec, pooler), is_fallback = pooling, False
+    else:
+        (spec, is_fallback), pooler = choose_implementation(arguments, model.source), None
+    check_overrides(arguments.hf_overrides or {}, model, pooler, partial(_describe_again, arguments, spec, pooler))
+    conversion = plan_conversion(arguments, model)
+    model = merge_own_adapter(model, spec, conversion)
+    wanted_model_length(arguments, spec.context_length)
+    is_driver = place is None
+    place = place or places(arguments.tensor_parallel_size, arguments.pipeline_parallel_size)[0]
+    if is_fallback and not place.is_alone:
+        raise ConfigurationError(
+            "A model that runs through its Transformers module cannot be split. "
+            "Drop --tensor-parallel-size and --pipeline-parallel-size; --data-parallel-size works."
+        )
+    # Ray's ranks may be on other machines, and choose for themselves.
+    is_remote = is_driver and arguments.distributed_executor_backend == "ray"
+    local = replace(arguments, device="cpu", backend="auto") if is_remote else arguments
+    choice = choose(local, read_environment(), model_needs(spec, conversion, model.source.config, place))
+    if arguments.profile_ops and choice.backend != "cpu":
+        raise ConfigurationError(f"profile_ops times the cpu back end, and not {choice.backend}. Use torch.profiler.")
+    if is_driver and not choice.is_interpreted and 0 < len(choice.cards) < arguments.rank_count:
+        raise ConfigurationError(
+            f"The split needs {arguments.rank_count} GPUs, and this machine has {len(choice.cards)} usable. Lower the "
+            "parallel sizes, reach other machines with --distributed-executor-backend ray, or pass --device cpu."
+        )
+    plan = ModelPlan(arguments, model, spec, conversion, choice, arguments.enforce_eager or is_fallback, place, pooler)
+    if plan.is_encoder:
+        require_whole_prompts(arguments, plan.wanted_length)
+    return plan
+
+
+def model_needs(
+    spec: ModelSpec, conversion: Conversion, config: dict[str, Any], place: Place | None = None
+) -> ModelNeeds:
+    place = place or Place()
+    towers = [spec.tower.encoder.attention] if isinstance(spec, VisionModelSpec) else []
+    # An encoder's attention is a tower's: packed, and with no cache.
+    towers += [spec.heads] if isinstance(spec, TextEncoderSpec) else []
+    return ModelNeeds(
+        attention=_own_attention(spec, place),
+        tower_attention=[share_heads(tower, place).spec for tower in towers],
+        stored_dtype=conversion.stored_dtype,
+        is_quantized=bool(conversion.stored_scheme or conversion.asked_scheme),
+        is_unsafe_in_float16=config.get("model_type") in _UNSAFE_IN_FLOAT16,
+    )
+
+
+def _describe_again(
+    arguments: EngineArgs, spec: ModelSpec, pooler: PoolerSpec | None, config: dict[str, Any]
+) -> object:
+    """By the code that gave `spec`."""
+    if isinstance(spec, ReadsSettings):
+        return spec.read_settings(config)
+    if pooler is not None:
+        return describe_body(ConfigReader(config, arguments.max_model_len))
+    return describe_model(config, arguments.max_model_len)
+
+
+def _own_attention(spec: ModelSpec, place: Place) -> Sequence[AttentionSpec]:
+    if not spec.attention:
+        return []
+    return [share_heads(layer, place).spec for layer in spec.attention[share_layers(len(spec.attention), place)]]

@@ -1,0 +1,36 @@
+"""Made-up steps that run before any request, to measure memory and to record graphs. They write to block 0 only."""
+
+from __future__ import annotations
+
+from array import array
+
+from octavo.sampling_params import SamplingParams
+from octavo.scheduler.step import Admission, Chunk, Step
+
+
+def largest_step(sequence_count: int, token_count: int, length: int, block_size: int) -> Step:
+    """As many sequences as can sample at once, and a prompt that takes the other tokens at the end of the context."""
+    sequence_count = min(sequence_count, token_count)
+    counts, spare_tokens = [], token_count - sequence_count
+    for _ in range(sequence_count):
+        counts.append(1 + min(spare_tokens, length - 1))
+        spare_tokens -= counts[-1] - 1
+    starts = [length - counts[0]] + [0] * (sequence_count - 1)
+    return _step(starts, counts, block_size, SamplingParams(top_p=0.9, top_k=20, logprobs=1))
+
+
+def decoding_step(sequence_count: int, block_size: int) -> Step:
+    return _step([0] * sequence_count, [1] * sequence_count, block_size, SamplingParams(temperature=0))
+
+
+def _step(starts: list[int], counts: list[int], block_size: int, params: SamplingParams) -> Step:
+    step = Step()
+    for index, (start, count) in enumerate(zip(starts, counts, strict=True)):
+        # No request has a negative id.
+        sequence_id = -1 - index
+        step.admitted.append(Admission(sequence_id, [0], params, 0, frozenset()))
+        step.chunks.append(
+            Chunk(sequence_id, start, [0] * count, array("i", [0]) * -(-(start + count) // block_size), True)
+        )
+        step.released.append(sequence_id)
+    return step

@@ -1,0 +1,84 @@
+"""Gives adapters their slots on the ranks, and tells each step which tokens take which."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from octavo.executor.model_io import Outcome, Work
+from octavo.lora.adapter import Adapter
+from octavo.ops.interface import Batch
+from octavo.scheduler.step import ChunkResult, Step
+
+if TYPE_CHECKING:
+    from octavo.executor.processors import StepDirector
+
+
+@dataclass(slots=True)
+class _Tenancy:
+    slot: int
+    # Whether a step that carried the adapter has come back. One that failed may have left anything in the slot.
+    has_arrived: bool = False
+
+
+@dataclass(slots=True)
+class AdaptedOrder:
+    work: Work
+    inner: Any
+    tenancies: list[_Tenancy]
+
+
+class AdapterDirector:
+    """Ranks run steps in order, so a slot may change hands while an earlier step that reads it is in flight."""
+
+    def __init__(self, inner: StepDirector, slot_count: int) -> None:
+        self._inner = inner
+        self._slot_count = slot_count
+        self._adapters: dict[int, Adapter] = {}
+        # By digest, with the least recently used first.
+        self._tenancies: OrderedDict[bytes, _Tenancy] = OrderedDict()
+
+    def pack(self, step: Step) -> Batch:
+        return self._inner.pack(step)
+
+    def order(self, step: Step, batch: Batch) -> AdaptedOrder:
+        self._adapters |= {new.sequence_id: new.adapter for new in step.admitted if new.adapter is not None}
+        try:
+            inner = self._inner.order(step, batch)
+            return AdaptedOrder(inner.work, inner, self._assign_slots(inner.work))
+        finally:
+            for sequence_id in step.released:
+                self._adapters.pop(sequence_id, None)
+
+    def settle(self, order: AdaptedOrder, outcome: Outcome) -> list[ChunkResult]:
+        for tenancy in order.tenancies:
+            tenancy.has_arrived = True
+        return self._inner.settle(order.inner, outcome)
+
+    def _assign_slots(self, work: Work) -> list[_Tenancy]:
+        adapters = [self._adapters.get(chunk.sequence_id) for chunk in work.chunks]
+        needed = {adapter.digest: adapter for adapter in adapters if adapter is not None}
+        if not needed:
+            return []
+        if len(needed) > self._slot_count:
+            raise RuntimeError(f"A step needs {len(needed)} adapters, and max_loras is {self._slot_count}.")
+        # Those that have a slot go first, so that none of them loses it to a newcomer.
+        for digest in sorted(needed, key=lambda digest: digest not in self._tenancies):
+            tenancy = self._take_slot(digest)
+            if not tenancy.has_arrived:
+                work.loaded_adapters[tenancy.slot] = needed[digest]
+        slots = [-1 if adapter is None else self._tenancies[adapter.digest].slot for adapter in adapters]
+        # The inner director may have lengthened the chunks.
+        work.adapter_slots = np.repeat(np.array(slots, np.int32), np.diff(work.batch.query_starts))
+        return [self._tenancies[digest] for digest in needed]
+
+    def _take_slot(self, digest: bytes) -> _Tenancy:
+        if digest not in self._tenancies:
+            is_full = len(self._tenancies) == self._slot_count
+            slot = self._tenancies.popitem(last=False)[1].slot if is_full else len(self._tenancies)
+            self._tenancies[digest] = _Tenancy(slot)
+        self._tenancies.move_to_end(digest)
+        return self._tenancies[digest]

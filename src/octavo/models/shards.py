@@ -1,0 +1,74 @@
+"""How widths, heads and layers are shared out among ranks. Shares may be unequal."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+
+from octavo.config.rank import Place
+from octavo.errors import ConfigurationError
+from octavo.ops.interface import AttentionSpec
+
+_PARTITION_VARIABLE = "VLLM_PP_LAYER_PARTITION"
+
+
+def cut(total: int, count: int, unit: int = 1) -> list[slice]:
+    """Runs of whole units, the larger ones first. The unit shrinks if there would be too few."""
+    while unit > 1 and -(-total // unit) < count:
+        unit //= 2
+    each, extra = divmod(-(-total // unit), count)
+    borders = [min(total, (each * index + min(index, extra)) * unit) for index in range(count + 1)]
+    return [slice(borders[index], borders[index + 1]) for index in range(count)]
+
+
+def length(part: slice) -> int:
+    return int(part.stop - part.start)
+
+
+@dataclass(frozen=True)
+class HeadShare:
+    # With the rank's own head counts.
+    spec: AttentionSpec
+    # Of the outputs of the query projection, and of the key or the value projection.
+    queries: slice
+    keys: slice
+
+
+def share_heads(spec: AttentionSpec, place: Place) -> HeadShare:
+    """A rank takes whole KV heads with their queries. With more ranks than those, each has a copy of one."""
+    rank, size, group = place.tensor_rank, place.tensor_size, spec.query_heads // spec.kv_heads
+    if size > spec.query_heads:
+        raise ConfigurationError(
+            f"The model has layers of {spec.query_heads} attention heads, too few for {size} ranks. "
+            "Lower --tensor-parallel-size, and split further with --pipeline-parallel-size."
+        )
+    if size <= spec.kv_heads:
+        keys = cut(spec.kv_heads, size)[rank]
+        queries = slice(keys.start * group, keys.stop * group)
+    else:
+        head, ranks = next(pair for pair in enumerate(cut(size, spec.kv_heads)) if rank < pair[1].stop)
+        own = cut(group, length(ranks))[rank - ranks.start]
+        keys, queries = slice(head, head + 1), slice(head * group + own.start, head * group + own.stop)
+    return HeadShare(
+        replace(spec, query_heads=length(queries), kv_heads=length(keys)),
+        slice(queries.start * spec.head_size, queries.stop * spec.head_size),
+        slice(keys.start * spec.head_size, keys.stop * spec.head_size),
+    )
+
+
+def share_layers(layer_count: int, place: Place) -> slice:
+    if place.stage_count > layer_count:
+        raise ConfigurationError(
+            f"The model has {layer_count} layers, too few for {place.stage_count} stages. "
+            "Lower --pipeline-parallel-size."
+        )
+    text = os.environ.get(_PARTITION_VARIABLE, "").strip()
+    if not text or place.stage_count == 1:
+        return cut(layer_count, place.stage_count)[place.stage]
+    counts = [int(word) if word.strip().isdecimal() else 0 for word in text.split(",")]
+    if len(counts) != place.stage_count or sum(counts) != layer_count or 0 in counts:
+        raise ConfigurationError(
+            f"{_PARTITION_VARIABLE} must be {place.stage_count} positive numbers that add up to the model's "
+            f"{layer_count} layers, with commas between, but is {text!r}."
+        )
+    return slice(sum(counts[: place.stage]), sum(counts[: place.stage + 1]))

@@ -1,0 +1,250 @@
+"""Reads a prompt's images, and puts their tokens in the place of its placeholders."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+
+from PIL import Image
+
+from octavo.checkpoints.source import read_json
+from octavo.common.image_input import ImageInput
+from octavo.config.arguments import EngineArgs
+from octavo.config.image_limits import images_per_prompt
+from octavo.config.settings import ModelSource
+from octavo.errors import CheckpointError, ConfigurationError, InvalidRequestError
+from octavo.multimodal.cache import ImageCache, PreparedImage
+from octavo.multimodal.decoding import open_image, upright_rgb
+from octavo.multimodal.errors import ImageError
+from octavo.multimodal.fetching import FetchTime
+from octavo.multimodal.processors import PROCESSORS, Processor, Settings
+from octavo.multimodal.prompts import Room
+from octavo.multimodal.sources import ImageSource, UrlReader
+from octavo.text.tokenizer import Tokenizer
+
+# Decoding one photograph can take hundreds of megabytes. Of those with more than their share of
+# `max_image_pixels`, only one is decoded at a time.
+_IMAGES_AT_ONCE = 4
+
+
+class _NoRoomError(Exception):
+    def __init__(self, token_count: int) -> None:
+        self.token_count = token_count
+
+
+class ImageReader:
+    """A vision model's `PromptImages`."""
+
+    def __init__(self, arguments: EngineArgs, source: ModelSource, tokenizer: Tokenizer) -> None:
+        self._arguments = arguments
+        self._tokenizer = tokenizer
+        self._max_count = images_per_prompt(arguments.limit_mm_per_prompt)
+        self._urls = UrlReader(arguments)
+        self._cache = ImageCache(arguments.mm_processor_cache_gb * 2**30)
+        self._working = threading.Semaphore(_IMAGES_AT_ONCE)
+        self._working_on_large = threading.Lock()
+        self._processor = processor = _load_processor(source)
+        self.placeholder = processor.placeholder
+        self._token_id = _image_token_id(processor.image_token, source, tokenizer)
+        try:
+            self._settings = self._apply(processor.settings, arguments.mm_processor_kwargs or {})
+        except ValueError as error:
+            raise ConfigurationError(f"mm_processor_kwargs: {error}") from None
+
+    def expand(
+        self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], room: Room
+    ) -> tuple[list[int], tuple[ImageInput, ...]]:
+        settings = self._request_settings(changes)
+        places = self._find_places(token_ids, sources, room.field)
+        time_left = FetchTime(self._arguments.image_fetch_timeout)
+        prepared: dict[int, PreparedImage] = {}
+        growth = 0
+        # From the end that truncation keeps, so that the images which it drops are never read.
+        for index in reversed(range(len(places))) if room.cuts_left else range(len(places)):
+            if room.keep is None:
+                others = len(token_ids) - 1 + growth
+            else:
+                others = growth + (len(token_ids) - 1 - places[index] if room.cuts_left else places[index])
+                if others >= room.keep:
+                    break
+            with _naming(index, sources[index], others, room):
+                entry = self._prepare(sources[index], settings, time_left, room.size - others)
+            prepared[places[index]] = entry
+            growth += len(entry.token_ids) - 1
+
+        expanded: list[int] = []
+        images, done = [], 0
+        for place, entry in sorted(prepared.items()):
+            expanded += token_ids[done:place]
+            images.append(replace(entry.image, start=len(expanded) + entry.image.start))
+            expanded += entry.token_ids
+            done = place + 1
+        expanded += token_ids[done:]
+        kept = room.cut(expanded)
+        dropped = len(expanded) - len(kept) if room.cuts_left else 0
+        return kept, tuple(replace(image, start=image.start - dropped) for image in images)
+
+    def spell(
+        self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], field: str
+    ) -> list[int]:
+        settings = self._request_settings(changes)
+        places = self._find_places(token_ids, sources, field)
+        time_left = FetchTime(self._arguments.image_fetch_timeout)
+        expanded = list(token_ids)
+        for index, place in reversed(list(enumerate(places))):
+            with _naming(index, sources[index], 0, Room(0, field)):
+                expanded[place : place + 1] = self._prepare(sources[index], settings, time_left, math.inf).token_ids
+        return expanded
+
+    def _apply(self, settings: Settings, changes: Mapping[str, object]) -> Settings:
+        return self._processor.apply(settings, {key: value for key, value in changes.items() if value is not None})
+
+    def _request_settings(self, changes: Mapping[str, object]) -> Settings:
+        try:
+            settings = self._apply(self._settings, changes)
+        except ValueError as error:
+            raise InvalidRequestError(f"mm_processor_kwargs: {error}", "mm_processor_kwargs") from None
+        ceiling = self._arguments.mm_processor_kwargs
+        if ceiling and self._processor.largest_size(settings) > self._processor.largest_size(self._settings):
+            raise InvalidRequestError(
+                f"mm_processor_kwargs asks for larger images than the engine's own allow, which are {ceiling}. "
+                "Ask for less, or raise those.",
+                "mm_processor_kwargs",
+            )
+        return settings
+
+    def _find_places(self, token_ids: list[int], sources: Sequence[ImageSource], field: str) -> list[int]:
+        if len(sources) > self._max_count:
+            raise InvalidRequestError(
+                f"At most {self._max_count} image(s) may be provided in one prompt, and this has {len(sources)}. "
+                "Send fewer, or raise --limit-mm-per-prompt.",
+                field,
+            )
+        places = [place for place, token_id in enumerate(token_ids) if token_id == self._token_id]
+        if len(places) == len(sources):
+            return places
+        token = self._processor.image_token
+        if field != "messages":
+            remedy = f"Write {self.placeholder} once for each image of multi_modal_data, and do not expand it."
+        elif len(places) > len(sources):
+            remedy = f"Take {token} out of the text: the chat template writes it for each image."
+        else:
+            remedy = "The chat template leaves images out. Put them in a user's message, or use another template."
+        raise InvalidRequestError(
+            f"The prompt has {len(places)} image placeholder(s), {token}, but {len(sources)} image(s). {remedy}", field
+        )
+
+    def _prepare(self, source: ImageSource, settings: Settings, time_left: FetchTime, room: float) -> PreparedImage:
+        value = self._urls.read(source.value, time_left) if isinstance(source.value, str) else source.value
+        # A file's bytes find it in the cache before it is decoded.
+        file_key = _digest("file", settings, value) if isinstance(value, bytes) else None
+        entry = self._cache.get(file_key) if file_key else None
+        if entry is None:
+            with self._working:
+                image = open_image(value, self._arguments.max_image_pixels)
+                pixels = max(image.width * image.height, self._scaled_pixels(image, settings, room))
+                is_large = pixels * _IMAGES_AT_ONCE > self._arguments.max_image_pixels
+                with self._working_on_large if is_large else nullcontext():
+                    image = upright_rgb(image)
+                    digest = _digest(image.size, settings, image.tobytes())
+                    entry = self._cache.get(digest) or self._preprocess(image, settings, digest)
+                    del image
+                self._cache.put(file_key or digest, entry)
+        if len(entry.token_ids) > room:
+            raise _NoRoomError(len(entry.token_ids))
+        return entry
+
+    def _scaled_pixels(self, image: Image.Image, settings: Settings, room: float) -> float:
+        try:
+            count = self._processor.count_tokens(*image.size, settings)
+            usual_count = self._processor.count_tokens(*image.size, self._settings)
+        except ValueError as error:
+            raise ImageError(f"has a shape that this model cannot read: {error}. Crop or pad it.") from None
+        limit = self._arguments.max_image_pixels
+        if count > usual_count and count * self._processor.token_pixels > limit:
+            raise ImageError(
+                f"would be scaled up to more than {limit:,} pixels. Ask for less in mm_processor_kwargs, or raise "
+                "--max-image-pixels."
+            )
+        if count > room:
+            raise _NoRoomError(count)
+        return count * self._processor.token_pixels
+
+    def _preprocess(self, image: Image.Image, settings: Settings, digest: bytes) -> PreparedImage:
+        try:
+            patches = self._processor.cut(image, settings)
+        except ValueError as error:
+            raise ImageError(f"cannot be preprocessed at {image.width} x {image.height} pixels: {error}.") from None
+        token_ids = self._tokenizer.encode(patches.text, add_special_tokens=False)
+        start = token_ids.index(self._token_id)
+        end = len(token_ids) - token_ids[::-1].index(self._token_id)
+        return PreparedImage(token_ids, ImageInput(digest, start, end - start, patches.values, patches.grid))
+
+
+@contextmanager
+def _naming(index: int, source: ImageSource, other_tokens: int, room: Room) -> Iterator[None]:
+    """Turns an image's failure into the request's."""
+    try:
+        yield
+    except ImageError as error:
+        raise InvalidRequestError(f"Image {index + 1} {error}", source.field) from None
+    except _NoRoomError as error:
+        if room.keep is not None and room.keep <= room.context:
+            raise InvalidRequestError(
+                f"Truncating the prompt to {room.keep} tokens would cut through image {index + 1}, which has at "
+                f"least {error.token_count}. Keep more tokens, or at most {other_tokens} to drop the image.",
+                "truncate_prompt_tokens",
+            ) from None
+        raise InvalidRequestError(
+            f"This model's maximum context length is {room.context} tokens, but image {index + 1} needs at least "
+            f"{error.token_count} and the rest of the prompt {other_tokens}. Send fewer or smaller images, lower "
+            "their resolution with mm_processor_kwargs, or raise max_model_len.",
+            room.field,
+        ) from None
+    except Exception as error:  # Pillow and NumPy raise many kinds on what they are given.
+        raise InvalidRequestError(
+            f"Image {index + 1} cannot be read: {type(error).__name__}: {error!s:.200}. Save it again.", source.field
+        ) from None
+
+
+def _digest(kind: object, settings: Settings, content: bytes) -> bytes:
+    digest = hashlib.sha256(json.dumps([kind, settings], sort_keys=True).encode())
+    digest.update(content)
+    return digest.digest()
+
+
+def _load_processor(source: ModelSource) -> Processor:
+    # Transformers 5 nests the settings in the first file, and earlier versions wrote the second.
+    path = source.folder / "processor_config.json"
+    stored = read_json(path).get("image_processor") if path.is_file() else None
+    if stored is None:
+        path = source.folder / "preprocessor_config.json"
+        if not path.is_file():
+            raise CheckpointError(
+                f"{source.name} has no {path.name}, which says how to prepare images. Copy it from the model that "
+                "this one was made from, or run on text alone with --limit-mm-per-prompt image=0."
+            )
+        stored = read_json(path)
+    try:
+        processor = PROCESSORS[source.config["model_type"]](source.config, stored)
+        if not stored.get("do_resize", True):
+            raise ValueError("do_resize is off, and the model needs whole patches")
+        # Most bad values show only in use.
+        processor.cut(Image.new("RGB", (200, 20)), processor.settings)
+    except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
+        raise CheckpointError(f"Cannot use {path}: {error}. Repair the file, or download it again.") from None
+    return processor
+
+
+def _image_token_id(token: str, source: ModelSource, tokenizer: Tokenizer) -> int:
+    token_ids = tokenizer.encode(token, add_special_tokens=False)
+    if len(token_ids) != 1 or source.config.get("image_token_id") not in (None, token_ids[0]):
+        raise CheckpointError(
+            f"The tokenizer does not read {token} as the image_token_id of config.json. Use the model's own tokenizer."
+        )
+    return token_ids[0]

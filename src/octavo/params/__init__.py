@@ -1,1 +1,0 @@
-"""The parts of `SamplingParams`. Import them from `octavo.sampling_params`."""

@@ -1,0 +1,131 @@
+"""What an output must look like."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
+
+from octavo.common import checks
+from octavo.errors import InvalidRequestError
+from octavo.sampling_params.schemas import Schema, unwrapped
+
+FIELD = "structured_outputs"
+_CONSTRAINTS = ("json", "regex", "choice", "grammar", "json_object")
+
+
+@dataclass
+class StructuredOutputsParams:
+    """Exactly one constraint.
+
+    Attributes:
+        json: A JSON schema, as a dict, as text or as a pydantic model. After construction it is a dict, without
+            any wrapper such as OpenAI's `{"name": ..., "schema": ...}`.
+        regex: A pattern that the whole output matches.
+        choice: The output is one of these.
+        grammar: In Lark's or in llama.cpp's GBNF syntax.
+        json_object: Any JSON object.
+        disable_any_whitespace: No whitespace between JSON's tokens.
+        disable_additional_properties: Unless False, an object with `properties` has no others that its schema does
+            not allow.
+        whitespace_pattern: A pattern for the whitespace between JSON's tokens.
+    """
+
+    json: Any = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    _: KW_ONLY
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool | None = None
+    whitespace_pattern: str | None = None
+    structural_tag: None = None
+
+    def __post_init__(self) -> None:
+        if self.structural_tag is not None:
+            raise InvalidRequestError("Octavo does not support structural_tag. Write it as a grammar.", FIELD)
+        self.json_object = self.json_object or None
+        given = [name for name in _CONSTRAINTS if getattr(self, name) is not None]
+        if len(given) != 1:
+            raise InvalidRequestError(
+                f"Give exactly one of {', '.join(_CONSTRAINTS)}; found {' and '.join(given) or 'none'}.", FIELD
+            )
+        try:
+            self._check_types()
+        except InvalidRequestError as error:
+            raise InvalidRequestError(str(error), FIELD) from None
+
+    def _check_types(self) -> None:
+        checks.flags(self, "disable_any_whitespace")
+        if self.disable_additional_properties is not None:
+            checks.flags(self, "disable_additional_properties")
+        for name in ("regex", "grammar", "whitespace_pattern"):
+            if not isinstance(getattr(self, name), str | None):
+                raise checks.refusal(name, "a string", getattr(self, name))
+        if self.json is not None:
+            self.json = _read_schema(self.json)
+        if self.choice is not None:
+            self.choice = checks.items("choice", self.choice, "a list of strings")
+            if not self.choice or not all(isinstance(text, str) for text in self.choice):
+                raise checks.refusal("choice", "a list of at least one string", self.choice)
+
+
+@dataclass
+class GuidedDecodingParams(StructuredOutputsParams):
+    """The old name. Whatever `backend` names, llguidance enforces the constraint."""
+
+    backend: str | None = None
+    disable_fallback: bool = False
+
+    @classmethod
+    def from_optional(cls, **values: Any) -> GuidedDecodingParams | None:
+        """None if no constraint is given."""
+        return cls(**values) if any(values.get(name) not in (None, False) for name in _CONSTRAINTS) else None
+
+
+@dataclass(frozen=True)
+class CallGrammar:
+    """What tool calls look like."""
+
+    # A reply is calls, and no answer, once a rule with this capture is complete.
+    CAPTURE: ClassVar[str] = "call"
+
+    # It names the markers `marker_N`, since each may be a special token, and the schemas `@schema_N`.
+    lark: str
+    markers: Sequence[str]
+    # Each with the one that takes its place if it cannot be enforced.
+    schemas: Sequence[tuple[Schema, Schema]]
+
+
+@dataclass(kw_only=True)
+class AnswerOrCalls(StructuredOutputsParams):
+    """The output obeys the constraint, or else is tool calls."""
+
+    calls: CallGrammar
+
+
+@dataclass(frozen=True)
+class ReasoningSpan:
+    """The markers between which a model may think freely, before a constraint applies."""
+
+    start: str
+    end: str
+    # Whether the prompt has already written `start`.
+    is_open: bool
+
+
+def _read_schema(schema: Any) -> Schema:
+    """A copy, made of JSON's own types."""
+    if hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
+    try:
+        copy = json.loads(schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False))
+    except RecursionError:
+        raise InvalidRequestError("The schema is nested too deeply to read. Flatten it with $ref.") from None
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"The schema is not JSON: {error}.") from None
+    if not isinstance(copy, dict):
+        raise checks.refusal("json", "a JSON schema, which is an object", copy)
+    return unwrapped(copy)

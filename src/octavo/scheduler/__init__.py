@@ -1,0 +1,1 @@
+"""Scheduling and the paged cache's bookkeeping. No tensors."""

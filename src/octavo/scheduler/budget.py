@@ -1,0 +1,95 @@
+"""How many prompt tokens a step may take: what its size allows, and beside a stream, what fits the gap."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterable
+
+from octavo.scheduler.sequence import Sequence
+from octavo.scheduler.step import PromptLoad
+
+# Fewer would save no time, since the weights are read once a step whatever its size.
+_FEWEST_PROMPT_TOKENS = 16
+# In any model, a token's products cost at least as much as its attention to this many others.
+_CHEAPEST_PRODUCTS = 256
+# A tower runs once in several steps, so the steps of images must be remembered for longer.
+_TEXT_STEPS_KEPT, _IMAGE_STEPS_KEPT = 2, 8
+
+
+class PromptCosts:
+    """What a token cost in the last steps that read a prompt.
+
+    A step's fixed cost is counted among its tokens, so an estimate is high at first and settles in a few steps.
+    """
+
+    def __init__(self) -> None:
+        # Seconds a token and the mean position, by whether the step read an image.
+        self._steps: dict[bool, deque[tuple[float, float]]] = {
+            False: deque(maxlen=_TEXT_STEPS_KEPT),
+            True: deque(maxlen=_IMAGE_STEPS_KEPT),
+        }
+
+    def record(self, load: PromptLoad, seconds: float) -> None:
+        self._steps[load.has_image].append((seconds / load.token_count, load.mean_position))
+
+    def estimate(self, position: int, *, is_image: bool) -> float:
+        """Seconds a token, at most. Deeper than was measured, it supposes that attention was all it could be."""
+        estimates = (
+            seconds * max(1.0, (position + _CHEAPEST_PRODUCTS) / (measured + _CHEAPEST_PRODUCTS))
+            for seconds, measured in self._steps[is_image]
+        )
+        return max(estimates, default=math.inf)
+
+
+class StepBudget:
+    """Each running sequence is sure of one token. This shares out the rest."""
+
+    def __init__(self, token_count: int, running: Iterable[Sequence], costs: PromptCosts, gap: float) -> None:
+        """`gap` is the seconds that a step beside a stream should take, or 0 for any."""
+        self._running = list(running)
+        self._costs = costs
+        self._gap = gap
+        self.spare_tokens = token_count - len(self._running)
+        # What the gap leaves for prompts, and the tokens that they get regardless. Found when first needed.
+        self._seconds: float | None = None
+        self._sure_tokens = 0
+        self._prompt_tokens = self._position_sum = 0
+        self._has_image = False
+
+    def allow(self, sequence: Sequence, position: int) -> int:
+        """The most spare tokens that a chunk from `position` may take."""
+        seconds = self._seconds_left()
+        if seconds == math.inf:
+            return self.spare_tokens
+        cost = self._costs.estimate(position, is_image=sequence.has_image_after(position))
+        fitting = self.spare_tokens if seconds >= cost * self.spare_tokens else int(seconds / cost)
+        return min(self.spare_tokens, max(fitting, self._sure_tokens))
+
+    def spend(self, sequence: Sequence, position: int, count: int) -> None:
+        is_image = sequence.has_image_after(position)
+        self.spare_tokens -= count
+        self._prompt_tokens += count
+        self._position_sum += count * position
+        self._has_image |= is_image
+        if (seconds := self._seconds_left()) != math.inf:
+            self._seconds = max(0.0, seconds - count * self._costs.estimate(position, is_image=is_image))
+            self._sure_tokens -= count
+
+    def load(self) -> PromptLoad | None:
+        if not self._prompt_tokens:
+            return None
+        token_count = self._prompt_tokens + len(self._running)
+        return PromptLoad(token_count, self._position_sum / self._prompt_tokens, self._has_image)
+
+    def _seconds_left(self) -> float:
+        if self._seconds is None:
+            decoding = [sequence for sequence in self._running if sequence.is_decoding]
+            if self._gap and any(sequence.is_streamed for sequence in decoding):
+                row_cost = min(self._costs.estimate(0, is_image=is_image) for is_image in (False, True))
+                self._seconds = max(0.0, self._gap - len(decoding) * row_cost)
+                # Where the streams alone fill the gap, prompts still get half of the step.
+                self._sure_tokens = max(_FEWEST_PROMPT_TOKENS, len(decoding))
+            else:
+                self._seconds = math.inf
+        return self._seconds

@@ -1,0 +1,343 @@
+"""Decides what each step computes.
+
+There are no phases. A sequence has known tokens and computed tokens, and a step spends a budget on closing
+the difference. Counts advance when a step is scheduled, so the next can be built while that one runs.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+
+from octavo.errors import InvalidRequestError
+from octavo.scheduler.budget import PromptCosts, StepBudget
+from octavo.scheduler.cache.block_pool import BlockPool
+from octavo.scheduler.cache.block_tables import BlockTables
+from octavo.scheduler.cache.invalid_blocks import trace_spoilage
+from octavo.scheduler.capacity import Room
+from octavo.scheduler.fairness import claim_room, let_pass
+from octavo.scheduler.gates import Gate
+from octavo.scheduler.running_set import RunningSet
+from octavo.scheduler.sequence import Sequence, SequenceUpdate
+from octavo.scheduler.step import PLACEHOLDER_TOKEN, Chunk, ChunkResult, Step
+from octavo.scheduler.waiting_queue import WaitingQueue
+
+
+@dataclass(frozen=True)
+class SchedulerStats:
+    running_count: int
+    waiting_count: int
+    # The share of blocks that sequences hold, from 0 to 1.
+    cache_usage: float
+    # The rest are totals since the start.
+    preemption_count: int
+    # Prompt tokens that were looked for in the prefix cache, and those that were found.
+    prefix_query_count: int
+    prefix_hit_count: int
+
+
+class Scheduler:
+    """Serves sequences by their rank. Each step from `schedule` must be passed, in order, to `land` or `fail`."""
+
+    def __init__(
+        self,
+        *,
+        block_count: int,
+        block_size: int,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
+        enable_prefix_caching: bool = True,
+        long_prefill_token_threshold: int = 0,
+        token_gap_seconds: float = 0,
+        gates: Iterable[Gate] = (),
+        lookahead: int = 0,
+    ) -> None:
+        """`lookahead` is the most guesses that may follow a token. With any, no step may hold a placeholder."""
+        self._lookahead = lookahead
+        self.pool = BlockPool(block_count)
+        self.block_size = block_size
+        self._token_budget = max_num_batched_tokens
+        self._longest_chunk = long_prefill_token_threshold or max_num_batched_tokens
+        self._token_gap_seconds = token_gap_seconds
+        self.prompt_costs = PromptCosts()
+        self.caches_prefixes = enable_prefix_caching
+        self._tables = BlockTables(self.pool, block_size, enable_prefix_caching)
+        self._waiting = WaitingQueue()
+        self._running = RunningSet()
+        # Every running sequence is sure of one token a step.
+        self._room = Room(self._running, min(max_num_seqs, max_num_batched_tokens), self._tables, gates)
+        # Finished, but a step in flight still uses their blocks.
+        self._draining: dict[int, Sequence] = {}
+        self._released: list[int] = []
+        self._preemption_count = 0
+        self._prefix_query_count = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._running or self._waiting or self._draining or self._released)
+
+    @property
+    def running(self) -> Iterable[Sequence]:
+        return self._running
+
+    @property
+    def sequence_count(self) -> int:
+        return len(self._running) + len(self._waiting)
+
+    def stats(self) -> SchedulerStats:
+        """Safe to call from any thread."""
+        return SchedulerStats(
+            running_count=len(self._running),
+            waiting_count=len(self._waiting),
+            cache_usage=self.pool.used_count / self.pool.block_count,
+            preemption_count=self._preemption_count,
+            prefix_query_count=self._prefix_query_count,
+            prefix_hit_count=self._tables.hit_count,
+        )
+
+    def add(self, sequence: Sequence) -> None:
+        # The last token is never computed. Whatever fits alone will finish, since the first in rank always wins.
+        if self._tables.count_blocks(sequence.max_length - 1) > self.pool.block_count:
+            raise InvalidRequestError(
+                f"The request may reach {sequence.max_length} tokens, but the KV cache holds "
+                f"{self.pool.block_count * self.block_size}. Lower max_tokens, or enlarge the cache.",
+                "max_tokens",
+            )
+        self._waiting.add(sequence)
+
+    def abort(self, sequence_id: int) -> None:
+        """End a sequence with no further update. One that has already ended is left alone."""
+        sequence = self._running.by_id.get(sequence_id) or self._waiting.get(sequence_id)
+        if sequence is not None:
+            self._finish(sequence)
+
+    def schedule(self, resting: Container[int] = ()) -> Step | None:
+        """The next step, without the `resting` sequences, or None if nothing can be done before another lands."""
+        step = Step()
+        yielding = self._share_room()
+        budget = StepBudget(self._token_budget, self.running, self.prompt_costs, self._token_gap_seconds)
+        if self._continue_running(step, budget, resting, yielding):
+            self._admit_waiting(step, budget)
+        step.prompt_load = budget.load()
+        if self._lookahead:
+            self._leave_room_for_guesses(step)
+        step.released, self._released = self._released, []
+        return step if step.chunks or step.released else None
+
+    def land(self, step: Step, results: list[ChunkResult]) -> list[SequenceUpdate]:
+        """Take in a step's results."""
+        updates = []
+        for chunk, result in zip(step.chunks, results, strict=True):
+            if result.spoiled_from is not None and result.error is not None:
+                updates += self._end_dependents({chunk.sequence_id: result.spoiled_from}, result.error)
+            sequence = self._running.by_id.get(chunk.sequence_id)
+            if sequence is None:
+                self._drain(chunk.sequence_id)
+                continue
+            sequence.steps_in_flight -= 1
+            sequence.prompt_logprobs += result.prompt_logprobs
+            if sequence.stale_steps:
+                sequence.stale_steps -= 1
+            elif result.error is not None:
+                updates.append(SequenceUpdate(chunk.sequence_id, [], None, "error", result.error, result.is_dead_end))
+                self._finish(sequence)
+            elif chunk.samples:
+                sequence.pooled = result.pooled
+                updates.append(self._take_tokens(sequence, chunk, result))
+            elif result.prompt_logprobs:
+                updates.append(SequenceUpdate(chunk.sequence_id, []))
+        return updates
+
+    def fail(self, step: Step, error: str) -> list[SequenceUpdate]:
+        """End a failed step's sequences, and all others that rely on what it should have written."""
+        updates = self._end_dependents({chunk.sequence_id: chunk.start for chunk in step.chunks}, error)
+        for chunk in step.chunks:
+            self._drain(chunk.sequence_id)
+        return updates
+
+    def _share_room(self) -> Sequence | None:
+        """Preempt those that must make way for another call. Returns one that must rest first, until its steps land."""
+        while self._waiting and not self._draining:
+            let_pass(self._waiting, self._running, self._room, self._token_budget)
+            victim = claim_room(self._waiting, self._running, self._room, self._token_budget)
+            if victim is None or victim.steps_in_flight:
+                return victim
+            self._preempt(victim)
+        return None
+
+    def _continue_running(
+        self, step: Step, budget: StepBudget, resting: Container[int], yielding: Sequence | None
+    ) -> bool:
+        """Schedule the running sequences. Returns whether they all found room, so that new ones may start."""
+        is_crowded = False
+        for sequence in list(self._running):
+            if is_crowded and sequence.sequence_id not in self._running.by_id:
+                break
+            known_count = len(sequence.token_ids) + sequence.placeholder_count
+            if known_count >= sequence.max_length or sequence.sequence_id in resting or sequence is yielding:
+                budget.spare_tokens += 1
+                continue
+            count = known_count - sequence.computed_count
+            if count > 1:
+                count = self._size_chunk(sequence, budget)
+            missing_blocks = self._tables.count_blocks(sequence.computed_count + count) - len(sequence.block_ids)
+            if missing_blocks > 0 and missing_blocks > self.pool.free_count:
+                is_crowded = True
+                if not self._make_room(sequence, missing_blocks):
+                    # Those of lower rank rest too, so that their steps land and they can be preempted.
+                    break
+            if count > 1:
+                budget.spend(sequence, sequence.computed_count, count - 1)
+            self._add_chunk(step, sequence, count)
+        return not is_crowded
+
+    def _size_chunk(self, sequence: Sequence, budget: StepBudget) -> int:
+        """For a running sequence that is in its prompt. It leaves half of what it could take to a far shorter one."""
+        longest = self._longest_chunk
+        if sequence.missing_count > self.block_size and (cached := self._tables.find_cached(sequence)):
+            # Cached blocks can only follow a full one.
+            if unfilled_count := len(sequence.block_ids) * self.block_size - sequence.computed_count:
+                longest = min(longest, unfilled_count)
+            else:
+                self._tables.adopt(sequence, cached)
+        spare_tokens = budget.allow(sequence, sequence.computed_count)
+        if sequence.missing_count > spare_tokens > 1 and 2 * self._shortest_prompt() < sequence.missing_count:
+            spare_tokens //= 2
+        return min(sequence.missing_count, 1 + spare_tokens, longest)
+
+    def _shortest_prompt(self) -> int:
+        """The fewest tokens that a prompt lacks, of the running ones and the next to start."""
+        counts = [sequence.missing_count for sequence in self.running if not sequence.is_decoding]
+        if self._waiting and self._room.has_place:
+            first = self._waiting.first()
+            counts.append(first.missing_count - len(self._tables.find_cached(first)) * self.block_size)
+        return min(counts)
+
+    def _admit_waiting(self, step: Step, budget: StepBudget) -> None:
+        while self._waiting and budget.spare_tokens > 0 and self._room.has_place:
+            let_pass(self._waiting, self._running, self._room, budget.spare_tokens)
+            sequence = self._waiting.first()
+            if not self._room.passes_gates(sequence, budget.spare_tokens):
+                return
+            cached = self._tables.find_cached(sequence)
+            spare_tokens = budget.allow(sequence, len(cached) * self.block_size)
+            if not spare_tokens or not self._room.has_blocks(sequence, cached):
+                return
+            self._waiting.discard(sequence)
+            self._running.add(sequence)
+            if not sequence.is_admitted:
+                sequence.is_admitted = True
+                sequence.token_ids = list(sequence.token_ids)
+                sequence.scheduled_time = time.monotonic()
+                step.admitted.append(sequence.admission)
+                if self.caches_prefixes:
+                    self._prefix_query_count += len(sequence.token_ids)
+            self._tables.adopt(sequence, cached)
+            count = min(sequence.missing_count, spare_tokens, self._longest_chunk)
+            budget.spend(sequence, sequence.computed_count, count)
+            self._add_chunk(step, sequence, count)
+
+    def _leave_room_for_guesses(self, step: Step) -> None:
+        """They get what is left over, of the budget and of the pool."""
+        step.spare_tokens = self._token_budget - sum(len(chunk.token_ids) for chunk in step.chunks)
+        for chunk in step.chunks:
+            if chunk.samples and len(chunk.token_ids) == 1:
+                sequence = self._running.by_id[chunk.sequence_id]
+                end = min(sequence.computed_count + self._lookahead, sequence.max_length - 1)
+                # A block stays free for each sequence's own next token.
+                if (
+                    self._tables.count_blocks(end) - len(sequence.block_ids) + len(self._running)
+                    <= self.pool.free_count
+                ):
+                    self._tables.grow(sequence, end)
+                chunk.block_ids, chunk.preemption_count = sequence.block_ids, sequence.preemption_count
+                chunk.spare_count = min(end, len(sequence.block_ids) * self.block_size) - sequence.computed_count
+
+    def _add_chunk(self, step: Step, sequence: Sequence, count: int) -> None:
+        start = sequence.computed_count
+        end = sequence.computed_count = start + count
+        self._tables.grow(sequence, end)
+        token_ids = [PLACEHOLDER_TOKEN] if sequence.placeholder_count else sequence.token_ids[start:end]
+        samples = end >= len(sequence.token_ids)
+        step.chunks.append(Chunk(sequence.sequence_id, start, token_ids, sequence.block_ids, samples))
+        sequence.placeholder_count += samples
+        sequence.steps_in_flight += 1
+        if end >= (sequence.published_count + 1) * self.block_size:
+            self._tables.publish(sequence)
+
+    def _make_room(self, sequence: Sequence, block_count: int) -> bool:
+        """Preempt the last in rank until the blocks are free. False if `sequence` must wait, or was preempted."""
+        while self.pool.free_count < block_count:
+            victim = next(reversed(self._running))
+            if victim.steps_in_flight or self._draining:
+                return False
+            self._preempt(victim)
+            if victim is sequence:
+                return False
+        return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._tables.free(sequence)
+        self._running.discard(sequence)
+        self._waiting.add(sequence)
+        sequence.preemption_count += 1
+        self._preemption_count += 1
+
+    def _take_tokens(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> SequenceUpdate:
+        if len(result.token_ids) == 1:
+            sequence.placeholder_count -= 1
+        else:
+            # Later steps counted on exactly one token. With none, the last position is sampled again.
+            sequence.stale_steps = sequence.steps_in_flight
+            sequence.placeholder_count = 0
+            sequence.computed_count = chunk.start + len(chunk.token_ids) - (not result.token_ids)
+            sequence.computed_count += result.accepted_count
+
+        update = SequenceUpdate(sequence.sequence_id, result.token_ids, result.logprobs)
+        update.draft_count, update.accepted_count = result.draft_count, result.accepted_count
+        for count, token_id in enumerate(result.token_ids, 1):
+            sequence.token_ids.append(token_id)
+            is_end_token = token_id in sequence.admission.end_token_ids
+            if is_end_token or len(sequence.token_ids) >= sequence.max_length:
+                update.finish_reason = "stop" if is_end_token else "length"
+                update.token_ids = result.token_ids[:count]
+                update.logprobs = result.logprobs and result.logprobs[:count]
+                self._finish(sequence)
+                break
+        return update
+
+    def _end_dependents(self, spoiled_from: dict[int, int], error: str) -> list[SequenceUpdate]:
+        """Withdraw each sequence's blocks from that position on, and end whatever relies on them."""
+        first_spoiled = {sequence_id: position // self.block_size for sequence_id, position in spoiled_from.items()}
+        spoiled, dependents = trace_spoilage({**self._running.by_id, **self._draining}, first_spoiled)
+        self.pool.withdraw(spoiled)
+        updates = []
+        for sequence in dependents:
+            # Leaves it nothing to publish when its blocks are freed.
+            sequence.computed_count = 0
+            if not sequence.is_finished:
+                updates.append(SequenceUpdate(sequence.sequence_id, [], None, "error", error))
+                self._finish(sequence)
+        return updates
+
+    def _finish(self, sequence: Sequence) -> None:
+        sequence.is_finished = True
+        self._running.discard(sequence)
+        self._waiting.discard(sequence)
+        if sequence.steps_in_flight:
+            self._draining[sequence.sequence_id] = sequence
+        else:
+            self._release(sequence)
+
+    def _drain(self, sequence_id: int) -> None:
+        sequence = self._draining[sequence_id]
+        sequence.steps_in_flight -= 1
+        if not sequence.steps_in_flight:
+            self._release(self._draining.pop(sequence_id))
+
+    def _release(self, sequence: Sequence) -> None:
+        self._tables.free(sequence)
+        sequence.drop_tokens()
+        if sequence.is_admitted:
+            self._released.append(sequence.sequence_id)

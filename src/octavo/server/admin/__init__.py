@@ -1,0 +1,1 @@
+"""The routes for operators: metrics and adapters."""

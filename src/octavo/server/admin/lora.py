@@ -1,0 +1,100 @@
+"""vLLM's routes that load and unload adapters while the server runs."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import reprlib
+from dataclasses import replace
+
+from fastapi import FastAPI, Response
+from fastapi.responses import PlainTextResponse
+from pydantic import Field
+from starlette.exceptions import HTTPException
+
+from octavo.common.logs import logger
+from octavo.engine.lora_store import AdapterNotFoundError
+from octavo.errors import InvalidRequestError
+from octavo.lora.request import LoRARequest
+from octavo.server.errors import UnknownModelError, client_field_names
+from octavo.server.http.fields import Body
+from octavo.server.http.request_context import Visit, post
+from octavo.server.serving.service import ModelService
+
+_SWITCH = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+
+
+class LoadAdapterBody(Body):
+    lora_name: str = Field(min_length=1, max_length=256)
+    lora_path: str = Field(min_length=1, max_length=4096)
+    load_inplace: bool = Field(False, description="Replace the adapter that has this name.")
+
+
+class UnloadAdapterBody(Body):
+    lora_name: str = Field(min_length=1)
+    lora_int_id: int | None = Field(None, description="A label. The name alone picks the adapter.")
+
+
+def add_routes(app: FastAPI, service: ModelService) -> None:
+    is_allowed = os.environ.get(_SWITCH, "").strip().lower() in ("1", "true")
+    is_on = is_allowed and service.engine.config.arguments.enable_lora
+    if is_on:
+        logger.warning("%s is set, so any client can load an adapter from this machine or from the Hub", _SWITCH)
+    # Two changes at once could both find a name free.
+    changing = asyncio.Lock()
+
+    def require_on() -> None:
+        if not is_on:
+            raise HTTPException(404, f"This route is off. Start the server with --enable-lora and {_SWITCH}=1.")
+
+    def end_change(loading: asyncio.Future[None]) -> None:
+        changing.release()
+        # Its client may have left, and would not hear of a failure.
+        if not loading.cancelled():
+            loading.exception()
+
+    @post(app, service, "/v1/load_lora_adapter", queues=False, include_in_schema=is_on)
+    async def load_lora_adapter(body: LoadAdapterBody, visit: Visit) -> Response:
+        require_on()
+        await visit.ticket.read(body.check_other_fields)
+        await changing.acquire()
+        # A load that has begun cannot be stopped, and the names must agree with the engine's adapters after it.
+        loading = asyncio.ensure_future(_load(service, body))
+        loading.add_done_callback(end_change)
+        await asyncio.shield(loading)
+        return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
+
+    @post(app, service, "/v1/unload_lora_adapter", queues=False, include_in_schema=is_on)
+    async def unload_lora_adapter(body: UnloadAdapterBody, visit: Visit) -> Response:
+        require_on()
+        await visit.ticket.read(body.check_other_fields)
+        async with changing:
+            if body.lora_name not in service.adapters:
+                raise UnknownModelError(f"No adapter has the name {reprlib.repr(body.lora_name)}.", "lora_name")
+            _release(service, service.adapters.pop(body.lora_name))
+        return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
+
+
+async def _load(service: ModelService, body: LoadAdapterBody) -> None:
+    name, old = body.lora_name, service.adapters.get(body.lora_name)
+    if name in service.names:
+        raise InvalidRequestError(f"{name!r} is the model's name. Give the adapter another.", "lora_name")
+    if old is not None and not body.load_inplace:
+        raise InvalidRequestError(
+            f"The adapter {name!r} has already been loaded. Unload it first, or set `load_inplace`.", "lora_name"
+        )
+    number = 1 + max((other.lora_int_id for other in service.adapters.values()), default=0)
+    request = LoRARequest(name, number, body.lora_path)
+    try:
+        with client_field_names({"lora_request": "lora_path"}):
+            await service.engine.load_adapter(replace(request, load_inplace=True))
+    except AdapterNotFoundError as error:
+        raise UnknownModelError(str(error), error.field) from None
+    service.adapters[name] = request
+    if old is not None:
+        _release(service, old)
+
+
+def _release(service: ModelService, request: LoRARequest) -> None:
+    if all(other.path != request.path for other in service.adapters.values()):
+        service.engine.adapters.forget(request)

@@ -1,0 +1,130 @@
+"""Prometheus metrics under vLLM's names. All the formatting is done when they are scraped."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+
+from fastapi import FastAPI, Response
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from octavo.config.speculation import read_speculation
+from octavo.engine.async_llm import AsyncLLM
+from octavo.server.admin.metrics_log import ThroughputLog
+from octavo.server.admin.metrics_totals import EngineTotals, Histogram
+from octavo.server.serving.service import ModelService
+
+# Every version of Prometheus reads this one.
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+# vLLM has dropped these, and dashboards still use them.
+_OLD_NAMES = {
+    "kv_cache_usage_perc": "gpu_cache_usage_perc",
+    "inter_token_latency_seconds": "time_per_output_token_seconds",
+    "prefix_cache_queries": "gpu_prefix_cache_queries",
+    "prefix_cache_hits": "gpu_prefix_cache_hits",
+}
+
+
+def add_routes(app: FastAPI, service: ModelService) -> None:
+    engine = service.engine
+    totals = EngineTotals(engine.config.max_model_len)
+    engine.observe(totals)
+    if not engine.config.arguments.disable_log_stats:
+        engine.observe(ThroughputLog(engine))
+    # Not the global one, which belongs to the application and could hold only one engine.
+    registry = CollectorRegistry()
+    registry.register(_EngineCollector(engine, totals, service.admission.rejections, service.names[0]))
+    ProcessCollector(registry=registry)
+
+    @app.get("/metrics")
+    async def show_metrics() -> Response:
+        return Response(generate_latest(registry), media_type=_CONTENT_TYPE)
+
+
+class _EngineCollector(Collector):
+    def __init__(self, engine: AsyncLLM, totals: EngineTotals, rejections: Mapping[str, int], model_name: str) -> None:
+        self._engine = engine
+        self._totals = totals
+        self._rejections = rejections
+        self._speculation = read_speculation(engine.config.arguments)
+        # A name from the command line may hold bytes that are not UTF-8.
+        self._labels = {"engine": "0", "model_name": model_name.encode(errors="backslashreplace").decode()}
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in self._measure():
+            yield metric
+            name = metric.name.removeprefix("vllm:")
+            if old_name := _OLD_NAMES.get(name):
+                alias = Metric(f"vllm:{old_name}", f"The old name of {metric.name}.", metric.type)
+                alias.samples = [sample._replace(name=sample.name.replace(name, old_name)) for sample in metric.samples]
+                yield alias
+
+    def _measure(self) -> Iterator[Metric]:
+        stats, totals, config = self._engine.stats(), self._totals, self._engine.config
+        gauges = {
+            "num_requests_running": (stats.running_count, "Sequences that are being computed."),
+            "num_requests_waiting": (stats.waiting_count, "Sequences that wait for their turn."),
+            "kv_cache_usage_perc": (stats.cache_usage, "The share of the KV cache that sequences hold, from 0 to 1."),
+        }
+        for name, (level, description) in gauges.items():
+            yield self._add(Metric(f"vllm:{name}", description, "gauge"), "", level)
+        yield self._add(
+            Metric("vllm:cache_config_info", "The KV cache's settings, as labels.", "gauge"),
+            "",
+            1,
+            block_size=str(config.block_size),
+            num_gpu_blocks=str(config.block_count),
+            cache_dtype=str(config.arguments.kv_cache_dtype),
+            enable_prefix_caching=str(config.arguments.enable_prefix_caching),
+        )
+        counters = {
+            "prompt_tokens": (totals.prompt_tokens, "Prompt tokens, cached or not."),
+            "prompt_tokens_cached": (totals.cached_prompt_tokens, "Prompt tokens that came from the prefix cache."),
+            "generation_tokens": (totals.generated_tokens, "Tokens generated."),
+            "num_preemptions": (stats.preemption_count, "Times that a sequence had to give up its KV cache."),
+            "prefix_cache_queries": (stats.prefix_query_count, "Tokens looked for in the prefix cache."),
+            "prefix_cache_hits": (stats.prefix_hit_count, "Tokens found in the prefix cache."),
+        }
+        for name, (total, description) in counters.items():
+            yield self._add(Metric(f"vllm:{name}", description, "counter"), "_total", total)
+        finished = Metric("vllm:request_success", "Sequences that have ended, by their finish reason.", "counter")
+        for reason, count in totals.finish_counts.items():
+            self._add(finished, "_total", count, finished_reason=reason)
+        yield finished
+        rejected = Metric("vllm:admission_rejections", "Requests that found the queue full, by the limit.", "counter")
+        for reason, count in self._rejections.items():
+            self._add(rejected, "_total", count, reason=reason)
+        yield rejected
+        for name, histogram in totals.histograms.items():
+            yield self._histogram(name, histogram)
+        if self._speculation is not None:
+            yield from self._measure_guesses(self._speculation.num_speculative_tokens)
+
+    def _measure_guesses(self, longest: int) -> Iterator[Metric]:
+        drafts = dict(self._totals.drafts)
+        accepted = [sum(count for length, count in drafts.items() if length > place) for place in range(longest)]
+        counters = {
+            "drafts": (sum(drafts.values()), "Times that a sequence guessed ahead."),
+            "draft_tokens": (self._totals.draft_tokens, "Tokens guessed."),
+            "accepted_tokens": (sum(accepted), "Guessed tokens that were right."),
+        }
+        for name, (total, description) in counters.items():
+            yield self._add(Metric(f"vllm:spec_decode_num_{name}", description, "counter"), "_total", total)
+        by_place = Metric("vllm:spec_decode_num_accepted_tokens_per_pos", "Right guesses, by their place.", "counter")
+        for place, count in enumerate(accepted):
+            self._add(by_place, "_total", count, position=str(place))
+        yield by_place
+
+    def _histogram(self, name: str, histogram: Histogram) -> Metric:
+        metric = Metric(f"vllm:{name}", histogram.description, "histogram")
+        counts = list(accumulate(histogram.counts.copy()))
+        for bound, count in zip([*map(str, histogram.bounds), "+Inf"], counts, strict=True):
+            self._add(metric, "_bucket", count, le=bound)
+        self._add(metric, "_count", counts[-1])
+        return self._add(metric, "_sum", histogram.total)
+
+    def _add(self, metric: Metric, suffix: str, value: float, **labels: str) -> Metric:
+        metric.add_sample(metric.name + suffix, {**self._labels, **labels}, value)
+        return metric

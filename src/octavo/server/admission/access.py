@@ -1,0 +1,117 @@
+"""API keys, the rules for web pages, CORS and request ids, as plain ASGI wrappers."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import re
+import uuid
+from collections.abc import Iterator
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from octavo.errors import EngineDeadError
+from octavo.server.admission.sites import SiteRules
+from octavo.server.errors import anthropic_error, describe_error
+from octavo.server.listen_options import ListenOptions
+
+# Probes and scrapers bring no key. Any other path is guarded, so a new route cannot be forgotten.
+_OPEN_PATHS = ("/health", "/ping", "/metrics")
+_REQUEST_ID_HEADER = b"x-request-id"
+_REQUEST_ID = re.compile(rb"[ -~]{1,256}")
+
+
+def control_access(app: ASGIApp, options: ListenOptions, bound_address: str | None = None) -> ASGIApp:
+    if options.api_key:
+        app = _KeyGuard(app, options)
+    if options.allowed_origins:
+        # Outside the guard: a preflight has no key, and a page must be able to read a 401.
+        app = CORSMiddleware(
+            app,
+            allow_origins=options.allowed_origins,
+            allow_methods=[method.upper() for method in options.allowed_methods or ["*"]],
+            allow_headers=options.allowed_headers or ["*"],
+            allow_credentials=options.allow_credentials,
+            expose_headers=["X-Request-Id"] if options.enable_request_id_headers else [],
+        )
+    if not options.api_key and "*" not in (options.allowed_origins or ()):
+        app = _SiteGuard(app, options, SiteRules(options, bound_address))
+    return _RequestIds(app) if options.enable_request_id_headers else app
+
+
+def refusal(scope: Scope, options: ListenOptions, status: int, message: str) -> Response:
+    """An error in the route's protocol, from outside the app."""
+    _, body = describe_error(EngineDeadError(message) if status == 503 else HTTPException(status, message))
+    return JSONResponse(anthropic_error(status, body) if _speaks_anthropic(scope, options) else body, status)
+
+
+def _speaks_anthropic(scope: Scope, options: ListenOptions) -> bool:
+    return bool(scope["path"].startswith(("/v1/messages", f"{options.root_path or ''}/v1/messages")))
+
+
+class _SiteGuard:
+    def __init__(self, app: ASGIApp, options: ListenOptions, rules: SiteRules) -> None:
+        self._app, self._options, self._rules = app, options, rules
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(raw=scope.get("headers", []))
+        objection = self._rules.objection(headers.get("host"), headers.get("origin"))
+        app = self._app if objection is None else refusal(scope, self._options, 403, objection)
+        await app(scope, receive, send)
+
+
+class _KeyGuard:
+    def __init__(self, app: ASGIApp, options: ListenOptions) -> None:
+        self._app, self._options = app, options
+        keys, root_path = options.api_key or (), options.root_path or ""
+        # Digests have one length, so the comparison's time tells nothing of a key's.
+        self._digests = [hashlib.sha256(key.encode(errors="surrogateescape")).digest() for key in keys]
+        self._open_paths = {root + path for root in ("", root_path) for path in _OPEN_PATHS}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or scope["path"] in self._open_paths or self._has_key(scope):
+            await self._app(scope, receive, send)
+        else:
+            await self._unauthorized(scope)(scope, receive, send)
+
+    def _unauthorized(self, scope: Scope) -> Response:
+        if _speaks_anthropic(scope, self._options):
+            response = refusal(scope, self._options, 401, "The request has no valid key. Send one in `x-api-key`.")
+        else:
+            response = JSONResponse({"error": "Unauthorized"}, 401)
+        response.headers["www-authenticate"] = "Bearer"
+        return response
+
+    def _has_key(self, scope: Scope) -> bool:
+        offered = [hashlib.sha256(key).digest() for key in _offered_keys(scope)]
+        # A sum makes every comparison, whichever key matches.
+        return sum(hmac.compare_digest(one, digest) for one in offered for digest in self._digests) > 0
+
+
+def _offered_keys(scope: Scope) -> Iterator[bytes]:
+    headers = dict(scope["headers"])
+    scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+    if scheme.lower() == b"bearer":
+        yield key.strip()
+    if b"x-api-key" in headers:
+        yield headers[b"x-api-key"].strip()
+
+
+class _RequestIds:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        given = dict(scope.get("headers", ())).get(_REQUEST_ID_HEADER, b"").strip()
+        request_id = given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex.encode()
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message = {**message, "headers": [*message.get("headers", ()), (_REQUEST_ID_HEADER, request_id)]}
+            await send(message)
+
+        await self._app(scope, receive, send_with_id)

@@ -1,0 +1,130 @@
+"""Anthropic's Messages API: its routes and its replies."""
+
+from __future__ import annotations
+
+import json
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from fastapi import FastAPI, Response
+from pydantic_core import from_json
+
+from octavo.server.anthropic.messages_body import CountTokensBody, MessagesBody
+from octavo.server.errors import anthropic_error, describe_error
+from octavo.server.http.request_context import Visit, post
+from octavo.server.http.responses import MESSAGES_URL, JsonBody, generation_response
+from octavo.server.openai.blocks import Block, BlockReply, Event
+from octavo.server.serving.generation import Generation
+from octavo.server.serving.service import ModelService
+
+# The type of a block's deltas, and the key of their text.
+_DELTA_FORMS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+def add_routes(app: FastAPI, service: ModelService) -> None:
+    @post(app, service, MESSAGES_URL)
+    async def create_message(body: MessagesBody, visit: Visit) -> Response:
+        generation = await service.prepare(body.to_call, visit.ticket)
+        reply = _MessagesReply(service, body, generation)
+        return await generation_response(visit.ticket, generation, reply, body.stream)
+
+    @post(app, service, f"{MESSAGES_URL}/count_tokens", queues=False)
+    async def count_message_tokens(body: CountTokensBody, visit: Visit) -> Response:
+        return JsonBody({"input_tokens": len(await service.tokenize(body.to_call, visit.ticket))})
+
+
+class _MessagesReply(BlockReply):
+    def __init__(self, service: ModelService, body: MessagesBody, generation: Generation) -> None:
+        super().__init__()
+        self._generation = generation
+        self._shows_thinking = body.shows_thinking
+        self._head = {
+            "id": f"msg_{uuid.uuid4().hex}",
+            "type": "message",
+            "role": "assistant",
+            "model": generation.adapter_name or service.names[0],
+        }
+
+    def whole(self) -> dict[str, Any]:
+        content = [self._content(block) for block in self.blocks]
+        return {**self._head, "content": content, **self._stop(), "usage": self._usage()}
+
+    def on_start(self) -> Iterator[Event]:
+        # The first delta has come, so the count of cached tokens is known.
+        yield {"type": "message_start", "message": self.whole()}
+
+    def on_block_start(self, block: Block) -> Iterator[Event]:
+        yield {"type": "content_block_start", "index": block.index, "content_block": self._content(block)}
+
+    def on_piece(self, block: Block, piece: str) -> Iterator[Event]:
+        if block.kind != "reasoning" or self._shows_thinking:
+            # Clients make what they can of broken arguments, so those wait until they are whole.
+            yield _delta(block, "" if block.kind == "call" else piece)
+
+    def on_block_end(self, block: Block) -> Iterator[Event]:
+        if block.kind == "reasoning":
+            delta = {"type": "signature_delta", "signature": block.unique_id}
+            yield {"type": "content_block_delta", "index": block.index, "delta": delta}
+        if block.kind == "call":
+            yield _delta(block, json.dumps(self._tool_input(block), ensure_ascii=False))
+        yield {"type": "content_block_stop", "index": block.index}
+
+    def on_end(self) -> Iterator[Event]:
+        yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
+        yield {"type": "message_stop"}
+
+    def on_error(self, error: Exception) -> Iterator[Event]:
+        yield anthropic_error(*describe_error(error))
+
+    def _content(self, block: Block) -> dict[str, Any]:
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        if block.kind == "call":
+            return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": self._tool_input(block)}
+        # Clients drop a block that has no signature. Nothing checks it when it comes back.
+        signature = block.unique_id if block.pieces else ""
+        return {"type": "thinking", "thinking": block.text if self._shows_thinking else "", "signature": signature}
+
+    def _tool_input(self, block: Block) -> dict[str, Any]:
+        """`input` must be an object, so anything else is wrapped as Anthropic advises, and fails the tool's schema."""
+        # The stop reason then tells the client that the arguments are unfinished.
+        is_unfinished = self.is_cut_short and block is self.blocks[-1]
+        with suppress(ValueError):
+            value = from_json(block.text or "{}", allow_partial=is_unfinished)
+            # A number such as 1e999 reads as infinity, which JSON cannot hold.
+            json.dumps(value, allow_nan=False)
+            if isinstance(value, dict):
+                return value
+        return {"INVALID_JSON": block.text}
+
+    def _stop(self) -> dict[str, Any]:
+        reason = sequence = None
+        if self.is_cut_short:
+            reason = "max_tokens"
+        elif self.ending is not None and isinstance(self.ending.stop_reason, str):
+            reason, sequence = "stop_sequence", self.ending.stop_reason
+        elif self.ending is not None:
+            reason = "tool_use" if self.has_calls else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": sequence}
+
+    def _usage(self) -> dict[str, Any]:
+        usage = self._generation.usage
+        return {
+            # Unlike OpenAI's, these three counts add up to the prompt.
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens or 0},
+        }
+
+
+def _delta(block: Block, piece: str) -> Event:
+    kind, key = _DELTA_FORMS[block.kind]
+    return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: piece}}

@@ -1,0 +1,1 @@
+"""Connections, bodies, JSON and streams."""

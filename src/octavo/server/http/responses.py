@@ -1,0 +1,131 @@
+"""Sends replies, streams and errors over HTTP."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from contextlib import aclosing
+from functools import partial
+from typing import Any, Protocol
+
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from octavo.common.logs import log_fault
+from octavo.server.admission.controller import SMALL_REPLY_VALUES, Ticket
+from octavo.server.errors import OverloadedError, anthropic_error, describe_error
+from octavo.server.http.json_writing import ToJson, body_bytes, event_json, large_body_blocks, large_event_json
+from octavo.server.serving.generation import Delta, Generation
+
+MESSAGES_URL = "/v1/messages"
+_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    # Keeps nginx from collecting the stream.
+    (b"x-accel-buffering", b"no"),
+)
+
+
+class Reply(Protocol):
+    """One protocol's way to write a generation. A chunk is any number of whole server-sent events."""
+
+    def value_count(self, delta: Delta) -> int:
+        """Roughly how many JSON values the delta adds to the body, or will be in its chunk."""
+
+    def body(self, choices: list[Delta]) -> dict[str, Any]: ...
+
+    def chunk(self, delta: Delta, to_json: ToJson) -> str: ...
+
+    def last_chunk(self, to_json: ToJson) -> str: ...
+
+    def error_chunk(self, error: Exception) -> str: ...
+
+
+class JsonBody(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return body_bytes(content)
+
+
+def error_response(scope: Scope, error: Exception) -> Response:
+    """In the form of the protocol that the path belongs to."""
+    status, body = describe_error(error)
+    headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
+    if isinstance(error, OverloadedError):
+        headers["retry-after"] = "1"
+    if scope["path"].removeprefix(scope.get("root_path", "")).startswith(MESSAGES_URL):
+        body = anthropic_error(status, body)
+    return JsonBody(body, status, headers)
+
+
+async def json_response(ticket: Ticket, build: Callable[[], Any], value_count: int) -> Response:
+    """A large body is built and written on a thread."""
+    if value_count <= SMALL_REPLY_VALUES:
+        return JsonBody(build())
+    blocks = await ticket.write(lambda: large_body_blocks(build()), value_count)
+    ticket.hold_reply(sum(map(len, blocks)))
+    return _LargeBody(blocks)
+
+
+async def generation_response(ticket: Ticket, generation: Generation, reply: Reply, stream: bool) -> Response:
+    if stream:
+        return _Stream(ticket, generation, reply)
+    deltas = await generation.collect()
+    return await json_response(
+        ticket, lambda: reply.body(generation.choices(deltas)), sum(map(reply.value_count, deltas))
+    )
+
+
+class _LargeBody(Response):
+    """Each block waits until the client has room for it."""
+
+    def __init__(self, blocks: list[bytes]) -> None:
+        super().__init__(headers={"content-length": str(sum(map(len, blocks)))}, media_type="application/json")
+        self._blocks = blocks[::-1]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        while self._blocks:
+            await send({"type": "http.response.body", "body": self._blocks.pop(), "more_body": bool(self._blocks)})
+            await asyncio.sleep(0)
+
+
+class _Stream(Response):
+    """Speaks ASGI directly: a token costs one string and one write."""
+
+    def __init__(self, ticket: Ticket, generation: Generation, reply: Reply) -> None:
+        super().__init__()
+        self._ticket = ticket
+        self._generation = generation
+        self._reply = reply
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        try:
+            ending = await self._send_deltas(send)
+        except Exception as error:  # The status has gone out, so the stream must carry the error.
+            try:
+                ending = (await self._ticket.read(partial(self._reply.error_chunk, error))).encode()
+            except Exception as second:
+                log_fault(second)
+                ending = f"event: error\ndata: {event_json(describe_error(error)[1])}\n\n".encode()
+        await send({"type": "http.response.body", "body": ending})
+
+    async def _send_deltas(self, send: Send) -> bytes:
+        """Returns the last chunk."""
+        reply, parse, count = self._reply, self._generation.parse, 0
+        async with aclosing(self._generation.events()) as events:
+            async for delta in events:
+                if (count := reply.value_count(delta)) <= SMALL_REPLY_VALUES:
+                    chunk = reply.chunk(parse(delta), event_json).encode()
+                else:
+                    chunk = await self._ticket.write(partial(self._large_chunk, delta), count)
+                if chunk:
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                self._ticket.hold_output(self._generation.params, -len(delta.token_ids))
+        # The last chunk repeats no more than the last delta's did.
+        to_json = event_json if count <= SMALL_REPLY_VALUES else large_event_json
+        return await self._ticket.write(lambda: reply.last_chunk(to_json).encode(), count)
+
+    def _large_chunk(self, delta: Delta) -> bytes:
+        return self._reply.chunk(self._generation.parse(delta), large_event_json).encode()

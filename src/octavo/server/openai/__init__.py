@@ -1,0 +1,1 @@
+"""OpenAI's routes and wire types, with vLLM's additions."""

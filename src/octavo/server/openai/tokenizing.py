@@ -1,0 +1,83 @@
+"""vLLM's /tokenize and /detokenize."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+from fastapi import FastAPI, Response
+from pydantic import Field, StrictInt
+
+from octavo.errors import InvalidRequestError
+from octavo.server.http.fields import Body
+from octavo.server.http.request_context import Visit, post
+from octavo.server.http.responses import json_response
+from octavo.server.openai.bodies import ConversationFields
+from octavo.server.serving.calls import ChatCall, CompletionCall
+from octavo.server.serving.service import ModelService
+
+# The tokenizer's own lists, as it decodes.
+_BYTES_A_DECODED_TOKEN = 128
+
+
+class TokenizeBody(ConversationFields):
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    add_special_tokens: bool | None = Field(None, description="Default: true for a prompt, false for messages.")
+    return_token_strs: bool = False
+
+    def to_call(self) -> ChatCall | CompletionCall:
+        self.check_other_fields()
+        adds = self.messages is None if self.add_special_tokens is None else self.add_special_tokens
+        shared: dict[str, Any] = {"model": self.model, "sampling": {}, "stream": False, "add_special_tokens": adds}
+        if self.messages is not None and self.prompt is None:
+            return ChatCall(messages=self.messages, **shared, **self.conversation_fields())
+        if self.prompt is not None and self.messages is None:
+            return CompletionCall(prompts=[self.prompt], **shared)
+        raise InvalidRequestError("The body needs either `prompt` or `messages`.", "prompt")
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: list[StrictInt]
+
+
+def add_routes(app: FastAPI, service: ModelService) -> None:
+    tokenizer, config = service.engine.text_tokenizer, service.engine.config
+
+    @cache
+    def id_count() -> int:
+        return max(config.vocabulary_size, int(tokenizer.backend.get_vocab_size()))
+
+    @post(app, service, "/tokenize", queues=False)
+    async def tokenize_prompt(body: TokenizeBody, visit: Visit) -> Response:
+        token_ids = await service.tokenize(body.to_call, visit.ticket)
+
+        def describe() -> dict[str, Any]:
+            spell = tokenizer.backend.id_to_token
+            return {
+                "count": len(token_ids),
+                "max_model_len": config.max_model_len,
+                "tokens": token_ids,
+                # Unlike `map`, a loop lets other threads run.
+                "token_strs": [spell(token_id) for token_id in token_ids] if body.return_token_strs else None,
+            }
+
+        return await json_response(visit.ticket, describe, len(token_ids))
+
+    @post(app, service, "/detokenize", queues=False)
+    async def detokenize_tokens(body: DetokenizeBody, visit: Visit) -> Response:
+        def decode() -> str:
+            body.check_other_fields()
+            size = id_count()
+            if not all(0 <= token_id < size for token_id in body.tokens):
+                raise InvalidRequestError(
+                    f"`tokens` holds an id outside the model's vocabulary (0 to {size - 1}).", "tokens"
+                )
+            return tokenizer.decode(body.tokens)
+
+        service.check_model(body.model)
+        visit.ticket.hold_bytes(len(body.tokens) * _BYTES_A_DECODED_TOKEN)
+        text = await visit.ticket.prepare(decode)
+        return await json_response(visit.ticket, lambda: {"prompt": text}, len(body.tokens))

@@ -1,0 +1,1 @@
+"""A served model, and the calls and generations that every protocol's requests become."""

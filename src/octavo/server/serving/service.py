@@ -1,0 +1,227 @@
+"""Turns a conversation or prompts into a validated generation. It knows no wire format."""
+
+from __future__ import annotations
+
+import reprlib
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from octavo.common.logs import logger
+from octavo.engine.async_llm import AsyncLLM
+from octavo.engine.chat import ChatOptions
+from octavo.engine.input_processor import Request, RequestOptions
+from octavo.engine.lora_store import NamedAdapter
+from octavo.engine.tasks import require_task
+from octavo.errors import InvalidRequestError
+from octavo.multimodal.sources import ImageSource, take_images
+from octavo.sampling_params import RequestOutputKind, SamplingParams
+from octavo.server.admission.call_limits import FEW_PROMPTS, check_lists, count_sequences
+from octavo.server.admission.controller import TOKEN_BYTES, Admission, Ticket
+from octavo.server.admission.limits import Limits
+from octavo.server.errors import UnknownModelError, client_field_names
+from octavo.server.serving.calls import Call, ChatCall, CompletionCall
+from octavo.server.serving.generation import Generation
+from octavo.server.serving.options import ServerOptions
+from octavo.text.reply_plan import ParserChoice, ReplyPlan
+from octavo.text.tokenizer.control_tokens import ChatPrompt
+
+_COMPLETION_MAX_TOKENS = 16
+
+
+class ModelService:
+    """The served model. Everything that can refuse a call happens before its generation is returned."""
+
+    def __init__(self, engine: AsyncLLM, options: ServerOptions, limits: Limits | None = None) -> None:
+        """Without `limits` there are none."""
+        self.limits = limits or Limits.none()
+        self.admission = Admission(self.limits, engine.preparing_threads)
+        self.engine = engine
+        self.options = options
+        # Replies carry the first.
+        self.names = options.model_names(engine.config.arguments)
+        # By the name that a request gives as its model. Only the event loop touches this.
+        self.adapters = options.adapters(engine.config.arguments)
+        self.created = int(time.time())
+        self._parsers = ParserChoice.detect(
+            engine.chat_template,
+            engine.text_tokenizer,
+            tool_call_parser=options.tool_call_parser,
+            reasoning_parser=options.reasoning_parser,
+        )
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.names and name not in self.adapters:
+            known = ", ".join([*self.names, *self.adapters])
+            raise UnknownModelError(
+                f"The model {reprlib.repr(name)} does not exist. This server has: {known}.", "model"
+            )
+
+    async def prepare(self, to_call: Callable[[], ChatCall | CompletionCall], ticket: Ticket) -> Generation:
+        call, images = await ticket.read(lambda: self._take_images(to_call()))
+        self.check_model(call.model)
+        require_task(self.engine.config, "generate")
+        lora_request = self.adapters.get(call.model or "")
+        prompt_count = 1 if isinstance(call, ChatCall) else len(call.prompts)
+        with client_field_names(call.field_names):
+            count = count_sequences(self.limits, prompt_count, "prompt", call.sampling)
+            check_lists(self.limits, call.sampling, self.engine.config.vocabulary_size)
+        await self.engine.check_health()
+        ticket.hold_places(count)
+        with client_field_names({"lora_request": "model"}):
+            adapter = await self.engine.load_adapter(lora_request)
+        with client_field_names(call.field_names):
+            # Templates, tokenising, images and grammars can take long, and must not hold up the streams.
+            validate = partial(self._validate, call, images, adapter, ticket)
+            return await ticket.prepare(validate, images, is_slow=prompt_count > FEW_PROMPTS or _brings_program(call))
+
+    async def tokenize(self, to_call: Callable[[], ChatCall | CompletionCall], ticket: Ticket) -> list[int]:
+        """The ids of the call's first prompt, whether or not they fit the context."""
+
+        def encode() -> list[int]:
+            prompt = self._render(call) if isinstance(call, ChatCall) else call.prompts[0]
+            if not isinstance(prompt, list):
+                field = "messages" if isinstance(call, ChatCall) else "prompt"
+                prompt = self.engine.long_texts.encode(prompt, call.add_special_tokens, field)
+                ticket.hold_bytes(len(prompt) * TOKEN_BYTES)
+            if not isinstance(call, ChatCall):
+                return prompt
+            return self.engine.images.spell(prompt, images, call.mm_processor_kwargs or {}, "messages")
+
+        call, images = await ticket.read(lambda: self._take_images(to_call()))
+        self.check_model(call.model)
+        with client_field_names(call.field_names):
+            return await ticket.prepare(encode, images, is_slow=_brings_program(call))
+
+    def _take_images(self, call: ChatCall | CompletionCall) -> tuple[ChatCall | CompletionCall, list[ImageSource]]:
+        if not isinstance(call, ChatCall):
+            return call, []
+        with client_field_names(call.field_names):
+            messages, images = take_images(call.messages, self.engine.images.placeholder)
+        return replace(call, messages=messages), images
+
+    def _validate(
+        self, call: ChatCall | CompletionCall, images: list[ImageSource], adapter: NamedAdapter | None, ticket: Ticket
+    ) -> Generation:
+        settings: dict[str, Any] = {
+            "max_tokens": None if isinstance(call, ChatCall) else _COMPLETION_MAX_TOKENS,
+            **self.engine.config.default_sampling,
+            **call.sampling,
+            # One output at the end spares the event loop a wake-up on each step.
+            "output_kind": RequestOutputKind.DELTA if call.stream else RequestOutputKind.FINAL_ONLY,
+        }
+        plan = None
+        field_names = {"structured_outputs": call.field_names.get("structured_outputs", "structured_outputs")}
+        if isinstance(call, ChatCall):
+            rendered = self._render(call)
+            prompts: Sequence[ChatPrompt | str | list[int]] = [rendered]
+            plan = self._plan_reply(call, rendered.text)
+            if plan.structured_outputs is not None:
+                settings["structured_outputs"] = plan.structured_outputs
+                if call.tool_choice != "auto":
+                    field_names["structured_outputs"] = "tools"
+            if plan.keeps_special_tokens:
+                settings["skip_special_tokens"] = False
+        else:
+            prompts = call.prompts
+        options = RequestOptions(
+            priority=call.priority,
+            add_special_tokens=call.add_special_tokens,
+            truncation_side=call.truncation_side,
+            reasoning=None if plan is None else plan.reasoning,
+            mm_processor_kwargs=call.mm_processor_kwargs,
+            prompt_field="messages" if isinstance(call, ChatCall) else "prompt",
+            adapter=adapter,
+        )
+        # The engine's ids are always our own, so that two clients may choose the same one.
+        unique_id = uuid.uuid4().hex
+        requests: list[Request] = []
+        with client_field_names(field_names):
+            params = SamplingParams.from_optional(**settings)
+            for index, prompt in enumerate(prompts):
+                form: Any = {"prompt_token_ids" if isinstance(prompt, list) else "prompt": prompt}
+                form["multi_modal_data"] = {"image": images}
+                if call.cache_salt is not None:
+                    form["cache_salt"] = call.cache_salt
+                request = self.engine.prepare(form, params, f"{unique_id}-{index}", options)
+                self._check_room(len(request.prompt_token_ids), call)
+                ticket.hold_request(request)
+                if not requests:
+                    # One copy of the settings serves every prompt, or the cost would be the product of their sizes.
+                    options = replace(options, sibling=request)
+                    ticket.hold_grammar(request)
+                requests.append(replace(request, on_tokens=partial(ticket.hold_output, request.params)))
+        call_id = call.request_id or unique_id
+        if self.options.enable_log_requests:
+            _log_call(call_id, call, requests)
+        return Generation(self.engine, call_id, requests, plan)
+
+    def _render(self, call: ChatCall) -> ChatPrompt:
+        if call.template is not None and not self.options.trust_request_chat_template:
+            raise InvalidRequestError(
+                "This server takes no `chat_template` from a request. Leave it out, or start the server with "
+                "--trust-request-chat-template.",
+                "chat_template",
+            )
+        options = ChatOptions(
+            chat_template=call.template,
+            chat_template_content_format=self.options.chat_template_content_format,
+            add_generation_prompt=call.add_generation_prompt,
+            continue_final_message=call.continue_final_message,
+            tools=call.tools,
+            chat_template_kwargs=call.template_variables,
+            documents=call.documents,
+            reasoning_effort=call.reasoning_effort,
+            default_template_kwargs=self.options.default_chat_template_kwargs,
+            add_special_tokens=call.add_special_tokens,
+        )
+        return self.engine.chats.render(call.messages, options)
+
+    def _plan_reply(self, call: ChatCall, prompt: str) -> ReplyPlan:
+        choice, answer = call.tool_choice, call.sampling.get("structured_outputs")
+        if call.tools and choice not in ("auto", "none") and answer is not None:
+            name = call.field_names.get("structured_outputs", "structured_outputs")
+            raise InvalidRequestError(
+                f"`tool_choice` demands a tool call, and `{name}` demands another form. Leave one out.", "tool_choice"
+            )
+        if call.tools and choice == "auto" and not self.options.enable_auto_tool_choice:
+            raise InvalidRequestError(
+                'This server was started with --no-enable-auto-tool-choice. Set `tool_choice` to "required", '
+                '"none" or one tool.',
+                "tool_choice",
+            )
+        return self._parsers.for_template(call.template).plan(
+            prompt, call.tools or None, choice, call.parallel_tool_calls, answer
+        )
+
+    def _check_room(self, prompt_length: int, call: Call) -> None:
+        """A default length is cut to fit the context. A length that the client asked for never is."""
+        wanted = call.sampling.get("max_tokens")
+        limit = self.engine.config.max_model_len
+        if wanted is not None and prompt_length + wanted > limit:
+            # Clients that shorten their history look for OpenAI's words "maximum context length".
+            raise InvalidRequestError(
+                f"This model's maximum context length is {limit} tokens, but the request needs "
+                f"{prompt_length + wanted}: {prompt_length} in the prompt and {wanted} for `max_tokens`. "
+                f"Shorten the prompt, or set `max_tokens` to at most {limit - prompt_length}.",
+                "max_tokens",
+            )
+
+
+def _brings_program(call: Call) -> bool:
+    """Whether it has a grammar to compile, or a template of its own."""
+    if isinstance(call, ChatCall) and (call.template is not None or call.tool_choice not in ("auto", "none")):
+        return True
+    return call.sampling.get("structured_outputs") is not None
+
+
+def _log_call(call_id: str, call: Call, requests: list[Request]) -> None:
+    """`repr` escapes line breaks and control characters, so that a client cannot forge a line."""
+    parameters = {name: value for name, value in call.sampling.items() if value is not None}
+    count = sum(len(request.prompt_token_ids) for request in requests)
+    logger.info("request %.200r: %d prompt tokens, parameters %.2000r", call_id, count, parameters)
+    for request in requests:
+        logger.debug("request %.200r: prompt %r", call_id, request.prompt or request.prompt_token_ids)

@@ -1,0 +1,403 @@
+"""Rewrites of a conversation for templates that cannot express all of it. Each keeps every text, in its order."""
+
+from __future__ import annotations
+
+import json
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+from typing import Any
+
+from octavo.text.templates.messages import (
+    Content,
+    Message,
+    function_of,
+    has_text,
+    is_system,
+    joined_content,
+    with_content_format,
+)
+from octavo.text.templates.tool_prompts import call_text, describe_tools, result_text
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+# Some templates refuse an empty one.
+_BLANK_TURN = {"role": "user", "content": "..."}
+# Besides `reasoning` and `reasoning_content`, which every message with reasoning has.
+_OTHER_REASONING_KEYS = ("thinking", "thought", "tool_plan")
+REASONING_KEYS = ("reasoning", "reasoning_content", *_OTHER_REASONING_KEYS)
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """What a template gets. No rewrite changes one in place."""
+
+    messages: list[Message]
+    tools: list[Any] | None
+    content_format: str
+    # Whether a reply without reasoning gets an empty one.
+    fills_reasoning: bool = False
+    # Whether the template also gets the two variables that FireFunction's demands.
+    lists_functions: bool = False
+
+    def template_messages(self) -> list[Message]:
+        empty = {"reasoning_content": ""} if self.fills_reasoning else {}
+        filled = (empty | message if message["role"] == "assistant" else message for message in self.messages)
+        return [with_content_format(message, self.content_format) for message in filled]
+
+    def variables(self) -> dict[str, Any]:
+        if not self.lists_functions:
+            return {"tools": self.tools}
+        functions = json.dumps(self.tools or [], ensure_ascii=False, indent=4)
+        return {"tools": self.tools, "functions": functions, "datetime": date.today().isoformat()}
+
+
+Rewrite = Callable[[Conversation], Conversation]
+
+
+def opening_length(messages: Sequence[Message]) -> int:
+    """How many system messages the conversation starts with."""
+    return next((index for index, message in enumerate(messages) if not is_system(message)), len(messages))
+
+
+def current_turn_start(messages: Sequence[Message]) -> int:
+    """Reasoning before this place is old: someone has spoken since, or the reply that it led to is over."""
+    for index in reversed(range(len(messages))):
+        message = messages[index]
+        is_answer = message["role"] == "assistant" and "tool_calls" not in message and index + 1 < len(messages)
+        if is_answer or message["role"] not in ("assistant", "tool"):
+            return index + 1
+    return 0
+
+
+def with_callers(messages: Sequence[Message]) -> Iterator[tuple[Message, dict[str, Any] | None]]:
+    """Each message, and for a result the call that it answers, if that call directly precedes it."""
+    waiting: OrderedDict[object, dict[str, Any]] = OrderedDict()
+    for message in messages:
+        call = None
+        if message["role"] != "tool":
+            for new in message.get("tool_calls", ()):
+                waiting[new["id"] if new["id"] not in waiting else object()] = new
+            if "tool_calls" not in message:
+                waiting.clear()
+        elif waiting:
+            call = waiting.pop(message.get("tool_call_id"), None) or waiting.popitem(last=False)[1]
+        yield message, call
+
+
+def _of_messages(rewrite: Callable[[list[Message]], list[Message]]) -> Rewrite:
+    return lambda conversation: replace(conversation, messages=rewrite(conversation.messages))
+
+
+def _without(message: Message, *keys: str) -> Message:
+    return {key: value for key, value in message.items() if key not in keys}
+
+
+def _labelled(message: Message, role: str) -> Message:
+    """As part of another speaker's turn."""
+    return {"role": role, "content": joined_content([f"{message['role'].capitalize()}:", message["content"]], " ")}
+
+
+def _merged(
+    messages: list[Message], joins: Callable[[Message, Message], bool], separator: str = "\n\n"
+) -> list[Message]:
+    """Each message that `joins` the one before it becomes a part of that one."""
+    runs: list[list[Message]] = []
+    for message in messages:
+        if runs and joins(runs[-1][-1], message):
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    merged = []
+    for run in runs:
+        fields = {key: value for message in run for key, value in message.items()}
+        if len(run) > 1:
+            fields["content"] = joined_content((message["content"] for message in run), separator)
+            if thoughts := separator.join(message["reasoning"] for message in run if "reasoning" in message):
+                fields |= {key: thoughts for key in REASONING_KEYS if key in fields}
+        merged.append(fields)
+    return merged
+
+
+def _are_users(first: Message, second: Message) -> bool:
+    return bool(first["role"] == second["role"] == "user")
+
+
+def _no_tools_as_empty_list(conversation: Conversation) -> Conversation:
+    return replace(conversation, tools=conversation.tools or [])
+
+
+def _complete_tools(conversation: Conversation) -> Conversation:
+    """Templates count on keys that the protocols make optional."""
+
+    def completed(tool: Any) -> Any:
+        function = {key: value for key, value in function_of(tool).items() if value is not None}
+        parameters = function.get("parameters", {})
+        if not function or not isinstance(parameters, dict) or not isinstance(parameters.get("properties", {}), dict):
+            return tool
+        properties = {
+            name: {**schema, "description": schema.get("description", "")} if isinstance(schema, dict) else schema
+            for name, schema in parameters.get("properties", {}).items()
+        }
+        parameters = {"type": "object", **parameters, "properties": properties}
+        parameters.setdefault("required", [])
+        function |= {"description": function.get("description", ""), "parameters": parameters}
+        return {"type": "function", "function": function}
+
+    return replace(conversation, tools=conversation.tools and list(map(completed, conversation.tools)))
+
+
+@_of_messages
+def _one_text_part(messages: list[Message]) -> list[Message]:
+    return [{**message, "content": joined_content([message["content"]], "\n")} for message in messages]
+
+
+def _parts_from_user_alone(conversation: Conversation) -> Conversation:
+    is_parts = conversation.content_format == "openai"
+    return replace(_one_text_part(conversation), content_format="user") if is_parts else conversation
+
+
+@_of_messages
+def _name_results(messages: list[Message]) -> list[Message]:
+    return [
+        message if call is None else {**message, "name": call["function"]["name"], "tool_call_id": call["id"]}
+        for message, call in with_callers(messages)
+    ]
+
+
+@_of_messages
+def _name_in_call_ids(messages: list[Message]) -> list[Message]:
+    """Kimi's templates print a call's id and not its name, since their models write the name there."""
+    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    ids = {id(call): f"functions.{call['function']['name']}:{number}" for number, call in enumerate(calls)}
+    rewritten = []
+    for message, answered in with_callers(messages):
+        if "tool_calls" in message:
+            message = {**message, "tool_calls": [{**call, "id": ids[id(call)]} for call in message["tool_calls"]]}
+        rewritten.append(message if answered is None else {**message, "tool_call_id": ids[id(answered)]})
+    return rewritten
+
+
+@_of_messages
+def _drop_empty_messages(messages: list[Message]) -> list[Message]:
+    def says_something(message: Message) -> bool:
+        return has_text(message) or message["role"] == "tool" or not {"tool_calls", "reasoning"}.isdisjoint(message)
+
+    return list(filter(says_something, messages)) or [_BLANK_TURN]
+
+
+@_of_messages
+def _reasoning_under_other_keys(messages: list[Message]) -> list[Message]:
+    start = current_turn_start(messages)
+    return messages[:start] + [
+        {**message, **dict.fromkeys(_OTHER_REASONING_KEYS, message["reasoning"])} if "reasoning" in message else message
+        for message in messages[start:]
+    ]
+
+
+@_of_messages
+def _reasoning_as_text(messages: list[Message]) -> list[Message]:
+    start = current_turn_start(messages)
+    rewritten = []
+    for index, message in enumerate(messages):
+        if index >= start and "reasoning" in message:
+            content = joined_content([message["reasoning"], message["content"]], "\n\n")
+            message = {**_without(message, *REASONING_KEYS), "content": content}
+        rewritten.append(message)
+    return rewritten
+
+
+@_of_messages
+def _one_opening_system_message(messages: list[Message]) -> list[Message]:
+    length = opening_length(messages)
+    opening = [{**message, "role": "system"} for message in messages[:length]]
+    return _merged(opening, lambda *_: True) + messages[length:]
+
+
+def _with_user_turns(messages: list[Message], turns: dict[int, Content], separator: str = "\n\n") -> list[Message]:
+    """`turns` replace the messages at their places, and join the user's messages beside them."""
+    new = {index: {"role": "user", "content": content} for index, content in turns.items()}
+    moved = set(map(id, new.values()))
+    return _merged(
+        [new.get(index, message) for index, message in enumerate(messages)],
+        lambda first, second: _are_users(first, second) and not moved.isdisjoint((id(first), id(second))),
+        separator,
+    )
+
+
+@_of_messages
+def _other_roles_as_user(messages: list[Message]) -> list[Message]:
+    others = {index: message for index, message in enumerate(messages) if message["role"] not in _ROLES}
+    return _with_user_turns(messages, {index: _labelled(other, "user")["content"] for index, other in others.items()})
+
+
+def _system_as_user(messages: list[Message], start: int) -> list[Message]:
+    later = enumerate(messages[start:], start)
+    return _with_user_turns(messages, {index: message["content"] for index, message in later if is_system(message)})
+
+
+@_of_messages
+def _later_system_as_user(messages: list[Message]) -> list[Message]:
+    return _system_as_user(messages, opening_length(messages))
+
+
+@_of_messages
+def _all_system_as_user(messages: list[Message]) -> list[Message]:
+    return _system_as_user(messages, 0)
+
+
+@_of_messages
+def _one_call_a_message(messages: list[Message]) -> list[Message]:
+    rewritten = []
+    for message in messages:
+        calls = message.get("tool_calls", [])
+        rewritten.append({**message, "tool_calls": calls[:1]} if calls else message)
+        rewritten += [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
+    return rewritten
+
+
+@_of_messages
+def _each_result_after_its_call(messages: list[Message]) -> list[Message]:
+    """For templates that take a result to be the last call's."""
+    pairs = list(with_callers(messages))
+    results = {id(call): message for message, call in pairs if call is not None}
+    rewritten = []
+    for message, answered in pairs:
+        if answered is None:
+            rewritten.append(message)
+            rewritten += [results[id(call)] for call in message.get("tool_calls", ()) if id(call) in results]
+    return rewritten
+
+
+@_of_messages
+def _text_apart_from_calls(messages: list[Message]) -> list[Message]:
+    rewritten = []
+    for message in messages:
+        if "tool_calls" in message and has_text(message):
+            rewritten.append(_without(message, "tool_calls"))
+            message = {"role": "assistant", "content": "", "tool_calls": message["tool_calls"]}
+        rewritten.append(message)
+    return rewritten
+
+
+def _results_as_user(messages: list[Message], keeps_answers: bool) -> list[Message]:
+    results = {
+        index: result_text(message["content"])
+        for index, (message, call) in enumerate(with_callers(messages))
+        if message["role"] == "tool" and not (keeps_answers and call)
+    }
+    return _with_user_turns(messages, results, "\n")
+
+
+@_of_messages
+def _stray_results_as_user(messages: list[Message]) -> list[Message]:
+    return _results_as_user(messages, keeps_answers=True)
+
+
+@_of_messages
+def _start_with_user(messages: list[Message]) -> list[Message]:
+    length = opening_length(messages)
+    if length < len(messages) and messages[length]["role"] == "user":
+        return messages
+    return [*messages[:length], _BLANK_TURN, *messages[length:]]
+
+
+@_of_messages
+def _merge_neighbours(messages: list[Message]) -> list[Message]:
+    return _merged(
+        messages, lambda first, second: first["role"] == second["role"] != "tool" and "tool_calls" not in first
+    )
+
+
+def _folded_back(messages: list[Message], folds: Callable[[int, str], bool]) -> list[Message]:
+    """`folds` gets a message's place and the role of the turn before it, and says whether the text joins that turn."""
+    turns: list[list[Message]] = []
+    for index, message in enumerate(messages):
+        if turns and folds(index, role := turns[-1][0]["role"]):
+            if has_text(message):
+                turns[-1].append(_labelled(message, role))
+            if "tool_calls" in message:
+                turns.append([{**message, "content": ""}])
+        else:
+            turns.append([message])
+    return [_merged(turn, lambda *_: True)[0] for turn in turns]
+
+
+@_of_messages
+def _user_after_result_in_result(messages: list[Message]) -> list[Message]:
+    return _folded_back(messages, lambda index, before: before == "tool" and messages[index]["role"] == "user")
+
+
+@_of_messages
+def _text_before_calls_in_earlier_turn(messages: list[Message]) -> list[Message]:
+    """For templates that allow the assistant one text between two of the user's, and none beside a call."""
+
+    def folds(index: int, before: str) -> bool:
+        leads_to_call = any("tool_calls" in message for message in messages[index : index + 2])
+        return before in ("user", "tool") and messages[index]["role"] == "assistant" and leads_to_call
+
+    return _folded_back(messages, folds)
+
+
+@_of_messages
+def _results_as_text(messages: list[Message]) -> list[Message]:
+    return _results_as_user(messages, keeps_answers=False)
+
+
+@_of_messages
+def _calls_as_text(messages: list[Message]) -> list[Message]:
+    return [
+        {
+            **_without(message, "tool_calls"),
+            "content": joined_content([message["content"], *map(call_text, message["tool_calls"])], "\n"),
+        }
+        if "tool_calls" in message
+        else message
+        for message in messages
+    ]
+
+
+def tools_as_text(conversation: Conversation) -> Conversation:
+    """The tools are described at the start, and calls and results are written as that description says."""
+    if not conversation.tools:
+        return conversation
+    first, *others = _results_as_text(_calls_as_text(_reasoning_as_text(conversation))).messages
+    description = describe_tools(conversation.tools)
+    if is_system(first):
+        opening = [{**first, "content": joined_content([first["content"], description], "\n\n")}]
+    else:
+        opening = _merged([{"role": "user", "content": description}, first], _are_users)
+    return replace(conversation, messages=[*opening, *others], tools=None)
+
+
+# From the least change to the greatest. They are applied in this order too.
+REWRITES: Sequence[Rewrite] = (
+    _no_tools_as_empty_list,
+    lambda conversation: replace(conversation, lists_functions=True),
+    lambda conversation: replace(conversation, fills_reasoning=True),
+    _complete_tools,
+    _one_text_part,
+    _parts_from_user_alone,
+    _name_results,
+    _name_in_call_ids,
+    _drop_empty_messages,
+    _reasoning_under_other_keys,
+    _reasoning_as_text,
+    _one_opening_system_message,
+    _other_roles_as_user,
+    _later_system_as_user,
+    _all_system_as_user,
+    _start_with_user,
+    _stray_results_as_user,
+    _merge_neighbours,
+    _one_call_a_message,
+    _each_result_after_its_call,
+    _text_apart_from_calls,
+    _user_after_result_in_result,
+    _text_before_calls_in_earlier_turn,
+    _calls_as_text,
+    _results_as_text,
+    tools_as_text,
+    _no_tools_as_empty_list,
+    _merge_neighbours,
+)

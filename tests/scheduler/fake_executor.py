@@ -1,0 +1,171 @@
+"""An executor with a real paged cache and a toy model, whose output depends on every cached slot."""
+
+from collections import deque
+from concurrent.futures import Future
+
+from octavo.scheduler.step import PLACEHOLDER_TOKEN, ChunkResult, TokenLogprobs
+
+GARBAGE = -7
+
+
+class HashModel:
+    """A position's state mixes its token with the states of all positions before it."""
+
+    def __init__(self, token_ids):
+        self.token_ids = token_ids
+
+    def state(self, earlier_states, token_id):
+        return hash((token_id, *earlier_states))
+
+    def sample(self, admission, states):
+        allowed = self.token_ids
+        if len(states) - len(admission.prompt_token_ids) < admission.params.min_tokens:
+            allowed = [token_id for token_id in allowed if token_id not in admission.end_token_ids]
+        seed = admission.seed if admission.params.temperature else 0
+        return allowed[hash((seed, states[-1])) // 1024 % len(allowed)]
+
+    def generate(self, admission, max_length):
+        """The right answer, with no cache and no scheduler."""
+        states, output = [], []
+        for token_id in admission.prompt_token_ids:
+            states.append(self.state(states, token_id))
+        while len(states) < max_length and not (output and output[-1] in admission.end_token_ids):
+            output.append(self.sample(admission, states))
+            states.append(self.state(states, output[-1]))
+        return output
+
+
+class ScriptedModel(HashModel):
+    """Says the same tokens after any prompt."""
+
+    def sample(self, admission, states):
+        return self.token_ids[(len(states) - len(admission.prompt_token_ids)) % len(self.token_ids)]
+
+
+class LazyFuture(Future):
+    """Runs its step only when it is asked about, so that steps really are in flight together."""
+
+    def __init__(self, run):
+        super().__init__()
+        self._run = run
+
+    def done(self):
+        if not super().done():
+            try:
+                self.set_result(self._run())
+            except RuntimeError as error:
+                self.set_exception(error)
+        return True
+
+
+class FakeExecutor:
+    def __init__(self, model, block_count, block_size, max_steps_in_flight=2, runs_ahead=True):
+        self.model = model
+        self.block_count = block_count
+        self.block_size = block_size
+        self.max_steps_in_flight = max_steps_in_flight
+        self.runs_ahead = runs_ahead
+        # While this is set, steps stay in flight until `finish_oldest`.
+        self.is_held = False
+        self.steps = []
+        self.admissions = {}
+        self.is_closed = False
+        # Called with each step before it runs. If it raises a RuntimeError, the step fails.
+        self.before_step = lambda step: None
+        # For the next chunks that sample: how many tokens each makes, or an error.
+        self.outcomes = deque()
+        self._in_flight = deque()
+        self._held = deque()
+        self._watchers = []
+        self._slots = {}
+        self._writer_of_block = {}
+        self._last_token = {}
+
+    def submit(self, step):
+        assert len(self._in_flight) < self.max_steps_in_flight
+        self.steps.append(step)
+        self._in_flight.append((step, [list(chunk.block_ids) for chunk in step.chunks]))
+        for chunk in step.chunks:
+            assert self.runs_ahead or PLACEHOLDER_TOKEN not in chunk.token_ids
+            assert all(0 <= block_id < self.block_count for block_id in chunk.block_ids)
+            for block_id in {block_id for block_id, _ in self._written_slots(chunk)}:
+                # A block that changes hands is spoiled at once, for any step in flight that reads it.
+                if self._writer_of_block.get(block_id) != chunk.sequence_id:
+                    self._writer_of_block[block_id] = chunk.sequence_id
+                    self._slots.update({(block_id, offset): GARBAGE for offset in range(self.block_size)})
+        if not self.is_held:
+            return LazyFuture(self._run_oldest)
+        self._held.append(future := Future())
+        return future
+
+    def finish_oldest(self):
+        self._held.popleft().set_result(self._run_oldest())
+
+    def watch(self, on_failure):
+        self._watchers.append(on_failure)
+
+    def die(self, message):
+        """Leaves the steps in flight hanging."""
+        for watcher in self._watchers:
+            watcher(message)
+
+    def close(self):
+        self.is_closed = True
+
+    @property
+    def computed_token_count(self):
+        return sum(len(chunk.token_ids) for step in self.steps for chunk in step.chunks)
+
+    def _run_oldest(self):
+        step, block_tables = self._in_flight.popleft()
+        assert block_tables == [list(chunk.block_ids) for chunk in step.chunks]
+        for sequence_id in step.released:
+            del self.admissions[sequence_id]
+        for admission in step.admitted:
+            assert admission.sequence_id not in self.admissions
+            self.admissions[admission.sequence_id] = admission
+        for chunk in step.chunks:
+            self._slots.update(dict.fromkeys(self._written_slots(chunk), GARBAGE))
+        self.before_step(step)
+        # A chunk may read what a chunk later in the list writes, so go on until nothing changes.
+        while True:
+            states = [self._write(chunk) for chunk in step.chunks]
+            if states == [self._read(c, c.start + len(c.token_ids)) for c in step.chunks]:
+                return [self._sample(*pair) for pair in zip(step.chunks, states, strict=True)]
+
+    def _slot(self, chunk, position):
+        return chunk.block_ids[position // self.block_size], position % self.block_size
+
+    def _written_slots(self, chunk):
+        return [self._slot(chunk, chunk.start + offset) for offset in range(len(chunk.token_ids))]
+
+    def _read(self, chunk, end):
+        return [self._slots[self._slot(chunk, position)] for position in range(end)]
+
+    def _write(self, chunk):
+        assert chunk.sequence_id in self.admissions
+        assert PLACEHOLDER_TOKEN not in chunk.token_ids[:-1]
+        states = self._read(chunk, chunk.start)
+        for slot, token_id in zip(self._written_slots(chunk), chunk.token_ids, strict=True):
+            if token_id == PLACEHOLDER_TOKEN:
+                token_id = self._last_token.get(chunk.sequence_id, GARBAGE)
+            states.append(self.model.state(states, token_id))
+            self._slots[slot] = states[-1]
+        return states
+
+    def _sample(self, chunk, states):
+        if not chunk.samples:
+            return ChunkResult()
+        outcome = self.outcomes.popleft() if self.outcomes else 1
+        if isinstance(outcome, str):
+            return ChunkResult(error=outcome)
+        admission, result = self.admissions[chunk.sequence_id], ChunkResult()
+        for _ in range(outcome):
+            token_id = self._last_token[chunk.sequence_id] = self.model.sample(admission, states)
+            result.token_ids.append(token_id)
+            states.append(self.model.state(states, token_id))
+        count = admission.params.logprobs
+        if count is not None:
+            likeliest = list(range(count)), [-0.25 * (rank + 1) for rank in range(count)]
+            result.logprobs = [TokenLogprobs(-8.0, 99, *likeliest) for _ in result.token_ids]
+        return result
