@@ -1,1 +1,1 @@
-"""From a prompt to its text: validation, the engine with its text work, and the thread that runs it."""
+"""`AsyncLLM` and `LLMEngine`, with input processing, output processing and the engine's thread."""

@@ -11,8 +11,9 @@ from octavo.common.logs import logger
 from octavo.errors import InvalidRequestError
 from octavo.inputs import ChatMessage
 from octavo.text.templates.chat_template import ChatTemplate
+from octavo.text.templates.control_tokens import ControlTokens
 from octavo.text.tokenizer import Tokenizer
-from octavo.text.tokenizer.control_tokens import MARK, ChatPrompt, ControlTokens
+from octavo.text.tokenizer.literals import MARK, ChatPrompt
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from octavo.sampling.rules import TokenRules
 from octavo.sampling_params import ReasoningSpan, SamplingParams
 from octavo.text.templates.chat_template import ChatTemplate
 from octavo.text.tokenizer import Tokenizer
-from octavo.text.tokenizer.control_tokens import ChatPrompt
+from octavo.text.tokenizer.literals import ChatPrompt
 from octavo.text.tokenizer.long_text import LongTexts
 
 _PROMPT_FORMS = 'a string, a list of token ids, {"prompt": ...} or {"prompt_token_ids": ...}'

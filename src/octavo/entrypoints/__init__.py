@@ -1,1 +1,1 @@
-"""The import paths under which vLLM has its commands."""
+"""`LLM`, and the module paths under which vLLM has its commands."""

@@ -1,8 +1,8 @@
 """`python -m octavo.entrypoints.openai.api_server` is `octavo serve`."""
 
+import runpy
 import sys
 
-from octavo.cli.main import run_as_program
-
 if __name__ == "__main__":
-    run_as_program(["serve", *sys.argv[1:]])
+    sys.argv.insert(1, "serve")
+    runpy.run_module("octavo", run_name="__main__")

@@ -1,8 +1,8 @@
 """`python -m octavo.entrypoints.openai.run_batch` is `octavo run-batch`."""
 
+import runpy
 import sys
 
-from octavo.cli.main import run_as_program
-
 if __name__ == "__main__":
-    run_as_program(["run-batch", *sys.argv[1:]])
+    sys.argv.insert(1, "run-batch")
+    runpy.run_module("octavo", run_name="__main__")

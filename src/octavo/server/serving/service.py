@@ -27,7 +27,7 @@ from octavo.server.serving.calls import Call, ChatCall, CompletionCall
 from octavo.server.serving.generation import Generation
 from octavo.server.serving.options import ServerOptions
 from octavo.text.reply_plan import ParserChoice, ReplyPlan
-from octavo.text.tokenizer.control_tokens import ChatPrompt
+from octavo.text.tokenizer.literals import ChatPrompt
 
 _COMPLETION_MAX_TOKENS = 16
 

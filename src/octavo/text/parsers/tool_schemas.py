@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
+from octavo.common.plain_data import plain_data
 from octavo.common.suggestions import misspelt
 from octavo.errors import InvalidRequestError
 from octavo.sampling_params.closed_objects import closed
 from octavo.sampling_params.schemas import SCHEMA_MAPS, Schema, find_mistake, unwrapped
-from octavo.text.templates.messages import plain_data
 
 # Under these keywords the values are data.
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")

@@ -11,12 +11,13 @@ from time import thread_time
 from typing import Any
 
 from octavo.common.limited_subprocess import ConfinedJobs, TooCostlyError
+from octavo.common.plain_data import plain_data
 from octavo.config.arguments import EngineArgs
 from octavo.config.text_files import read_text
 from octavo.errors import CheckpointError, ConfigurationError, InvalidRequestError
 from octavo.text.templates.fitting import fit
 from octavo.text.templates.folding import Conversation, tools_as_text
-from octavo.text.templates.messages import Message, plain_data, read_messages, with_content_format
+from octavo.text.templates.messages import Message, read_messages, with_content_format
 from octavo.text.templates.runner import TemplateFailure, run_template, start_rendering
 from octavo.text.templates.tool_prompts import TemplateTraits, in_template_form, probe_template
 from octavo.text.tokenizer import Tokenizer, require_unicode

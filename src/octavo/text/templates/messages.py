@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
+from octavo.common.plain_data import plain_data
 from octavo.errors import InvalidRequestError
 
 Message = dict[str, Any]
@@ -15,25 +15,6 @@ Content = str | list[dict[str, Any]]
 _REASONING_NAMES = ("reasoning", "reasoning_content", "thinking")
 # Some clients send no id, and templates print it. Mistral's demand nine letters or digits.
 _DEFAULT_CALL_ID = "call00000"
-
-
-def plain_data(value: object, field: str) -> Any:
-    """A copy made of JSON's types alone, so that a template can call no method of the caller's objects."""
-    try:
-        return json.loads(json.dumps(value, default=_as_mapping))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"`{field}` must be JSON data: {error}", field) from error
-
-
-def _as_mapping(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.asdict(value)
-    if hasattr(value, "model_dump"):
-        # Such as a reply of the `openai` client, put back into the conversation.
-        return value.model_dump()
-    raise TypeError(f"it holds a {type(value).__name__}.")
 
 
 def read_messages(messages: Sequence[Any]) -> list[Message]:

@@ -9,7 +9,7 @@ from typing import Literal
 from octavo.config.settings import EngineConfig
 from octavo.errors import InvalidRequestError
 from octavo.text.tokenizer import Tokenizer, require_unicode
-from octavo.text.tokenizer.control_tokens import ChatPrompt, LiteralEncoder
+from octavo.text.tokenizer.literals import ChatPrompt, LiteralEncoder
 from octavo.text.tokenizer.stages import reads_locally, swallows_space
 
 _DEFAULT_MAX_CHARS = 4_000_000

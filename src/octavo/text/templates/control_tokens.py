@@ -7,25 +7,17 @@ offsets tell the tokenizer which spellings to read as ordinary text.
 from __future__ import annotations
 
 import re
-import secrets
-from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, groupby, islice, pairwise
+from collections.abc import Iterable
+from itertools import islice
 from string import ascii_letters, digits
 from typing import Any
-
-import tokenizers
 
 from octavo.errors import InvalidRequestError
 from octavo.text.templates.messages import Content, Message, is_system
 from octavo.text.tokenizer import Tokenizer
+from octavo.text.tokenizer.literals import Spellings, marked_at
 
-# Digits pass unchanged through a template's filters. The first is not repeated, so two marks cannot overlap.
-MARK = "9" + "".join(secrets.choice("012345678") for _ in range(15))
 _MAX_SPELLINGS = 2**18
-# Other threads get the GIL between two searches.
-_SEARCHED_AT_ONCE = 2**18
 _TAG = re.compile(r"[<\[].+[>\]]")
 # The names of the tags in which models write reasoning and calls. None of them starts another speaker's turn.
 _REPLY_TAG = re.compile(
@@ -37,45 +29,6 @@ _OPENS_REASONING = re.compile(r"<[\w:|]*think>|\[THINK\]|<\|channel>")
 _CLOSES_REASONING = re.compile(r"</[\w:|]*think>|\[/THINK\]|<channel\|>")
 # A word that a template deletes from a message, such as SmolLM3's switch /think.
 _DELETED = re.compile(r"""replace\(["']([^"'\\]{2,})["'], *["']{2}\)""")
-
-
-@dataclass(frozen=True)
-class ChatPrompt:
-    text: str
-    # Ascending. A token whose spelling has one of these offsets inside it is read as text.
-    literal_offsets: Sequence[int] = ()
-
-    @classmethod
-    def from_marked(cls, marked: str) -> ChatPrompt:
-        pieces = marked.split(MARK)
-        return cls("".join(pieces), list(accumulate(map(len, pieces[:-1]))))
-
-
-class _Spellings:
-    def __init__(self, tokens: Iterable[str]) -> None:
-        ordered = sorted(set(tokens))
-        self._pattern = re.compile(_as_tree(ordered) if ordered else "(?!)")
-        self._longest = max(map(len, ordered), default=0)
-
-    def find(self, text: str) -> Iterator[re.Match[str]]:
-        """As a tokenizer finds them: from the left, and the longest first."""
-        position = 0
-        while position < len(text):
-            end = position + _SEARCHED_AT_ONCE
-            match = self._pattern.search(text, position, end + self._longest)
-            if match and match.start() < end:
-                yield match
-                end = match.end()
-            position = end
-
-
-def _as_tree(ordered: list[str]) -> str:
-    """A plain alternation would try each of Gemma's 6,000 tokens at every `<`."""
-    branches = [
-        re.escape(first) + _as_tree([token[1:] for token in group]) if first else ""
-        for first, group in groupby(ordered, lambda token: token[:1])
-    ]
-    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(reversed(branches))})"
 
 
 class ControlTokens:
@@ -93,10 +46,10 @@ class ControlTokens:
         # Templates cut a reply at these, even where they are no tokens.
         reasoning = {*_OPENS_REASONING.findall(templates), *_CLOSES_REASONING.findall(templates)}
         of_other_turns = {token for token in tokens if _RESULT_TAG.search(token) or not _REPLY_TAG.search(token)}
-        self._all = _Spellings(tokens | reasoning)
-        self._of_other_turns = _Spellings(of_other_turns)
-        self._outside_reasoning = _Spellings(of_other_turns | reasoning)
-        self._deleted = _Spellings(_DELETED.findall(templates))
+        self._all = Spellings(tokens | reasoning)
+        self._of_other_turns = Spellings(of_other_turns)
+        self._outside_reasoning = Spellings(of_other_turns | reasoning)
+        self._deleted = Spellings(_DELETED.findall(templates))
 
     def mark(self, messages: list[Message], *others: Any) -> list[Any]:
         """Marked copies of a conversation from `read_messages`, and of other JSON data that the prompt will hold."""
@@ -109,7 +62,7 @@ class ControlTokens:
                 raise InvalidRequestError(
                     f"`messages` spell out more than {_MAX_SPELLINGS:,} control tokens. Shorten them.", "messages"
                 )
-            return _marked_at(text, cuts)
+            return marked_at(text, cuts)
 
         def marked(value: Any) -> Any:
             if isinstance(value, list):
@@ -135,17 +88,13 @@ class ControlTokens:
             for part in parts[:-1]:
                 # A template may join two parts, each of which holds half of a spelling.
                 if part["type"] == "text" and (words := part["text"].rstrip()):
-                    part["text"] = _marked_at(part["text"], [len(words)])
+                    part["text"] = marked_at(part["text"], [len(words)])
             return parts
 
         conversation = [
             marked({**message, "content": ""}) | {"content": marked_content(message)} for message in messages
         ]
         return [conversation, *map(marked, others)]
-
-
-def _marked_at(text: str, cuts: list[int]) -> str:
-    return MARK.join(text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
 
 
 def _is_within_word(match: re.Match[str]) -> bool:
@@ -165,51 +114,3 @@ def _reasoning_end(reply: str) -> int:
         "\n", closing.end()
     )
     return 0 if is_mention else closing.end()
-
-
-class LiteralEncoder:
-    """Tokenises a prompt in which some spellings of added tokens are text.
-
-    It shares the tokenizer's vocabulary and stages, but knows each added token only with a mark in front of it.
-    """
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        original = tokenizer.backend
-        added = {
-            token.content: (token_id, token)
-            for token_id, token in original.get_added_tokens_decoder().items()
-            if not (token.special and original.encode_special_tokens)
-        }
-        backend = tokenizers.Tokenizer(original.model)
-        for stage in ("normalizer", "pre_tokenizer"):
-            if getattr(original, stage) is not None:
-                setattr(backend, stage, getattr(original, stage))
-        backend.add_tokens(
-            [
-                tokenizers.AddedToken(MARK + text, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
-                for text, (_, token) in added.items()
-            ]
-        )
-        self._original_ids = {backend.token_to_id(MARK + text): [token_id] for text, (token_id, _) in added.items()}
-        self._spellings = _Spellings(added)
-        self._marked = Tokenizer(backend, {})
-        self._original = tokenizer
-
-    def encode(self, prompt: ChatPrompt, add_special_tokens: bool) -> list[int]:
-        text, offsets, model = prompt.text, prompt.literal_offsets, self._original.backend.model
-        cuts, literals = [], set()
-        for match in self._spellings.find(text):
-            if bisect_right(offsets, match.start()) < bisect_right(offsets, match.end() - 1):
-                literals.add(match[0])
-            else:
-                cuts.append(match.start())
-        replacements = dict(self._original_ids)
-        for literal in literals:
-            # A Unigram vocabulary holds its control tokens as ordinary pieces too.
-            if (token_id := model.token_to_id(literal)) is not None:
-                replacements[token_id] = [
-                    piece.id for half in (literal[0], literal[1:]) for piece in model.tokenize(half)
-                ]
-        marked = _marked_at(text, cuts)
-        token_ids = [new for old in self._marked.encode(marked, False) for new in replacements.get(old, (old,))]
-        return self._original.framed(token_ids) if add_special_tokens else token_ids

@@ -28,7 +28,7 @@ def encoder(backend):
     from octavo.engine.chat import ChatOptions, ChatRenderer
     from octavo.text.templates.chat_template import ChatTemplate
     from octavo.text.tokenizer import Tokenizer
-    from octavo.text.tokenizer.control_tokens import LiteralEncoder
+    from octavo.text.tokenizer.literals import LiteralEncoder
 
     tokenizer = Tokenizer(backend, {})
     renderer = ChatRenderer(ChatTemplate({"default": TEMPLATE}, {}), tokenizer, allows_special_tokens=False)
@@ -126,7 +126,7 @@ def test_a_vocabulary_that_holds_its_control_tokens_as_pieces():
 
 
 def test_too_many_spellings_are_refused(backend, monkeypatch):
-    monkeypatch.setattr("octavo.text.tokenizer.control_tokens._MAX_SPELLINGS", 3)
+    monkeypatch.setattr("octavo.text.templates.control_tokens._MAX_SPELLINGS", 3)
     with pytest.raises(InvalidRequestError, match="more than 3 control tokens"):
         encoder(backend)(said("user", "<s>" * 4))
 
