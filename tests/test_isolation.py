@@ -50,10 +50,10 @@ def test_numbers_that_are_not_finite_stay_in_their_own_request(tiny_llama, tmp_p
     with LLM(folder, backend=backend, kv_cache_dtype=cache, max_model_len=128, num_gpu_blocks_override=8) as llm:
         clean = llm.generate(GOOD, PLAIN, use_tqdm=False)
         # It shares its first block with a good prompt.
-        spoiled, *beside = llm.generate([GOOD[2][:20] + [POISON] * 100, *GOOD], PLAIN, use_tqdm=False)
+        invalid, *beside = llm.generate([GOOD[2][:20] + [POISON] * 100, *GOOD], PLAIN, use_tqdm=False)
         after = llm.generate(GOOD, PLAIN, use_tqdm=False)
-    assert spoiled.outputs[0].finish_reason == "error"
-    assert "not finite" in spoiled.outputs[0].stop_reason
+    assert invalid.outputs[0].finish_reason == "error"
+    assert "not finite" in invalid.outputs[0].stop_reason
     expected = [token_ids for token_ids, _ in answers(clean)]
     assert [token_ids for token_ids, _ in answers(beside + after)] == expected * 2
 

@@ -18,7 +18,7 @@ import itertools, sys
 if "serve" in sys.orig_argv:
     from octavo.scheduler.scheduler import Scheduler
 
-    add, land = Scheduler.add, Scheduler.land
+    add, complete = Scheduler.add, Scheduler.complete
     hoard, added, ended = [], itertools.count(), itertools.count()
 
     def add_and_leak(scheduler, sequence):
@@ -27,14 +27,14 @@ if "serve" in sys.orig_argv:
             scheduler.pool.allocate(1)
         add(scheduler, sequence)
 
-    def land_and_misspeak(scheduler, step, results):
-        updates = land(scheduler, step, results)
+    def complete_and_misspeak(scheduler, step, results):
+        updates = complete(scheduler, step, results)
         for update in updates:
             if update.finish_reason == "length" and update.token_ids and not update.logprobs and next(ended) % 20 == 0:
                 update.token_ids = [*update.token_ids[:-1], update.token_ids[-1] % 400 + 1]
         return updates
 
-    Scheduler.add, Scheduler.land = add_and_leak, land_and_misspeak
+    Scheduler.add, Scheduler.complete = add_and_leak, complete_and_misspeak
 """
 
 

@@ -42,8 +42,8 @@ def test_it_sizes_a_model_on_the_hub_without_its_weights(doctor, smollm2, tmp_pa
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
-def test_it_spots_a_torch_without_cuda_beside_a_card(doctor):
-    environment = machine(torch_version="2.9.0+cpu", cuda_version=None, unreachable_cards=("Tesla T4",))
+def test_it_spots_a_torch_without_cuda_beside_a_gpu(doctor):
+    environment = machine(torch_version="2.9.0+cpu", cuda_version=None, unreachable_gpus=("Tesla T4",))
     status, rows, _ = doctor(on=environment)
     assert (status, rows["GPU"], rows["back end"]) == (0, "Tesla T4, which torch cannot reach", "cpu, on avx2")
     assert "torch 2.9.0+cpu is built without CUDA. Install a CUDA build" in rows["warning"]
@@ -56,7 +56,7 @@ def test_it_takes_the_flags_of_the_engine(doctor):
     assert rows["attention"] == "FlashInfer, or else Triton, or else PyTorch"
 
 
-def test_whether_a_model_fits_a_card(doctor, tmp_path):
+def test_whether_a_model_fits_a_gpu(doctor, tmp_path):
     gemma = save_headers(tmp_path, machines.GEMMA_2_9B, 17 * GIB)
     status, rows, _ = doctor(gemma, on=machine(RTX_4090))
     assert (status, rows["weights"], rows["fits"]) == (0, "17.0 GiB", "yes, with sequences of up to 8,192 tokens")

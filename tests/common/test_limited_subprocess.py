@@ -21,9 +21,9 @@ def start_endless():
 FORK = """
 import os
 import job
-from octavo.common.limited_subprocess import ConfinedJobs
+from octavo.common.limited_subprocess import LimitedSubprocesses
 
-jobs = ConfinedJobs(job.start)
+jobs = LimitedSubprocesses(job.start)
 helper = jobs.run()
 if not os.fork():
     os._exit(jobs.run() == helper)
@@ -31,9 +31,9 @@ print(os.wait()[1], jobs.run() == helper)
 """
 ENDLESS = """
 import job
-from octavo.common.limited_subprocess import ConfinedJobs
+from octavo.common.limited_subprocess import LimitedSubprocesses
 
-ConfinedJobs(job.start_endless).run()
+LimitedSubprocesses(job.start_endless).run()
 """
 
 

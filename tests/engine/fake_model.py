@@ -6,7 +6,7 @@ import tokenizers
 
 from octavo.config.arguments import EngineArgs
 from octavo.config.settings import EngineConfig, ModelSource
-from octavo.engine.input_processor import RequestBuilder
+from octavo.engine.input_processor import InputProcessor
 from octavo.engine.sync_engine import SyncEngine
 from octavo.text.templates.chat_template import ChatTemplate
 from octavo.text.tokenizer import Tokenizer
@@ -19,7 +19,7 @@ TEMPLATE = "{% for m in messages %}[{{ m.content }}]{% endfor %}{{ cue if add_ge
 
 
 class WatchedExecutor(FakeExecutor):
-    is_on_card = is_pinging = False
+    is_on_gpu = is_pinging = False
     progress = 0
     release_count = 0
 
@@ -62,5 +62,5 @@ def fake_replicas(count, script=None, runs_ahead=True, **arguments):
     )
     model = HashModel(ids("abcdefghijklmnopqrstuvwxyz")) if script is None else ScriptedModel(ids(script))
     executors = [WatchedExecutor(model, config.block_count, config.block_size, 2, runs_ahead) for _ in range(count)]
-    builder = RequestBuilder(config, tokenizer, ChatTemplate.load(tokenizer))
+    builder = InputProcessor(config, tokenizer, ChatTemplate.load(tokenizer))
     return builder, SyncEngine(config, executors, tokenizer), executors

@@ -5,7 +5,7 @@ import pytest
 
 from octavo import SamplingParams
 from octavo.engine.output_processor import Completion
-from octavo.engine.output_queue import Mailbox
+from octavo.engine.output_queue import OutputQueue
 from octavo.outputs import Logprob
 from octavo.sampling_params import RequestOutputKind
 from octavo.scheduler import sequence
@@ -100,10 +100,10 @@ def test_deltas_end_each_completion_once_and_merge_to_the_whole():
     parts, params = fake_parts(), SamplingParams(output_kind=RequestOutputKind.DELTA, **values)
     deltas = run(parts, params)
     assert sorted(c.index for delta in deltas for c in delta.outputs if c.finished()) == [0, 1, 2]
-    mailbox = Mailbox([parts[0].from_prompt("hi", params, "0")], print)
+    output_queue = OutputQueue([parts[0].from_prompt("hi", params, "0")], print)
     for delta in deltas:
-        mailbox.put(delta)
-    (merged,) = mailbox.take()
+        output_queue.put(delta)
+    (merged,) = output_queue.take()
     assert (merged.outputs, merged.finished) == (whole, True)
 
 
@@ -178,11 +178,11 @@ def test_the_answers_of_large_calls_take_turns_with_a_later_call():
 def test_unread_deltas_are_kept_in_few_objects():
     params = SamplingParams(max_tokens=250, logprobs=0, output_kind=RequestOutputKind.DELTA)
     parts = fake_parts()
-    mailbox = Mailbox([parts[0].from_prompt("hi", params, "0")], print)
+    output_queue = OutputQueue([parts[0].from_prompt("hi", params, "0")], print)
     for delta in run(parts, params):
-        mailbox.put(delta)
-    assert len(mailbox._unread["0"]) < 64
-    assert mailbox.take()[0].outputs == run(fake_parts(), SamplingParams(max_tokens=250, logprobs=0))[-1].outputs
+        output_queue.put(delta)
+    assert len(output_queue._unread["0"]) < 64
+    assert output_queue.take()[0].outputs == run(fake_parts(), SamplingParams(max_tokens=250, logprobs=0))[-1].outputs
 
 
 def test_one_failed_completion_fails_its_request_alone():

@@ -17,7 +17,7 @@ from octavo import AsyncLLM, EngineArgs, SamplingParams
 from octavo.engine import sync_engine
 from octavo.engine.watchdog import Watchdog
 from octavo.errors import EngineDeadError
-from octavo.executor.distributed.launch import Seat
+from octavo.executor.distributed.launch import RankAssignment
 from octavo.executor.distributed.processes import Processes
 from octavo.ops.cpu.backend import CpuOps
 from octavo.ops.interface import AttentionSpec, Projection
@@ -111,7 +111,7 @@ def test_a_stopped_rank_shows_whether_or_not_it_has_work(tiny_llama):
 
 
 def test_a_rank_reports_progress_within_a_call():
-    cluster = Processes([Seat(None, None, 1, 1)], lambda cause: None, "tests.support.plain_rank")
+    cluster = Processes([RankAssignment(None, None, 1, 1)], lambda cause: None, "tests.support.plain_rank")
     try:
         [rank] = cluster.ranks
         reply = rank.call("work_for_ever")

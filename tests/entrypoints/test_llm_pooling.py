@@ -3,7 +3,7 @@ import torch
 
 from octavo import LLM, EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput
 from octavo.errors import GenerationError, InvalidRequestError
-from octavo.executor.pooling import PoolingDirector
+from octavo.executor.pooling import PoolingProcessor
 from octavo.scheduler.step import ChunkResult
 from tests.support.pooling_oracles import (
     DOCUMENTS,
@@ -140,11 +140,11 @@ def test_a_cross_encoder_does_not_embed(reranker):
 
 
 def test_a_failure_is_raised_and_the_engine_goes_on(embedder, monkeypatch):
-    def fail(self, order, outcome):
-        return [ChunkResult(error="out of luck") for _ in settle(self, order, outcome)]
+    def fail(self, order, model_output):
+        return [ChunkResult(error="out of luck") for _ in process_outputs(self, order, model_output)]
 
-    settle = PoolingDirector.settle
-    monkeypatch.setattr(PoolingDirector, "settle", fail)
+    process_outputs = PoolingProcessor.process_outputs
+    monkeypatch.setattr(PoolingProcessor, "process_outputs", fail)
     with pytest.raises(GenerationError, match="out of luck"):
         embedder.embed(DOCUMENTS)
     monkeypatch.undo()

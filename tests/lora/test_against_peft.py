@@ -8,7 +8,7 @@ from transformers import AutoModelForImageTextToText
 
 from octavo import LLM, AsyncLLM, EngineArgs, LLMEngine, SamplingParams
 from octavo.checkpoints.adapter_files import AdapterFiles
-from octavo.engine import adapters as store
+from octavo.engine import lora_store as store
 from octavo.errors import InvalidRequestError
 from octavo.lora.request import LoRARequest
 from octavo.sampling_params import BeamSearchParams

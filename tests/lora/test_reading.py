@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from octavo import LLM, EngineArgs
 from octavo.checkpoints.adapter_files import AdapterFiles
-from octavo.engine import adapters as adapter_store
+from octavo.engine import lora_store as adapter_store
 from octavo.engine.lora_store import AdapterStore
 from octavo.errors import ConfigurationError, InvalidRequestError
 from octavo.executor.loading.plan import plan_model

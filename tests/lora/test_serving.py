@@ -16,7 +16,7 @@ from octavo.errors import OctavoError
 from octavo.executor import startup
 from octavo.lora.request import LoRARequest
 from octavo.server.serving.options import ServerOptions
-from tests.support import door
+from tests.support import admission
 from tests.support.app import served_in_process
 from tests.support.logits import random_token_ids, transformers_logprobs
 from tests.support.waiting import wait_until
@@ -84,22 +84,22 @@ def test_every_route_takes_an_adapter(server, llm, adapters):
 
 
 def test_the_list_of_models(server, adapters):
-    cards = server.client.models.list().data
-    assert [(card.id, card.parent) for card in cards] == [
+    gpus = server.client.models.list().data
+    assert [(gpu.id, gpu.parent) for gpu in gpus] == [
         ("base", None),
         ("plain", "base"),
         ("org/patterned", "org/base"),
     ]
-    assert server.client.models.retrieve("plain").root == cards[1].root == adapters["plain"].path
+    assert server.client.models.retrieve("plain").root == gpus[1].root == adapters["plain"].path
 
 
 def test_a_load_that_has_begun_outlives_its_client(server, adapters, monkeypatch):
     body = {"lora_name": "left", "lora_path": adapters["plain"].path}
-    with door.Hold(monkeypatch, server.engine.adapters, "load") as hold:
-        client = door.start(server, "/v1/load_lora_adapter", body)
+    with admission.Hold(monkeypatch, server.engine.adapters, "load") as hold:
+        client = admission.start(server, "/v1/load_lora_adapter", body)
         wait_until(lambda: hold.calls)
         client.close()
-        wait_until(lambda: door.is_idle(server))
+        wait_until(lambda: admission.is_idle(server))
     assert post(server, "/v1/unload_lora_adapter", lora_name="left").status_code == 200
 
 
@@ -139,7 +139,7 @@ def test_loading_replacing_and_unloading(server, adapters, oracles, tmp_path):
         assert list(running)[-1].choices[0].finish_reason == "length"
     with pytest.raises(openai.NotFoundError):
         server.client.completions.create(model="new", prompt="a")
-    assert [card.id for card in server.client.models.list()] == ["base", "plain", "org/patterned"]
+    assert [gpu.id for gpu in server.client.models.list()] == ["base", "plain", "org/patterned"]
 
 
 def test_the_routes_are_off_by_default(engine, adapters, monkeypatch):

@@ -45,7 +45,7 @@ def test_it_can_be_quantised(model):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("attention", ["TRITON_ATTN", "TORCH_SDPA"])
-def test_a_card_whose_cache_overflows_fails_the_request(tmp_path, attention):
+def test_a_gpu_whose_cache_overflows_fails_the_request(tmp_path, attention):
     pytest.importorskip("triton")
     settings = {"kv_cache_dtype": "float16", "max_model_len": 32, "max_num_seqs": 1, "enforce_eager": True}
     with LLM(save_rescaled(tmp_path, 24), backend="cuda", attention_backend=attention, **settings) as llm:

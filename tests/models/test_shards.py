@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from octavo.config.arguments import EngineArgs
-from octavo.config.rank import Place
+from octavo.config.rank import ParallelRank
 from octavo.errors import ConfigurationError
 from octavo.executor.batch import pack_batch
 from octavo.executor.loading.plan import plan_model
 from octavo.executor.worker import Worker
-from octavo.models.shards import cut, share_heads, share_layers
+from octavo.models.shards import cut, shard_heads, shard_layers
 from octavo.ops.interface import AttentionSpec, StepLimits
 from octavo.scheduler.step import Chunk
 from tests.models.test_families import CASES, save
@@ -51,7 +51,7 @@ def on_ranks(size, model, run, **arguments):
     def rank_main(rank):
         try:
             group = ThreadGroup(rank, tables, barrier) if size > 1 else None
-            worker = Worker(plan_model(arguments, Place(rank, size)), group)
+            worker = Worker(plan_model(arguments, ParallelRank(rank, size)), group)
             worker.allocate(4)
             return run(worker)
         except threading.BrokenBarrierError:
@@ -123,7 +123,9 @@ def test_cuts_keep_groups_whole():
 
 def test_heads_that_do_not_divide():
     def counts(query_heads, kv_heads, size):
-        shares = [share_heads(AttentionSpec(query_heads, kv_heads, 64, 1), Place(rank, size)) for rank in range(size)]
+        shares = [
+            shard_heads(AttentionSpec(query_heads, kv_heads, 64, 1), ParallelRank(rank, size)) for rank in range(size)
+        ]
         return [(share.spec.query_heads, share.spec.kv_heads, share.keys.start // 64) for share in shares]
 
     assert counts(9, 3, 2) == [(6, 2, 0), (3, 1, 2)]
@@ -131,8 +133,8 @@ def test_heads_that_do_not_divide():
 
 
 def test_a_partition_of_the_layers(monkeypatch):
-    assert share_layers(7, Place(stage=1, stage_count=2)) == slice(4, 7)
+    assert shard_layers(7, ParallelRank(stage=1, stage_count=2)) == slice(4, 7)
     monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "5, 2")
-    assert share_layers(7, Place(stage=1, stage_count=2)) == slice(5, 7)
+    assert shard_layers(7, ParallelRank(stage=1, stage_count=2)) == slice(5, 7)
     with pytest.raises(ConfigurationError, match="add up to the model's 8 layers"):
-        share_layers(8, Place(stage_count=2))
+        shard_layers(8, ParallelRank(stage_count=2))

@@ -8,7 +8,7 @@ from octavo import EngineArgs
 from octavo.errors import ConfigurationError
 from octavo.executor.loading.plan import model_needs, plan_model
 from octavo.ops.choice import ModelNeeds, choose
-from octavo.ops.hardware import Card
+from octavo.ops.hardware import Gpu
 from octavo.ops.interface import AttentionSpec
 from tests.support import machines
 from tests.support.machines import A100, H100, RTX_2080_TI, RTX_4090, T4, machine
@@ -85,9 +85,9 @@ def test_every_cell_has_a_working_answer(needs, name, flashinfer, model):
     arguments = MODELS[model][1]
 
     choice = decide(environment, needs[model], **arguments)
-    assert (choice.backend, choice.cards) == ("cuda" if environment.cards else "cpu", environment.cards)
+    assert (choice.backend, choice.gpus) == ("cuda" if environment.gpus else "cpu", environment.gpus)
     assert choice.dtype == dtype
-    assert choice.cache_dtype == (FP8 if arguments else dtype if environment.cards else F16)
+    assert choice.cache_dtype == (FP8 if arguments else dtype if environment.gpus else F16)
     assert choice.attention == dict.fromkeys(needs[model].attention, attention)
     assert choice.tower_attention == dict.fromkeys(needs[model].tower_attention, others)
     assert choice.products == choice.rowwise == others
@@ -101,7 +101,7 @@ def test_every_cell_has_a_working_answer(needs, name, flashinfer, model):
     assert (asked.tower_attention, asked.dtype) == (choice.tower_attention, dtype)
     assert (asked.sampler[0] == "flashinfer") == (flashinfer == "present" and name != "no GPU")
     reasons = [note for note in asked.notes if "VLLM_ATTENTION_BACKEND=FLASHINFER" in note.text]
-    expected = (first != "flashinfer") + len(asked.tower_attention) if environment.cards else 1
+    expected = (first != "flashinfer") + len(asked.tower_attention) if environment.gpus else 1
     assert len(reasons) == expected
 
 
@@ -134,7 +134,7 @@ def test_a_note_gives_the_layer_the_replacement_and_the_reason(needs):
         ({"triton_version": "unknown"}, 128, {}, "flashinfer triton torch", ""),
         ({"has_c_compiler": False}, 128, {}, "flashinfer torch", "C compiler"),
         ({"interprets_triton": True}, 128, {}, "flashinfer torch", "TRITON_INTERPRET"),
-        ({"cards": (replace(A100, capability=70),)}, 128, {}, "torch", "FlashInfer needs sm_75"),
+        ({"gpus": (replace(A100, capability=70),)}, 128, {}, "torch", "FlashInfer needs sm_75"),
     ],
 )
 def test_each_limit_of_a_kernel(changes, head_size, arguments, kernels, reason):
@@ -181,7 +181,7 @@ def test_the_sampler_is_flashinfers_only_if_asked():
 
 
 @pytest.mark.parametrize(
-    ("card", "stored", "is_quantized", "is_unsafe", "asked", "dtype", "warns"),
+    ("gpu", "stored", "is_quantized", "is_unsafe", "asked", "dtype", "warns"),
     [
         (T4, BF16, False, False, "bfloat16", F16, True),
         (T4, BF16, False, True, "bfloat16", F32, True),
@@ -195,20 +195,20 @@ def test_the_sampler_is_flashinfers_only_if_asked():
         (A100, BF16, True, False, "float32", F32, False),
     ],
 )
-def test_the_type_of_activations(card, stored, is_quantized, is_unsafe, asked, dtype, warns):
-    choice = decide(machine(card), ModelNeeds([LAYER], [], stored, is_quantized, is_unsafe), dtype=asked)
+def test_the_type_of_activations(gpu, stored, is_quantized, is_unsafe, asked, dtype, warns):
+    choice = decide(machine(gpu), ModelNeeds([LAYER], [], stored, is_quantized, is_unsafe), dtype=asked)
     assert (choice.dtype, choice.cache_dtype, bool(said(choice, is_warning=True))) == (dtype, dtype, warns)
 
 
-def test_unusable_cards_are_passed_over_with_a_reason():
-    k80, gtx_1080 = Card(0, "Tesla K80", 37, 1, 1, 1), Card(0, "GTX 1080", 61, 1, 1, 1)
+def test_unusable_gpus_are_passed_over_with_a_reason():
+    k80, gtx_1080 = Gpu(0, "Tesla K80", 37, 1, 1, 1), Gpu(0, "GTX 1080", 61, 1, 1, 1)
     environment = machine(k80, gtx_1080, T4, A100)
     choice = decide(environment)
-    assert [card.index for card in choice.cards] == [2, 3]
+    assert [gpu.index for gpu in choice.gpus] == [2, 3]
     assert "cuda:0 (Tesla K80, sm_37) is passed over: it is too old" in said(choice, is_warning=True)
     assert "(GTX 1080, sm_61) is passed over: torch 2.9.0+cu128 has no kernels" in said(choice, is_warning=True)
     choice = decide(environment, device="cuda:3")
-    assert ([card.index for card in choice.cards], choice.dtype, choice.notes) == ([3, 2], BF16, ())
+    assert ([gpu.index for gpu in choice.gpus], choice.dtype, choice.notes) == ([3, 2], BF16, ())
     assert decide(machine(k80)).backend == "cpu"
     for device, reason in (("cuda:1", "no kernels"), ("cuda:4", r"no cuda:4.*cuda:3 \(NVIDIA A100")):
         with pytest.raises(ConfigurationError, match=reason):
@@ -229,8 +229,8 @@ def test_unusable_cards_are_passed_over_with_a_reason():
         ("sm_100f", 103, True),
     ],
 )
-def test_which_code_a_card_runs(built, capability, runs):
-    assert bool(decide(machine(replace(H100, capability=capability), torch_architectures=(built,))).cards) == runs
+def test_which_code_a_gpu_runs(built, capability, runs):
+    assert bool(decide(machine(replace(H100, capability=capability), torch_architectures=(built,))).gpus) == runs
 
 
 @pytest.mark.parametrize(
@@ -242,8 +242,8 @@ def test_which_code_a_card_runs(built, capability, runs):
         ({"visible_devices": ""}, "hides every card", False),
     ],
 )
-def test_a_card_that_torch_cannot_reach(changes, reason, warns):
-    environment = machine(unreachable_cards=("Tesla T4",), **changes)
+def test_a_gpu_that_torch_cannot_reach(changes, reason, warns):
+    environment = machine(unreachable_gpus=("Tesla T4",), **changes)
     choice = decide(environment)
     assert choice.backend == "cpu" and reason in said(choice, is_warning=warns)
     assert decide(environment, device="cpu").notes == ()
@@ -253,9 +253,9 @@ def test_a_card_that_torch_cannot_reach(changes, reason, warns):
         assert reason in str(refusal.value)
 
 
-def test_the_cpu_can_be_asked_for_beside_a_card():
+def test_the_cpu_can_be_asked_for_beside_a_gpu():
     assert decide(machine(A100), device="cpu").backend == decide(machine(A100), backend="cpu").backend == "cpu"
-    assert decide(machine(A100), backend="reference").cards == ()
+    assert decide(machine(A100), backend="reference").gpus == ()
     for backend, device in (("cpu", "cuda"), ("reference", "cuda:0"), ("cuda", "cpu")):
         with pytest.raises(ConfigurationError, match="does not run on"):
             decide(machine(A100), backend=backend, device=device)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from octavo.ops.hardware import Card, read_environment
+from octavo.ops.hardware import Gpu, read_environment
 
 
 def test_reading_imports_no_gpu_package_and_the_kernels_load_without_torch():
@@ -35,11 +35,11 @@ def cuda_build(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75"])
 
 
-def test_cards_are_read_from_old_and_new_versions_of_torch(cuda_build, monkeypatch):
+def test_gpus_are_read_from_old_and_new_versions_of_torch(cuda_build, monkeypatch):
     old = SimpleNamespace(name="T4", major=7, minor=5, total_memory=15, multi_processor_count=40)
     new = SimpleNamespace(**vars(old), shared_memory_per_block_optin=1234)
     monkeypatch.setattr(torch.cuda, "get_device_properties", [old, new].__getitem__)
-    assert read_environment().cards == (Card(0, "T4", 75, 15, 65536, 40), Card(1, "T4", 75, 15, 1234, 40))
+    assert read_environment().gpus == (Gpu(0, "T4", 75, 15, 65536, 40), Gpu(1, "T4", 75, 15, 1234, 40))
 
 
 def test_what_torch_says_of_a_broken_driver_is_kept(cuda_build, monkeypatch):
@@ -54,9 +54,9 @@ def test_what_torch_says_of_a_broken_driver_is_kept(cuda_build, monkeypatch):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the stand-in for nvidia-smi is a shell script")
 @pytest.mark.parametrize(("script", "names"), [("echo 'Tesla T4'", ("Tesla T4",)), ("echo 'No devices'; exit 6", ())])
-def test_the_driver_is_asked_where_torch_has_no_card(monkeypatch, tmp_path, script, names):
+def test_the_driver_is_asked_where_torch_has_no_gpu(monkeypatch, tmp_path, script, names):
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(torch.version, "cuda", None)
-    assert read_environment().unreachable_cards == names
+    assert read_environment().unreachable_gpus == names

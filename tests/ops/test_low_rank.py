@@ -42,7 +42,7 @@ class Case:
 
         return call
 
-    def draw(self, rows):
+    def sample_request(self, rows):
         return torch.randn(rows, self.inputs), torch.randint(-1, len(RANKS), (rows,)).tolist()
 
 
@@ -52,14 +52,14 @@ def test_matches_reference(cpu, outputs, inputs, gated):
     case = Case(outputs, inputs, gated=gated)
     ours, reference = case.bind(cpu), case.bind(ReferenceOps())
     for rows in (0, 1, 5, 16, 430):
-        x, slots = case.draw(rows)
+        x, slots = case.sample_request(rows)
         torch.testing.assert_close(ours(x, slots), reference(x, slots), atol=3e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("form", ["int4", "nf4", "float8, blocks"])
 def test_a_quantised_base_gets_an_unrounded_update(cpu, form):
     case = Case(70, 256, form)
-    ours, reference, (x, slots) = case.bind(cpu), case.bind(ReferenceOps()), case.draw(30)
+    ours, reference, (x, slots) = case.bind(cpu), case.bind(ReferenceOps()), case.sample_request(30)
     expected = reference(x, slots) - reference(x, None)
     assert expected.abs().max() > 1
     torch.testing.assert_close(ours(x, slots) - ours(x, None), expected, atol=2e-5, rtol=0)
@@ -71,7 +71,7 @@ def test_a_model_of_16_bits_keeps_updates_in_float16_whatever_their_range(cpu, f
         case.updates = [[update and LowRank(*change(*update)) for update in slot] for slot in case.updates]
 
     case = Case(107, 73)
-    x, slots = case.draw(30)
+    x, slots = case.sample_request(30)
     exact = case.bind(ReferenceOps())(x, slots)
     change_all(lambda down, up: (down * factor, up / factor))
     rounded = case.bind(cpu, dtype=torch.bfloat16)(x, slots)
@@ -84,7 +84,7 @@ def test_a_model_of_16_bits_keeps_updates_in_float16_whatever_their_range(cpu, f
 @pytest.mark.parametrize(("form", "dtype"), [("float", torch.float32), ("int4", torch.float16)])
 def test_a_row_depends_on_its_own_adapter_alone(cpu, form, dtype):
     case = Case(107, 1120, form, gated=True)
-    ours, (x, slots) = case.bind(cpu, dtype=dtype), case.draw(230)
+    ours, (x, slots) = case.bind(cpu, dtype=dtype), case.sample_request(230)
     together = ours(x, slots)
     assert torch.equal(together, torch.cat([ours(x[[row]], [slot]) for row, slot in enumerate(slots)]))
     base = case.bind(cpu, adapted=False)(x, None)
@@ -94,7 +94,7 @@ def test_a_row_depends_on_its_own_adapter_alone(cpu, form, dtype):
 
 def test_a_slot_forgets_its_last_adapter(cpu):
     case = Case(40, 50)
-    ours, (x, _) = case.bind(cpu), case.draw(3)
+    ours, (x, _) = case.bind(cpu), case.sample_request(3)
     expected = ours(x, [1] * 3)
     for site, update in zip(case.sites, case.updates[1], strict=True):
         site.load(2, update)
@@ -103,7 +103,7 @@ def test_a_slot_forgets_its_last_adapter(cpu):
 
 def test_bad_arguments(cpu):
     case = Case(40, 50)
-    ours, (x, _) = case.bind(cpu), case.draw(2)
+    ours, (x, _) = case.bind(cpu), case.sample_request(2)
     update = random_update(40, 50, 2)
     for message, call in [
         ("no such adapter slot", lambda: ours(x, [0, 4])),

@@ -4,11 +4,11 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from octavo.ops.reference.backend import ReferenceOps
-from octavo.ops.sample_request import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, Bias, Draw, Penalties
+from octavo.ops.sample_request import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, Bias, Penalties, SampleRequest
 
 
-def sample(ops, logits, draws):
-    return ops.sample(ops.from_tensor(logits), draws)
+def sample(ops, logits, sample_requests):
+    return ops.sample(ops.from_tensor(logits), sample_requests)
 
 
 @pytest.mark.parametrize(
@@ -21,8 +21,8 @@ def test_the_distribution_is_that_of_transformers(cpu, settings):
         if name in settings:
             scores = warper(settings[name])(None, scores)
     # Evenly spaced points give each token its share to within one draw.
-    draws = [Draw(0, 0.8, uniform=(index + 0.5) / count, **settings) for index in range(count)]
-    drawn = torch.bincount(torch.tensor(sample(cpu, logits, draws)), minlength=1031)
+    sample_requests = [SampleRequest(0, 0.8, uniform=(index + 0.5) / count, **settings) for index in range(count)]
+    drawn = torch.bincount(torch.tensor(sample(cpu, logits, sample_requests)), minlength=1031)
     assert (drawn - scores.softmax(1)[0] * count).abs().max() < 1.01
     assert not drawn[scores[0].isinf()].any()
 
@@ -37,8 +37,8 @@ def test_draws_match_the_reference(cpu, size):
         count = min(size, 20)
         return rng.choice(size, count, replace=False).astype(np.int32), rng.normal(0, 3, count).astype(np.float32)
 
-    draws = [
-        Draw(
+    sample_requests = [
+        SampleRequest(
             index % 4,
             temperature=rng.choice([0, 0.01, 0.7, 2]),
             top_k=int(rng.choice([-1, 0, 1, 3, 700, 2**31 - 1])),
@@ -51,22 +51,22 @@ def test_draws_match_the_reference(cpu, size):
         )
         for index in range(300)
     ]
-    assert sample(cpu, logits, draws) == sample(ReferenceOps(), logits, draws)
+    assert sample(cpu, logits, sample_requests) == sample(ReferenceOps(), logits, sample_requests)
 
 
 def test_failures_belong_to_their_own_rows(cpu):
     logits = torch.tensor([[1.0, 3, 2], [1, torch.nan, 2], [torch.inf, 0, 0]])
     ban_all = Bias(np.arange(3, dtype=np.int32), np.full(3, -np.inf, np.float32))
-    draws = [Draw(0), Draw(1), Draw(2, 1.0), Draw(0, 1.0, bias=ban_all)]
+    sample_requests = [SampleRequest(0), SampleRequest(1), SampleRequest(2, 1.0), SampleRequest(0, 1.0, bias=ban_all)]
     for ops in (cpu, ReferenceOps()):
-        assert sample(ops, logits, draws) == [1, LOGITS_NOT_FINITE, LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED]
+        assert sample(ops, logits, sample_requests) == [1, LOGITS_NOT_FINITE, LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED]
 
 
 @pytest.mark.parametrize("repetition", [1e-30, 1e38])
 def test_extreme_penalties_still_give_a_token(cpu, repetition):
     penalties = Penalties(np.arange(3, dtype=np.int32), np.zeros(3, np.float32), repetition)
-    draws = [Draw(row, 1.0, uniform=0.5, penalties=penalties) for row in range(2)]
-    assert min(sample(cpu, torch.tensor([[1e12, -1e12, 0], [-9, -8, -7]]), draws)) >= 0
+    sample_requests = [SampleRequest(row, 1.0, uniform=0.5, penalties=penalties) for row in range(2)]
+    assert min(sample(cpu, torch.tensor([[1e12, -1e12, 0], [-9, -8, -7]]), sample_requests)) >= 0
 
 
 def test_logprobs_match_the_reference(cpu):
@@ -80,4 +80,4 @@ def test_logprobs_match_the_reference(cpu):
 
 def test_a_token_outside_the_vocabulary_raises(cpu):
     with pytest.raises(ValueError, match="vocabulary"):
-        sample(cpu, torch.zeros(1, 4), [Draw(0, bias=Bias(np.array([4], np.int32), np.zeros(1, np.float32)))])
+        sample(cpu, torch.zeros(1, 4), [SampleRequest(0, bias=Bias(np.array([4], np.int32), np.zeros(1, np.float32)))])

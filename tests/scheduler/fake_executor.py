@@ -17,20 +17,20 @@ class HashModel:
     def state(self, earlier_states, token_id):
         return hash((token_id, *earlier_states))
 
-    def sample(self, admission, states):
+    def sample(self, new_sequence, states):
         allowed = self.token_ids
-        if len(states) - len(admission.prompt_token_ids) < admission.params.min_tokens:
-            allowed = [token_id for token_id in allowed if token_id not in admission.end_token_ids]
-        seed = admission.seed if admission.params.temperature else 0
+        if len(states) - len(new_sequence.prompt_token_ids) < new_sequence.params.min_tokens:
+            allowed = [token_id for token_id in allowed if token_id not in new_sequence.end_token_ids]
+        seed = new_sequence.seed if new_sequence.params.temperature else 0
         return allowed[hash((seed, states[-1])) // 1024 % len(allowed)]
 
-    def generate(self, admission, max_length):
+    def generate(self, new_sequence, max_length):
         """The right answer, with no cache and no scheduler."""
         states, output = [], []
-        for token_id in admission.prompt_token_ids:
+        for token_id in new_sequence.prompt_token_ids:
             states.append(self.state(states, token_id))
-        while len(states) < max_length and not (output and output[-1] in admission.end_token_ids):
-            output.append(self.sample(admission, states))
+        while len(states) < max_length and not (output and output[-1] in new_sequence.end_token_ids):
+            output.append(self.sample(new_sequence, states))
             states.append(self.state(states, output[-1]))
         return output
 
@@ -38,8 +38,8 @@ class HashModel:
 class ScriptedModel(HashModel):
     """Says the same tokens after any prompt."""
 
-    def sample(self, admission, states):
-        return self.token_ids[(len(states) - len(admission.prompt_token_ids)) % len(self.token_ids)]
+    def sample(self, new_sequence, states):
+        return self.token_ids[(len(states) - len(new_sequence.prompt_token_ids)) % len(self.token_ids)]
 
 
 class LazyFuture(Future):
@@ -121,9 +121,9 @@ class FakeExecutor:
         assert block_tables == [list(chunk.block_ids) for chunk in step.chunks]
         for sequence_id in step.released:
             del self.admissions[sequence_id]
-        for admission in step.admitted:
-            assert admission.sequence_id not in self.admissions
-            self.admissions[admission.sequence_id] = admission
+        for new_sequence in step.admitted:
+            assert new_sequence.sequence_id not in self.admissions
+            self.admissions[new_sequence.sequence_id] = new_sequence
         for chunk in step.chunks:
             self._slots.update(dict.fromkeys(self._written_slots(chunk), GARBAGE))
         self.before_step(step)
@@ -156,15 +156,15 @@ class FakeExecutor:
     def _sample(self, chunk, states):
         if not chunk.samples:
             return ChunkResult()
-        outcome = self.outcomes.popleft() if self.outcomes else 1
-        if isinstance(outcome, str):
-            return ChunkResult(error=outcome)
-        admission, result = self.admissions[chunk.sequence_id], ChunkResult()
-        for _ in range(outcome):
-            token_id = self._last_token[chunk.sequence_id] = self.model.sample(admission, states)
+        model_output = self.outcomes.popleft() if self.outcomes else 1
+        if isinstance(model_output, str):
+            return ChunkResult(error=model_output)
+        new_sequence, result = self.admissions[chunk.sequence_id], ChunkResult()
+        for _ in range(model_output):
+            token_id = self._last_token[chunk.sequence_id] = self.model.sample(new_sequence, states)
             result.token_ids.append(token_id)
             states.append(self.model.state(states, token_id))
-        count = admission.params.logprobs
+        count = new_sequence.params.logprobs
         if count is not None:
             likeliest = list(range(count)), [-0.25 * (rank + 1) for rank in range(count)]
             result.logprobs = [TokenLogprobs(-8.0, 99, *likeliest) for _ in result.token_ids]

@@ -7,7 +7,7 @@ from octavo.scheduler.core import EngineCore
 from octavo.scheduler.replicas import Replicas
 from octavo.scheduler.scheduler import Scheduler
 from octavo.scheduler.sequence import Sequence
-from octavo.scheduler.step import Admission
+from octavo.scheduler.step import NewSequence
 from tests.scheduler.fake_executor import FakeExecutor, HashModel
 
 
@@ -48,10 +48,10 @@ class Rig:
 
     def add(self, prompt, max_tokens, end_tokens=(), seed=0, priority=0, call=None, salt=b"", images=(), **params):
         call = 100 + len(self.sequences) if call is None else call
-        admission = Admission(
+        new_sequence = NewSequence(
             len(self.sequences), list(prompt), SamplingParams(**params), seed, frozenset(end_tokens), images=images
         )
-        self.sequences.append(Sequence(admission, len(prompt) + max_tokens, salt, priority, call, call))
+        self.sequences.append(Sequence(new_sequence, len(prompt) + max_tokens, salt, priority, call, call))
         self.scheduler.add(self.sequences[-1])
         return self.sequences[-1]
 
@@ -81,12 +81,12 @@ class Rig:
             self.step()
         assert not self.core.has_work
         for sequence in self.sequences:
-            expected = self.executor.model.generate(sequence.admission, sequence.max_length)
+            expected = self.executor.model.generate(sequence.new_sequence, sequence.max_length)
             tokens, ending = self.tokens[sequence.sequence_id], self.endings[sequence.sequence_id]
             if ending in ("abort", "error"):
                 assert tokens == expected[: len(tokens)]
             else:
                 assert tokens == expected
-                assert (ending == "stop") == (tokens[-1] in sequence.admission.end_token_ids)
+                assert (ending == "stop") == (tokens[-1] in sequence.new_sequence.end_token_ids)
         assert not self.executor.admissions
         assert self.scheduler.pool.used_count == 0

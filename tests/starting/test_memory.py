@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 from octavo import LLM, EngineArgs
 from octavo.checkpoints import tensor_files
 from octavo.config import machine
-from octavo.config.rank import Place
-from octavo.executor import plan as planning
-from octavo.executor.distributed.launch import Seat
+from octavo.config.rank import ParallelRank
+from octavo.executor.distributed.launch import RankAssignment
 from octavo.executor.distributed.rank import Rank
+from octavo.executor.loading import plan as planning
 from octavo.executor.loading.plan import plan_model
 from tests.support import machines
 from tests.support.checkpoint_files import edit_tensors
@@ -68,16 +68,16 @@ def test_a_rank_keeps_the_share_that_it_had_before_its_peers_loaded(tiny_llama, 
     monkeypatch.setattr("octavo.common.logs.logger.setLevel", lambda level: None)
     rank = Rank()
     memory(3 * weights)
-    rank.plan(EngineArgs(tiny_llama, device="cpu"), Place(), Seat(None, None, 1, 2))
+    rank.plan(EngineArgs(tiny_llama, device="cpu"), ParallelRank(), RankAssignment(None, None, 1, 2))
     memory(1.8 * weights)
     assert rank.load(None).block_count > 0
 
 
-def test_a_rank_chooses_for_its_own_card(tmp_path, monkeypatch):
+def test_a_rank_chooses_for_its_own_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr(planning, "read_environment", lambda: machines.machine(machines.A100, machines.T4))
     arguments = {"model": machines.save_headers(tmp_path, machines.GEMMA_2_9B, 1)}
     first = plan_model(EngineArgs(**arguments))
-    assert first.on_card(1).choice == plan_model(EngineArgs(**arguments, device="cuda:1")).choice != first.choice
+    assert first.on_gpu(1).choice == plan_model(EngineArgs(**arguments, device="cuda:1")).choice != first.choice
 
 
 def test_what_fits_is_not_refused(tiny_llama, memory, weights, monkeypatch, caplog):

@@ -14,7 +14,7 @@ SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 22
 def make_target(dtype=torch.float32, capability=80):
     if not HAS_GPU:
         return Target(torch.device("cpu"), dtype, capability, SHARED_MEMORY[capability], 8)
-    card = torch.cuda.get_device_properties(0)
-    capability = card.major * 10 + card.minor
+    gpu = torch.cuda.get_device_properties(0)
+    capability = gpu.major * 10 + gpu.minor
     shared_memory = SHARED_MEMORY.get(capability, 99 << 10)
-    return Target(torch.device("cuda", 0), dtype, capability, shared_memory, card.multi_processor_count)
+    return Target(torch.device("cuda", 0), dtype, capability, shared_memory, gpu.multi_processor_count)

@@ -34,7 +34,7 @@ def flashinfer_stand_in(capability=80):
         pytest.skip("needs FlashInfer, which `make test` installs on Linux from Python 3.11")
     if HAS_GPU:
         environment = read_environment()
-        if obstacle := flashinfer_obstacle(environment, environment.cards[0]):
+        if obstacle := flashinfer_obstacle(environment, environment.gpus[0]):
             pytest.skip(obstacle)
     flashinfer, calls = _import_flashinfer(), Counter()
     with pytest.MonkeyPatch.context() as patch:

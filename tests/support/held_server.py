@@ -41,9 +41,9 @@ if __name__ == "__main__":
     if (folder / "loading").exists():
         hold(serve, "running_engine", folder / "loading")
     else:
-        from octavo.engine.input_processor import RequestBuilder
+        from octavo.engine.input_processor import InputProcessor
         from octavo.engine.sync_engine import SyncEngine
 
         hold(SyncEngine, "step", folder / "steps")
-        hold(RequestBuilder, "from_prompt", folder / "preparing")
+        hold(InputProcessor, "from_prompt", folder / "preparing")
     run_as_program(sys.argv[2:])

@@ -9,7 +9,7 @@ from PIL import Image
 from octavo import EngineArgs
 from octavo.checkpoints.discovery import find_model
 from octavo.config.settings import EngineConfig
-from octavo.engine.input_processor import RequestBuilder
+from octavo.engine.input_processor import InputProcessor
 from octavo.multimodal.startup import start_images
 from octavo.text.templates.chat_template import ChatTemplate
 from octavo.text.tokenizer import Tokenizer
@@ -42,4 +42,4 @@ def image_builder(model, context=4096, **settings):
     size = tokenizer.backend.get_vocab_size()
     config = EngineConfig(arguments, source, size, context, 16, 512, 8, 512, frozenset(), {})
     images = start_images(arguments, source, tokenizer, has_tower="vision_config" in source.config)
-    return RequestBuilder(config, tokenizer, ChatTemplate.load(tokenizer), images)
+    return InputProcessor(config, tokenizer, ChatTemplate.load(tokenizer), images)

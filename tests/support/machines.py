@@ -3,17 +3,17 @@
 import json
 from dataclasses import replace
 
-from octavo.ops.hardware import Card, Environment
+from octavo.ops.hardware import Environment, Gpu
 
 GIB = 1 << 30
-T4 = Card(0, "Tesla T4", 75, 15 * GIB, 64 << 10, 40)
-RTX_2080_TI = Card(0, "NVIDIA GeForce RTX 2080 Ti", 75, 11 * GIB, 64 << 10, 68)
-A100 = Card(0, "NVIDIA A100-SXM4-40GB", 80, 40 * GIB, 163 << 10, 108)
-RTX_4090 = Card(0, "NVIDIA GeForce RTX 4090", 89, 24 * GIB, 99 << 10, 128)
-H100 = Card(0, "NVIDIA H100 80GB HBM3", 90, 80 * GIB, 227 << 10, 132)
+T4 = Gpu(0, "Tesla T4", 75, 15 * GIB, 64 << 10, 40)
+RTX_2080_TI = Gpu(0, "NVIDIA GeForce RTX 2080 Ti", 75, 11 * GIB, 64 << 10, 68)
+A100 = Gpu(0, "NVIDIA A100-SXM4-40GB", 80, 40 * GIB, 163 << 10, 108)
+RTX_4090 = Gpu(0, "NVIDIA GeForce RTX 4090", 89, 24 * GIB, 99 << 10, 128)
+H100 = Gpu(0, "NVIDIA H100 80GB HBM3", 90, 80 * GIB, 227 << 10, 132)
 
 
-def machine(*cards, **changes):
+def machine(*gpus, **changes):
     """Linux with a CUDA build of torch and its Triton, and the CUDA toolkit."""
     environment = Environment(
         instruction_sets=("avx2", "portable"),
@@ -21,7 +21,7 @@ def machine(*cards, **changes):
         torch_version="2.9.0+cu128",
         cuda_version="12.8",
         torch_architectures=("sm_70", "sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"),
-        cards=tuple(replace(card, index=index) for index, card in enumerate(cards)),
+        gpus=tuple(replace(gpu, index=index) for index, gpu in enumerate(gpus)),
         triton_version="3.5.0",
         can_build_flashinfer=True,
     )

@@ -11,12 +11,12 @@ from octavo.common.version import __version__
 from octavo.config.arguments import EngineArgs
 from octavo.config.machine import available_memory, describe_size
 from octavo.config.speculation import read_speculation
-from octavo.executor.loading.memory import CardBudget, HostBudget
+from octavo.executor.loading.memory import GpuBudget, HostBudget
 from octavo.executor.loading.plan import ModelPlan, plan_model
 from octavo.executor.speculation.loading import plan_draft
 from octavo.ops import hardware
 from octavo.ops.choice import FLASHINFER_RANGE, Choice, Kernel, ModelNeeds, choose
-from octavo.ops.gpu_choice import card_obstacle
+from octavo.ops.gpu_choice import gpu_obstacle
 from octavo.ops.interface import AttentionSpec
 from octavo.ops.kernel_choice import KERNEL_NAMES
 from octavo.ops.notes import type_name
@@ -50,12 +50,12 @@ def _machine(environment: hardware.Environment) -> Iterator[Row]:
     yield "native kernels", ", ".join(environment.instruction_sets) or f"not loaded ({environment.native_error})"
     build = f"for CUDA {environment.cuda_version}" if environment.cuda_version else "without CUDA"
     yield "torch", f"{environment.torch_version}, built {build}"
-    for card in environment.cards:
-        verdict = ", not usable" if card_obstacle(card, environment) else ""
-        yield "GPU", f"{card}, {describe_size(card.memory_bytes)}{verdict}"
-    for name in environment.unreachable_cards:
+    for gpu in environment.gpus:
+        verdict = ", not usable" if gpu_obstacle(gpu, environment) else ""
+        yield "GPU", f"{gpu}, {describe_size(gpu.memory_bytes)}{verdict}"
+    for name in environment.unreachable_gpus:
         yield "GPU", f"{name}, which torch cannot reach"
-    if not (environment.cards or environment.unreachable_cards):
+    if not (environment.gpus or environment.unreachable_gpus):
         yield "GPU", "none found"
     yield "Triton", environment.triton_version or "not installed"
     yield "FlashInfer", f"{environment.flashinfer_version or 'not installed'} (supported: {FLASHINFER_RANGE})"
@@ -70,14 +70,14 @@ def _machine(environment: hardware.Environment) -> Iterator[Row]:
 
 
 def _choice(choice: Choice) -> Iterator[Row]:
-    place = choice.cards[0] if choice.cards else choice.instruction_set or "the CPU"
+    place = choice.gpus[0] if choice.gpus else choice.instruction_set or "the CPU"
     yield "back end", f"{choice.backend}, on {place}"
     yield "types", f"{type_name(choice.dtype)} activations, {type_name(choice.cache_dtype)} cache"
     kinds = {
         "attention": choice.attention.values(),
         "vision tower": choice.tower_attention.values(),
         # A card multiplies floats with cuBLAS.
-        "quantised, MoE" if choice.cards else "products": [choice.products],
+        "quantised, MoE" if choice.gpus else "products": [choice.products],
         "norms": [choice.rowwise],
         "sampling": [choice.sampler],
     }
@@ -93,7 +93,7 @@ def _memory(plan: ModelPlan) -> Iterator[Row]:
     models = [plan, draft] if draft else [plan]
     weight_bytes = sum(model.measure_weights() for model in models)
     block_bytes = sum(
-        attention.block_bytes(layer, model.cache, is_on_card=bool(choice.cards))
+        attention.block_bytes(layer, model.cache, is_on_gpu=bool(choice.gpus))
         for model in models
         for layer in model.attention
     )
@@ -102,12 +102,12 @@ def _memory(plan: ModelPlan) -> Iterator[Row]:
         describe_size(weight_bytes) + " for each rank" * arguments.uses_ranks + " with the draft's" * bool(draft),
     )
 
-    budget: CardBudget | HostBudget
+    budget: GpuBudget | HostBudget
     less = ""
-    if choice.cards and not choice.is_interpreted:
+    if choice.gpus and not choice.is_interpreted:
         # Taken to be idle, because asking a card for its free memory takes some.
-        total = choice.cards[0].memory_bytes
-        budget, less = CardBudget(total, total, arguments.gpu_memory_utilization), ", less what the largest step takes"
+        total = choice.gpus[0].memory_bytes
+        budget, less = GpuBudget(total, total, arguments.gpu_memory_utilization), ", less what the largest step takes"
         yield "allowed", f"{describe_size(budget.limit)} of the card, if nothing else uses it"
     else:
         budget = HostBudget.measure(arguments.rank_count)

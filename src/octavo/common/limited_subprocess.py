@@ -38,7 +38,7 @@ class TooCostlyError(Exception):
         super().__init__(f"it needs more than {CPU_SECONDS} s or {MEMORY_MIB} MiB, or is nested too deeply")
 
 
-class ConfinedJobs:
+class LimitedSubprocesses:
     """Safe to use from any thread. A process starts when one is first needed, and ends with this object."""
 
     def __init__(self, start: Callable[..., Callable[..., Any]], *arguments: Any) -> None:
@@ -86,7 +86,7 @@ class ConfinedJobs:
         return process
 
 
-_every: weakref.WeakSet[ConfinedJobs] = weakref.WeakSet()
+_every: weakref.WeakSet[LimitedSubprocesses] = weakref.WeakSet()
 
 
 def _leave_processes_to_parent() -> None:

@@ -16,12 +16,12 @@ _MOST_TOKENS = 2**31 - 1
 
 
 def count_blocks(
-    arguments: EngineArgs, context_length: int, block_bytes: int, spare_memory: int, *, is_on_card: bool = False
+    arguments: EngineArgs, context_length: int, block_bytes: int, spare_memory: int, *, is_on_gpu: bool = False
 ) -> int:
     """`spare_memory` is what will be left beside the weights. On a card, that is within its allowed share."""
     wanted_length = wanted_model_length(arguments, context_length)
     needed = math.ceil(wanted_length / arguments.block_size)
-    limit = arguments.kv_cache_memory_bytes if is_on_card else _memory_limit(arguments)
+    limit = arguments.kv_cache_memory_bytes if is_on_gpu else _memory_limit(arguments)
     if block_bytes == 0:
         # An encoder has no cache. The scheduler still counts blocks, and must never run out.
         blocks = arguments.max_num_seqs * needed
@@ -29,7 +29,7 @@ def count_blocks(
         blocks = arguments.num_gpu_blocks_override
     elif limit is not None:
         blocks = limit // block_bytes
-    elif is_on_card:
+    elif is_on_gpu:
         blocks = max(0, spare_memory) // block_bytes
     else:
         blocks = min(arguments.max_num_seqs * needed, max(0, spare_memory) // 2 // block_bytes)
@@ -37,11 +37,11 @@ def count_blocks(
 
     if blocks == 0 or (blocks < needed and arguments.max_model_len is not None):
         is_given = limit is not None or arguments.num_gpu_blocks_override is not None
-        within = " within `ulimit -v`" if address_space_limit() and not is_on_card else ""
+        within = " within `ulimit -v`" if address_space_limit() and not is_on_gpu else ""
         cause = "" if is_given else f"Little memory is left beside the weights{within}. "
         raise ConfigurationError(
             f"{cause}The KV cache holds {blocks * arguments.block_size:,} tokens, too few for one sequence of "
-            f"{wanted_length:,}. Lower --max-model-len, {'raise --gpu-memory-utilization, ' * is_on_card}"
+            f"{wanted_length:,}. Lower --max-model-len, {'raise --gpu-memory-utilization, ' * is_on_gpu}"
             f"or allow the cache {needed:,} blocks (--num-gpu-blocks-override) "
             f"or {needed * block_bytes:,} bytes (--kv-cache-memory-bytes)."
         )
@@ -49,12 +49,12 @@ def count_blocks(
 
 
 def size_cache(
-    arguments: EngineArgs, context_length: int, block_bytes: int, spare_memory: int, *, is_on_card: bool = False
+    arguments: EngineArgs, context_length: int, block_bytes: int, spare_memory: int, *, is_on_gpu: bool = False
 ) -> tuple[int, int]:
     """The block count and the longest sequence, with a word in the log where they may surprise."""
-    if arguments.gpu_memory_utilization is not None and not is_on_card:
+    if arguments.gpu_memory_utilization is not None and not is_on_gpu:
         logger.info("gpu_memory_utilization does not apply on a CPU; kv_cache_memory_bytes limits the cache")
-    blocks = count_blocks(arguments, context_length, block_bytes, spare_memory, is_on_card=is_on_card)
+    blocks = count_blocks(arguments, context_length, block_bytes, spare_memory, is_on_gpu=is_on_gpu)
     capacity, wanted_length = blocks * arguments.block_size, wanted_model_length(arguments, context_length)
     if capacity < wanted_length:
         logger.warning(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Place:
+class ParallelRank:
     # Each layer is cut among the ranks of a tensor group.
     tensor_rank: int = 0
     tensor_size: int = 1
@@ -27,6 +27,10 @@ class Place:
         return self.tensor_size == self.stage_count == 1
 
 
-def places(tensor_size: int, stage_count: int) -> list[Place]:
+def parallel_ranks(tensor_size: int, stage_count: int) -> list[ParallelRank]:
     """Of one replica's ranks, in their order."""
-    return [Place(rank, tensor_size, stage, stage_count) for stage in range(stage_count) for rank in range(tensor_size)]
+    return [
+        ParallelRank(rank, tensor_size, stage, stage_count)
+        for stage in range(stage_count)
+        for rank in range(tensor_size)
+    ]

@@ -13,7 +13,7 @@ from octavo.config.arguments import EngineArgs
 from octavo.config.machine import release_free_memory
 from octavo.engine.call_options import refuse_unsupported
 from octavo.engine.engine_thread import EngineThread
-from octavo.engine.input_processor import Request, RequestBuilder, RequestOptions, prompt_images
+from octavo.engine.input_processor import InputProcessor, Request, RequestOptions, prompt_images
 from octavo.engine.lora_store import NamedAdapter
 from octavo.engine.observer import EngineObserver
 from octavo.engine.output_queue import raise_if_failed
@@ -32,7 +32,7 @@ from octavo.scheduler.scheduler import SchedulerStats
 class AsyncLLM:
     """Make one with `from_engine_args`. It is tied to no event loop, and may serve several."""
 
-    def __init__(self, builder: RequestBuilder, engine: SyncEngine) -> None:
+    def __init__(self, builder: InputProcessor, engine: SyncEngine) -> None:
         self.config = builder.config
         self.text_tokenizer = builder.tokenizer
         self.chat_template = builder.chat_template

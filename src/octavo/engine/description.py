@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from octavo.engine.input_processor import RequestBuilder
+from octavo.engine.input_processor import InputProcessor
 from octavo.scheduler.scheduler import SchedulerStats
 
 
@@ -77,7 +77,7 @@ class SchedulerConfig:
 class EngineDescription:
     """What may be read of an engine while it runs."""
 
-    def __init__(self, builder: RequestBuilder) -> None:
+    def __init__(self, builder: InputProcessor) -> None:
         config, arguments = builder.config, builder.config.arguments
         self._builder = builder
         self.model_config = ModelConfig(

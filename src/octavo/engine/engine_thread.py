@@ -14,7 +14,7 @@ from queue import Empty, SimpleQueue
 
 from octavo.common.logs import logger
 from octavo.engine.input_processor import Request
-from octavo.engine.output_queue import Mailbox
+from octavo.engine.output_queue import OutputQueue
 from octavo.engine.sync_engine import SyncEngine
 from octavo.engine.watchdog import Watchdog
 from octavo.errors import EngineDeadError
@@ -41,13 +41,13 @@ class EngineThread:
         # Guards the next two, so that no mailbox can be opened after the last ones were failed.
         self._lock = threading.Lock()
         self._stop_message: str | None = None
-        self._open_mailboxes: weakref.WeakSet[Mailbox] = weakref.WeakSet()
+        self._open_output_queues: weakref.WeakSet[OutputQueue] = weakref.WeakSet()
         # Gets the cause if the engine stops without having been closed. Running, so that no waiter can cancel it.
         self.failure: Future[str] = Future()
         self.failure.set_running_or_notify_cancel()
         # Only the engine's thread touches these.
-        self._mailbox_of: dict[str, Mailbox] = {}
-        self._to_wake: set[Mailbox] = set()
+        self._output_queue_of: dict[str, OutputQueue] = {}
+        self._to_wake: set[OutputQueue] = set()
         self._is_closing = False
         # A daemon, because Python waits for other threads before it runs the exit hook that ends this one.
         self._thread = threading.Thread(target=self._run, name="octavo-engine", daemon=True)
@@ -63,33 +63,33 @@ class EngineThread:
     def stream(self, requests: Sequence[Request]) -> Generator[RequestOutput, None, None]:
         """Run requests together and yield their outputs. Leaving early aborts them."""
         has_news = threading.Event()
-        mailbox = Mailbox(requests, has_news.set)
+        output_queue = OutputQueue(requests, has_news.set)
         try:
-            self._open(mailbox)
-            while mailbox.unfinished_count:
+            self._open(output_queue)
+            while output_queue.unfinished_count:
                 has_news.clear()
-                outputs = mailbox.take()
+                outputs = output_queue.take()
                 if not outputs:
                     has_news.wait(_WAIT_SECONDS)
                 yield from outputs
         finally:
-            self._abandon(mailbox)
+            self._abandon(output_queue)
 
     async def stream_async(self, requests: Sequence[Request]) -> AsyncGenerator[RequestOutput, None]:
         """Like `stream`, on the running event loop."""
         has_news = asyncio.Event()
-        mailbox = Mailbox(requests, has_news.set, asyncio.get_running_loop())
+        output_queue = OutputQueue(requests, has_news.set, asyncio.get_running_loop())
         try:
-            self._open(mailbox)
-            while mailbox.unfinished_count:
+            self._open(output_queue)
+            while output_queue.unfinished_count:
                 has_news.clear()
-                outputs = mailbox.take()
+                outputs = output_queue.take()
                 if not outputs:
                     await has_news.wait()
                 for output in outputs:
                     yield output
         finally:
-            self._abandon(mailbox)
+            self._abandon(output_queue)
 
     def abort(self, request_ids: Iterable[str]) -> None:
         """End requests. Their readers get a last output with the finish reason "abort"."""
@@ -130,31 +130,31 @@ class EngineThread:
         """Begin to close. Readers get `EngineDeadError` at once, however long the current step takes."""
         with self._lock:
             self._stop_message = self._stop_message or message
-            mailboxes = list(self._open_mailboxes)
+            output_queues = list(self._open_output_queues)
         self._send(self._begin_closing)
-        for mailbox in mailboxes:
-            mailbox.fail(EngineDeadError(message))
-            if mailbox.loop is None:
-                mailbox.wake()
+        for output_queue in output_queues:
+            output_queue.fail(EngineDeadError(message))
+            if output_queue.loop is None:
+                output_queue.wake()
             else:
                 # The loop may have been closed.
                 with suppress(RuntimeError):
-                    mailbox.loop.call_soon_threadsafe(mailbox.wake)
+                    output_queue.loop.call_soon_threadsafe(output_queue.wake)
 
     def _send(self, command: Callable[[], None]) -> None:
         self._commands.put(command)
         # An idle replica or stage can start on a request while the others' steps are still in flight.
         self._engine.interrupt()
 
-    def _open(self, mailbox: Mailbox) -> None:
+    def _open(self, output_queue: OutputQueue) -> None:
         with self._lock:
             self.check_health()
-            self._open_mailboxes.add(mailbox)
-        self._send(partial(self._add, mailbox))
+            self._open_output_queues.add(output_queue)
+        self._send(partial(self._add, output_queue))
 
-    def _abandon(self, mailbox: Mailbox) -> None:
-        if mailbox.unfinished_count and self._stop_message is None:
-            self._send(partial(self._drop, mailbox))
+    def _abandon(self, output_queue: OutputQueue) -> None:
+        if output_queue.unfinished_count and self._stop_message is None:
+            self._send(partial(self._drop, output_queue))
 
     # All that follows runs on the engine's thread.
 
@@ -171,13 +171,13 @@ class EngineThread:
             message = f"{_STOPPED}: {type(error).__name__}: {error}"
         with self._lock:
             self._stop_message = stop_message = self._stop_message or message
-            self._to_wake.update(self._open_mailboxes)
-        for mailbox in self._to_wake:
-            mailbox.fail(EngineDeadError(stop_message))
+            self._to_wake.update(self._open_output_queues)
+        for output_queue in self._to_wake:
+            output_queue.fail(EngineDeadError(stop_message))
         self._wake_readers()
         if message != _CLOSED:
             self.failure.set_result(message)
-        self._mailbox_of.clear()
+        self._output_queue_of.clear()
         self._watchdog.close()
         self._engine.close()
 
@@ -205,21 +205,21 @@ class EngineThread:
     def _begin_closing(self) -> None:
         self._is_closing = True
 
-    def _add(self, mailbox: Mailbox) -> None:
+    def _add(self, output_queue: OutputQueue) -> None:
         try:
-            for place, request in enumerate(mailbox.requests):
+            for place, request in enumerate(output_queue.requests):
                 self._engine.add_request(request, place)
-                self._mailbox_of[request.request_id] = mailbox
+                self._output_queue_of[request.request_id] = output_queue
         except Exception as error:
-            self._drop(mailbox)
-            mailbox.fail(error)
-            self._to_wake.add(mailbox)
+            self._drop(output_queue)
+            output_queue.fail(error)
+            self._to_wake.add(output_queue)
 
-    def _drop(self, mailbox: Mailbox) -> None:
-        for request in mailbox.requests:
+    def _drop(self, output_queue: OutputQueue) -> None:
+        for request in output_queue.requests:
             # The id may belong to another caller by now.
-            if self._mailbox_of.get(request.request_id) is mailbox:
-                del self._mailbox_of[request.request_id]
+            if self._output_queue_of.get(request.request_id) is output_queue:
+                del self._output_queue_of[request.request_id]
                 self._engine.abort_request(request.request_id)
 
     def _abort(self, request_ids: list[str]) -> None:
@@ -229,27 +229,27 @@ class EngineThread:
                 self._deliver(output)
 
     def _deliver(self, output: RequestOutput) -> None:
-        mailbox = self._mailbox_of[output.request_id]
+        output_queue = self._output_queue_of[output.request_id]
         if output.finished:
-            del self._mailbox_of[output.request_id]
-        mailbox.put(output)
-        self._to_wake.add(mailbox)
+            del self._output_queue_of[output.request_id]
+        output_queue.put(output)
+        self._to_wake.add(output_queue)
 
     def _wake_readers(self) -> None:
-        by_loop: dict[asyncio.AbstractEventLoop, list[Mailbox]] = {}
-        for mailbox in self._to_wake:
-            if mailbox.loop is None:
-                mailbox.wake()
+        by_loop: dict[asyncio.AbstractEventLoop, list[OutputQueue]] = {}
+        for output_queue in self._to_wake:
+            if output_queue.loop is None:
+                output_queue.wake()
             else:
-                by_loop.setdefault(mailbox.loop, []).append(mailbox)
+                by_loop.setdefault(output_queue.loop, []).append(output_queue)
         self._to_wake.clear()
-        for loop, mailboxes in by_loop.items():
+        for loop, output_queues in by_loop.items():
             try:
-                loop.call_soon_threadsafe(_wake_all, mailboxes)
+                loop.call_soon_threadsafe(_wake_all, output_queues)
             except RuntimeError:
                 # The loop has been closed under its readers.
-                for mailbox in mailboxes:
-                    self._abandon(mailbox)
+                for output_queue in output_queues:
+                    self._abandon(output_queue)
 
 
 def _report_death(commands: SimpleQueue[Callable[[], None]], message: str) -> None:
@@ -261,9 +261,9 @@ def _report_death(commands: SimpleQueue[Callable[[], None]], message: str) -> No
     commands.put(die)
 
 
-def _wake_all(mailboxes: list[Mailbox]) -> None:
-    for mailbox in mailboxes:
-        mailbox.wake()
+def _wake_all(output_queues: list[OutputQueue]) -> None:
+    for output_queue in output_queues:
+        output_queue.wake()
 
 
 _threads: weakref.WeakSet[EngineThread] = weakref.WeakSet()

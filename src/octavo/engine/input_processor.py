@@ -19,7 +19,7 @@ from octavo.errors import InvalidRequestError
 from octavo.inputs import ChatMessage, PromptType
 from octavo.lora.adapter import Adapter
 from octavo.lora.request import LoRARequest
-from octavo.multimodal.prompts import PromptImages, Room, TextOnly
+from octavo.multimodal.prompts import PromptBudget, PromptImages, TextOnly
 from octavo.multimodal.sources import ImageSource, read_multi_modal_data, take_images
 from octavo.sampling.grammar import GrammarCompiler
 from octavo.sampling.rules import TokenRules
@@ -82,7 +82,7 @@ _PLAIN = RequestOptions()
 
 
 @dataclass(frozen=True)
-class RequestBuilder:
+class InputProcessor:
     """Safe to use from any thread. Its methods raise `InvalidRequestError`."""
 
     config: EngineConfig
@@ -154,7 +154,7 @@ class RequestBuilder:
         sibling, context = options.sibling, self.config.max_model_len
         params = self._snapshot(params) if sibling is None else sibling.params
         field, keep = options.prompt_field, _kept_count(params, context)
-        room = Room(context, field, keep, cuts_left=keep is not None and options.truncation_side == "left")
+        room = PromptBudget(context, field, keep, cuts_left=keep is not None and options.truncation_side == "left")
         if token_ids is None:
             if text is None:
                 raise InvalidRequestError(f"A prompt must be {_PROMPT_FORMS}.", "prompt")

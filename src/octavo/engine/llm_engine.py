@@ -10,7 +10,7 @@ from typing import Any
 from octavo.config.arguments import EngineArgs
 from octavo.engine.call_options import read_call_options, refuse_unsupported
 from octavo.engine.description import EngineDescription, Metric, read_metrics
-from octavo.engine.input_processor import RequestBuilder
+from octavo.engine.input_processor import InputProcessor
 from octavo.engine.startup import start_engine
 from octavo.engine.sync_engine import SyncEngine
 from octavo.errors import EngineDeadError, InvalidRequestError
@@ -23,7 +23,7 @@ from octavo.sampling_params import SamplingParams
 class LLMEngine(EngineDescription):
     """Make one with `from_engine_args`. For use by one thread at a time."""
 
-    def __init__(self, builder: RequestBuilder, engine: SyncEngine) -> None:
+    def __init__(self, builder: InputProcessor, engine: SyncEngine) -> None:
         super().__init__(builder)
         self._engine = engine
         self._unfinished: set[str] = set()

@@ -17,7 +17,7 @@ from octavo.sampling_params import RequestOutputKind
 _DELTAS_MERGED_AT_ONCE = 64
 
 
-class Mailbox:
+class OutputQueue:
     """Collects the outputs of requests that were submitted together. A slow reader gets them merged.
 
     `wake` is called when there is news: on `loop` if there is one, and else on the engine's thread.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from octavo.config.pooling import Similarity, read_pooler_config
-from octavo.engine.input_processor import Request, RequestBuilder
+from octavo.engine.input_processor import InputProcessor, Request
 from octavo.engine.output_processor import PooledOutput
 from octavo.engine.pooling_requests import PoolingInput, PoolingOptions, PoolingRequests
 from octavo.engine.tasks import require_task
@@ -56,7 +56,7 @@ class Texts:
 class PoolingJobs:
     """Safe to use from any thread. All that can be refused is refused before a job is returned."""
 
-    def __init__(self, builder: RequestBuilder) -> None:
+    def __init__(self, builder: InputProcessor) -> None:
         self._config = builder.config
         self._requests = PoolingRequests(builder)
 

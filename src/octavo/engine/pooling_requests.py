@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from octavo.common import checks
-from octavo.engine.input_processor import Request, RequestBuilder
+from octavo.engine.input_processor import InputProcessor, Request
 from octavo.errors import InvalidRequestError
 from octavo.pooling_params import PoolingParams
 from octavo.sampling.rules import TokenRules
@@ -56,7 +56,7 @@ _Tokens: TypeAlias = tuple[list[int], list[int] | None]
 class PoolingRequests:
     """Safe to use from any thread. It raises `InvalidRequestError`."""
 
-    def __init__(self, builder: RequestBuilder) -> None:
+    def __init__(self, builder: InputProcessor) -> None:
         self._config = builder.config
         self._tokenizer = builder.tokenizer
         self._long_texts = LongTexts(builder.tokenizer, builder.config)

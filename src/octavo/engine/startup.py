@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from octavo.config.arguments import EngineArgs
 from octavo.config.shortages import explaining_shortages
-from octavo.engine.input_processor import RequestBuilder
+from octavo.engine.input_processor import InputProcessor
 from octavo.engine.lora_store import AdapterStore
 from octavo.engine.sync_engine import SyncEngine
 from octavo.errors import ConfigurationError
@@ -20,7 +20,7 @@ from octavo.text.tokenizer import Tokenizer
 @explaining_shortages()
 def start_engine(
     arguments: EngineArgs, chat_template: str | None = None, lora_modules: Iterable[LoRARequest] = ()
-) -> tuple[RequestBuilder, SyncEngine]:
+) -> tuple[InputProcessor, SyncEngine]:
     """Load a model. Whatever can be refused is refused before its weights are read."""
     # Imported here because they load torch.
     from octavo.executor.loading.plan import plan_model
@@ -46,4 +46,4 @@ def start_engine(
         config = dataclasses.replace(config, end_token_ids=config.end_token_ids | {eos_token_id})
     engine = SyncEngine(config, executors, tokenizer)
     engine.on_close.callback(adapters.clear)
-    return RequestBuilder(config, tokenizer, template, images, adapters), engine
+    return InputProcessor(config, tokenizer, template, images, adapters), engine

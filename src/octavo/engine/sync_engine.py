@@ -23,13 +23,13 @@ from octavo.scheduler.gates import fits_whole, limit_adapters
 from octavo.scheduler.replicas import Replicas
 from octavo.scheduler.scheduler import Scheduler, SchedulerStats
 from octavo.scheduler.sequence import Sequence, SequenceUpdate
-from octavo.scheduler.step import Admission, Executor
+from octavo.scheduler.step import Executor, NewSequence
 from octavo.text.tokenizer import Tokenizer
 
 # Answers to one prompt share its blocks, so a usual `n` stays together.
 _ANSWERS_A_TURN = 16
 # A card shows progress only between steps, and may have to compile a kernel first.
-_STALL_SECONDS, _STALL_SECONDS_ON_CARD = 30.0, 300.0
+_STALL_SECONDS, _STALL_SECONDS_ON_GPU = 30.0, 300.0
 
 
 class SyncEngine:
@@ -42,7 +42,7 @@ class SyncEngine:
         self._cores = [EngineCore(_make_scheduler(config), executor) for executor in executors]
         self._replicas = Replicas(self._cores)
         self.max_stall_seconds = config.arguments.max_stall_seconds or (
-            _STALL_SECONDS_ON_CARD if self._cores[0].executor.is_on_card else _STALL_SECONDS
+            _STALL_SECONDS_ON_GPU if self._cores[0].executor.is_on_gpu else _STALL_SECONDS
         )
         # What is to be given back with the model.
         self.on_close = ExitStack()
@@ -122,7 +122,7 @@ class SyncEngine:
         for index in range(count):
             own_params = later_params if index else params
             sequence_id = next(self._sequence_ids)
-            admission = Admission(
+            admission = NewSequence(
                 sequence_id,
                 prompt_token_ids,
                 own_params,

@@ -7,7 +7,7 @@ import heapq
 from collections.abc import Iterable, Iterator
 
 from octavo.beam_search import BeamSearchOutput, BeamSearchSequence
-from octavo.engine.input_processor import Request, RequestBuilder
+from octavo.engine.input_processor import InputProcessor, Request
 from octavo.outputs import FinishReason, Logprob, RequestOutput
 from octavo.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 
@@ -18,7 +18,7 @@ _Choice = tuple[float, int, BeamSearchSequence, dict[int, Logprob]]
 class BeamSearch:
     """One prompt's search. Until `is_finished`, run `requests` and give their outputs to `advance`."""
 
-    def __init__(self, builder: RequestBuilder, prompt: Request, params: BeamSearchParams) -> None:
+    def __init__(self, builder: InputProcessor, prompt: Request, params: BeamSearchParams) -> None:
         config = builder.config
         self._tokenizer = builder.tokenizer
         self._prompt = prompt

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from octavo.common import checks
 from octavo.engine.call_options import read_call_options, refuse_unsupported
 from octavo.engine.engine_thread import EngineThread
-from octavo.engine.input_processor import RequestBuilder
+from octavo.engine.input_processor import InputProcessor
 from octavo.engine.pooling import PoolingJob, PoolingJobs, Texts
 from octavo.engine.pooling_requests import PoolingOptions
 from octavo.errors import InvalidRequestError
@@ -33,7 +33,7 @@ _PROMPT_FORMS = 'a string, a list of token ids, {"prompt": ...} or {"prompt_toke
 
 
 class PoolingCalls:
-    _builder: RequestBuilder
+    _builder: InputProcessor
     _thread: EngineThread
 
     def embed(

@@ -28,7 +28,7 @@ class ForwardPass(Protocol):
     def run(self, batch: Batch, chunks: Sequence[Chunk], failures: dict[int, Failure]) -> Value:
         """The hidden states of `batch.output_rows`. A chunk that fails alone is entered in `failures`."""
 
-    def rehearse(self, max_model_len: int) -> None:
+    def profile_run(self, max_model_len: int) -> None:
         """Take as much memory as the work that a step may bring beside its tokens."""
 
 
@@ -45,22 +45,22 @@ class TextPass:
     def run(self, batch: Batch, chunks: Sequence[Chunk], failures: dict[int, Failure]) -> Value:
         return self._program(batch)
 
-    def rehearse(self, max_model_len: int) -> None:
+    def profile_run(self, max_model_len: int) -> None:
         """There is no such work."""
 
 
 def prepare_pass(model: Model, ops: Ops, plan: ModelPlan, link: StageLink | None) -> ForwardPass:
     def prepare(forward: Callable[..., Value], extra_count: int) -> Callable[..., Value]:
         program = ops.step_program(forward, extra_count, plan.limits)
-        return program if link is None or plan.place.is_last_stage else _handing_on(program, ops, plan, link)
+        return program if link is None or plan.parallel_rank.is_last_stage else _handing_on(program, ops, plan, link)
 
-    if link is not None and not plan.place.is_first_stage:
+    if link is not None and not plan.parallel_rank.is_first_stage:
         assert isinstance(model, Stage)
         return TextPass(_taking_over(prepare(lambda batch, x: model.transform(x, batch), 1), model, ops, plan, link))
     if isinstance(model, VisionModel):
         cache_bytes = int(plan.arguments.mm_processor_cache_gb * GIB)
         return ImagePass(
-            model, ops, prepare(model.forward_with_images, 2), cache_bytes, is_alone=plan.place.tensor_size == 1
+            model, ops, prepare(model.forward_with_images, 2), cache_bytes, is_alone=plan.parallel_rank.tensor_size == 1
         )
     return TextPass(prepare(model.forward, 0))
 

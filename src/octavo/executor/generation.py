@@ -13,9 +13,9 @@ import torch
 
 from octavo.errors import DeadEndError, GenerationError
 from octavo.executor.batch import pack_batch
-from octavo.executor.model_io import ImagePrompt, Outcome, Work
+from octavo.executor.model_io import ImagePrompt, ModelInput, ModelOutput
 from octavo.ops.interface import Batch, Ops
-from octavo.ops.sample_request import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, Draw
+from octavo.ops.sample_request import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, SampleRequest
 from octavo.sampling.sequence_sampler import SequenceSampler
 from octavo.scheduler.step import PLACEHOLDER_TOKEN, Chunk, ChunkResult, Step, TokenLogprobs
 
@@ -26,16 +26,16 @@ _FAILURES = {
 
 
 @dataclass(slots=True)
-class Order:
+class PreparedStep:
     """Some work, and whom each of its rows is for."""
 
-    work: Work
+    model_input: ModelInput
     results: list[ChunkResult]
-    sampled: list[tuple[SequenceSampler, ChunkResult, Draw]] = field(default_factory=list)
+    sampled: list[tuple[SequenceSampler, ChunkResult, SampleRequest]] = field(default_factory=list)
     scored: list[ChunkResult] = field(default_factory=list)
 
 
-class Director:
+class GenerationProcessor:
     def __init__(self, block_size: int, ops: Ops) -> None:
         """`ops` samples from logits that a request's processors have changed."""
         self._block_size = block_size
@@ -48,7 +48,7 @@ class Director:
         """The part that needs no earlier step's results. Any thread may do it while another step runs."""
         return pack_batch(step.chunks, (), self._block_size)
 
-    def order(self, step: Step, batch: Batch) -> Order:
+    def prepare_inputs(self, step: Step, batch: Batch) -> PreparedStep:
         """The steps before, as far as they sample for the same sequences, must have been settled."""
         image_prompts = []
         for new in step.admitted:
@@ -59,90 +59,94 @@ class Director:
                 self._scored_counts[new.sequence_id] = 0
             if new.images:
                 image_prompts.append(ImagePrompt(new.sequence_id, new.prompt_token_ids, new.images))
-        order = Order(Work(batch, step.chunks, image_prompts, step.released), [ChunkResult() for _ in step.chunks])
+        prepared = PreparedStep(
+            ModelInput(batch, step.chunks, image_prompts, step.released), [ChunkResult() for _ in step.chunks]
+        )
         sampled_rows: list[int] = []
         scored_rows: list[int] = []
         row = 0
-        for chunk, result in zip(step.chunks, order.results, strict=True):
+        for chunk, result in zip(step.chunks, prepared.results, strict=True):
             sampler = self._samplers[chunk.sequence_id]
             if chunk.token_ids[-1] == PLACEHOLDER_TOKEN:
                 # There is none if the step before failed this sequence; this result will be dropped too.
                 batch.token_ids[row] = sampler.output_token_ids[-1] if sampler.output_token_ids else 0
             if chunk.sequence_id in self._scored_counts:
-                scored_rows += [row + position - chunk.start for position in self._ask_scores(order, chunk, result)]
+                scored_rows += [row + position - chunk.start for position in self._ask_scores(prepared, chunk, result)]
             row += len(chunk.token_ids)
-            if chunk.samples and self._ask_token(order, sampler, result):
+            if chunk.samples and self._ask_token(prepared, sampler, result):
                 sampled_rows.append(row - 1)
-        order.work.sampled_count = len(sampled_rows)
-        order.work.batch = batch._replace(output_rows=np.array(sampled_rows + scored_rows, np.int32))
+        prepared.model_input.sampled_count = len(sampled_rows)
+        prepared.model_input.batch = batch._replace(output_rows=np.array(sampled_rows + scored_rows, np.int32))
         for sequence_id in step.released:
             self._samplers.pop(sequence_id, None)
             self._scored_counts.pop(sequence_id, None)
-        return order
+        return prepared
 
-    def settle(self, order: Order, outcome: Outcome) -> list[ChunkResult]:
-        for row, (sampler, result, draw) in enumerate(order.sampled):
-            if row in outcome.raw_logits:
+    def process_outputs(self, prepared: PreparedStep, model_output: ModelOutput) -> list[ChunkResult]:
+        for row, (sampler, result, sample_request) in enumerate(prepared.sampled):
+            if row in model_output.raw_logits:
                 try:
-                    self._sample_processed(sampler, draw, outcome)
+                    self._sample_processed(sampler, sample_request, model_output)
                 except GenerationError as error:
                     result.error = str(error)
                     continue
-            token_id = outcome.token_ids[row]
+            token_id = model_output.token_ids[row]
             if token_id < 0:
                 result.error, result.is_dead_end = _FAILURES[token_id], token_id == NO_TOKEN_ALLOWED
                 continue
             sampler.accept(token_id)
             result.token_ids.append(token_id)
             if sampler.params.logprobs is not None:
-                result.logprobs = [TokenLogprobs(*outcome.logprobs[row])]
-        for row, result in enumerate(order.scored, order.work.sampled_count):
-            result.prompt_logprobs.append(TokenLogprobs(*outcome.logprobs[row]))
+                result.logprobs = [TokenLogprobs(*model_output.logprobs[row])]
+        for row, result in enumerate(prepared.scored, prepared.model_input.sampled_count):
+            result.prompt_logprobs.append(TokenLogprobs(*model_output.logprobs[row]))
             if result.prompt_logprobs[-1].rank == 0:
                 result.error = _FAILURES[LOGITS_NOT_FINITE]
-        for index, failure in outcome.failures.items():
-            order.results[index].error, order.results[index].spoiled_from = failure
-        return order.results
+        for index, failure in model_output.failures.items():
+            prepared.results[index].error, prepared.results[index].invalid_from = failure
+        return prepared.results
 
-    def _ask_token(self, order: Order, sampler: SequenceSampler, result: ChunkResult) -> bool:
-        work, row = order.work, len(order.sampled)
+    def _ask_token(self, prepared: PreparedStep, sampler: SequenceSampler, result: ChunkResult) -> bool:
+        model_input, row = prepared.model_input, len(prepared.sampled)
         try:
-            draw = sampler.next_draw(row)
+            sample_request = sampler.next_sample_request(row)
         except GenerationError as error:
             result.error, result.is_dead_end = str(error), isinstance(error, DeadEndError)
             return False
-        order.sampled.append((sampler, result, draw))
+        prepared.sampled.append((sampler, result, sample_request))
         if sampler.params.logits_processors:
-            work.raw_rows.append(row)
+            model_input.raw_rows.append(row)
             return True
-        work.draws.append(draw)
+        model_input.sample_requests.append(sample_request)
         if sampler.params.logprobs is not None:
-            work.top_counts[row] = sampler.params.logprobs
+            model_input.top_counts[row] = sampler.params.logprobs
         return True
 
-    def _ask_scores(self, order: Order, chunk: Chunk, result: ChunkResult) -> range:
+    def _ask_scores(self, prepared: PreparedStep, chunk: Chunk, result: ChunkResult) -> range:
         sampler = self._samplers[chunk.sequence_id]
         prompt, top_count = sampler.prompt_token_ids, sampler.params.prompt_logprobs or 0
         first = max(chunk.start, self._scored_counts[chunk.sequence_id])
         positions = range(first, min(chunk.start + len(chunk.token_ids), len(prompt) - 1))
         self._scored_counts[chunk.sequence_id] += len(positions)
-        order.work.scored += [(prompt[position + 1], top_count) for position in positions]
-        order.scored += [result] * len(positions)
+        prepared.model_input.scored += [(prompt[position + 1], top_count) for position in positions]
+        prepared.scored += [result] * len(positions)
         return positions
 
-    def _sample_processed(self, sampler: SequenceSampler, draw: Draw, outcome: Outcome) -> None:
-        ops, logits = self._ops, outcome.raw_logits[draw.row]
-        processed = _process(sampler, logits.clone(), draw)
-        [token_id] = ops.sample(ops.from_logits(processed[None]), [replace(draw, row=0)])
-        outcome.token_ids[draw.row] = token_id
+    def _sample_processed(
+        self, sampler: SequenceSampler, sample_request: SampleRequest, model_output: ModelOutput
+    ) -> None:
+        ops, logits = self._ops, model_output.raw_logits[sample_request.row]
+        processed = _process(sampler, logits.clone(), sample_request)
+        [token_id] = ops.sample(ops.from_logits(processed[None]), [replace(sample_request, row=0)])
+        model_output.token_ids[sample_request.row] = token_id
         if token_id >= 0 and sampler.params.logprobs is not None:
             query = (0, token_id, sampler.params.logprobs)
-            [outcome.logprobs[draw.row]] = ops.logprobs(ops.from_logits(logits[None]), [query])
+            [model_output.logprobs[sample_request.row]] = ops.logprobs(ops.from_logits(logits[None]), [query])
 
 
-def _process(sampler: SequenceSampler, logits: torch.Tensor, draw: Draw) -> torch.Tensor:
+def _process(sampler: SequenceSampler, logits: torch.Tensor, sample_request: SampleRequest) -> torch.Tensor:
     try:
-        return sampler.process(logits, draw)
+        return sampler.process(logits, sample_request)
     except GenerationError:
         raise
     # The processors are the user's code, and even sys.exit in one must not end the engine's thread.

@@ -99,7 +99,7 @@ class ImagePass:
         images = (np.concatenate(rows), self._ops.from_tensor(torch.cat(encodings))) if rows else self._no_images
         return self._program(batch._replace(positions=positions.ravel()), *images)
 
-    def rehearse(self, max_model_len: int) -> None:
+    def profile_run(self, max_model_len: int) -> None:
         tower = self._model.tower
         tower.encode(tower.blank_image(min(max_model_len, _MOST_IMAGE_TOKENS)), 0)
 

@@ -11,7 +11,7 @@ import torch
 
 from octavo.config.machine import release_free_memory
 from octavo.errors import EngineDeadError
-from octavo.executor.processors import StepDirector
+from octavo.executor.processors import StepProcessor
 from octavo.executor.worker import Worker
 from octavo.ops.interface import Batch
 from octavo.scheduler.step import ChunkResult, Step
@@ -24,10 +24,10 @@ class InProcessExecutor:
     runs_ahead = True
     is_pinging = False
 
-    def __init__(self, worker: Worker, director: StepDirector) -> None:
-        self._parts: tuple[Worker, StepDirector] | None = (worker, director)
+    def __init__(self, worker: Worker, processor: StepProcessor) -> None:
+        self._parts: tuple[Worker, StepProcessor] | None = (worker, processor)
         self.block_count = worker.report.block_count
-        self.is_on_card = worker.report.is_on_card
+        self.is_on_gpu = worker.report.is_on_gpu
 
     @property
     def progress(self) -> int:
@@ -43,8 +43,8 @@ class InProcessExecutor:
     def submit(self, step: Step) -> Future[list[ChunkResult]]:
         future: Future[list[ChunkResult]] = Future()
         try:
-            worker, director = self._open_parts()
-            future.set_result(_run(worker, director, step, director.pack(step)))
+            worker, processor = self._open_parts()
+            future.set_result(_run(worker, processor, step, processor.pack(step)))
         except Exception as error:
             future.set_exception(error)
         return future
@@ -63,7 +63,7 @@ class InProcessExecutor:
             gc.collect()
         release_free_memory()
 
-    def _open_parts(self) -> tuple[Worker, StepDirector]:
+    def _open_parts(self) -> tuple[Worker, StepProcessor]:
         if self._parts is None:
             raise EngineDeadError("The engine is closed.")
         return self._parts
@@ -72,14 +72,14 @@ class InProcessExecutor:
 class OverlappingExecutor(InProcessExecutor):
     """Drives a card from its own thread. The caller meanwhile makes text, and schedules and packs the next step."""
 
-    def __init__(self, worker: Worker, director: StepDirector, *, runs_ahead: bool = True) -> None:
-        super().__init__(worker, director)
+    def __init__(self, worker: Worker, processor: StepProcessor, *, runs_ahead: bool = True) -> None:
+        super().__init__(worker, processor)
         self.max_steps_in_flight = 2 if runs_ahead else 1
         self._thread = ThreadPoolExecutor(1, "octavo-card")
 
     def submit(self, step: Step) -> Future[list[ChunkResult]]:
-        worker, director = self._open_parts()
-        return self._thread.submit(_run_on_card, worker, director, step, director.pack(step))
+        worker, processor = self._open_parts()
+        return self._thread.submit(_run_on_gpu, worker, processor, step, processor.pack(step))
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
@@ -87,18 +87,18 @@ class OverlappingExecutor(InProcessExecutor):
         torch.cuda.empty_cache()
 
 
-def _run(worker: Worker, director: StepDirector, step: Step, batch: Batch) -> list[ChunkResult]:
-    order = director.order(step, batch)
-    return director.settle(order, worker.run(order.work))
+def _run(worker: Worker, processor: StepProcessor, step: Step, batch: Batch) -> list[ChunkResult]:
+    prepared = processor.prepare_inputs(step, batch)
+    return processor.process_outputs(prepared, worker.run(prepared.model_input))
 
 
-def _run_on_card(worker: Worker, director: StepDirector, step: Step, batch: Batch) -> list[ChunkResult]:
+def _run_on_gpu(worker: Worker, processor: StepProcessor, step: Step, batch: Batch) -> list[ChunkResult]:
     try:
         with worker.ops.activate():
-            return _run(worker, director, step, batch)
+            return _run(worker, processor, step, batch)
     except Exception:
         try:
-            worker.ops.card_memory()
+            worker.ops.gpu_memory()
         except RuntimeError as error:
             # After a fault such as an illegal access, CUDA refuses every call in the process.
             raise EngineDeadError(f"The card has failed: {error}") from error

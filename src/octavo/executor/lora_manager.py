@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from octavo.executor.model_io import Outcome, Work
+from octavo.executor.model_io import ModelInput, ModelOutput
 from octavo.lora.adapter import Adapter
 from octavo.ops.interface import Batch
 from octavo.scheduler.step import ChunkResult, Step
 
 if TYPE_CHECKING:
-    from octavo.executor.processors import StepDirector
+    from octavo.executor.processors import StepProcessor
 
 
 @dataclass(slots=True)
@@ -25,16 +25,16 @@ class _Tenancy:
 
 
 @dataclass(slots=True)
-class AdaptedOrder:
-    work: Work
+class PreparedLoRAStep:
+    model_input: ModelInput
     inner: Any
     tenancies: list[_Tenancy]
 
 
-class AdapterDirector:
+class LoRAManager:
     """Ranks run steps in order, so a slot may change hands while an earlier step that reads it is in flight."""
 
-    def __init__(self, inner: StepDirector, slot_count: int) -> None:
+    def __init__(self, inner: StepProcessor, slot_count: int) -> None:
         self._inner = inner
         self._slot_count = slot_count
         self._adapters: dict[int, Adapter] = {}
@@ -44,22 +44,22 @@ class AdapterDirector:
     def pack(self, step: Step) -> Batch:
         return self._inner.pack(step)
 
-    def order(self, step: Step, batch: Batch) -> AdaptedOrder:
+    def prepare_inputs(self, step: Step, batch: Batch) -> PreparedLoRAStep:
         self._adapters |= {new.sequence_id: new.adapter for new in step.admitted if new.adapter is not None}
         try:
-            inner = self._inner.order(step, batch)
-            return AdaptedOrder(inner.work, inner, self._assign_slots(inner.work))
+            inner = self._inner.prepare_inputs(step, batch)
+            return PreparedLoRAStep(inner.model_input, inner, self._assign_slots(inner.model_input))
         finally:
             for sequence_id in step.released:
                 self._adapters.pop(sequence_id, None)
 
-    def settle(self, order: AdaptedOrder, outcome: Outcome) -> list[ChunkResult]:
-        for tenancy in order.tenancies:
+    def process_outputs(self, prepared: PreparedLoRAStep, model_output: ModelOutput) -> list[ChunkResult]:
+        for tenancy in prepared.tenancies:
             tenancy.has_arrived = True
-        return self._inner.settle(order.inner, outcome)
+        return self._inner.process_outputs(prepared.inner, model_output)
 
-    def _assign_slots(self, work: Work) -> list[_Tenancy]:
-        adapters = [self._adapters.get(chunk.sequence_id) for chunk in work.chunks]
+    def _assign_slots(self, model_input: ModelInput) -> list[_Tenancy]:
+        adapters = [self._adapters.get(chunk.sequence_id) for chunk in model_input.chunks]
         needed = {adapter.digest: adapter for adapter in adapters if adapter is not None}
         if not needed:
             return []
@@ -69,10 +69,10 @@ class AdapterDirector:
         for digest in sorted(needed, key=lambda digest: digest not in self._tenancies):
             tenancy = self._take_slot(digest)
             if not tenancy.has_arrived:
-                work.loaded_adapters[tenancy.slot] = needed[digest]
+                model_input.loaded_adapters[tenancy.slot] = needed[digest]
         slots = [-1 if adapter is None else self._tenancies[adapter.digest].slot for adapter in adapters]
         # The inner director may have lengthened the chunks.
-        work.adapter_slots = np.repeat(np.array(slots, np.int32), np.diff(work.batch.query_starts))
+        model_input.adapter_slots = np.repeat(np.array(slots, np.int32), np.diff(model_input.batch.query_starts))
         return [self._tenancies[digest] for digest in needed]
 
     def _take_slot(self, digest: bytes) -> _Tenancy:

@@ -10,7 +10,7 @@ import torch
 from octavo.common.image_input import ImageInput
 from octavo.lora.adapter import Adapter
 from octavo.ops.interface import Batch, Integers, RowLogprobs
-from octavo.ops.sample_request import Draw
+from octavo.ops.sample_request import SampleRequest
 from octavo.scheduler.step import Chunk
 
 
@@ -21,7 +21,7 @@ class ImagePrompt(NamedTuple):
 
 
 @dataclass(slots=True)
-class Work:
+class ModelInput:
     """A row is a place in `batch.output_rows`. Those that are sampled come first, and then those that are scored."""
 
     batch: Batch
@@ -29,7 +29,7 @@ class Work:
     admitted: list[ImagePrompt]
     released: list[int]
     sampled_count: int = 0
-    draws: list[Draw] = field(default_factory=list)
+    sample_requests: list[SampleRequest] = field(default_factory=list)
     # For the drawn rows that want logprobs: of how many of the likeliest tokens.
     top_counts: dict[int, int] = field(default_factory=dict)
     # Sampled rows whose logits go back whole, to a request's own processors.
@@ -47,11 +47,11 @@ class Work:
 class Failure(NamedTuple):
     error: str
     # What the chunk wrote to the cache is wrong from this position on.
-    spoiled_from: int
+    invalid_from: int
 
 
 @dataclass(slots=True)
-class Outcome:
+class ModelOutput:
     """By row. Each rank gives a part of it."""
 
     token_ids: dict[int, int] = field(default_factory=dict)
@@ -61,7 +61,7 @@ class Outcome:
     pooled: dict[int, list[float]] = field(default_factory=dict)
     failures: dict[int, Failure] = field(default_factory=dict)
 
-    def add(self, other: Outcome) -> None:
+    def add(self, other: ModelOutput) -> None:
         self.token_ids |= other.token_ids
         self.logprobs |= other.logprobs
         self.raw_logits |= other.raw_logits

@@ -10,7 +10,7 @@ import numpy as np
 
 from octavo.executor.batch import pack_batch
 from octavo.executor.loading.plan import ModelPlan
-from octavo.executor.model_io import Failure, Outcome, Work
+from octavo.executor.model_io import Failure, ModelInput, ModelOutput
 from octavo.models.pooling.encoder import TextEncoderSpec
 from octavo.models.pooling.pooler import Pooler
 from octavo.ops.interface import Batch, Integers, Value
@@ -20,11 +20,11 @@ _NOT_FINITE = "The model's output is not finite. Its weights may be damaged, or 
 
 
 @dataclass(slots=True)
-class PoolingOrder:
-    work: Work
+class PreparedPoolingStep:
+    model_input: ModelInput
 
 
-class PoolingDirector:
+class PoolingProcessor:
     """Keeps no state: an encoder gets a text in the step that admits it, and a decoder's past is in its cache."""
 
     def __init__(self, plan: ModelPlan) -> None:
@@ -50,43 +50,43 @@ class PoolingDirector:
             rows = rows + np.array([start or 0 for start in _second_text_starts(step)], np.int32)
         return batch._replace(output_rows=rows[np.array([chunk.samples for chunk in step.chunks], bool)])
 
-    def order(self, step: Step, batch: Batch) -> PoolingOrder:
-        work = Work(batch, step.chunks, [], step.released)
+    def prepare_inputs(self, step: Step, batch: Batch) -> PreparedPoolingStep:
+        model_input = ModelInput(batch, step.chunks, [], step.released)
         if self._encoder is not None:
-            work.token_types = np.zeros(len(batch.token_ids), np.int32)
+            model_input.token_types = np.zeros(len(batch.token_ids), np.int32)
             if self._is_cross_encoder and self._encoder.marks_second_text:
-                _mark_second_texts(step, batch.query_starts, work.token_types)
-        return PoolingOrder(work)
+                _mark_second_texts(step, batch.query_starts, model_input.token_types)
+        return PreparedPoolingStep(model_input)
 
-    def settle(self, order: PoolingOrder, outcome: Outcome) -> list[ChunkResult]:
-        results = [ChunkResult() for _ in order.work.chunks]
-        for index, vector in outcome.pooled.items():
+    def process_outputs(self, prepared: PreparedPoolingStep, model_output: ModelOutput) -> list[ChunkResult]:
+        results = [ChunkResult() for _ in prepared.model_input.chunks]
+        for index, vector in model_output.pooled.items():
             results[index].token_ids, results[index].pooled = [0], vector
-        for index, failure in outcome.failures.items():
-            results[index].error, results[index].spoiled_from = failure
+        for index, failure in model_output.failures.items():
+            results[index].error, results[index].invalid_from = failure
         return results
 
 
 class PoolingRunner:
-    def __init__(self, forward: Callable[[Work, Outcome], Value], pooler: Pooler | None) -> None:
+    def __init__(self, forward: Callable[[ModelInput, ModelOutput], Value], pooler: Pooler | None) -> None:
         """Of an engine's ranks, one has the pooler."""
         self._forward = forward
         self._pooler = pooler
 
-    def run(self, work: Work) -> Outcome:
-        outcome = Outcome()
-        if not work.chunks:
-            return outcome
-        hidden = self._forward(work, outcome)
-        ending = [index for index, chunk in enumerate(work.chunks) if chunk.samples]
+    def run(self, model_input: ModelInput) -> ModelOutput:
+        model_output = ModelOutput()
+        if not model_input.chunks:
+            return model_output
+        hidden = self._forward(model_input, model_output)
+        ending = [index for index, chunk in enumerate(model_input.chunks) if chunk.samples]
         if self._pooler is not None and ending:
-            vectors = self._pooler(hidden, work.batch.query_starts, work.batch.output_rows)
+            vectors = self._pooler(hidden, model_input.batch.query_starts, model_input.batch.output_rows)
             for index, vector in zip(ending, vectors, strict=True):
                 if np.isfinite(vector).all():
-                    outcome.pooled[index] = vector.tolist()
+                    model_output.pooled[index] = vector.tolist()
                 else:
-                    outcome.failures[index] = Failure(_NOT_FINITE, work.chunks[index].start)
-        return outcome
+                    model_output.failures[index] = Failure(_NOT_FINITE, model_input.chunks[index].start)
+        return model_output
 
 
 def _mark_second_texts(step: Step, starts: Integers, token_types: Integers) -> None:

@@ -4,34 +4,34 @@ from __future__ import annotations
 
 from typing import Any, Protocol
 
-from octavo.executor.generation import Director
+from octavo.executor.generation import GenerationProcessor
 from octavo.executor.loading.plan import ModelPlan
-from octavo.executor.lora_manager import AdapterDirector
-from octavo.executor.model_io import Outcome
-from octavo.executor.pooling import PoolingDirector
+from octavo.executor.lora_manager import LoRAManager
+from octavo.executor.model_io import ModelOutput
+from octavo.executor.pooling import PoolingProcessor
 from octavo.executor.speculation.proposer import Proposer
-from octavo.executor.speculation.speculator import SpeculatingDirector
+from octavo.executor.speculation.speculator import Speculator
 from octavo.ops.interface import Batch, Ops
 from octavo.scheduler.step import ChunkResult, Step
 
 
-class StepDirector(Protocol):
-    """See `Director`."""
+class StepProcessor(Protocol):
+    """See `GenerationProcessor`."""
 
     def pack(self, step: Step) -> Batch: ...
 
-    def order(self, step: Step, batch: Batch) -> Any:
-        """The result has the step's `Work` as its attribute `work`."""
+    def prepare_inputs(self, step: Step, batch: Batch) -> Any:
+        """The result has the step's `ModelInput` as its attribute `model_input`."""
 
-    def settle(self, order: Any, outcome: Outcome) -> list[ChunkResult]: ...
+    def process_outputs(self, prepared: Any, model_output: ModelOutput) -> list[ChunkResult]: ...
 
 
-def make_director(plan: ModelPlan, ops: Ops, draft: Proposer | None = None) -> StepDirector:
-    director: StepDirector
+def make_processor(plan: ModelPlan, ops: Ops, draft: Proposer | None = None) -> StepProcessor:
+    processor: StepProcessor
     if "generate" not in plan.tasks:
-        director = PoolingDirector(plan)
+        processor = PoolingProcessor(plan)
     elif plan.arguments.speculative_config:
-        director = SpeculatingDirector(plan, ops, draft)
+        processor = Speculator(plan, ops, draft)
     else:
-        director = Director(plan.cache.block_size, ops)
-    return AdapterDirector(director, plan.arguments.max_loras) if plan.arguments.enable_lora else director
+        processor = GenerationProcessor(plan.cache.block_size, ops)
+    return LoRAManager(processor, plan.arguments.max_loras) if plan.arguments.enable_lora else processor

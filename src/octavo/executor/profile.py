@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from octavo.common.logs import logger
-from octavo.executor.model_io import Work
+from octavo.executor.model_io import ModelInput
 from octavo.ops.interface import Ops
 
 _REPORT_SECONDS = 10
@@ -20,16 +20,16 @@ class OpProfile:
         self._start_time = 0.0
         self._before: dict[str, float] = {}
 
-    def step_starts(self, work: Work) -> None:
+    def step_starts(self, model_input: ModelInput) -> None:
         now = time.perf_counter()
-        if self._step_count and (not work.chunks or now - self._start_time > _REPORT_SECONDS):
+        if self._step_count and (not model_input.chunks or now - self._start_time > _REPORT_SECONDS):
             self._report(now - self._start_time)
             self._step_count = self._token_count = 0
-        if work.chunks:
+        if model_input.chunks:
             if not self._step_count:
                 self._start_time, self._before = time.perf_counter(), self._ops.seconds_by_op()
             self._step_count += 1
-            self._token_count += len(work.batch.token_ids)
+            self._token_count += len(model_input.batch.token_ids)
 
     def _report(self, seconds: float) -> None:
         spent = {name: total - self._before.get(name, 0) for name, total in self._ops.seconds_by_op().items()}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from octavo.config.rank import Place
+from octavo.config.rank import ParallelRank
 from octavo.executor.forward import ForwardPass
-from octavo.executor.model_io import Outcome, Work
+from octavo.executor.model_io import ModelInput, ModelOutput
 from octavo.models.interface import Model
 from octavo.ops.interface import Ops, Value
 
@@ -17,55 +17,67 @@ _SCORED_ROWS_AT_ONCE = 48
 class Runner:
     """Every rank of the last stage ends up with all the logits, and takes its turn of the rows."""
 
-    def __init__(self, model: Model, forward: ForwardPass, ops: Ops, place: Place) -> None:
+    def __init__(self, model: Model, forward: ForwardPass, ops: Ops, parallel_rank: ParallelRank) -> None:
         self._ops = ops
         self._forward = forward
-        self._turn = slice(place.tensor_rank, None, place.tensor_size)
+        self._turn = slice(parallel_rank.tensor_rank, None, parallel_rank.tensor_size)
         self._head = None
-        if place.is_last_stage:
+        if parallel_rank.is_last_stage:
             self._head = ops.program(lambda hidden, rows: model.head(ops.select_rows(hidden, rows)), 2)
 
-    def run(self, work: Work) -> Outcome:
-        outcome = Outcome()
-        for prompt in work.admitted:
+    def run(self, model_input: ModelInput) -> ModelOutput:
+        model_output = ModelOutput()
+        for prompt in model_input.admitted:
             self._forward.admit(prompt)
         try:
-            if work.chunks:
-                hidden = self._forward.run(work.batch, work.chunks, outcome.failures)
+            if model_input.chunks:
+                hidden = self._forward.run(model_input.batch, model_input.chunks, model_output.failures)
                 if self._head is not None:
-                    self._sample(hidden, work, outcome)
-                    self._score(hidden, work, outcome)
+                    self._sample(hidden, model_input, model_output)
+                    self._score(hidden, model_input, model_output)
         finally:
-            for sequence_id in work.released:
+            for sequence_id in model_input.released:
                 self._forward.release(sequence_id)
-        return outcome
+        return model_output
 
-    def _sample(self, hidden: Value, work: Work, outcome: Outcome) -> None:
-        if not work.sampled_count:
+    def _sample(self, hidden: Value, model_input: ModelInput, model_output: ModelOutput) -> None:
+        if not model_input.sampled_count:
             return
-        logits = self._logits(hidden, 0, work.sampled_count)
-        draws, raw_rows = work.draws[self._turn], work.raw_rows[self._turn]
-        if draws:
-            outcome.token_ids = dict(zip([draw.row for draw in draws], self._ops.sample(logits, draws), strict=True))
+        logits = self._logits(hidden, 0, model_input.sampled_count)
+        sample_requests, raw_rows = model_input.sample_requests[self._turn], model_input.raw_rows[self._turn]
+        if sample_requests:
+            model_output.token_ids = dict(
+                zip(
+                    [sample_request.row for sample_request in sample_requests],
+                    self._ops.sample(logits, sample_requests),
+                    strict=True,
+                )
+            )
         if raw_rows:
             table = self._ops.to_tensor(logits)
-            outcome.raw_logits = {row: table[row] for row in raw_rows}
-        drawn = [row for row in work.top_counts if outcome.token_ids.get(row, -1) >= 0]
-        self._find_logprobs(logits, 0, [(row, outcome.token_ids[row], work.top_counts[row]) for row in drawn], outcome)
+            model_output.raw_logits = {row: table[row] for row in raw_rows}
+        drawn = [row for row in model_input.top_counts if model_output.token_ids.get(row, -1) >= 0]
+        self._find_logprobs(
+            logits, 0, [(row, model_output.token_ids[row], model_input.top_counts[row]) for row in drawn], model_output
+        )
 
-    def _score(self, hidden: Value, work: Work, outcome: Outcome) -> None:
-        for start in range(0, len(work.scored), _SCORED_ROWS_AT_ONCE):
-            queries = [(row, *asked) for row, asked in enumerate(work.scored[start : start + _SCORED_ROWS_AT_ONCE])]
-            first_row = work.sampled_count + start
-            self._find_logprobs(self._logits(hidden, first_row, len(queries)), first_row, queries[self._turn], outcome)
+    def _score(self, hidden: Value, model_input: ModelInput, model_output: ModelOutput) -> None:
+        for start in range(0, len(model_input.scored), _SCORED_ROWS_AT_ONCE):
+            queries = [
+                (row, *asked) for row, asked in enumerate(model_input.scored[start : start + _SCORED_ROWS_AT_ONCE])
+            ]
+            first_row = model_input.sampled_count + start
+            self._find_logprobs(
+                self._logits(hidden, first_row, len(queries)), first_row, queries[self._turn], model_output
+            )
 
     def _logits(self, hidden: Value, first_row: int, count: int) -> Value:
         assert self._head is not None
         return self._head(hidden, np.arange(first_row, first_row + count, dtype=np.int32))
 
     def _find_logprobs(
-        self, logits: Value, first_row: int, queries: list[tuple[int, int, int]], outcome: Outcome
+        self, logits: Value, first_row: int, queries: list[tuple[int, int, int]], model_output: ModelOutput
     ) -> None:
         if queries:
             for (row, _, _), found in zip(queries, self._ops.logprobs(logits, queries), strict=True):
-                outcome.logprobs[first_row + row] = found
+                model_output.logprobs[first_row + row] = found

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from octavo.executor.forward import prepare_pass
-from octavo.executor.generation import Director
+from octavo.executor.generation import GenerationProcessor
 from octavo.executor.loading.plan import ModelPlan
-from octavo.executor.model_io import Outcome, Work
-from octavo.executor.pooling import PoolingDirector, PoolingRunner
-from octavo.executor.processors import StepDirector
+from octavo.executor.model_io import ModelInput, ModelOutput
+from octavo.executor.pooling import PoolingProcessor, PoolingRunner
+from octavo.executor.processors import StepProcessor
 from octavo.executor.runner import Runner
 from octavo.models.builder import LayerBuilder
 from octavo.models.interface import Model, TextEncoder
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class StepRunner(Protocol):
-    def run(self, work: Work) -> Outcome: ...
+    def run(self, model_input: ModelInput) -> ModelOutput: ...
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,9 @@ class RunnableModel:
     model: Model | TextEncoder
     runner: StepRunner
     # Makes a plain director, for made-up steps.
-    make_director: Callable[[], StepDirector]
-    # See `ForwardPass.rehearse`.
-    rehearse: Callable[[int], None] = lambda length: None
+    make_processor: Callable[[], StepProcessor]
+    # See `ForwardPass.profile_run`.
+    profile_run: Callable[[int], None] = lambda length: None
 
 
 def build_runner(plan: ModelPlan, builder: LayerBuilder, link: StageLink | None) -> RunnableModel:
@@ -44,17 +44,20 @@ def build_runner(plan: ModelPlan, builder: LayerBuilder, link: StageLink | None)
         forward = prepare_pass(model, ops, plan, link)
         return RunnableModel(
             model,
-            Runner(model, forward, ops, plan.place),
-            lambda: Director(plan.cache.block_size, ops),
-            forward.rehearse,
+            Runner(model, forward, ops, plan.parallel_rank),
+            lambda: GenerationProcessor(plan.cache.block_size, ops),
+            forward.profile_run,
         )
     # Every rank reads it, so that none finds its tensors left over.
     pooler = Pooler(builder, plan.pooler)
-    own_pooler = pooler if plan.place.is_last_stage and plan.place.tensor_rank == 0 else None
+    own_pooler = pooler if plan.parallel_rank.is_last_stage and plan.parallel_rank.tensor_rank == 0 else None
     if isinstance(model, TextEncoder):
         encode = ops.program(lambda types, *batch: model.encode(Batch(*batch), types), 1 + len(Batch._fields))
-        runner = PoolingRunner(lambda work, _: encode(work.token_types, *work.batch), own_pooler)
-        return RunnableModel(model, runner, lambda: PoolingDirector(plan))
+        runner = PoolingRunner(lambda model_input, _: encode(model_input.token_types, *model_input.batch), own_pooler)
+        return RunnableModel(model, runner, lambda: PoolingProcessor(plan))
     forward = prepare_pass(model, ops, plan, link)
-    runner = PoolingRunner(lambda work, outcome: forward.run(work.batch, work.chunks, outcome.failures), own_pooler)
-    return RunnableModel(model, runner, lambda: PoolingDirector(plan), forward.rehearse)
+    runner = PoolingRunner(
+        lambda model_input, model_output: forward.run(model_input.batch, model_input.chunks, model_output.failures),
+        own_pooler,
+    )
+    return RunnableModel(model, runner, lambda: PoolingProcessor(plan), forward.profile_run)

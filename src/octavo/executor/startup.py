@@ -13,7 +13,7 @@ from octavo.config.settings import EngineConfig
 from octavo.config.speculation import read_speculation
 from octavo.executor.in_process import InProcessExecutor, OverlappingExecutor
 from octavo.executor.loading.plan import ModelPlan
-from octavo.executor.processors import make_director
+from octavo.executor.processors import make_processor
 from octavo.executor.speculation.loading import load_draft, plan_draft
 from octavo.executor.worker import Worker, WorkerReport
 from octavo.ops.notes import Note
@@ -37,7 +37,7 @@ def start_executors(plan: ModelPlan) -> tuple[EngineConfig, Sequence[Executor]]:
         )
     logger.info("back end %s", report.description)
     size = f"{report.block_count * report.block_bytes / GIB:.2f} GiB"
-    size = size if report.is_on_card else f"up to {size}, taken as used"
+    size = size if report.is_on_gpu else f"up to {size}, taken as used"
     cache = f"KV cache of {report.block_count * arguments.block_size:,} tokens ({size})"
     logger.info("%s; sequences of up to %s", "no KV cache" if plan.is_encoder else cache, f"{report.max_model_len:,}")
     config = EngineConfig(
@@ -65,11 +65,11 @@ def _start_here(plan: ModelPlan, draft_plan: ModelPlan | None) -> tuple[WorkerRe
     if draft_plan is not None:
         draft, worker.report = load_draft(draft_plan, plan, worker)
     worker.allocate(worker.report.block_count)
-    director = make_director(plan, worker.ops, draft)
-    if not plan.choice.cards:
-        return worker.report, [InProcessExecutor(worker, director)]
+    processor = make_processor(plan, worker.ops, draft)
+    if not plan.choice.gpus:
+        return worker.report, [InProcessExecutor(worker, processor)]
     # With guesses, a step's length is known only once the step before has landed.
-    return worker.report, [OverlappingExecutor(worker, director, runs_ahead=not plan.arguments.speculative_config)]
+    return worker.report, [OverlappingExecutor(worker, processor, runs_ahead=not plan.arguments.speculative_config)]
 
 
 def _start_ranks(plan: ModelPlan) -> tuple[WorkerReport, Sequence[Executor]]:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from octavo.common.logs import logger
 from octavo.config.cache_size import size_cache
 from octavo.config.machine import release_free_memory
-from octavo.executor.loading.memory import CardBudget, HostBudget
+from octavo.executor.loading.memory import GpuBudget, HostBudget
 from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.loading.profile_run import decoding_step, largest_step
-from octavo.executor.model_io import Outcome, Work
+from octavo.executor.model_io import ModelInput, ModelOutput
 from octavo.executor.profile import OpProfile
 from octavo.executor.runners import build_runner
 from octavo.models.builder import LayerBuilder
@@ -31,7 +31,7 @@ class WorkerReport:
     block_bytes: int
     max_num_batched_tokens: int
     description: str
-    is_on_card: bool
+    is_on_gpu: bool
     notes: tuple[Note, ...]
 
 
@@ -56,18 +56,18 @@ class Worker:
         block_bytes = sum(ops.cache_block_bytes(layer, plan.cache) for layer in plan.attention)
         weight_bytes = plan.measure_weights() + (draft.measure_weights() if draft else 0)
         with ops.activate():
-            card = ops.card_memory()
-            budget = CardBudget(*card, plan.arguments.gpu_memory_utilization) if card else host or HostBudget.measure()
+            gpu = ops.gpu_memory()
+            budget = GpuBudget(*gpu, plan.arguments.gpu_memory_utilization) if gpu else host or HostBudget.measure()
             estimate = budget.estimate(plan, weight_bytes, block_bytes)
             for warning in estimate.warnings:
                 logger.warning("%s", warning)
             self._load(group, link)
-            if isinstance(budget, CardBudget):
-                self.spare = budget.measure_spare(ops, self._rehearse)
+            if isinstance(budget, GpuBudget):
+                self.spare = budget.measure_spare(ops, self._profile_run)
             else:
                 self.spare = budget.measure_spare(estimate)
         block_count, max_model_len = size_cache(
-            plan.arguments, plan.context_length, block_bytes, self.spare, is_on_card=card is not None
+            plan.arguments, plan.context_length, block_bytes, self.spare, is_on_gpu=gpu is not None
         )
         self.report = WorkerReport(
             block_count,
@@ -75,7 +75,7 @@ class Worker:
             block_bytes,
             plan.max_num_batched_tokens,
             ops.description,
-            bool(plan.choice.cards),
+            bool(plan.choice.gpus),
             plan.choice.notes,
         )
 
@@ -97,18 +97,20 @@ class Worker:
         if self.draft is not None:
             self.draft.release_scratch()
 
-    def run(self, work: Work) -> Outcome:
+    def run(self, model_input: ModelInput) -> ModelOutput:
         self._step_count += 1
         if self._profile is not None:
-            self._profile.step_starts(work)
+            self._profile.step_starts(model_input)
         with self.ops.activate():
             if self._adapters is not None:
-                self._adapters.select(work.loaded_adapters, work.adapter_slots, work.batch)
-            return self._runnable.runner.run(work)
+                self._adapters.select(model_input.loaded_adapters, model_input.adapter_slots, model_input.batch)
+            return self._runnable.runner.run(model_input)
 
     def _load(self, group: TensorGroup | None, link: StageLink | None) -> None:
         plan = self._plan
-        builder = LayerBuilder(plan.model.open_checkpoint(), plan.conversion, self.ops, plan.cache, plan.place, group)
+        builder = LayerBuilder(
+            plan.model.open_checkpoint(), plan.conversion, self.ops, plan.cache, plan.parallel_rank, group
+        )
         self._adapters = (
             builder.enable_adapters(plan.arguments.max_loras, plan.arguments.max_lora_rank)
             if plan.arguments.enable_lora
@@ -120,11 +122,11 @@ class Worker:
         builder.checkpoint.finish()
         release_free_memory()
 
-    def _rehearse(self) -> None:
+    def _profile_run(self) -> None:
         plan = self._plan
         for layer in self._attention_layers:
             layer.allocate(1)
-        self._runnable.rehearse(plan.wanted_length)
+        self._runnable.profile_run(plan.wanted_length)
         # Two tokens at least, so that no graph is recorded over this cache.
         token_count = max(plan.max_num_batched_tokens, 2)
         sequence_count = min(plan.arguments.max_num_seqs, token_count - 1)
@@ -132,5 +134,5 @@ class Worker:
 
     def _run_made_up(self, step: Step) -> None:
         """Every rank makes up the same steps, so their collectives match."""
-        director = self._runnable.make_director()
-        self.run(director.order(step, director.pack(step)).work)
+        processor = self._runnable.make_processor()
+        self.run(processor.prepare_inputs(step, processor.pack(step)).model_input)

@@ -10,9 +10,9 @@ import torch
 
 from octavo.checkpoints.checkpoint import Checkpoint
 from octavo.checkpoints.conversion import Conversion
-from octavo.config.rank import Place
+from octavo.config.rank import ParallelRank
 from octavo.models.adapters import AdaptedLayer, AdapterBank
-from octavo.models.shards import cut, length, share_heads
+from octavo.models.shards import cut, length, shard_heads
 from octavo.ops.collectives import TensorGroup
 from octavo.ops.interface import (
     Activation,
@@ -56,13 +56,13 @@ class LayerBuilder:
         conversion: Conversion,
         ops: Ops,
         cache: CacheSpec,
-        place: Place,
+        parallel_rank: ParallelRank,
         group: TensorGroup | None,
     ) -> None:
         self.ops = ops
         self.checkpoint = checkpoint
         self.conversion = conversion
-        self.place = place
+        self.parallel_rank = parallel_rank
         self._group = group
         self._cache = cache
         self._transposes = False
@@ -103,7 +103,7 @@ class LayerBuilder:
 
     def qkv(self, modules: Sequence[str], spec: AttentionSpec, inputs: int, *, bias: bool) -> Layer:
         """There are three modules, or one that holds the rows of all three."""
-        share = share_heads(spec, self.place)
+        share = shard_heads(spec, self.parallel_rank)
         queries, keys = spec.query_heads * spec.head_size, spec.kv_heads * spec.head_size
         parts = [(queries, share.queries), (keys, share.keys), (keys, share.keys)]
         return self.ops.linear(self._side_by_side(modules, parts, inputs, bias))
@@ -112,21 +112,23 @@ class LayerBuilder:
         cache, (key_scale, value_scale) = self._cache, self.checkpoint.cache_scales(module)
         if cache.dtype.itemsize == 1:
             cache = replace(cache, key_scale=key_scale, value_scale=value_scale)
-        self.attention_layers.append(self.ops.paged_attention(share_heads(spec, self.place).spec, cache, head_norms))
+        self.attention_layers.append(
+            self.ops.paged_attention(shard_heads(spec, self.parallel_rank).spec, cache, head_norms)
+        )
         return self.attention_layers[-1]
 
     def packed_attention(self, spec: AttentionSpec) -> Callable[[Value, Value, Value], Value]:
-        return self.ops.packed_attention(share_heads(spec, self.place).spec)
+        return self.ops.packed_attention(shard_heads(spec, self.parallel_rank).spec)
 
     def attention_output(self, module: str, spec: AttentionSpec, outputs: int, *, bias: bool) -> Layer:
-        inputs, share = spec.query_heads * spec.head_size, share_heads(spec, self.place).queries
+        inputs, share = spec.query_heads * spec.head_size, shard_heads(spec, self.parallel_rank).queries
         return self._summed(self.ops.linear([self._closing(module, outputs, inputs, bias, share)]))
 
     def mlp(
         self, inner: Sequence[str], outer: str, sizes: tuple[int, int, int], activation: Activation, *, bias: bool
     ) -> Layer:
         """`inner` names one projection, or the gate and up ones. `sizes` are the inputs, the width and the outputs."""
-        share = self._share_width(outer, *sizes[1:])
+        share = self._shard_width(outer, *sizes[1:])
         *first, last = self._mlp_projections(inner, outer, sizes, bias, share)
         widen = (
             self.ops.gated_linear(first[0], first[1], activation) if first[1:] else self.ops.linear(first, activation)
@@ -148,7 +150,7 @@ class LayerBuilder:
         normalizes: bool,
     ) -> Callable[[Value, Value], Value]:
         """`modules` names each expert's gate, up and down."""
-        share, sizes = self._share_width(modules[0][2], width, hidden), (hidden, width, hidden)
+        share, sizes = self._shard_width(modules[0][2], width, hidden), (hidden, width, hidden)
         plain = self._adapting(None)
         parts = [plain._mlp_projections(inner, outer, sizes, False, share) for *inner, outer in modules]
         experts = [(gate, up, down) for gate, up, down in parts]
@@ -175,15 +177,15 @@ class LayerBuilder:
 
         A tied pair shares one matrix, under either name. As in Transformers, two that differ are not tied.
         """
-        place, modules = self.place, [embedding, head]
+        parallel_rank, modules = self.parallel_rank, [embedding, head]
         if tied:
             modules = list(filter(self.has, modules)) or [embedding]
-        if place.stage_count > 1:
+        if parallel_rank.stage_count > 1:
             for module in modules:
                 self.ignore(f"{module}.")
-            modules = modules[:1] * place.is_first_stage + modules[-1:] * place.is_last_stage
-        shares = cut(rows, place.tensor_size, UNIT)
-        own = shares[place.tensor_rank]
+            modules = modules[:1] * parallel_rank.is_first_stage + modules[-1:] * parallel_rank.is_last_stage
+        shares = cut(rows, parallel_rank.tensor_size, UNIT)
+        own = shares[parallel_rank.tensor_rank]
         weights = [self.checkpoint.matrix(module, rows, width, rows=own) for module in modules]
         if tied and weights and are_equal(weights[0], weights[-1]):
             del weights[1:]
@@ -192,9 +194,9 @@ class LayerBuilder:
             matrices.append(self.ops.matrix(self.conversion.convert(weights.pop(0), is_vocabulary=True)))
 
         look_up = logits = None
-        if place.is_first_stage:
+        if parallel_rank.is_first_stage:
             look_up = self._summed(self.ops.embedding(matrices[0], scale, own.start if self._group else None))
-        if place.is_last_stage:
+        if parallel_rank.is_last_stage:
             logits = self.ops.linear([Projection(matrices[-1])])
             if self._group is not None:
                 logits = _then(logits, self.ops.join_columns(self._group, list(map(length, shares))))
@@ -211,11 +213,11 @@ class LayerBuilder:
     def _summed(self, layer: Callable[..., Value]) -> Callable[..., Value]:
         return layer if self._group is None else _then(layer, self.ops.sum_over(self._group))
 
-    def _share_width(self, outer: str, width: int, outputs: int) -> slice:
+    def _shard_width(self, outer: str, width: int, outputs: int) -> slice:
         if self._group is None:
             return slice(0, width)
         sample = self._weight(outer, outputs, width, slice(0, min(outputs, 8)))
-        return cut(width, self.place.tensor_size, cut_unit(sample))[self.place.tensor_rank]
+        return cut(width, self.parallel_rank.tensor_size, cut_unit(sample))[self.parallel_rank.tensor_rank]
 
     def _mlp_projections(
         self, inner: Sequence[str], outer: str, sizes: tuple[int, int, int], bias: bool, share: slice
@@ -248,7 +250,7 @@ class LayerBuilder:
         else:
             weight = self._weight(module, outputs, inputs, _ALL, columns)
         biases, updates = self._bias(module, outputs, bias), self._updates(module, (outputs, inputs), _ALL, columns)
-        return Projection(self.ops.matrix(weight), None if self.place.tensor_rank else biases, updates)
+        return Projection(self.ops.matrix(weight), None if self.parallel_rank.tensor_rank else biases, updates)
 
     def _projection(self, module: str, outputs: int, inputs: int, bias: bool, rows: slice = _ALL) -> Projection:
         matrix, biases = self.ops.matrix(self._weight(module, outputs, inputs, rows)), self._bias(module, outputs, bias)

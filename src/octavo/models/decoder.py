@@ -9,7 +9,7 @@ from octavo.models.builder import LayerBuilder, NormSpec
 from octavo.models.feed_forward import FeedForward
 from octavo.models.names import Names
 from octavo.models.rope import Rope
-from octavo.models.shards import share_layers
+from octavo.models.shards import shard_layers
 from octavo.ops.interface import AttentionSpec, Batch, Layer, Value
 
 
@@ -87,11 +87,11 @@ class Decoder:
     """The whole decoder, or one stage of it. What passes between stages is the residual stream."""
 
     def __init__(self, build: LayerBuilder, spec: DecoderSpec) -> None:
-        names, width, ops, place = spec.names, spec.hidden_size, build.ops, build.place
+        names, width, ops, parallel_rank = spec.names, spec.hidden_size, build.ops, build.parallel_rank
         prefix = next((p for p in names.prefixes if build.has(p + names.final_norm)), names.prefixes[0])
         head = next(filter(build.has, names.heads), names.heads[0])
         all_layers = [f"{prefix}{names.layers}.{index}" for index in range(len(spec.blocks))]
-        own = share_layers(len(all_layers), place)
+        own = shard_layers(len(all_layers), parallel_rank)
         layers, blocks = all_layers[own], spec.blocks[own]
         for name in (*names.ignored, *(f"{layer}." for layer in all_layers if layer not in layers)):
             build.ignore(name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, replace
 
-from octavo.config.rank import Place
+from octavo.config.rank import ParallelRank
 from octavo.errors import ConfigurationError
 from octavo.ops.interface import AttentionSpec
 
@@ -26,7 +26,7 @@ def length(part: slice) -> int:
 
 
 @dataclass(frozen=True)
-class HeadShare:
+class HeadShard:
     # With the rank's own head counts.
     spec: AttentionSpec
     # Of the outputs of the query projection, and of the key or the value projection.
@@ -34,9 +34,9 @@ class HeadShare:
     keys: slice
 
 
-def share_heads(spec: AttentionSpec, place: Place) -> HeadShare:
+def shard_heads(spec: AttentionSpec, parallel_rank: ParallelRank) -> HeadShard:
     """A rank takes whole KV heads with their queries. With more ranks than those, each has a copy of one."""
-    rank, size, group = place.tensor_rank, place.tensor_size, spec.query_heads // spec.kv_heads
+    rank, size, group = parallel_rank.tensor_rank, parallel_rank.tensor_size, spec.query_heads // spec.kv_heads
     if size > spec.query_heads:
         raise ConfigurationError(
             f"The model has layers of {spec.query_heads} attention heads, too few for {size} ranks. "
@@ -49,26 +49,26 @@ def share_heads(spec: AttentionSpec, place: Place) -> HeadShare:
         head, ranks = next(pair for pair in enumerate(cut(size, spec.kv_heads)) if rank < pair[1].stop)
         own = cut(group, length(ranks))[rank - ranks.start]
         keys, queries = slice(head, head + 1), slice(head * group + own.start, head * group + own.stop)
-    return HeadShare(
+    return HeadShard(
         replace(spec, query_heads=length(queries), kv_heads=length(keys)),
         slice(queries.start * spec.head_size, queries.stop * spec.head_size),
         slice(keys.start * spec.head_size, keys.stop * spec.head_size),
     )
 
 
-def share_layers(layer_count: int, place: Place) -> slice:
-    if place.stage_count > layer_count:
+def shard_layers(layer_count: int, parallel_rank: ParallelRank) -> slice:
+    if parallel_rank.stage_count > layer_count:
         raise ConfigurationError(
-            f"The model has {layer_count} layers, too few for {place.stage_count} stages. "
+            f"The model has {layer_count} layers, too few for {parallel_rank.stage_count} stages. "
             "Lower --pipeline-parallel-size."
         )
     text = os.environ.get(_PARTITION_VARIABLE, "").strip()
-    if not text or place.stage_count == 1:
-        return cut(layer_count, place.stage_count)[place.stage]
+    if not text or parallel_rank.stage_count == 1:
+        return cut(layer_count, parallel_rank.stage_count)[parallel_rank.stage]
     counts = [int(word) if word.strip().isdecimal() else 0 for word in text.split(",")]
-    if len(counts) != place.stage_count or sum(counts) != layer_count or 0 in counts:
+    if len(counts) != parallel_rank.stage_count or sum(counts) != layer_count or 0 in counts:
         raise ConfigurationError(
-            f"{_PARTITION_VARIABLE} must be {place.stage_count} positive numbers that add up to the model's "
+            f"{_PARTITION_VARIABLE} must be {parallel_rank.stage_count} positive numbers that add up to the model's "
             f"{layer_count} layers, with commas between, but is {text!r}."
         )
-    return slice(sum(counts[: place.stage]), sum(counts[: place.stage + 1]))
+    return slice(sum(counts[: parallel_rank.stage]), sum(counts[: parallel_rank.stage + 1]))

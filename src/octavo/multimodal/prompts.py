@@ -12,7 +12,7 @@ from octavo.multimodal.sources import ImageSource
 
 
 @dataclass(frozen=True)
-class Room:
+class PromptBudget:
     """The tokens that a prompt may take."""
 
     context: int
@@ -42,7 +42,7 @@ class PromptImages(Protocol):
     def placeholder(self) -> str: ...
 
     def expand(
-        self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], room: Room
+        self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], room: PromptBudget
     ) -> tuple[list[int], tuple[ImageInput, ...]]:
         """The prompt with its images' tokens, truncated, and the images that remain in it."""
 
@@ -58,7 +58,7 @@ class TextOnly:
     placeholder: str = ""
 
     def expand(
-        self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], room: Room
+        self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], room: PromptBudget
     ) -> tuple[list[int], tuple[ImageInput, ...]]:
         return room.cut(self.spell(token_ids, sources, changes, room.field)), ()
 

@@ -23,7 +23,7 @@ from octavo.multimodal.decoding import open_image, upright_rgb
 from octavo.multimodal.errors import ImageError
 from octavo.multimodal.fetching import FetchTime
 from octavo.multimodal.processors import PROCESSORS, Processor, Settings
-from octavo.multimodal.prompts import Room
+from octavo.multimodal.prompts import PromptBudget
 from octavo.multimodal.sources import ImageSource, UrlReader
 from octavo.text.tokenizer import Tokenizer
 
@@ -57,7 +57,7 @@ class ImageReader:
             raise ConfigurationError(f"mm_processor_kwargs: {error}") from None
 
     def expand(
-        self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], room: Room
+        self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], room: PromptBudget
     ) -> tuple[list[int], tuple[ImageInput, ...]]:
         settings = self._request_settings(changes)
         places = self._find_places(token_ids, sources, room.field)
@@ -97,7 +97,7 @@ class ImageReader:
         time_left = FetchTime(self._arguments.image_fetch_timeout)
         expanded = list(token_ids)
         for index, place in reversed(list(enumerate(places))):
-            with _naming(index, sources[index], 0, Room(0, field)):
+            with _naming(index, sources[index], 0, PromptBudget(0, field)):
                 expanded[place : place + 1] = self._prepare(sources[index], settings, time_left, math.inf).token_ids
         return expanded
 
@@ -187,7 +187,7 @@ class ImageReader:
 
 
 @contextmanager
-def _naming(index: int, source: ImageSource, other_tokens: int, room: Room) -> Iterator[None]:
+def _naming(index: int, source: ImageSource, other_tokens: int, room: PromptBudget) -> Iterator[None]:
     """Turns an image's failure into the request's."""
     try:
         yield

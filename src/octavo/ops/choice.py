@@ -10,8 +10,8 @@ import torch
 
 from octavo.config.arguments import EngineArgs
 from octavo.errors import ConfigurationError
-from octavo.ops.gpu_choice import usable_cards
-from octavo.ops.hardware import INSTRUCTION_SET_VARIABLE, Card, Environment
+from octavo.ops.gpu_choice import usable_gpus
+from octavo.ops.hardware import INSTRUCTION_SET_VARIABLE, Environment, Gpu
 from octavo.ops.interface import AttentionSpec
 from octavo.ops.kernel_choice import FLASHINFER_RANGE, GpuKernels, Kernel
 from octavo.ops.notes import Note, type_name
@@ -20,7 +20,7 @@ from octavo.ops.preferences import Preferences, read_preferences
 __all__ = ["FLASHINFER_RANGE", "Choice", "Kernel", "ModelNeeds", "Note", "choose"]
 
 _FIRST_WITH_BFLOAT16 = 80
-_INTERPRETED_CARD = Card(0, "Triton's interpreter", 80, 0, 163 << 10, 8)
+_INTERPRETED_GPU = Gpu(0, "Triton's interpreter", 80, 0, 163 << 10, 8)
 _DTYPES = {
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,
@@ -49,7 +49,7 @@ class Choice:
 
     backend: Literal["cpu", "reference", "cuda"]
     # The usable ones. The first is the one to run on.
-    cards: tuple[Card, ...]
+    gpus: tuple[Gpu, ...]
     # The cuda back end on the CPU, under Triton's interpreter, with a made-up card.
     is_interpreted: bool
     instruction_set: str | None
@@ -75,26 +75,26 @@ def choose(arguments: EngineArgs, environment: Environment, needs: ModelNeeds) -
         return _choose_on_cpu(arguments, environment, needs, preferences, notes)
 
     can_interpret = environment.interprets_triton and environment.triton_version is not None
-    is_interpreted = backend == "cuda" and can_interpret and not environment.cards
-    cards = (_INTERPRETED_CARD,) if is_interpreted else usable_cards(arguments, environment, notes)
-    if not cards:
+    is_interpreted = backend == "cuda" and can_interpret and not environment.gpus
+    gpus = (_INTERPRETED_GPU,) if is_interpreted else usable_gpus(arguments, environment, notes)
+    if not gpus:
         return _choose_on_cpu(arguments, environment, needs, preferences, notes)
 
     if is_interpreted:
         notes.append(Note(True, "there is no GPU, so Triton's interpreter runs the kernels on the CPU, very slowly"))
         dtype = _DTYPES.get(arguments.dtype, torch.float32)
     else:
-        dtype = _gpu_dtype(_DTYPES.get(arguments.dtype), cards[0], needs, notes)
+        dtype = _gpu_dtype(_DTYPES.get(arguments.dtype), gpus[0], needs, notes)
     cache_dtype = _DTYPES.get(arguments.kv_cache_dtype, dtype)
     if arguments.num_threads is not None:
         notes.append(Note(False, "num_threads has no effect on a GPU"))
     if arguments.mm_encoder_attn_backend is not None and not needs.tower_attention:
         notes.append(Note(False, "mm_encoder_attn_backend has no effect: the model has no vision tower"))
-    kernels = GpuKernels(environment, cards[0], dtype, cache_dtype, is_interpreted, notes)
+    kernels = GpuKernels(environment, gpus[0], dtype, cache_dtype, is_interpreted, notes)
     products = kernels.products(needs.is_quantized)
     return Choice(
         backend="cuda",
-        cards=cards,
+        gpus=gpus,
         is_interpreted=is_interpreted,
         instruction_set=None,
         dtype=dtype,
@@ -109,8 +109,8 @@ def choose(arguments: EngineArgs, environment: Environment, needs: ModelNeeds) -
     )
 
 
-def _gpu_dtype(asked: torch.dtype | None, card: Card, needs: ModelNeeds, notes: list[Note]) -> torch.dtype:
-    has_bfloat16 = card.capability >= _FIRST_WITH_BFLOAT16
+def _gpu_dtype(asked: torch.dtype | None, gpu: Gpu, needs: ModelNeeds, notes: list[Note]) -> torch.dtype:
+    has_bfloat16 = gpu.capability >= _FIRST_WITH_BFLOAT16
     wanted = asked or needs.stored_dtype
     if asked is None and needs.is_quantized and wanted == torch.float32:
         # Codes of 8 bits or fewer gain nothing from float32, and would lose the tensor cores.
@@ -126,7 +126,7 @@ def _gpu_dtype(asked: torch.dtype | None, card: Card, needs: ModelNeeds, notes: 
     if wanted == torch.bfloat16 and not has_bfloat16:
         dtype = torch.float32 if needs.is_unsafe_in_float16 else torch.float16
         also = ", and this model can overflow in float16" if needs.is_unsafe_in_float16 else ""
-        notes.append(Note(asked is not None, f"using {type_name(dtype)}, because {card.name} has no bfloat16{also}"))
+        notes.append(Note(asked is not None, f"using {type_name(dtype)}, because {gpu.name} has no bfloat16{also}"))
         return dtype
     return wanted
 
@@ -151,7 +151,7 @@ def _choose_on_cpu(
     kernels: tuple[Kernel, ...] = ("native",) if is_native else ("torch",)
     return Choice(
         backend="cpu" if is_native else "reference",
-        cards=(),
+        gpus=(),
         is_interpreted=False,
         instruction_set=_instruction_set(environment) if is_native else None,
         dtype=torch.float32,

@@ -6,7 +6,7 @@ import re
 
 from octavo.config.arguments import EngineArgs
 from octavo.errors import ConfigurationError
-from octavo.ops.hardware import Card, Environment
+from octavo.ops.hardware import Environment, Gpu
 from octavo.ops.notes import Note
 
 # Older cards have no arithmetic in float16.
@@ -15,36 +15,36 @@ _TORCH_BUILDS = "https://pytorch.org/get-started/locally/"
 _ARCHITECTURE = re.compile(r"(sm|compute)_(\d+)([af]?)")
 
 
-def usable_cards(arguments: EngineArgs, environment: Environment, notes: list[Note]) -> tuple[Card, ...]:
+def usable_gpus(arguments: EngineArgs, environment: Environment, notes: list[Note]) -> tuple[Gpu, ...]:
     """The one to run on comes first. Empty only where the arguments leave the CPU open."""
-    obstacles = {card: card_obstacle(card, environment) for card in environment.cards}
-    usable = [card for card in environment.cards if obstacles[card] is None]
-    if ":" in arguments.device and environment.cards:
-        asked = next((card for card in environment.cards if arguments.device == f"cuda:{card.index}"), None)
+    obstacles = {gpu: gpu_obstacle(gpu, environment) for gpu in environment.gpus}
+    usable = [gpu for gpu in environment.gpus if obstacles[gpu] is None]
+    if ":" in arguments.device and environment.gpus:
+        asked = next((gpu for gpu in environment.gpus if arguments.device == f"cuda:{gpu.index}"), None)
         if asked is None:
             raise ConfigurationError(
-                f"There is no {arguments.device}. Give --device one of: {', '.join(map(str, environment.cards))}."
+                f"There is no {arguments.device}. Give --device one of: {', '.join(map(str, environment.gpus))}."
             )
         if obstacles[asked]:
             raise ConfigurationError(f"{asked} cannot be used: {obstacles[asked]}. Or drop --device.")
-        return (asked, *(card for card in usable if card != asked))
+        return (asked, *(gpu for gpu in usable if gpu != asked))
 
-    passed_over = [f"{card} is passed over: {obstacle}" for card, obstacle in obstacles.items() if obstacle]
+    passed_over = [f"{gpu} is passed over: {obstacle}" for gpu, obstacle in obstacles.items() if obstacle]
     if not usable and (arguments.device != "auto" or arguments.backend == "cuda"):
         flag = "--backend" if arguments.backend == "cuda" else "--device"
-        reason = "; ".join(passed_over) or _why_no_cards(environment)
+        reason = "; ".join(passed_over) or _why_no_gpus(environment)
         raise ConfigurationError(f"No GPU can be used: {reason}. Or drop {flag}, to run on the CPU.")
     notes += [Note(True, text) for text in passed_over]
-    if not environment.cards and (environment.unreachable_cards or environment.cuda_error):
-        notes.append(Note(not _hides_all(environment), f"running on the CPU, because {_why_no_cards(environment)}"))
+    if not environment.gpus and (environment.unreachable_gpus or environment.cuda_error):
+        notes.append(Note(not _hides_all(environment), f"running on the CPU, because {_why_no_gpus(environment)}"))
     return tuple(usable)
 
 
-def card_obstacle(card: Card, environment: Environment) -> str | None:
-    if card.capability < OLDEST_CAPABILITY:
+def gpu_obstacle(gpu: Gpu, environment: Environment) -> str | None:
+    if gpu.capability < OLDEST_CAPABILITY:
         return f"it is too old, since Octavo needs sm_{OLDEST_CAPABILITY} or later"
     built = environment.torch_architectures
-    if built and not any(_runs_on(architecture, card.capability) for architecture in built):
+    if built and not any(_runs_on(architecture, gpu.capability) for architecture in built):
         return (
             f"torch {environment.torch_version} has no kernels for it, only for {', '.join(built)}. "
             f"Install a build that has, from {_TORCH_BUILDS}"
@@ -68,8 +68,8 @@ def _hides_all(environment: Environment) -> bool:
     return environment.visible_devices is not None and environment.visible_devices.strip() in ("", "-1")
 
 
-def _why_no_cards(environment: Environment) -> str:
-    names = ", ".join(dict.fromkeys(environment.unreachable_cards))
+def _why_no_gpus(environment: Environment) -> str:
+    names = ", ".join(dict.fromkeys(environment.unreachable_gpus))
     if _hides_all(environment):
         return "CUDA_VISIBLE_DEVICES hides every card"
     if environment.cuda_version is None:
@@ -82,4 +82,4 @@ def _why_no_cards(environment: Environment) -> str:
     remedy = f"that the NVIDIA driver supports CUDA {environment.cuda_version}"
     if environment.visible_devices is not None:
         remedy = f"CUDA_VISIBLE_DEVICES, which is {environment.visible_devices!r}, and {remedy}"
-    return f"torch cannot reach {names or 'any card'}{said}. Check {remedy}"
+    return f"torch cannot reach {names or 'any gpu'}{said}. Check {remedy}"

@@ -25,7 +25,7 @@ _DRIVER_TIMEOUT_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     # As torch counts, so after CUDA_VISIBLE_DEVICES.
     index: int
     name: str
@@ -55,10 +55,10 @@ class Environment:
     cuda_version: str | None = None
     # What torch was compiled for, such as sm_80 and compute_90.
     torch_architectures: tuple[str, ...] = ()
-    cards: tuple[Card, ...] = ()
+    gpus: tuple[Gpu, ...] = ()
     # Only where torch has no card: what it said, and the names of the cards that the driver has all the same.
     cuda_error: str | None = None
-    unreachable_cards: tuple[str, ...] = ()
+    unreachable_gpus: tuple[str, ...] = ()
 
     # None if not installed.
     triton_version: str | None = None
@@ -78,16 +78,16 @@ class Environment:
 
 def read_environment() -> Environment:
     """Imports neither Triton nor FlashInfer, and allocates nothing on a card."""
-    cards, cuda_error = _read_cards()
+    gpus, cuda_error = _read_gpus()
     environment = Environment(
         platform=sys.platform,
         cores=usable_cores(),
         torch_version=str(torch.__version__),
         cuda_version=torch.version.cuda,
-        torch_architectures=tuple(torch.cuda.get_arch_list()) if cards else (),
-        cards=cards,
+        torch_architectures=tuple(torch.cuda.get_arch_list()) if gpus else (),
+        gpus=gpus,
         cuda_error=cuda_error,
-        unreachable_cards=() if cards else _ask_driver(),
+        unreachable_gpus=() if gpus else _ask_driver(),
         triton_version=_package_version("triton", "triton", "triton-windows", "pytorch-triton"),
         flashinfer_version=_package_version("flashinfer", "flashinfer-python", "flashinfer"),
         # Triton for Windows brings a compiler of its own.
@@ -107,7 +107,7 @@ def read_environment() -> Environment:
     return replace(environment, instruction_sets=instruction_sets, native_head_limit=_native.MAX_HEAD_SIZE)
 
 
-def _read_cards() -> tuple[tuple[Card, ...], str | None]:
+def _read_gpus() -> tuple[tuple[Gpu, ...], str | None]:
     # A ROCm build answers for AMD's cards under the name cuda too.
     if torch.version.cuda is None:
         return (), None
@@ -116,18 +116,18 @@ def _read_cards() -> tuple[tuple[Card, ...], str | None]:
         warnings.simplefilter("always")
         try:
             if torch.cuda.is_available():
-                return tuple(_read_card(index) for index in range(torch.cuda.device_count())), None
+                return tuple(_read_gpu(index) for index in range(torch.cuda.device_count())), None
         except Exception as error:
             return (), _first_line(error)
     return (), _first_line(caught[0].message) if caught else None
 
 
-def _read_card(index: int) -> Card:
-    card = torch.cuda.get_device_properties(index)
-    capability = 10 * card.major + card.minor
+def _read_gpu(index: int) -> Gpu:
+    gpu = torch.cuda.get_device_properties(index)
+    capability = 10 * gpu.major + gpu.minor
     known_limit = _SHARED_KIB.get(capability, 99 if capability > 80 else 48) << 10
-    shared_memory = getattr(card, "shared_memory_per_block_optin", known_limit)
-    return Card(index, card.name, capability, card.total_memory, shared_memory, card.multi_processor_count)
+    shared_memory = getattr(gpu, "shared_memory_per_block_optin", known_limit)
+    return Gpu(index, gpu.name, capability, gpu.total_memory, shared_memory, gpu.multi_processor_count)
 
 
 def _ask_driver() -> tuple[str, ...]:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from octavo.lora.adapter import LowRank
 from octavo.ops.collectives import TensorGroup
-from octavo.ops.sample_request import Draw
+from octavo.ops.sample_request import SampleRequest
 from octavo.weights.forms import Weight
 
 # A table of activations or a list of integers, in the back end's own form.
@@ -155,7 +155,7 @@ class Ops(ABC):
         """A thread must be inside this while it uses the back end."""
         return nullcontext()
 
-    def card_memory(self) -> tuple[int, int] | None:
+    def gpu_memory(self) -> tuple[int, int] | None:
         """The free and the total bytes of the card. None where tensors are in the machine's own memory."""
         return None
 
@@ -283,8 +283,8 @@ class Ops(ABC):
         """A copy, in int64."""
 
     @abstractmethod
-    def sample(self, logits: Value, draws: Sequence[Draw]) -> list[int]:
-        """A token for each draw, or a negative code from `draws`. The logits are left as they are."""
+    def sample(self, logits: Value, sample_requests: Sequence[SampleRequest]) -> list[int]:
+        """A token for each draw, or a negative code from `sample_requests`. The logits are left as they are."""
 
     @abstractmethod
     def logprobs(self, logits: Value, queries: Sequence[tuple[int, int, int]]) -> list[RowLogprobs]:

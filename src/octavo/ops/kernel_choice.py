@@ -10,7 +10,7 @@ import torch
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from octavo.ops.hardware import SAMPLER_VARIABLE, Card, Environment
+from octavo.ops.hardware import SAMPLER_VARIABLE, Environment, Gpu
 from octavo.ops.interface import AttentionSpec
 from octavo.ops.notes import Note, type_name
 from octavo.ops.preferences import Preference
@@ -32,9 +32,9 @@ _TRITON_CAPABILITY = 80
 _TRITON_HEAD_SIZES = range(8, 257)
 
 
-def triton_obstacle(environment: Environment, card: Card) -> str | None:
-    if card.capability < _TRITON_CAPABILITY:
-        return f"Triton needs sm_{_TRITON_CAPABILITY}, and {card.name} is sm_{card.capability}"
+def triton_obstacle(environment: Environment, gpu: Gpu) -> str | None:
+    if gpu.capability < _TRITON_CAPABILITY:
+        return f"Triton needs sm_{_TRITON_CAPABILITY}, and {gpu.name} is sm_{gpu.capability}"
     if environment.triton_version is None:
         package = "triton-windows" if environment.platform == "win32" else "triton"
         return f"Triton is not installed (install the version of {package} that goes with your torch)"
@@ -48,10 +48,10 @@ def triton_obstacle(environment: Environment, card: Card) -> str | None:
     return None
 
 
-def flashinfer_obstacle(environment: Environment, card: Card) -> str | None:
+def flashinfer_obstacle(environment: Environment, gpu: Gpu) -> str | None:
     install = f"pip install 'flashinfer-python{FLASHINFER_RANGE}'"
-    if card.capability < _FLASHINFER_CAPABILITY:
-        return f"FlashInfer needs sm_{_FLASHINFER_CAPABILITY}, and {card.name} is sm_{card.capability}"
+    if gpu.capability < _FLASHINFER_CAPABILITY:
+        return f"FlashInfer needs sm_{_FLASHINFER_CAPABILITY}, and {gpu.name} is sm_{gpu.capability}"
     if environment.flashinfer_version is None:
         return f"FlashInfer is not installed ({install if environment.platform == 'linux' else 'it is made for Linux'})"
     if not _is_within(environment.flashinfer_version, FLASHINFER_RANGE):
@@ -73,7 +73,7 @@ class GpuKernels:
     """Each method gives the candidates in order, and adds a note if the first is not the one that was wanted."""
 
     environment: Environment
-    card: Card
+    gpu: Gpu
     dtype: torch.dtype
     cache_dtype: torch.dtype
     is_interpreted: bool
@@ -96,7 +96,7 @@ class GpuKernels:
             return ("triton", "torch")
         layers = "norms, experts and quantised products" if is_quantized else "norms and experts"
         packed = "; weights stay packed, and are widened for each product" if is_quantized else ""
-        can_be_mended = self.card.capability >= _TRITON_CAPABILITY
+        can_be_mended = self.gpu.capability >= _TRITON_CAPABILITY
         self.notes.append(Note(can_be_mended, f"{layers} use PyTorch, because {self._triton_obstacle}{packed}"))
         return ("torch",)
 
@@ -126,11 +126,11 @@ class GpuKernels:
 
     @property
     def _triton_obstacle(self) -> str | None:
-        return None if self.is_interpreted else triton_obstacle(self.environment, self.card)
+        return None if self.is_interpreted else triton_obstacle(self.environment, self.gpu)
 
     @property
     def _flashinfer_obstacle(self) -> str | None:
-        return "FlashInfer needs a GPU" if self.is_interpreted else flashinfer_obstacle(self.environment, self.card)
+        return "FlashInfer needs a GPU" if self.is_interpreted else flashinfer_obstacle(self.environment, self.gpu)
 
     def _triton_attention(self, spec: AttentionSpec) -> str | None:
         if spec.head_size not in _TRITON_HEAD_SIZES:

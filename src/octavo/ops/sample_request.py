@@ -30,7 +30,7 @@ class Penalties:
 
 
 @dataclass(slots=True)
-class Draw:
+class SampleRequest:
     """Applied in this order: bias, penalties, mask, temperature, min_p, top_k, top_p.
 
     Tokens that tie with the last one that top_k or top_p keeps are kept too.

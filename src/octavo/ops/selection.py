@@ -11,8 +11,8 @@ from octavo.ops.reference.backend import ReferenceOps
 
 
 def device_of(choice: Choice) -> torch.device:
-    is_on_card = choice.cards and not choice.is_interpreted
-    return torch.device("cuda", choice.cards[0].index) if is_on_card else torch.device("cpu")
+    is_on_gpu = choice.gpus and not choice.is_interpreted
+    return torch.device("cuda", choice.gpus[0].index) if is_on_gpu else torch.device("cpu")
 
 
 def open_ops(choice: Choice, thread_count: int | None, *, eager: bool) -> Ops:
@@ -25,7 +25,7 @@ def open_ops(choice: Choice, thread_count: int | None, *, eager: bool) -> Ops:
         from octavo.ops.cuda.backend import CudaOps
         from octavo.ops.cuda.target import Target
 
-        card = choice.cards[0]
-        target = Target(device_of(choice), choice.dtype, card.capability, card.shared_memory, card.multiprocessor_count)
+        gpu = choice.gpus[0]
+        target = Target(device_of(choice), choice.dtype, gpu.capability, gpu.shared_memory, gpu.multiprocessor_count)
         return CudaOps(target, choice, eager=eager)
     return ReferenceOps()

@@ -16,7 +16,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
-from octavo.common.limited_subprocess import ConfinedJobs, TooCostlyError
+from octavo.common.limited_subprocess import LimitedSubprocesses, TooCostlyError
 from octavo.config.arguments import EngineArgs
 from octavo.errors import DeadEndError, InvalidRequestError
 from octavo.sampling.grammar_source import write_arguments_grammar, write_call_grammar, write_grammar
@@ -124,7 +124,7 @@ class Grammar:
 
 class _Index(NamedTuple):
     vocabulary: LLTokenizer
-    trials: ConfinedJobs
+    trials: LimitedSubprocesses
 
     def find_special_token(self, text: str) -> int | None:
         token_ids = self.vocabulary.tokenize_str(text, parse_special=True)
@@ -180,7 +180,9 @@ class GrammarCompiler:
                     raise InvalidRequestError(f"This model's output cannot be constrained: {error}.", FIELD) from None
                 special_ids = filter(vocabulary.is_special_token, range(vocabulary.vocab_size))
                 special_tokens = [(token_id, vocabulary.decode_str([token_id])) for token_id in special_ids]
-                trials = ConfinedJobs(start_trials, vocabulary.vocab_size, special_tokens, self._end_token_ids[0])
+                trials = LimitedSubprocesses(
+                    start_trials, vocabulary.vocab_size, special_tokens, self._end_token_ids[0]
+                )
                 self._index = _Index(vocabulary, trials)
             return self._index
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from octavo.errors import GenerationError
-from octavo.ops.sample_request import Bias, Draw
+from octavo.ops.sample_request import Bias, SampleRequest
 from octavo.sampling.guarded_grammar import GuardedGrammar
 from octavo.sampling.penalties import PenaltyTable
 from octavo.sampling.processors import apply_processors
@@ -41,12 +41,12 @@ class SequenceSampler:
         self._grammar = None if rules.grammar is None else GuardedGrammar(rules.grammar).copy()
         self._rules = rules
 
-    def next_draw(self, row: int) -> Draw:
+    def next_sample_request(self, row: int) -> SampleRequest:
         params = self.params
         allowed_bits = self._rules.allowed_bits
         if self._grammar is not None:
             allowed_bits = _both(allowed_bits, self._grammar.allowed_bits())
-        return Draw(
+        return SampleRequest(
             row,
             params.temperature,
             params.top_k,
@@ -67,35 +67,37 @@ class SequenceSampler:
         other._grammar = self._grammar and self._grammar.copy()
         return other
 
-    def draws_after(self, first: Draw, guesses: Iterable[int], row: int) -> list[Draw]:
+    def sample_requests_after(self, first: SampleRequest, guesses: Iterable[int], row: int) -> list[SampleRequest]:
         """The draw that would follow each guess, if `first` and the draws after it gave those. Nothing changes here.
 
         The list ends before a guess that the mask forbids, or that would end the sequence.
         """
         ahead = self.fork()
-        draws: list[Draw] = []
-        draw = first
+        sample_requests: list[SampleRequest] = []
+        sample_request = first
         for guess in guesses:
-            bits = draw.allowed_bits
+            bits = sample_request.allowed_bits
             if guess in self._end_token_ids or (bits is not None and not int(bits[guess // 32]) >> guess % 32 & 1):
                 break
             ahead.accept(guess)
             try:
-                draw = ahead.next_draw(row + len(draws))
+                sample_request = ahead.next_sample_request(row + len(sample_requests))
             except GenerationError:
                 # If the sequence does get there, its own draw will fail.
                 break
-            if draw.penalties is not None:
+            if sample_request.penalties is not None:
                 # The next guess changes the table's values in place.
-                draw.penalties.values = draw.penalties.values.copy()
-            draws.append(draw)
-        return draws
+                sample_request.penalties.values = sample_request.penalties.values.copy()
+            sample_requests.append(sample_request)
+        return sample_requests
 
-    def process(self, logits: torch.Tensor, draw: Draw) -> torch.Tensor:
+    def process(self, logits: torch.Tensor, sample_request: SampleRequest) -> torch.Tensor:
         """Run the logits processors on one row. The sampler takes finite logits, so bans move to the draw's mask."""
         processors = self.params.logits_processors or ()
         logits = apply_processors(processors, self.prompt_token_ids, self.output_token_ids, logits)
-        draw.allowed_bits = _both(draw.allowed_bits, pack_bits((logits != -torch.inf).cpu().numpy()))
+        sample_request.allowed_bits = _both(
+            sample_request.allowed_bits, pack_bits((logits != -torch.inf).cpu().numpy())
+        )
         return logits.nan_to_num(torch.nan, _FORCED_LOGIT, 0)
 
     def accept(self, token_id: int) -> None:

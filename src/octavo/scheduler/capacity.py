@@ -10,7 +10,7 @@ from octavo.scheduler.running_set import RunningSet
 from octavo.scheduler.sequence import Sequence
 
 
-class Room:
+class Capacity:
     def __init__(self, running: RunningSet, place_count: int, tables: BlockTables, gates: Iterable[Gate]) -> None:
         self._running = running
         self._place_count = place_count

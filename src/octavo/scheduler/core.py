@@ -26,7 +26,7 @@ class EngineCore:
         self._clock = clock
         # Each with the time of its submission.
         self._in_flight: deque[tuple[Step, Future[list[ChunkResult]], float]] = deque()
-        self._landing_time = clock()
+        self._completion_time = clock()
 
     @property
     def has_work(self) -> bool:
@@ -48,20 +48,20 @@ class EngineCore:
             self._in_flight.append((step, future, submission_time))
             future.add_done_callback(on_done)
 
-    def can_land(self) -> bool:
+    def can_complete(self) -> bool:
         return bool(self._in_flight) and self._in_flight[0][1].done()
 
-    def land(self) -> list[SequenceUpdate]:
+    def complete(self) -> list[SequenceUpdate]:
         """Take in the oldest step, which has ended. Raises only if the engine is dead."""
         step, future, submission_time = self._in_flight.popleft()
         # The gap that a stream sees: from step to step, or in a pipeline, the way through all the stages.
-        start = max(submission_time, self._landing_time) if self.executor.runs_ahead else submission_time
-        self._landing_time = self._clock()
+        start = max(submission_time, self._completion_time) if self.executor.runs_ahead else submission_time
+        self._completion_time = self._clock()
         error = future.exception()
         if error is None:
             if step.prompt_load is not None:
-                self.scheduler.prompt_costs.record(step.prompt_load, self._landing_time - start)
-            return self.scheduler.land(step, future.result())
+                self.scheduler.prompt_costs.record(step.prompt_load, self._completion_time - start)
+            return self.scheduler.complete(step, future.result())
         if isinstance(error, EngineDeadError):
             raise error
         logger.error("A step failed, and its requests with it.", exc_info=error)

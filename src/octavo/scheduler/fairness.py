@@ -9,13 +9,13 @@ from __future__ import annotations
 
 from collections import Counter
 
-from octavo.scheduler.capacity import Room
+from octavo.scheduler.capacity import Capacity
 from octavo.scheduler.running_set import RunningSet
 from octavo.scheduler.sequence import Sequence
 from octavo.scheduler.waiting_queue import WaitingQueue
 
 
-def let_pass(waiting: WaitingQueue, running: RunningSet, room: Room, spare_tokens: int) -> None:
+def let_pass(waiting: WaitingQueue, running: RunningSet, capacity: Capacity, spare_tokens: int) -> None:
     """If the first waiting sequence's call and the other large ones have their half, put a smaller call before it."""
     first = waiting.first()
     if first.call_turn not in running.counts_by_call:
@@ -29,11 +29,11 @@ def let_pass(waiting: WaitingQueue, running: RunningSet, room: Room, spare_token
     if other_count >= own_count or 2 * large_count < counts.total():
         return
     # To wait for one that cannot start empties the engine, so the call fills it first.
-    if room.admits(other, spare_tokens) or not room.admits(first, spare_tokens):
+    if capacity.admits(other, spare_tokens) or not capacity.admits(first, spare_tokens):
         _put_ahead(waiting, other, first)
 
 
-def claim_room(waiting: WaitingQueue, running: RunningSet, room: Room, spare_tokens: int) -> Sequence | None:
+def claim_room(waiting: WaitingQueue, running: RunningSet, capacity: Capacity, spare_tokens: int) -> Sequence | None:
     """What to preempt for the first waiting sequence, if larger calls have more than half: the last of the largest."""
     first = waiting.first()
     if len(running.counts_by_call) == len(running):
@@ -41,7 +41,7 @@ def claim_room(waiting: WaitingQueue, running: RunningSet, room: Room, spare_tok
     counts = _count_peers(running, first)
     # With a lead of only one, two calls would change places for ever.
     large_count = sum(count for count in counts.values() if count > counts[first.call_turn] + 1)
-    if 2 * large_count <= counts.total() or room.fits(first) or not room.passes_gates(first, spare_tokens):
+    if 2 * large_count <= counts.total() or capacity.fits(first) or not capacity.passes_gates(first, spare_tokens):
         return None
     most = max(counts.values())
     last = next(sequence for sequence in reversed(running) if counts[sequence.call_turn] == most)

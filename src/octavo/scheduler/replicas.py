@@ -52,7 +52,7 @@ class Replicas:
         for core in self._cores:
             core.launch(self._signals.put)
         try:
-            updates = [update for core in self._wait() for update in core.land()]
+            updates = [update for core in self._wait() for update in core.complete()]
         except EngineDeadError as error:
             self._fail(str(error))
             raise
@@ -103,7 +103,7 @@ class Replicas:
             # The signals are taken first, so whatever happens after this look leaves one behind.
             signals = [self._signals.get() for _ in range(self._signals.qsize())]
             self.check_health()
-            done = [core for core in self._cores if core.can_land()]
+            done = [core for core in self._cores if core.can_complete()]
             if done or _INTERRUPT in signals or not any(core.is_busy for core in self._cores):
                 return done
             with suppress(Empty):

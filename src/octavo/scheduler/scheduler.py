@@ -14,8 +14,8 @@ from octavo.errors import InvalidRequestError
 from octavo.scheduler.budget import PromptCosts, StepBudget
 from octavo.scheduler.cache.block_pool import BlockPool
 from octavo.scheduler.cache.block_tables import BlockTables
-from octavo.scheduler.cache.invalid_blocks import trace_spoilage
-from octavo.scheduler.capacity import Room
+from octavo.scheduler.cache.invalid_blocks import trace_invalid_blocks
+from octavo.scheduler.capacity import Capacity
 from octavo.scheduler.fairness import claim_room, let_pass
 from octavo.scheduler.gates import Gate
 from octavo.scheduler.running_set import RunningSet
@@ -38,7 +38,7 @@ class SchedulerStats:
 
 
 class Scheduler:
-    """Serves sequences by their rank. Each step from `schedule` must be passed, in order, to `land` or `fail`."""
+    """Serves sequences by their rank. Each step from `schedule` must be passed, in order, to `complete` or `fail`."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class Scheduler:
         self._waiting = WaitingQueue()
         self._running = RunningSet()
         # Every running sequence is sure of one token a step.
-        self._room = Room(self._running, min(max_num_seqs, max_num_batched_tokens), self._tables, gates)
+        self._capacity = Capacity(self._running, min(max_num_seqs, max_num_batched_tokens), self._tables, gates)
         # Finished, but a step in flight still uses their blocks.
         self._draining: dict[int, Sequence] = {}
         self._released: list[int] = []
@@ -121,16 +121,16 @@ class Scheduler:
             self._admit_waiting(step, budget)
         step.prompt_load = budget.load()
         if self._lookahead:
-            self._leave_room_for_guesses(step)
+            self._reserve_draft_slots(step)
         step.released, self._released = self._released, []
         return step if step.chunks or step.released else None
 
-    def land(self, step: Step, results: list[ChunkResult]) -> list[SequenceUpdate]:
+    def complete(self, step: Step, results: list[ChunkResult]) -> list[SequenceUpdate]:
         """Take in a step's results."""
         updates = []
         for chunk, result in zip(step.chunks, results, strict=True):
-            if result.spoiled_from is not None and result.error is not None:
-                updates += self._end_dependents({chunk.sequence_id: result.spoiled_from}, result.error)
+            if result.invalid_from is not None and result.error is not None:
+                updates += self._end_dependents({chunk.sequence_id: result.invalid_from}, result.error)
             sequence = self._running.by_id.get(chunk.sequence_id)
             if sequence is None:
                 self._drain(chunk.sequence_id)
@@ -159,8 +159,8 @@ class Scheduler:
     def _share_room(self) -> Sequence | None:
         """Preempt those that must make way for another call. Returns one that must rest first, until its steps land."""
         while self._waiting and not self._draining:
-            let_pass(self._waiting, self._running, self._room, self._token_budget)
-            victim = claim_room(self._waiting, self._running, self._room, self._token_budget)
+            let_pass(self._waiting, self._running, self._capacity, self._token_budget)
+            victim = claim_room(self._waiting, self._running, self._capacity, self._token_budget)
             if victim is None or victim.steps_in_flight:
                 return victim
             self._preempt(victim)
@@ -209,20 +209,20 @@ class Scheduler:
     def _shortest_prompt(self) -> int:
         """The fewest tokens that a prompt lacks, of the running ones and the next to start."""
         counts = [sequence.missing_count for sequence in self.running if not sequence.is_decoding]
-        if self._waiting and self._room.has_place:
+        if self._waiting and self._capacity.has_place:
             first = self._waiting.first()
             counts.append(first.missing_count - len(self._tables.find_cached(first)) * self.block_size)
         return min(counts)
 
     def _admit_waiting(self, step: Step, budget: StepBudget) -> None:
-        while self._waiting and budget.spare_tokens > 0 and self._room.has_place:
-            let_pass(self._waiting, self._running, self._room, budget.spare_tokens)
+        while self._waiting and budget.spare_tokens > 0 and self._capacity.has_place:
+            let_pass(self._waiting, self._running, self._capacity, budget.spare_tokens)
             sequence = self._waiting.first()
-            if not self._room.passes_gates(sequence, budget.spare_tokens):
+            if not self._capacity.passes_gates(sequence, budget.spare_tokens):
                 return
             cached = self._tables.find_cached(sequence)
             spare_tokens = budget.allow(sequence, len(cached) * self.block_size)
-            if not spare_tokens or not self._room.has_blocks(sequence, cached):
+            if not spare_tokens or not self._capacity.has_blocks(sequence, cached):
                 return
             self._waiting.discard(sequence)
             self._running.add(sequence)
@@ -230,7 +230,7 @@ class Scheduler:
                 sequence.is_admitted = True
                 sequence.token_ids = list(sequence.token_ids)
                 sequence.scheduled_time = time.monotonic()
-                step.admitted.append(sequence.admission)
+                step.admitted.append(sequence.new_sequence)
                 if self.caches_prefixes:
                     self._prefix_query_count += len(sequence.token_ids)
             self._tables.adopt(sequence, cached)
@@ -238,7 +238,7 @@ class Scheduler:
             budget.spend(sequence, sequence.computed_count, count)
             self._add_chunk(step, sequence, count)
 
-    def _leave_room_for_guesses(self, step: Step) -> None:
+    def _reserve_draft_slots(self, step: Step) -> None:
         """They get what is left over, of the budget and of the pool."""
         step.spare_tokens = self._token_budget - sum(len(chunk.token_ids) for chunk in step.chunks)
         for chunk in step.chunks:
@@ -298,7 +298,7 @@ class Scheduler:
         update.draft_count, update.accepted_count = result.draft_count, result.accepted_count
         for count, token_id in enumerate(result.token_ids, 1):
             sequence.token_ids.append(token_id)
-            is_end_token = token_id in sequence.admission.end_token_ids
+            is_end_token = token_id in sequence.new_sequence.end_token_ids
             if is_end_token or len(sequence.token_ids) >= sequence.max_length:
                 update.finish_reason = "stop" if is_end_token else "length"
                 update.token_ids = result.token_ids[:count]
@@ -307,11 +307,11 @@ class Scheduler:
                 break
         return update
 
-    def _end_dependents(self, spoiled_from: dict[int, int], error: str) -> list[SequenceUpdate]:
+    def _end_dependents(self, invalid_from: dict[int, int], error: str) -> list[SequenceUpdate]:
         """Withdraw each sequence's blocks from that position on, and end whatever relies on them."""
-        first_spoiled = {sequence_id: position // self.block_size for sequence_id, position in spoiled_from.items()}
-        spoiled, dependents = trace_spoilage({**self._running.by_id, **self._draining}, first_spoiled)
-        self.pool.withdraw(spoiled)
+        first_invalid = {sequence_id: position // self.block_size for sequence_id, position in invalid_from.items()}
+        invalid, dependents = trace_invalid_blocks({**self._running.by_id, **self._draining}, first_invalid)
+        self.pool.withdraw(invalid)
         updates = []
         for sequence in dependents:
             # Leaves it nothing to publish when its blocks are freed.

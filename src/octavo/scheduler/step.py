@@ -18,7 +18,7 @@ PLACEHOLDER_TOKEN = -1
 
 
 @dataclass(slots=True)
-class Admission:
+class NewSequence:
     """What the executor must know of a sequence. Sent once, and kept across preemption."""
 
     sequence_id: int
@@ -67,7 +67,7 @@ class Step:
     """One forward pass. Each layer writes all chunks to the cache before any chunk reads it."""
 
     chunks: list[Chunk] = field(default_factory=list)
-    admitted: list[Admission] = field(default_factory=list)
+    admitted: list[NewSequence] = field(default_factory=list)
     # Sequences that no later step names. A step with no chunks may carry only these.
     released: list[int] = field(default_factory=list)
     # What the chunks leave of the step's budget, for guessed tokens.
@@ -99,7 +99,7 @@ class ChunkResult:
     # For the prompt tokens that this chunk is the first to predict, if the sequence asked for them.
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     # With an error: what the chunk wrote to the cache is wrong from this position on.
-    spoiled_from: int | None = None
+    invalid_from: int | None = None
     # From a model that embeds or scores, beside one token that stands for nothing.
     pooled: list[float] | None = None
     # How many guesses were appended to the chunk, and how many of `token_ids` were among them and so are in the cache.
@@ -123,7 +123,7 @@ class Executor(Protocol):
         """Whether a chunk may hold a placeholder. If not, a sequence rests while its token is in flight."""
 
     @property
-    def is_on_card(self) -> bool:
+    def is_on_gpu(self) -> bool:
         """Whether the model runs on a GPU."""
 
     @property

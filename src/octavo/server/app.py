@@ -15,7 +15,7 @@ from octavo.server.admin import metrics
 from octavo.server.admission.limits import Limits
 from octavo.server.anthropic import messages
 from octavo.server.errors import ErrorBody
-from octavo.server.http.request_context import Visit, post
+from octavo.server.http.request_context import RequestContext, post
 from octavo.server.http.responses import JsonBody, error_response, generation_response
 from octavo.server.openai import pooling, responses, tokenizing
 from octavo.server.openai.answer import CHAT_URL, COMPLETION_URL, prepare_reply, read_body
@@ -65,28 +65,28 @@ def build_app(engine: AsyncLLM, options: ServerOptions, limits: Limits | None = 
 
 
 def _add_generation_routes(app: FastAPI, service: ModelService) -> None:
-    async def generate(body: ChatBody | CompletionBody, visit: Visit) -> Response:
-        body.request_id = visit.request_id or body.request_id
-        generation, reply = await prepare_reply(service, body, visit.ticket)
-        return await generation_response(visit.ticket, generation, reply, body.stream)
+    async def generate(body: ChatBody | CompletionBody, context: RequestContext) -> Response:
+        body.request_id = context.request_id or body.request_id
+        generation, reply = await prepare_reply(service, body, context.reservation)
+        return await generation_response(context.reservation, generation, reply, body.stream)
 
     @post(app, service, CHAT_URL, responses=_BODY_OR_STREAM)
-    async def create_chat_completion(body: ChatBody, visit: Visit) -> Response:
-        return await generate(body, visit)
+    async def create_chat_completion(body: ChatBody, context: RequestContext) -> Response:
+        return await generate(body, context)
 
     @post(app, service, COMPLETION_URL, responses=_BODY_OR_STREAM)
-    async def create_completion(body: CompletionBody, visit: Visit) -> Response:
-        return await generate(body, visit)
+    async def create_completion(body: CompletionBody, context: RequestContext) -> Response:
+        return await generate(body, context)
 
     @post(app, service, "/invocations", responses=_BODY_OR_STREAM)
-    async def invoke(body: dict[str, Any], visit: Visit) -> Response:
+    async def invoke(body: dict[str, Any], context: RequestContext) -> Response:
         """SageMaker's route: a chat completion if the body has `messages`, and otherwise a completion."""
         url = CHAT_URL if "messages" in body else COMPLETION_URL
-        return await generate(await visit.ticket.read(lambda: read_body(url, body)), visit)
+        return await generate(await context.reservation.read(lambda: read_body(url, body)), context)
 
 
 def _add_model_routes(app: FastAPI, service: ModelService) -> None:
-    card = {
+    gpu = {
         "object": "model",
         "created": service.created,
         "owned_by": "octavo",
@@ -97,8 +97,8 @@ def _add_model_routes(app: FastAPI, service: ModelService) -> None:
 
     def describe(name: str) -> dict[str, Any]:
         if (adapter := service.adapters.get(name)) is None:
-            return {"id": name, **card}
-        return {"id": name, **card, "root": adapter.path, "parent": adapter.base_model_name or service.names[0]}
+            return {"id": name, **gpu}
+        return {"id": name, **gpu, "root": adapter.path, "parent": adapter.base_model_name or service.names[0]}
 
     @app.get("/v1/models")
     async def list_models() -> Response:

@@ -125,7 +125,7 @@ class HttpServer:
             return {}
         settings = {"ssl": self._tls, "ssl_handshake_timeout": self.connections.timeout}
         if sys.platform != "win32" or sys.version_info >= (3, 11):
-            # This limit would cut off a slow reader. A `Line` drops only one that has stopped.
+            # This limit would cut off a slow reader. A `ClientTransport` drops only one that has stopped.
             settings["ssl_shutdown_timeout"] = 86400
         return settings
 

@@ -16,10 +16,10 @@ import psutil
 import pytest
 import torch
 
-from octavo.config.rank import Place, places
+from octavo.config.rank import ParallelRank, parallel_ranks
 from octavo.errors import ConfigurationError
 from octavo.executor.distributed import groups, shared_memory
-from octavo.executor.distributed import meeting as meetings
+from octavo.executor.distributed import rendezvous as rendezvous_module
 from octavo.ops.cpu import _native
 from octavo.ops.cpu.backend import CpuOps
 from octavo.ops.reference.backend import ReferenceOps
@@ -35,12 +35,14 @@ def environment(monkeypatch):
     monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")
     for variable in ("OCTAVO_SHARED_MEMORY", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         monkeypatch.setenv(variable, "")
-    monkeypatch.setattr(meetings, "_servers", [])
+    monkeypatch.setattr(rendezvous_module, "_servers", [])
 
 
 def join_all(folder, tensor_size, stage_count=1):
-    meeting = pickle.loads(pickle.dumps(groups.open_meeting(folder and str(folder))))
-    return in_threads(lambda place: groups.join(meeting, place, CPU), places(tensor_size, stage_count))
+    rendezvous = pickle.loads(pickle.dumps(groups.open_rendezvous(folder and str(folder))))
+    return in_threads(
+        lambda parallel_rank: groups.join(rendezvous, parallel_rank, CPU), parallel_ranks(tensor_size, stage_count)
+    )
 
 
 def listeners(process):
@@ -76,11 +78,11 @@ def test_short_floats_are_rounded_once(tmp_path, dtype):
         assert torch.equal(total, reduce(torch.add, parts.float()).to(dtype))
 
 
-def test_the_calls_for_cards_work_on_a_process_group(tmp_path):
-    meeting, parts = groups.open_meeting(str(tmp_path)), torch.randn(2, 5, 8)
+def test_the_calls_for_gpus_work_on_a_process_group(tmp_path):
+    rendezvous, parts = groups.open_rendezvous(str(tmp_path)), torch.randn(2, 5, 8)
 
     def rank(number):
-        group = groups.CardGroup(meetings.Connector(meeting).gloo("cards", number, 2), number, 2)
+        group = groups.GpuGroup(rendezvous_module.Connector(rendezvous).gloo("gpus", number, 2), number, 2)
         assert group.sum(torch.zeros(0, 8)).shape == (0, 8)
         assert torch.equal(group.sum(parts[number].clone().T), parts.sum(0).T)
         assert torch.equal(group.join_columns(parts[0].split([5, 3], 1)[number], [5, 3]), parts[0])
@@ -166,14 +168,14 @@ def test_bad_settings_get_a_remedy(tmp_path, monkeypatch):
 
     monkeypatch.setattr(socket, "create_server", refuse)
     with pytest.raises(ConfigurationError, match=r"cannot listen on .*VLLM_HOST_IP"):
-        groups.open_meeting(None)
+        groups.open_rendezvous(None)
 
 
 def test_a_store_out_of_reach_is_an_error_and_no_hang(monkeypatch):
-    monkeypatch.setattr(meetings, "_CONNECT_TIME", timedelta(seconds=0.1))
+    monkeypatch.setattr(rendezvous_module, "_CONNECT_TIME", timedelta(seconds=0.1))
     with socket.socket() as deaf, pytest.raises(ConfigurationError, match="cannot reach the first"):
         deaf.bind(("127.0.0.1", 0))
-        groups.join(groups.Meeting(None, *deaf.getsockname()), Place(1, 2), CPU)
+        groups.join(groups.Rendezvous(None, *deaf.getsockname()), ParallelRank(1, 2), CPU)
 
 
 @linux_only
@@ -189,7 +191,7 @@ def test_nccl_is_told_its_interface(tmp_path, monkeypatch, caplog, is_local, giv
 
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", given)
     monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Nccl, raising=False)
-    connector = meetings.Connector(groups.open_meeting(str(tmp_path) if is_local else None))
+    connector = rendezvous_module.Connector(groups.open_rendezvous(str(tmp_path) if is_local else None))
     assert ("NCCL_SOCKET_IFNAME has no effect" in caplog.text) == is_local
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: False)
     with pytest.raises(ConfigurationError, match="no NCCL"):
@@ -200,11 +202,11 @@ def test_nccl_is_told_its_interface(tmp_path, monkeypatch, caplog, is_local, giv
 
 SECOND_RANK = """
 import sys, torch
-from octavo.config.rank import Place
+from octavo.config.rank import ParallelRank
 from octavo.executor.distributed import groups
 from octavo.ops.cpu.backend import CpuOps
 
-group = groups.join(groups.Meeting(sys.argv[1]), Place(1, 2), torch.device("cpu")).tensor
+group = groups.join(groups.Rendezvous(sys.argv[1]), ParallelRank(1, 2), torch.device("cpu")).tensor
 ops = CpuOps("portable", 1)
 ops.sum_over(group)(ops.from_tensor(torch.arange(300_000.0).view(300, -1)))
 sys.stdin.read()
@@ -213,15 +215,15 @@ sys.stdin.read()
 
 @linux_only
 def test_processes_share_memory_that_has_no_file_and_listen_on_loopback(tmp_path):
-    meeting, table = groups.open_meeting(str(tmp_path)), torch.arange(300_000.0).view(300, -1)
+    rendezvous, table = groups.open_rendezvous(str(tmp_path)), torch.arange(300_000.0).view(300, -1)
 
-    def first_rank(place):
-        group = groups.join(meeting, place, CPU).tensor
+    def first_rank(parallel_rank):
+        group = groups.join(rendezvous, parallel_rank, CPU).tensor
         return group, run(CpuOps("portable", 1), lambda ops: ops.sum_over(group), table)
 
-    with subprocess.Popen([sys.executable, "-c", SECOND_RANK, meeting.path], stdin=subprocess.PIPE) as child:
+    with subprocess.Popen([sys.executable, "-c", SECOND_RANK, rendezvous.path], stdin=subprocess.PIPE) as child:
         try:
-            ((group, total),) = in_threads(first_rank, [Place(0, 2)])
+            ((group, total),) = in_threads(first_rank, [ParallelRank(0, 2)])
             assert group.shared_memory is not None and torch.equal(total, 2 * table)
             process = psutil.Process(child.pid)
             assert {address.ip for address in listeners(process)} == {"127.0.0.1"}

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from octavo.errors import CheckpointError, ConfigurationError, EngineDeadError, InvalidRequestError
-from octavo.executor.distributed.launch import RankError, Seat
+from octavo.executor.distributed.launch import RankAssignment, RankError
 from octavo.executor.distributed.processes import Processes
 from tests.support.processes import PATIENCE_SECONDS, is_running, survivors
 
@@ -29,7 +29,9 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 @contextmanager
 def running(count=2, cores=None, module=MODULE):
     deaths = queue.SimpleQueue()
-    cluster = Processes([Seat(None, cores and cores[rank], 1, count) for rank in range(count)], deaths.put, module)
+    cluster = Processes(
+        [RankAssignment(None, cores and cores[rank], 1, count) for rank in range(count)], deaths.put, module
+    )
     try:
         yield cluster, deaths
     finally:
@@ -161,7 +163,7 @@ def test_a_rank_outlives_ctrl_c_sigterm_and_the_thread_that_started_it():
     with ThreadPoolExecutor(1) as pool:
 
         def start():
-            cluster = Processes([Seat(None, None, 1, 1)], print, MODULE)
+            cluster = Processes([RankAssignment(None, None, 1, 1)], print, MODULE)
             return cluster, *processes_of(cluster)
 
         cluster, process = pool.submit(start).result()
@@ -186,10 +188,10 @@ def test_every_thread_is_bound_before_the_rank_is_imported():
 
 DRIVER = f"""
 import os, sys, time
-from octavo.executor.distributed.launch import Seat
+from octavo.executor.distributed.launch import RankAssignment
 from octavo.executor.distributed.processes import Processes
 
-cluster = Processes([Seat(None, None, 1, 3)] * 3, print, {MODULE!r})
+cluster = Processes([RankAssignment(None, None, 1, 3)] * 3, print, {MODULE!r})
 ids = [rank.call("process_id").result() for rank in cluster.ranks] + [cluster.ranks[0].call("start_child").result()]
 # A fork keeps the pipes open, and may not close what is its parent's.
 if os.fork() == 0:

@@ -69,9 +69,9 @@ def test_without_affinity_only_the_threads_are_shared(monkeypatch, tmp_path):
     assert share_cores(2, None, tmp_path) == [CoreShare(None, 3)] * 2
 
 
-@pytest.mark.parametrize(("device", "cards"), [("auto", [0, 1]), ("cpu", [None, None])])
-def test_each_rank_is_seated_at_its_own_card(monkeypatch, device, cards):
+@pytest.mark.parametrize(("device", "gpus"), [("auto", [0, 1]), ("cpu", [None, None])])
+def test_each_rank_is_seated_at_its_own_gpu(monkeypatch, device, gpus):
     monkeypatch.setattr(hardware, "read_environment", lambda: machine(T4, T4))
-    monkeypatch.setattr(processes, "Processes", lambda seats, on_death: seats)
-    seats = processes.launch_processes(EngineArgs(model="any", device=device), 2, print)
-    assert [(seat.card, seat.sharers) for seat in seats] == [(card, 2) for card in cards]
+    monkeypatch.setattr(processes, "Processes", lambda assignments, on_death: assignments)
+    assignments = processes.launch_processes(EngineArgs(model="any", device=device), 2, print)
+    assert [(assignment.gpu, assignment.sharers) for assignment in assignments] == [(gpu, 2) for gpu in gpus]

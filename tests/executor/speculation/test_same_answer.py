@@ -6,7 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from octavo import LLM, AsyncEngineArgs, AsyncLLM, SamplingParams
-from octavo.executor.speculation import speculator as director
+from octavo.executor.speculation import speculator as processor
 from octavo.lora.request import LoRARequest
 from octavo.sampling_params import StructuredOutputsParams
 from tests.support.app import served_in_process
@@ -27,19 +27,19 @@ OTHER_SIZES = {
 @pytest.fixture(autouse=True)
 def drafts(monkeypatch):
     """(guessed, accepted) for each draft."""
-    numbers, seen, accept = random.Random(1), [], director._accept
+    numbers, seen, accept = random.Random(1), [], processor._accept
 
     def choose_at_random(offers, *_, budget, **__):
         for offer in offers:
             offer.length = min(budget, numbers.randint(0, len(offer.chances)))
             budget -= offer.length
 
-    def accept_and_note(draft, outcome):
-        accept(draft, outcome)
+    def accept_and_note(draft, model_output):
+        accept(draft, model_output)
         seen.append((draft.result.draft_count, draft.result.accepted_count))
 
-    monkeypatch.setattr(director, "choose_lengths", choose_at_random)
-    monkeypatch.setattr(director, "_accept", accept_and_note)
+    monkeypatch.setattr(processor, "choose_lengths", choose_at_random)
+    monkeypatch.setattr(processor, "_accept", accept_and_note)
     return seen
 
 
@@ -106,8 +106,8 @@ def test_a_model_that_drafts_for_itself_is_always_right(tiny_llama, drafts, budg
 
 
 def test_a_draft_model_probes_now_and_then_when_no_guess_seems_to_pay(tiny_llama, drafts, monkeypatch):
-    monkeypatch.setattr(director, "choose_lengths", lambda *_, **__: None)
-    monkeypatch.setattr(director.StepCosts, "estimate", lambda _, token_count: 1.0)
+    monkeypatch.setattr(processor, "choose_lengths", lambda *_, **__: None)
+    monkeypatch.setattr(processor.StepCosts, "estimate", lambda _, token_count: 1.0)
     with LLM(tiny_llama, speculative_config={"model": tiny_llama}) as llm:
         llm.generate([SHARED], SamplingParams(temperature=0, max_tokens=350, ignore_eos=True), use_tqdm=False)
     # A probe costs two steps, and gets a fiftieth of the time.

@@ -142,7 +142,7 @@ def test_a_faulty_config_is_refused(tiny_vision_model, key, value):
 def test_smolvlm_matches_transformers():
     name, settings = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
     image = Image.new("RGB", (200, 160), "white")
-    ImageDraw.Draw(image).ellipse((50, 30, 150, 130), fill="red")
+    ImageDraw.SampleRequest(image).ellipse((50, 30, 150, 130), fill="red")
     text = "<|im_start|>User:<image>What is in this picture?<end_of_utterance>\nAssistant:"
     with LLM(name, mm_processor_kwargs=settings, kv_cache_dtype="float32") as llm:
         prompt = {"prompt": text, "multi_modal_data": {"image": image}}

@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import torch
 
-from octavo.ops.cuda.adapters import CardAdapterRows
+from octavo.ops.cuda.adapters import GpuAdapterRows
 from octavo.ops.reference.backend import ReferenceOps
 from tests.models.test_adapters import assert_generates_as_merged, assert_step_matches_merged, load
 from tests.ops.cuda.test_backend import SMALL, replays  # noqa: F401
@@ -13,9 +13,7 @@ from tests.support.tiny_models import save_tiny_model
 
 
 def test_updates_match_reference_on_both_sides_of_the_largest_graph(target):
-    pairs = [
-        (rows, rows.updates(33, 50)) for rows in (CardAdapterRows(target, 3, 8), ReferenceOps().adapter_rows(3, 8))
-    ]
+    pairs = [(rows, rows.updates(33, 50)) for rows in (GpuAdapterRows(target, 3, 8), ReferenceOps().adapter_rows(3, 8))]
     loads = [(slot, rank and random_update(33, 50, rank)) for slot, rank in [(0, 8), (1, 8), (2, 5), (0, 3), (1, None)]]
     for slot, update in loads:
         for _, updates in pairs:
@@ -31,7 +29,7 @@ def test_updates_match_reference_on_both_sides_of_the_largest_graph(target):
 
 
 def test_an_update_beyond_the_range_of_float16(target):
-    rows, update = CardAdapterRows(dataclasses.replace(target, dtype=torch.float16), 1, 8), random_update(33, 50, 8)
+    rows, update = GpuAdapterRows(dataclasses.replace(target, dtype=torch.float16), 1, 8), random_update(33, 50, 8)
     updates, x = rows.updates(33, 50), torch.randn(4, 50)
     updates.load(0, update._replace(down=update.down / 2**22, up=update.up * 2**22))
     rows.assign(np.zeros(4, np.int32))

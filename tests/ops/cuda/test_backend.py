@@ -137,11 +137,11 @@ def test_the_cache_takes_what_the_largest_step_leaves(tiny_llama, monkeypatch):
     free = [4 * GIB]
     sample = CudaOps.sample
 
-    def sample_and_take_memory(ops, logits, draws):
-        free[0] = 4 * GIB - (GIB // 2 - 2**20) * len(draws) // 4
-        return sample(ops, logits, draws)
+    def sample_and_take_memory(ops, logits, sample_requests):
+        free[0] = 4 * GIB - (GIB // 2 - 2**20) * len(sample_requests) // 4
+        return sample(ops, logits, sample_requests)
 
-    monkeypatch.setattr(CudaOps, "card_memory", lambda ops: (free[0], 4 * GIB))
+    monkeypatch.setattr(CudaOps, "gpu_memory", lambda ops: (free[0], 4 * GIB))
     monkeypatch.setattr(CudaOps, "sample", sample_and_take_memory)
     settings = {**SETTINGS, "attention_backend": "TORCH_SDPA", "enforce_eager": True}
     with LLM(tiny_llama, gpu_memory_utilization=0.25, **settings) as llm:

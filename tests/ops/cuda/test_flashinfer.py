@@ -17,7 +17,7 @@ from octavo.ops.cuda.graphs import CudaGraphRecorder
 from octavo.ops.cuda.sampler import DeviceSampler
 from octavo.ops.interface import AttentionSpec, CacheSpec, Norm
 from octavo.ops.reference.backend import ReferenceOps
-from octavo.ops.sample_request import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, Bias, Draw
+from octavo.ops.sample_request import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, Bias, SampleRequest
 from tests.support.cuda import HAS_GPU, make_target
 from tests.support.flashinfer_stand_in import flashinfer_stand_in
 from tests.support.logits import random_token_ids
@@ -151,8 +151,8 @@ def test_the_samplers_distribution_is_that_of_transformers(target, calls, settin
     scores = logits / 0.8
     for name, warper in (("min_p", MinPLogitsWarper), ("top_k", TopKLogitsWarper), ("top_p", TopPLogitsWarper)):
         scores = warper(settings[name])(None, scores) if name in settings else scores
-    draws = [Draw(0, 0.8, uniform=0.3, **settings)] * count
-    tokens = DeviceSampler(target, uses_flashinfer=True).sample(logits.to(target.device), draws)
+    sample_requests = [SampleRequest(0, 0.8, uniform=0.3, **settings)] * count
+    tokens = DeviceSampler(target, uses_flashinfer=True).sample(logits.to(target.device), sample_requests)
     drawn, expected = torch.bincount(torch.tensor(tokens), minlength=50), scores.softmax(1)[0] * count
     # Five standard deviations, and so none at all of a token that is ruled out.
     assert ((drawn - expected).abs() <= 5 * expected.sqrt()).all()
@@ -162,10 +162,10 @@ def test_the_samplers_distribution_is_that_of_transformers(target, calls, settin
 def test_seeds_greed_and_failures_beside_flashinfers_rows(target, calls):
     logits = torch.cat([torch.randn(1, 50), torch.full((1, 50), torch.nan)])
     ban_all = Bias(np.arange(50, dtype=np.int32), np.full(50, -np.inf, np.float32))
-    exact = [Draw(0, 1.0, top_p=0.9, uniform=point / 20, is_seeded=True) for point in range(20)]
-    exact += [Draw(0, top_k=5), Draw(0, 1.0, top_k=1), Draw(0, 1.0, top_p=1e-60)]
-    draws = [*exact, Draw(1, 1.0, top_p=0.5), Draw(0, 1.0, top_p=0.5, bias=ban_all)]
-    tokens = DeviceSampler(target, uses_flashinfer=True).sample(logits.to(target.device), draws)
+    exact = [SampleRequest(0, 1.0, top_p=0.9, uniform=point / 20, is_seeded=True) for point in range(20)]
+    exact += [SampleRequest(0, top_k=5), SampleRequest(0, 1.0, top_k=1), SampleRequest(0, 1.0, top_p=1e-60)]
+    sample_requests = [*exact, SampleRequest(1, 1.0, top_p=0.5), SampleRequest(0, 1.0, top_p=0.5, bias=ban_all)]
+    tokens = DeviceSampler(target, uses_flashinfer=True).sample(logits.to(target.device), sample_requests)
     assert tokens == [*ReferenceOps().sample(logits, exact), LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED]
     assert calls["sample"] == 1
 

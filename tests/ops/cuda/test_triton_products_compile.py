@@ -51,6 +51,6 @@ def test_every_kernel_compiles_within_shared_memory(capability):
     kernels = compile_launches("tests.ops.cuda.test_triton_products_compile:launch_all", capability)
     assert {kernel.name for kernel in kernels} == {
         *("multiply", "add_splits", "order_inputs", "_normalize", "_gate"),
-        *("_choose_experts", "_sort_rows", "_add_shares"),
+        *("_choose_experts", "_sort_rows", "_add_shards"),
     }
     assert max(kernel.shared_bytes for kernel in kernels) <= SHARED_MEMORY[capability]

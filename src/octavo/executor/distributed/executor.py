@@ -9,12 +9,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from octavo.config.rank import places
+from octavo.config.rank import parallel_ranks
 from octavo.errors import EngineDeadError
 from octavo.executor.distributed.launch import RankHandle, launch
 from octavo.executor.loading.plan import ModelPlan
-from octavo.executor.model_io import Outcome
-from octavo.executor.processors import make_director
+from octavo.executor.model_io import ModelOutput
+from octavo.executor.processors import make_processor
 from octavo.executor.worker import WorkerReport
 from octavo.ops.reference.backend import ReferenceOps
 from octavo.scheduler.step import ChunkResult, Step
@@ -70,10 +70,10 @@ class DistributedExecutor:
         self._first_stage = numbers[: plan.arguments.tensor_parallel_size]
         self._pings: list[Future[None]] = []
         self._ops = ReferenceOps()
-        self._director = make_director(plan, self._ops)
+        self._processor = make_processor(plan, self._ops)
         self._lock = threading.Lock()
         self.block_count = report.block_count
-        self.is_on_card = report.is_on_card
+        self.is_on_gpu = report.is_on_gpu
         self.max_steps_in_flight = plan.arguments.pipeline_parallel_size
 
     @property
@@ -95,14 +95,14 @@ class DistributedExecutor:
     def submit(self, step: Step) -> Future[list[ChunkResult]]:
         if self._ranks.failure is not None:
             raise EngineDeadError(self._ranks.failure)
-        order = self._director.order(step, self._director.pack(step))
+        prepared = self._processor.prepare_inputs(step, self._processor.pack(step))
         # Images are large, and only the first stage reads them.
-        later_work = replace(order.work, admitted=[])
+        later_work = replace(prepared.model_input, admitted=[])
         replies = {
-            number: handle.call("run", order.work if number in self._first_stage else later_work)
+            number: handle.call("run", prepared.model_input if number in self._first_stage else later_work)
             for number, handle in self._handles.items()
         }
-        return self._collect(order, replies)
+        return self._collect(prepared, replies)
 
     def release_scratch(self) -> None:
         for handle in self._handles.values():
@@ -111,23 +111,23 @@ class DistributedExecutor:
     def close(self) -> None:
         self._ranks.cluster.close()
 
-    def _collect(self, order: Any, replies: dict[int, Future[Outcome]]) -> Future[list[ChunkResult]]:
+    def _collect(self, prepared: Any, replies: dict[int, Future[ModelOutput]]) -> Future[list[ChunkResult]]:
         results: Future[list[ChunkResult]] = Future()
-        outcome, missing = Outcome(), set(replies)
+        model_output, missing = ModelOutput(), set(replies)
 
-        def take(number: int, reply: Future[Outcome]) -> None:
+        def take(number: int, reply: Future[ModelOutput]) -> None:
             # Several ranks may fail, and only the first is heard.
             with suppress(InvalidStateError):
                 if error := reply.exception():
                     results.set_exception(self._ranks.blame(number, error))
                     return
                 with self._lock:
-                    outcome.add(reply.result())
+                    model_output.add(reply.result())
                     missing.remove(number)
                     if missing:
                         return
                     try:
-                        settled = self._director.settle(order, outcome)
+                        settled = self._processor.process_outputs(prepared, model_output)
                     except Exception as error:
                         results.set_exception(error)
                         return
@@ -141,16 +141,18 @@ class DistributedExecutor:
 def start_ranks(plan: ModelPlan) -> tuple[WorkerReport, list[DistributedExecutor]]:
     """The report is the first rank's, with the cache that every rank can hold."""
     arguments = plan.arguments
-    layout = places(arguments.tensor_parallel_size, arguments.pipeline_parallel_size)
+    layout = parallel_ranks(arguments.tensor_parallel_size, arguments.pipeline_parallel_size)
     count = len(layout) * arguments.data_parallel_size
     ranks = Ranks(plan, count)
     try:
         handles: Sequence[RankHandle] = ranks.cluster.ranks
-        meetings = _wait([handle.call("open_meeting", ranks.cluster.folder) for handle in handles[:: len(layout)]])
+        rendezvous_list = _wait(
+            [handle.call("open_rendezvous", ranks.cluster.folder) for handle in handles[:: len(layout)]]
+        )
         seated = zip(handles, layout * arguments.data_parallel_size, strict=True)
-        _wait([handle.call("plan", arguments, place, handle.seat) for handle, place in seated])
+        _wait([handle.call("plan", arguments, parallel_rank, handle.assignment) for handle, parallel_rank in seated])
         reports: list[WorkerReport] = _wait(
-            [handle.call("load", meetings[number // len(layout)]) for number, handle in enumerate(handles)]
+            [handle.call("load", rendezvous_list[number // len(layout)]) for number, handle in enumerate(handles)]
         )
         smallest = min(reports, key=lambda report: report.block_count)
         _wait([handle.call("allocate", smallest.block_count) for handle in handles])

@@ -16,14 +16,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from octavo.common.logs import logger
-from octavo.config.rank import Place
+from octavo.config.rank import ParallelRank
 from octavo.errors import ConfigurationError
 from octavo.executor.distributed import shared_memory
-from octavo.executor.distributed.rendezvous import Connector, Meeting, open_meeting
+from octavo.executor.distributed.rendezvous import Connector, Rendezvous, open_rendezvous
 from octavo.ops.collectives import TensorGroup
 from octavo.ops.interface import Integers
 
-__all__ = ["Links", "Meeting", "StageLink", "join", "open_meeting"]
+__all__ = ["Links", "Rendezvous", "StageLink", "join", "open_rendezvous"]
 
 _SHARING_VARIABLE = "OCTAVO_SHARED_MEMORY"
 # Larger tables go through in pieces of half of this, which stay in the processor's cache.
@@ -56,7 +56,7 @@ class _Group:
         return parts
 
 
-class CardGroup(_Group):
+class GpuGroup(_Group):
     """Over NCCL, where `wait` holds up the card's stream and not the host. So a CUDA graph can record these."""
 
     def sum(self, table: Tensor) -> Tensor:
@@ -103,16 +103,16 @@ class StageLink:
         ]
         self._sends.append([backend.send([data], _RECEIVER, tag) for backend, data, tag in messages if data.numel()])
         if len(self._sends) > self._stage_count:
-            for work in self._sends.popleft():
-                work.wait()
+            for model_input in self._sends.popleft():
+                model_input.wait()
 
     def receive(self, rows: int, width: int, position_count: int, dtype: torch.dtype) -> tuple[Tensor, Integers]:
         assert self._before is not None
         table = torch.empty((rows, width), dtype=dtype, device=self._device)
         positions = torch.empty(position_count, dtype=torch.int32)
         messages = [(self._before.tables, table, _TABLE_TAG), (self._before.positions, positions, _POSITIONS_TAG)]
-        for work in [backend.recv([data], _SENDER, tag) for backend, data, tag in messages if data.numel()]:
-            work.wait()
+        for model_input in [backend.recv([data], _SENDER, tag) for backend, data, tag in messages if data.numel()]:
+            model_input.wait()
         return table, positions.numpy()
 
 
@@ -122,24 +122,24 @@ class Links:
     stages: StageLink | None
 
 
-def join(meeting: Meeting, place: Place, device: torch.device) -> Links:
+def join(rendezvous: Rendezvous, parallel_rank: ParallelRank, device: torch.device) -> Links:
     """Returns once this rank's neighbours have joined too. A card must be the thread's current one."""
-    if place.is_alone:
+    if parallel_rank.is_alone:
         return Links(None, None)
-    connector = Connector(meeting)
+    connector = Connector(rendezvous)
     return Links(
-        _join_tensor_group(connector, place, device) if place.tensor_size > 1 else None,
-        _join_stages(connector, place, device) if place.stage_count > 1 else None,
+        _join_tensor_group(connector, parallel_rank, device) if parallel_rank.tensor_size > 1 else None,
+        _join_stages(connector, parallel_rank, device) if parallel_rank.stage_count > 1 else None,
     )
 
 
-def _join_tensor_group(connector: Connector, place: Place, device: torch.device) -> TensorGroup:
-    name, rank, size = f"stage-{place.stage}", place.tensor_rank, place.tensor_size
+def _join_tensor_group(connector: Connector, parallel_rank: ParallelRank, device: torch.device) -> TensorGroup:
+    name, rank, size = f"stage-{parallel_rank.stage}", parallel_rank.tensor_rank, parallel_rank.tensor_size
     if device.type == "cuda":
-        cards = CardGroup(connector.nccl(name, rank, size), rank, size)
+        gpus = GpuGroup(connector.nccl(name, rank, size), rank, size)
         # NCCL connects at first use. That must not fall into a graph's recording, nor take memory meant for the cache.
-        cards.join_columns(cards.sum(torch.zeros((1, 1), device=device)), [1] * size)
-        return cards
+        gpus.join_columns(gpus.sum(torch.zeros((1, 1), device=device)), [1] * size)
+        return gpus
     may_share = _may_share_memory()
     group = HostGroup(connector.gloo(name, rank, size), rank, size)
     group.shared_memory = _share_memory(group, connector.store(name), may_share)
@@ -170,17 +170,17 @@ def _share_memory(group: TensorGroup, store: Any, is_willing: bool) -> NDArray[n
     return None if absent else memory
 
 
-def _join_stages(connector: Connector, place: Place, device: torch.device) -> StageLink:
+def _join_stages(connector: Connector, parallel_rank: ParallelRank, device: torch.device) -> StageLink:
     def pair(receiving_stage: int, role: int) -> _Pair:
-        name = f"into-stage-{receiving_stage}/rank-{place.tensor_rank}"
+        name = f"into-stage-{receiving_stage}/rank-{parallel_rank.tensor_rank}"
         host = connector.gloo(name, role, 2)
         if device.type != "cuda":
             return _Pair(host, host)
-        cards = connector.nccl(name, role, 2)
+        gpus = connector.nccl(name, role, 2)
         # NCCL connects at first use, and would make the first send wait for the next stage.
-        (cards.send if role == _SENDER else cards.recv)([torch.zeros(1, device=device)], 1 - role, _TABLE_TAG).wait()
-        return _Pair(cards, host)
+        (gpus.send if role == _SENDER else gpus.recv)([torch.zeros(1, device=device)], 1 - role, _TABLE_TAG).wait()
+        return _Pair(gpus, host)
 
-    before = None if place.is_first_stage else pair(place.stage, _RECEIVER)
-    after = None if place.is_last_stage else pair(place.stage + 1, _SENDER)
-    return StageLink(before, after, device, place.stage_count)
+    before = None if parallel_rank.is_first_stage else pair(parallel_rank.stage, _RECEIVER)
+    after = None if parallel_rank.is_last_stage else pair(parallel_rank.stage + 1, _SENDER)
+    return StageLink(before, after, device, parallel_rank.stage_count)

@@ -19,11 +19,11 @@ class RankError(OctavoError, RuntimeError):
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankAssignment:
     """What one rank may use of its machine."""
 
-    # A position in `choice.cards`. None is for whatever the process sees.
-    card: int | None
+    # A position in `choice.gpus`. None is for whatever the process sees.
+    gpu: int | None
     # The logical processors that the rank is bound to, if it is.
     cores: tuple[int, ...] | None
     thread_count: int
@@ -33,7 +33,7 @@ class Seat:
 
 class RankHandle(Protocol):
     @property
-    def seat(self) -> Seat: ...
+    def assignment(self) -> RankAssignment: ...
 
     @property
     def progress(self) -> int:

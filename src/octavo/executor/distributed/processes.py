@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from octavo.config.arguments import EngineArgs
 from octavo.config.machine import usable_cores
 from octavo.executor.distributed.cores import share_cores
-from octavo.executor.distributed.launch import Seat
+from octavo.executor.distributed.launch import RankAssignment
 from octavo.executor.distributed.rank_process import RankProcess
 
 _RANK_MODULE = "octavo.executor.distributed.rank"
@@ -22,30 +22,33 @@ _EXIT_SECONDS = 10.0
 
 
 def launch_processes(arguments: EngineArgs, count: int, on_death: Callable[[str], None]) -> Processes:
-    if _runs_on_cards(arguments):
+    if _runs_on_gpus(arguments):
         # Unbound, because NCCL moves its threads to the cores nearest to each card.
-        seats = [Seat(number, None, max(1, usable_cores() // count), count) for number in range(count)]
+        assignments = [RankAssignment(number, None, max(1, usable_cores() // count), count) for number in range(count)]
     else:
-        seats = [
-            Seat(None, share.cores, share.thread_count, count) for share in share_cores(count, arguments.num_threads)
+        assignments = [
+            RankAssignment(None, share.cores, share.thread_count, count)
+            for share in share_cores(count, arguments.num_threads)
         ]
-    return Processes(seats, on_death)
+    return Processes(assignments, on_death)
 
 
-def _runs_on_cards(arguments: EngineArgs) -> bool:
+def _runs_on_gpus(arguments: EngineArgs) -> bool:
     if arguments.device == "cpu" or arguments.backend in ("cpu", "reference"):
         return False
-    from octavo.ops.gpu_choice import usable_cards
+    from octavo.ops.gpu_choice import usable_gpus
     from octavo.ops.hardware import read_environment
 
     environment = read_environment()
-    return bool(environment.cards and usable_cards(arguments, environment, []))
+    return bool(environment.gpus and usable_gpus(arguments, environment, []))
 
 
 class Processes:
     """The first death ends them all, for a rank that has lost a peer would wait for it for ever."""
 
-    def __init__(self, seats: Sequence[Seat], on_death: Callable[[str], None], module: str = _RANK_MODULE) -> None:
+    def __init__(
+        self, assignments: Sequence[RankAssignment], on_death: Callable[[str], None], module: str = _RANK_MODULE
+    ) -> None:
         """Each process makes the `Rank` of `module`."""
         self._on_death = on_death
         self._owner_id = os.getpid()
@@ -55,8 +58,8 @@ class Processes:
         self.ranks: list[RankProcess] = []
         self._is_launched = threading.Event()
         try:
-            for number, seat in enumerate(seats):
-                self.ranks.append(RankProcess(number, seat, module, self.folder, self._hear_of_exit))
+            for number, assignment in enumerate(assignments):
+                self.ranks.append(RankProcess(number, assignment, module, self.folder, self._hear_of_exit))
         except BaseException:
             self.close()
             raise

@@ -10,13 +10,13 @@ import torch
 from octavo.common.logs import logger
 from octavo.config.arguments import EngineArgs
 from octavo.config.machine import release_free_memory
-from octavo.config.rank import Place
+from octavo.config.rank import ParallelRank
 from octavo.config.shortages import explaining_shortages
 from octavo.executor.distributed import groups
-from octavo.executor.distributed.launch import Seat
+from octavo.executor.distributed.launch import RankAssignment
 from octavo.executor.loading.memory import HostBudget
 from octavo.executor.loading.plan import ModelPlan, plan_model
-from octavo.executor.model_io import Outcome, Work
+from octavo.executor.model_io import ModelInput, ModelOutput
 from octavo.executor.worker import Worker, WorkerReport
 from octavo.ops.selection import device_of
 
@@ -29,21 +29,21 @@ class Rank:
         """Another thread reads it while a call runs."""
         return self._worker.progress if hasattr(self, "_worker") else 0
 
-    def open_meeting(self, folder: str | None) -> groups.Meeting:
-        return groups.open_meeting(folder)
+    def open_rendezvous(self, folder: str | None) -> groups.Rendezvous:
+        return groups.open_rendezvous(folder)
 
-    def plan(self, arguments: EngineArgs, place: Place, seat: Seat) -> None:
+    def plan(self, arguments: EngineArgs, parallel_rank: ParallelRank, assignment: RankAssignment) -> None:
         """Apart from `load`, so that no rank measures the memory while another is taking some."""
         with explaining_shortages():
-            self._plan = _plan_rank(arguments, place, seat)
-        self._host = HostBudget.measure(seat.sharers)
+            self._plan = _plan_rank(arguments, parallel_rank, assignment)
+        self._host = HostBudget.measure(assignment.sharers)
 
-    def load(self, meeting: groups.Meeting) -> WorkerReport:
+    def load(self, rendezvous: groups.Rendezvous) -> WorkerReport:
         with explaining_shortages():
             device = device_of(self._plan.choice)
             if device.type == "cuda":
                 torch.cuda.set_device(device)
-            links = groups.join(meeting, self._plan.place, device)
+            links = groups.join(rendezvous, self._plan.parallel_rank, device)
             self._worker = Worker(self._plan, links.tensor, links.stages, self._host)
         return self._worker.report
 
@@ -51,11 +51,11 @@ class Rank:
         with explaining_shortages():
             self._worker.allocate(block_count)
 
-    def run(self, work: Work) -> Outcome:
-        outcome = self._worker.run(work)
+    def run(self, model_input: ModelInput) -> ModelOutput:
+        model_output = self._worker.run(model_input)
         # Copies, because a view would take all the logits along.
-        outcome.raw_logits = {row: logits.to("cpu", copy=True) for row, logits in outcome.raw_logits.items()}
-        return outcome
+        model_output.raw_logits = {row: logits.to("cpu", copy=True) for row, logits in model_output.raw_logits.items()}
+        return model_output
 
     def ping(self) -> None:
         """The reply shows that this rank takes calls."""
@@ -65,12 +65,12 @@ class Rank:
         release_free_memory()
 
 
-def _plan_rank(arguments: EngineArgs, place: Place, seat: Seat) -> ModelPlan:
+def _plan_rank(arguments: EngineArgs, parallel_rank: ParallelRank, assignment: RankAssignment) -> ModelPlan:
     # The driver has said all that planning has to say.
     logger.setLevel(logging.ERROR)
-    plan = plan_model(replace(arguments, num_threads=None), place)
+    plan = plan_model(replace(arguments, num_threads=None), parallel_rank)
     logger.setLevel(logging.INFO if arguments.profile_ops else logging.WARNING)
-    if seat.card is not None and plan.choice.cards and not plan.choice.is_interpreted:
-        plan = plan.on_card(plan.choice.cards[seat.card].index)
-    torch.set_num_threads(seat.thread_count)
-    return replace(plan, arguments=replace(plan.arguments, num_threads=seat.thread_count))
+    if assignment.gpu is not None and plan.choice.gpus and not plan.choice.is_interpreted:
+        plan = plan.on_gpu(plan.choice.gpus[assignment.gpu].index)
+    torch.set_num_threads(assignment.thread_count)
+    return replace(plan, arguments=replace(plan.arguments, num_threads=assignment.thread_count))

@@ -18,7 +18,7 @@ from queue import SimpleQueue
 from typing import IO, Any
 
 from octavo.errors import ConfigurationError, EngineDeadError
-from octavo.executor.distributed.launch import RankError, Seat
+from octavo.executor.distributed.launch import RankAssignment, RankError
 from octavo.executor.distributed.pipes import GREETING, PROGRESS, read_message, write_message
 
 _PATH_VARIABLE = "OCTAVO_RANK_PATH"
@@ -37,9 +37,9 @@ class RankProcess:
     """Has a thread for each pipe, since Windows cannot wait on several, and one that waits for the process."""
 
     def __init__(
-        self, number: int, seat: Seat, module: str, folder: str, on_exit: Callable[[RankProcess], None]
+        self, number: int, assignment: RankAssignment, module: str, folder: str, on_exit: Callable[[RankProcess], None]
     ) -> None:
-        self.number, self.seat = number, seat
+        self.number, self.assignment = number, assignment
         self.progress = 0
         self.has_exited = threading.Event()
         # Keeps the next two in one order. Re-entrant, because a finaliser may close the cluster at any point.
@@ -49,7 +49,7 @@ class RankProcess:
         self._refusal: str | None = None
         self._is_refusing = threading.Event()
         self._last_lines: deque[str] = deque(maxlen=_KEPT_LINES)
-        self._outbox.put(pickle.dumps((module, seat.cores)))
+        self._outbox.put(pickle.dumps((module, assignment.cores)))
         started: Future[None] = Future()
         self._start_thread(self._supervise, folder, started, on_exit)
         try:

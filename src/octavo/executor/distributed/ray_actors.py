@@ -12,7 +12,7 @@ from octavo.common.logs import logger
 from octavo.common.version import __version__
 from octavo.config.arguments import EngineArgs
 from octavo.errors import ConfigurationError, EngineDeadError
-from octavo.executor.distributed.launch import Cluster, Seat
+from octavo.executor.distributed.launch import Cluster, RankAssignment
 from octavo.executor.distributed.ray_layout import Layout, lay_out
 
 try:
@@ -57,14 +57,14 @@ def launch_on_ray(arguments: EngineArgs, count: int, on_death: Callable[[str], N
         hosts = [f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})" for node in nodes]
         names = [f"Rank {number} on {host}" for number, host in enumerate(hosts)]
         _check_versions(actors, names)
-        seats = _take_seats(actors, names, [node["NodeID"] for node in nodes], layout, arguments.num_threads)
+        assignments = _assign_ranks(actors, names, [node["NodeID"] for node in nodes], layout, arguments.num_threads)
     except BaseException:
         release()
         raise
     for host in dict.fromkeys(hosts):
         numbers = [str(number) for number in range(count) if hosts[number] == host]
         logger.info("%s %s on %s", "rank" if len(numbers) == 1 else "ranks", ", ".join(numbers), host)
-    cluster = RayCluster(list(zip(actors, names, seats, strict=True)), release, on_death)
+    cluster = RayCluster(list(zip(actors, names, assignments, strict=True)), release, on_death)
     # This runs before Ray's own hook, whose shutdown would look like a death.
     atexit.register(cluster.close)
     return cluster
@@ -94,8 +94,8 @@ def _start_actor(number: int, layout: Layout, group: Any, bundle: int) -> Any:
         for name, value in os.environ.items()
         if name.startswith(("VLLM_", "OCTAVO_")) and name not in _LOCAL_VARIABLES
     }
-    is_on_card = layout.resource == "GPU"
-    if not is_on_card:
+    is_on_gpu = layout.resource == "GPU"
+    if not is_on_gpu:
         # A card that Ray has not handed to this rank is someone else's.
         variables["CUDA_VISIBLE_DEVICES"] = ""
     folder = None
@@ -103,8 +103,8 @@ def _start_actor(number: int, layout: Layout, group: Any, bundle: int) -> Any:
         folder = os.getcwd()
     actor_class: Any = ray.remote(concurrency_groups={PING_GROUP: 1})(RankActor)  # type: ignore[call-overload]
     return actor_class.options(
-        num_cpus=0 if is_on_card else layout.amount,
-        num_gpus=layout.amount if is_on_card else 0,
+        num_cpus=0 if is_on_gpu else layout.amount,
+        num_gpus=layout.amount if is_on_gpu else 0,
         scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
     ).remote(number, variables, folder)
 
@@ -117,12 +117,12 @@ def _check_versions(actors: Sequence[Any], names: Sequence[str]) -> None:
             )
 
 
-def _take_seats(
+def _assign_ranks(
     actors: Sequence[Any], names: Sequence[str], node_ids: list[str], layout: Layout, thread_count: int | None
-) -> list[Seat]:
+) -> list[RankAssignment]:
     cpu_count = layout.amount if layout.resource == "CPU" else 0
     replies = [
-        actor.take_seat.remote(number - node_ids.index(node_id), node_ids.count(node_id), cpu_count, thread_count)
+        actor.assign.remote(number - node_ids.index(node_id), node_ids.count(node_id), cpu_count, thread_count)
         for number, (actor, node_id) in enumerate(zip(actors, node_ids, strict=True))
     ]
     return _gather(replies, names)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import ray
 
 from octavo.errors import EngineDeadError
-from octavo.executor.distributed.launch import RankError, Seat
+from octavo.executor.distributed.launch import RankAssignment, RankError
 
 _PING_SECONDS = 0.5
 # Ray is slow to give up on a node whose network has gone quiet.
@@ -38,7 +38,7 @@ class RayRank:
     actor: Any
     # Such as "Rank 1 on gpu-2 (10.0.0.2)".
     name: str
-    seat: Seat
+    assignment: RankAssignment
     pending: deque[_Call] = field(default_factory=deque)
     progress: int = 0
 
@@ -51,7 +51,7 @@ class RayCluster:
 
     def __init__(
         self,
-        members: Sequence[tuple[Any, str, Seat]],
+        members: Sequence[tuple[Any, str, RankAssignment]],
         release: Callable[[], None],
         on_death: Callable[[str], None],
     ) -> None:

@@ -14,7 +14,7 @@ import ray
 from octavo.common.version import __version__
 from octavo.config.machine import usable_cores
 from octavo.executor.distributed.cores import bind_to, share_cores
-from octavo.executor.distributed.launch import Seat, portable_error
+from octavo.executor.distributed.launch import RankAssignment, portable_error
 
 if TYPE_CHECKING:
     from octavo.executor.distributed.rank import Rank
@@ -35,16 +35,16 @@ class RankActor:
     def version(self) -> str:
         return __version__
 
-    def take_seat(self, position: int, sharers: int, cpu_count: int, thread_count: int | None) -> Seat:
+    def assign(self, position: int, sharers: int, cpu_count: int, thread_count: int | None) -> RankAssignment:
         """This rank is one of `sharers` on its node, and each holds `cpu_count` of Ray's CPUs, or none on a GPU."""
         processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
         if cpu_count * sharers >= processors:
             share = share_cores(sharers, thread_count)[position]
             bind_to(share.cores)
-            return Seat(None, share.cores, share.thread_count, sharers)
+            return RankAssignment(None, share.cores, share.thread_count, sharers)
         # Ray counts processors and does not name them, so ranks bound to a part of a node might meet its other tenants.
         cores = max(1, usable_cores() // sharers)
-        return Seat(None, None, thread_count or min(cpu_count or cores, cores), sharers)
+        return RankAssignment(None, None, thread_count or min(cpu_count or cores, cores), sharers)
 
     def call(self, request: bytes) -> bytes:
         """Bytes both ways, because Ray would make arrays read-only and wrap errors in classes of its own."""

@@ -30,7 +30,7 @@ _servers: list[object] = []
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """A file if all ranks are on one machine, and otherwise a host and a port."""
 
     path: str | None = None
@@ -38,14 +38,14 @@ class Meeting:
     port: int = 0
 
 
-def open_meeting(folder: str | None) -> Meeting:
+def open_rendezvous(folder: str | None) -> Rendezvous:
     """Called in a replica's first rank. The folder must be private to the ranks."""
     if not _distributed.is_available():
         raise ConfigurationError("This PyTorch was built without torch.distributed, which a split model needs.")
     if folder is not None:
         for variable in filter(os.environ.get, (_GLOO_VARIABLE, _NCCL_VARIABLE)):
             logger.warning("%s has no effect, because ranks on one machine listen on loopback only", variable)
-        return Meeting(os.path.join(folder, f"meeting-{secrets.token_hex(8)}"))
+        return Rendezvous(os.path.join(folder, f"meeting-{secrets.token_hex(8)}"))
     host = _node_address()
     # Left to itself, the store would listen on every interface. PyTorch 2.5's libuv server cannot adopt a socket.
     listener = _listen(host)
@@ -55,18 +55,18 @@ def open_meeting(folder: str | None) -> Meeting:
             host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach(), use_libuv=False
         )
     )
-    return Meeting(None, host, port)
+    return Rendezvous(None, host, port)
 
 
 class Connector:
     """Makes one rank's process groups. They are not registered with PyTorch, whose default group stays free."""
 
-    def __init__(self, meeting: Meeting) -> None:
-        self.is_local = meeting.path is not None
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self.is_local = rendezvous.path is not None
         self._address = _LOOPBACK if self.is_local else _node_address()
         # A wrong address gets a clear error here, and an obscure one from gloo.
         _listen(self._address).close()
-        self._store = _open_store(meeting)
+        self._store = _open_store(rendezvous)
         self._store.set_timeout(PATIENCE)
 
     def store(self, name: str) -> Any:
@@ -98,14 +98,14 @@ class Connector:
         return nccl(self.store(f"nccl/{name}"), rank, size, options)
 
 
-def _open_store(meeting: Meeting) -> Any:
-    if meeting.path is not None:
-        return _distributed.FileStore(meeting.path)
+def _open_store(rendezvous: Rendezvous) -> Any:
+    if rendezvous.path is not None:
+        return _distributed.FileStore(rendezvous.path)
     try:
-        return _distributed.TCPStore(meeting.host, meeting.port, timeout=_CONNECT_TIME, use_libuv=False)
+        return _distributed.TCPStore(rendezvous.host, rendezvous.port, timeout=_CONNECT_TIME, use_libuv=False)
     except RuntimeError as error:
         raise ConfigurationError(
-            f"A rank cannot reach the first one, at {meeting.host} port {meeting.port}. Let the nodes reach each "
+            f"A rank cannot reach the first one, at {rendezvous.host} port {rendezvous.port}. Let the nodes reach each "
             f"other on every port, and set {_ADDRESS_VARIABLE} on any node that has several addresses."
         ) from error
 

@@ -106,12 +106,12 @@ class HostBudget:
         if not arguments.enable_lora or "generate" not in plan.tasks:
             return 0
         value_bytes = plan.conversion.dtype.itemsize if plan.choice.backend == "cpu" else 4
-        in_slots = arguments.max_loras * value_bytes / (plan.place.tensor_size * plan.place.stage_count)
+        in_slots = arguments.max_loras * value_bytes / (plan.parallel_rank.tensor_size * plan.parallel_rank.stage_count)
         kept = (arguments.max_cpu_loras or 4 * arguments.max_loras) * 4 / self.sharers
         return math.ceil(AdaptableModel(plan.spec, arguments.max_lora_rank).most_values * (in_slots + kept))
 
 
-class CardBudget:
+class GpuBudget:
     """The share of a card that one engine may take. Made before anything is put there."""
 
     def __init__(self, free: int, total: int, utilization: float | None) -> None:
@@ -133,7 +133,7 @@ class CardBudget:
                 "raise --gpu-memory-utilization, or pass --device cpu."
             )
         spare = self.limit - weight_bytes - _RESERVE
-        block_count = count_blocks(plan.arguments, plan.context_length, block_bytes, spare, is_on_card=True)
+        block_count = count_blocks(plan.arguments, plan.context_length, block_bytes, spare, is_on_gpu=True)
         # As in vLLM, a size that is given may go past the engine's share.
         if block_count * block_bytes > (left := self._free_at_start - weight_bytes):
             raise ConfigurationError(
@@ -142,17 +142,17 @@ class CardBudget:
             )
         return Estimate(spare, block_count)
 
-    def measure_spare(self, ops: Ops, rehearse: Callable[[], None]) -> int:
+    def measure_spare(self, ops: Ops, profile_run: Callable[[], None]) -> int:
         """The driver's count covers libraries' workspaces too. PyTorch keeps the rehearsal's peak until it is told."""
         torch.cuda.empty_cache()
         try:
-            rehearse()
+            profile_run()
         except torch.OutOfMemoryError:
             raise ConfigurationError(
                 "The weights fit on the card, but the largest step does not. "
                 "Lower --max-num-batched-tokens, --max-num-seqs or --max-model-len."
             ) from None
-        memory = ops.card_memory()
+        memory = ops.gpu_memory()
         assert memory is not None
         torch.cuda.empty_cache()
         return self.limit - (self._free_at_start - memory[0]) - _RESERVE

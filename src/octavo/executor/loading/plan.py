@@ -12,7 +12,7 @@ from octavo.checkpoints.conversion import Conversion, plan_conversion
 from octavo.checkpoints.discovery import find_model
 from octavo.config.arguments import EngineArgs
 from octavo.config.cache_size import wanted_model_length
-from octavo.config.rank import Place, places
+from octavo.config.rank import ParallelRank, parallel_ranks
 from octavo.config.settings import ModelSource
 from octavo.errors import ConfigurationError
 from octavo.executor.loading.implementation import choose_implementation
@@ -26,7 +26,7 @@ from octavo.models.pooling.description import describe_body
 from octavo.models.pooling.encoder import TextEncoderSpec
 from octavo.models.pooling.pooler import PoolerSpec
 from octavo.models.registry import describe_model
-from octavo.models.shards import share_heads, share_layers
+from octavo.models.shards import shard_heads, shard_layers
 from octavo.models.vision.model import VisionModelSpec
 from octavo.ops.choice import Choice, ModelNeeds, choose
 from octavo.ops.hardware import read_environment
@@ -35,9 +35,9 @@ from octavo.ops.interface import AttentionSpec, CacheSpec, StepLimits
 # Trained in bfloat16, and reported to overflow in float16.
 _UNSAFE_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 # A CPU is busy with few tokens, and a longer step only holds up the streams.
-_BATCHED_TOKENS_ON_CPU, _BATCHED_TOKENS_ON_CARD = 512, 4096
+_BATCHED_TOKENS_ON_CPU, _BATCHED_TOKENS_ON_GPU = 512, 4096
 # An encoder has no streams, and a text that does not fit what is left of a step waits for the next.
-_ENCODED_TOKENS_ON_CPU, _ENCODED_TOKENS_ON_CARD = 1024, 16_384
+_ENCODED_TOKENS_ON_CPU, _ENCODED_TOKENS_ON_GPU = 1024, 16_384
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class ModelPlan:
     conversion: Conversion
     choice: Choice
     is_eager: bool
-    place: Place
+    parallel_rank: ParallelRank
     # None for a model that generates.
     pooler: PoolerSpec | None = None
 
@@ -63,7 +63,7 @@ class ModelPlan:
     @property
     def attention(self) -> Sequence[AttentionSpec]:
         """This rank's share of the layers that have a cache."""
-        return _own_attention(self.spec, self.place)
+        return _own_attention(self.spec, self.parallel_rank)
 
     @property
     def tasks(self) -> tuple[str, ...]:
@@ -92,9 +92,9 @@ class ModelPlan:
 
     @property
     def max_num_batched_tokens(self) -> int:
-        default = _BATCHED_TOKENS_ON_CARD if self.choice.cards else _BATCHED_TOKENS_ON_CPU
+        default = _BATCHED_TOKENS_ON_GPU if self.choice.gpus else _BATCHED_TOKENS_ON_CPU
         if self.is_encoder:
-            default = max(self.wanted_length, _ENCODED_TOKENS_ON_CARD if self.choice.cards else _ENCODED_TOKENS_ON_CPU)
+            default = max(self.wanted_length, _ENCODED_TOKENS_ON_GPU if self.choice.gpus else _ENCODED_TOKENS_ON_CPU)
         return self.arguments.max_num_batched_tokens or default
 
     def measure_weights(self) -> int:
@@ -106,17 +106,19 @@ class ModelPlan:
             copies = [f"{head}." for head in decoder.names.heads] if decoder.ties_embedding else []
             unread = (*decoder.names.ignored, *copies)
         stored_bytes = self.model.measure_weights(unread)
-        conversion = replace(self.conversion, asked_dtype=self.choice.dtype) if self.choice.cards else self.conversion
-        return conversion.estimate_bytes(stored_bytes) // (self.place.tensor_size * self.place.stage_count)
+        conversion = replace(self.conversion, asked_dtype=self.choice.dtype) if self.choice.gpus else self.conversion
+        return conversion.estimate_bytes(stored_bytes) // (
+            self.parallel_rank.tensor_size * self.parallel_rank.stage_count
+        )
 
-    def on_card(self, index: int) -> ModelPlan:
+    def on_gpu(self, index: int) -> ModelPlan:
         """The choice of kernels and types depends on the card. Nothing else does."""
         arguments = replace(self.arguments, device=f"cuda:{index}")
-        needs = model_needs(self.spec, self.conversion, self.source.config, self.place)
+        needs = model_needs(self.spec, self.conversion, self.source.config, self.parallel_rank)
         return replace(self, arguments=arguments, choice=choose(arguments, read_environment(), needs))
 
 
-def plan_model(arguments: EngineArgs, place: Place | None = None) -> ModelPlan:
+def plan_model(arguments: EngineArgs, parallel_rank: ParallelRank | None = None) -> ModelPlan:
     """Without a place, this is the driver's plan: that of the first rank, with the split checked as a whole."""
     model = find_model(arguments)
     if pooling := plan_pooling(arguments, model):
@@ -127,9 +129,9 @@ def plan_model(arguments: EngineArgs, place: Place | None = None) -> ModelPlan:
     conversion = plan_conversion(arguments, model)
     model = merge_own_adapter(model, spec, conversion)
     wanted_model_length(arguments, spec.context_length)
-    is_driver = place is None
-    place = place or places(arguments.tensor_parallel_size, arguments.pipeline_parallel_size)[0]
-    if is_fallback and not place.is_alone:
+    is_driver = parallel_rank is None
+    parallel_rank = parallel_rank or parallel_ranks(arguments.tensor_parallel_size, arguments.pipeline_parallel_size)[0]
+    if is_fallback and not parallel_rank.is_alone:
         raise ConfigurationError(
             "A model that runs through its Transformers module cannot be split. "
             "Drop --tensor-parallel-size and --pipeline-parallel-size; --data-parallel-size works."
@@ -137,30 +139,32 @@ def plan_model(arguments: EngineArgs, place: Place | None = None) -> ModelPlan:
     # Ray's ranks may be on other machines, and choose for themselves.
     is_remote = is_driver and arguments.distributed_executor_backend == "ray"
     local = replace(arguments, device="cpu", backend="auto") if is_remote else arguments
-    choice = choose(local, read_environment(), model_needs(spec, conversion, model.source.config, place))
+    choice = choose(local, read_environment(), model_needs(spec, conversion, model.source.config, parallel_rank))
     if arguments.profile_ops and choice.backend != "cpu":
         raise ConfigurationError(f"profile_ops times the cpu back end, and not {choice.backend}. Use torch.profiler.")
-    if is_driver and not choice.is_interpreted and 0 < len(choice.cards) < arguments.rank_count:
+    if is_driver and not choice.is_interpreted and 0 < len(choice.gpus) < arguments.rank_count:
         raise ConfigurationError(
-            f"The split needs {arguments.rank_count} GPUs, and this machine has {len(choice.cards)} usable. Lower the "
+            f"The split needs {arguments.rank_count} GPUs, and this machine has {len(choice.gpus)} usable. Lower the "
             "parallel sizes, reach other machines with --distributed-executor-backend ray, or pass --device cpu."
         )
-    plan = ModelPlan(arguments, model, spec, conversion, choice, arguments.enforce_eager or is_fallback, place, pooler)
+    plan = ModelPlan(
+        arguments, model, spec, conversion, choice, arguments.enforce_eager or is_fallback, parallel_rank, pooler
+    )
     if plan.is_encoder:
         require_whole_prompts(arguments, plan.wanted_length)
     return plan
 
 
 def model_needs(
-    spec: ModelSpec, conversion: Conversion, config: dict[str, Any], place: Place | None = None
+    spec: ModelSpec, conversion: Conversion, config: dict[str, Any], parallel_rank: ParallelRank | None = None
 ) -> ModelNeeds:
-    place = place or Place()
+    parallel_rank = parallel_rank or ParallelRank()
     towers = [spec.tower.encoder.attention] if isinstance(spec, VisionModelSpec) else []
     # An encoder's attention is a tower's: packed, and with no cache.
     towers += [spec.heads] if isinstance(spec, TextEncoderSpec) else []
     return ModelNeeds(
-        attention=_own_attention(spec, place),
-        tower_attention=[share_heads(tower, place).spec for tower in towers],
+        attention=_own_attention(spec, parallel_rank),
+        tower_attention=[shard_heads(tower, parallel_rank).spec for tower in towers],
         stored_dtype=conversion.stored_dtype,
         is_quantized=bool(conversion.stored_scheme or conversion.asked_scheme),
         is_unsafe_in_float16=config.get("model_type") in _UNSAFE_IN_FLOAT16,
@@ -178,7 +182,10 @@ def _describe_again(
     return describe_model(config, arguments.max_model_len)
 
 
-def _own_attention(spec: ModelSpec, place: Place) -> Sequence[AttentionSpec]:
+def _own_attention(spec: ModelSpec, parallel_rank: ParallelRank) -> Sequence[AttentionSpec]:
     if not spec.attention:
         return []
-    return [share_heads(layer, place).spec for layer in spec.attention[share_layers(len(spec.attention), place)]]
+    return [
+        shard_heads(layer, parallel_rank).spec
+        for layer in spec.attention[shard_layers(len(spec.attention), parallel_rank)]
+    ]

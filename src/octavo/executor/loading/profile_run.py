@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 
 from octavo.sampling_params import SamplingParams
-from octavo.scheduler.step import Admission, Chunk, Step
+from octavo.scheduler.step import Chunk, NewSequence, Step
 
 
 def largest_step(sequence_count: int, token_count: int, length: int, block_size: int) -> Step:
@@ -28,7 +28,7 @@ def _step(starts: list[int], counts: list[int], block_size: int, params: Samplin
     for index, (start, count) in enumerate(zip(starts, counts, strict=True)):
         # No request has a negative id.
         sequence_id = -1 - index
-        step.admitted.append(Admission(sequence_id, [0], params, 0, frozenset()))
+        step.admitted.append(NewSequence(sequence_id, [0], params, 0, frozenset()))
         step.chunks.append(
             Chunk(sequence_id, start, [0] * count, array("i", [0]) * -(-(start + count) // block_size), True)
         )

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field, replace
 from octavo.errors import GenerationError
 from octavo.executor.batch import pack_batch
 from octavo.executor.loading.plan import ModelPlan
-from octavo.executor.model_io import Work
+from octavo.executor.model_io import ModelInput
 from octavo.executor.speculation.acceptance import Acceptance
 from octavo.executor.speculation.costs import StepCosts
 from octavo.executor.speculation.proposer import Offer
 from octavo.executor.worker import Worker
-from octavo.ops.sample_request import Draw
+from octavo.ops.sample_request import SampleRequest
 from octavo.sampling.sequence_sampler import SequenceSampler
 from octavo.scheduler.step import Chunk
 
@@ -36,7 +36,7 @@ class _Progress:
     hashes: list[int] = field(default_factory=list)
     computed_count: int = 0
     # Guesses that are in the cache after those, and stay there if they were right.
-    computed_guesses: int = 0
+    computed_drafts: int = 0
     preemption_count: int = 0
 
 
@@ -93,11 +93,11 @@ class DraftModel:
         going = [(offer, offer.sampler.fork(), draft) for offer, draft in zip(offers, drafts, strict=True)]
         chunks = [self._unread_chunk(offer.chunk) for offer in offers]
         while going:
-            draws = [self._next_draw(sampler) for _, sampler, _ in going]
-            token_ids = self._run(list(zip(chunks, draws, strict=True)))
+            sample_requests = [self._next_sample_request(sampler) for _, sampler, _ in going]
+            token_ids = self._run(list(zip(chunks, sample_requests, strict=True)))
             still_going, chunks = [], []
             for (offer, sampler, draft), token_id in zip(going, token_ids, strict=True):
-                self._sequences[offer.chunk.sequence_id].computed_guesses = len(draft)
+                self._sequences[offer.chunk.sequence_id].computed_drafts = len(draft)
                 if 0 <= token_id < self._vocabulary_size:
                     draft.append(token_id)
                     if len(draft) < offer.length:
@@ -111,7 +111,7 @@ class DraftModel:
 
     def learn(self, sequence_id: int, draft_count: int, accepted_count: int) -> None:
         progress = self._sequences[sequence_id]
-        progress.computed_count += min(accepted_count, progress.computed_guesses)
+        progress.computed_count += min(accepted_count, progress.computed_drafts)
         for index in range(min(accepted_count + 1, max(draft_count, 1))):
             progress.acceptance.record(index < accepted_count)
 
@@ -120,17 +120,21 @@ class DraftModel:
 
     def _time_made_up(self, token_count: int) -> float:
         started = time.perf_counter()
-        self._run([(Chunk(-1, 0, [0] * token_count, array("i", [0]), True), Draw(0))])
+        self._run([(Chunk(-1, 0, [0] * token_count, array("i", [0]), True), SampleRequest(0))])
         return time.perf_counter() - started
 
-    def _next_draw(self, sampler: SequenceSampler) -> Draw:
+    def _next_sample_request(self, sampler: SequenceSampler) -> SampleRequest:
         """The large model's own draw, with its random number, so that the two agree wherever their odds do."""
         try:
-            draw = sampler.next_draw(0)
+            sample_request = sampler.next_sample_request(0)
         except GenerationError:
             # The director cuts the draft here.
-            return Draw(0)
-        return draw if self._has_same_logits else replace(draw, bias=None, penalties=None, allowed_bits=None)
+            return SampleRequest(0)
+        return (
+            sample_request
+            if self._has_same_logits
+            else replace(sample_request, bias=None, penalties=None, allowed_bits=None)
+        )
 
     def _unread_count(self, offer: Offer) -> int:
         return offer.chunk.start + 1 - self._sequences[offer.chunk.sequence_id].computed_count
@@ -163,20 +167,20 @@ class DraftModel:
         self._skip_cached(progress, chunk)
         start, end = progress.computed_count, len(progress.token_ids)
         # Right guesses may have filled blocks before `start`.
-        first = max(0, start - progress.computed_guesses) // size
+        first = max(0, start - progress.computed_drafts) // size
         self._contents.pop(chunk.block_ids[chunk.start // size], None)
         self._contents.update(zip(chunk.block_ids[first : end // size], progress.hashes[first:], strict=True))
         progress.computed_count = end
         return Chunk(chunk.sequence_id, start, progress.token_ids[start:], chunk.block_ids, True)
 
-    def _run(self, asked: list[tuple[Chunk, Draw]]) -> list[int]:
+    def _run(self, asked: list[tuple[Chunk, SampleRequest]]) -> list[int]:
         """A token after each chunk, in as many steps as the budget calls for."""
         token_ids: list[int] = []
         chunks: list[Chunk] = []
-        draws: list[Draw] = []
+        sample_requests: list[SampleRequest] = []
         rows: list[int] = []
         used = 0
-        for number, (chunk, draw) in enumerate(asked, 1):
+        for number, (chunk, sample_request) in enumerate(asked, 1):
             offset = 0
             while offset < len(chunk.token_ids):
                 part = chunk.token_ids[offset : offset + self._token_budget - used]
@@ -184,14 +188,16 @@ class DraftModel:
                 chunks.append(Chunk(chunk.sequence_id, chunk.start + offset, part, chunk.block_ids, is_last))
                 offset, used = offset + len(part), used + len(part)
                 if is_last:
-                    draw.row = len(rows)
-                    draws.append(draw)
+                    sample_request.row = len(rows)
+                    sample_requests.append(sample_request)
                     rows.append(used - 1)
                 if used == self._token_budget or (is_last and number == len(asked)):
                     started = time.perf_counter()
-                    work = Work(pack_batch(chunks, rows, self._block_size), chunks, [], [], len(rows), draws)
-                    drawn = self._worker.run(work).token_ids
+                    model_input = ModelInput(
+                        pack_batch(chunks, rows, self._block_size), chunks, [], [], len(rows), sample_requests
+                    )
+                    drawn = self._worker.run(model_input).token_ids
                     self._costs.record(used, time.perf_counter() - started)
                     token_ids += [drawn[row] for row in range(len(rows))]
-                    chunks, draws, rows, used = [], [], [], 0
+                    chunks, sample_requests, rows, used = [], [], [], 0
         return token_ids

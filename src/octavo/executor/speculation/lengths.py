@@ -17,7 +17,7 @@ _MARGIN, _MARGIN_PER_SEQUENCE, _LARGEST_MARGIN = 0.015, 0.015, 0.25
 def choose_lengths(
     offers: Sequence[Offer],
     costs: StepCosts,
-    guessing_cost: Callable[[int, int], float],
+    drafting_cost: Callable[[int, int], float],
     *,
     sampled_count: int,
     token_count: int,
@@ -27,29 +27,29 @@ def choose_lengths(
     plain_cost = costs.estimate(sampled_count)
     if not plain_cost:
         return
-    guesses = []
+    drafts = []
     for index, offer in enumerate(offers):
         chance = 1.0
         for depth, next_chance in enumerate(offer.chances, 1):
             chance *= next_chance
             if chance < _LEAST_CHANCE:
                 break
-            guesses.append((-chance, depth, index))
+            drafts.append((-chance, depth, index))
     # The likeliest first, which keeps each sequence's in their order.
-    guesses = sorted(guesses)[:budget]
+    drafts = sorted(drafts)[:budget]
 
     # Prompts in the step are read whatever is chosen, so their time is left out.
     fixed_cost = plain_cost - costs.estimate(token_count)
     expected, deepest = float(sampled_count), 0
     margin = min(_MARGIN + _MARGIN_PER_SEQUENCE * sampled_count, _LARGEST_MARGIN)
     best_rate, best_count = (1 + margin) * sampled_count / plain_cost, 0
-    for count, (negated_chance, depth, index) in enumerate(guesses, 1):
+    for count, (negated_chance, depth, index) in enumerate(drafts, 1):
         expected -= negated_chance
         deepest = max(deepest, depth)
         if depth == 1:
             fixed_cost += offers[index].entry_cost
-        rate = expected / (fixed_cost + costs.estimate(token_count + count) + guessing_cost(deepest, count))
+        rate = expected / (fixed_cost + costs.estimate(token_count + count) + drafting_cost(deepest, count))
         if rate > best_rate:
             best_rate, best_count = rate, count
-    for _, depth, index in guesses[:best_count]:
+    for _, depth, index in drafts[:best_count]:
         offers[index].length = depth

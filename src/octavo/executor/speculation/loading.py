@@ -49,7 +49,7 @@ def plan_draft(target: ModelPlan, speculation: Speculation) -> ModelPlan | None:
         raise type(error)(f"The draft model cannot be used. {error}") from error
     if "generate" not in plan.tasks:
         raise ConfigurationError(f"The draft model {plan.source.name} generates no text. Name one that does.")
-    if not _share_tokens(plan, target):
+    if not _shard_tokens(plan, target):
         raise ConfigurationError(
             f"The draft model {plan.source.name} has other tokens than {target.source.name}, so its guesses would "
             'be wrong. Name a smaller model of the same family, or use "method": "ngram".'
@@ -63,16 +63,16 @@ def plan_draft(target: ModelPlan, speculation: Speculation) -> ModelPlan | None:
 def load_draft(plan: ModelPlan, target_plan: ModelPlan, target: Worker) -> tuple[DraftModel, WorkerReport]:
     """`target` has no cache yet. The report is its own, for a cache in which each block holds both models' keys."""
     report = target.report
-    if before := target.ops.card_memory():
+    if before := target.ops.gpu_memory():
         share = 0.99 * before[0] / before[1]
         plan = replace(plan, arguments=replace(plan.arguments, gpu_memory_utilization=share))
     worker = target.draft = Worker(plan)
-    if before and (after := target.ops.card_memory()):
+    if before and (after := target.ops.gpu_memory()):
         spare = report.block_count * report.block_bytes - (before[0] - after[0]) - _GRAPH_BYTES
     else:
         spare = target.spare
     arguments, block_bytes = target_plan.arguments, report.block_bytes + worker.report.block_bytes
-    fitting = count_blocks(arguments, target_plan.spec.context_length, block_bytes, spare, is_on_card=report.is_on_card)
+    fitting = count_blocks(arguments, target_plan.spec.context_length, block_bytes, spare, is_on_gpu=report.is_on_gpu)
     block_count = min(fitting, report.block_count)
     length = min(report.max_model_len, block_count * arguments.block_size)
     if length < report.max_model_len:
@@ -82,7 +82,7 @@ def load_draft(plan: ModelPlan, target_plan: ModelPlan, target: Worker) -> tuple
     return DraftModel(worker, plan, target_plan.spec.vocabulary_size), report
 
 
-def _share_tokens(draft: ModelPlan, target: ModelPlan) -> bool:
+def _shard_tokens(draft: ModelPlan, target: ModelPlan) -> bool:
     ours, theirs = _vocabulary(draft.source), _vocabulary(target.source)
     if ours is None or theirs is None:
         return draft.spec.vocabulary_size == target.spec.vocabulary_size

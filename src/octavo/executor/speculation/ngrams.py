@@ -40,9 +40,9 @@ class NgramIndex:
     def guess(self, count: int) -> list[int]:
         if not self.match_length:
             return []
-        guesses = self.token_ids[self._source : self._source + count]
+        drafts = self.token_ids[self._source : self._source + count]
         # A match that runs into the end is a loop.
-        return (guesses * -(-count // len(guesses)))[:count] if count else []
+        return (drafts * -(-count // len(drafts)))[:count] if count else []
 
     def _look_up(self) -> None:
         """A match that still holds gives way only to a longer one."""

@@ -14,9 +14,9 @@ import numpy as np
 
 from octavo.config.speculation import read_speculation
 from octavo.executor.batch import pack_batch
-from octavo.executor.generation import Director, Order
+from octavo.executor.generation import GenerationProcessor, PreparedStep
 from octavo.executor.loading.plan import ModelPlan
-from octavo.executor.model_io import Outcome, Work
+from octavo.executor.model_io import ModelInput, ModelOutput
 from octavo.executor.speculation.costs import StepCosts
 from octavo.executor.speculation.lengths import choose_lengths
 from octavo.executor.speculation.ngrams import NgramProposer
@@ -26,7 +26,7 @@ from octavo.sampling.sequence_sampler import SequenceSampler
 from octavo.scheduler.step import ChunkResult, Step, TokenLogprobs
 
 # Logits take memory. A card has room for a row for each of `max_num_seqs`, and this many fit in its reserve.
-_GUESSES_ALWAYS_ALLOWED = 64
+_DRAFTS_ALWAYS_ALLOWED = 64
 
 
 @dataclass(slots=True)
@@ -40,12 +40,12 @@ class _Draft:
 
 
 @dataclass(slots=True)
-class _GuessingOrder(Order):
+class _PreparedDraftStep(PreparedStep):
     drafts: list[_Draft] = field(default_factory=list)
     started: float = 0.0
 
 
-class SpeculatingDirector(Director):
+class Speculator(GenerationProcessor):
     def __init__(self, plan: ModelPlan, ops: Ops, draft_model: Proposer | None) -> None:
         super().__init__(plan.cache.block_size, ops)
         settings = read_speculation(plan.arguments)
@@ -58,36 +58,36 @@ class SpeculatingDirector(Director):
         # In a pipeline, one thread settles a step while another orders the next.
         self._lock = threading.Lock()
 
-    def order(self, step: Step, batch: Batch) -> Order:
+    def prepare_inputs(self, step: Step, batch: Batch) -> PreparedStep:
         with self._lock:
-            plain = super().order(step, batch)
-            order = _GuessingOrder(plain.work, plain.results, plain.sampled, plain.scored)
-            if offers := self._choose(step, order):
-                self._append_drafts(order, offers)
+            plain = super().prepare_inputs(step, batch)
+            prepared = _PreparedDraftStep(plain.model_input, plain.results, plain.sampled, plain.scored)
+            if offers := self._choose(step, prepared):
+                self._append_drafts(prepared, offers)
             for sequence_id in step.released:
                 self._proposer.release(sequence_id)
-        order.started = time.perf_counter()
-        return order
+        prepared.started = time.perf_counter()
+        return prepared
 
-    def settle(self, order: Order, outcome: Outcome) -> list[ChunkResult]:
-        assert isinstance(order, _GuessingOrder)
+    def process_outputs(self, prepared: PreparedStep, model_output: ModelOutput) -> list[ChunkResult]:
+        assert isinstance(prepared, _PreparedDraftStep)
         with self._lock:
-            if order.work.chunks:
-                self._costs.record(len(order.work.batch.token_ids), time.perf_counter() - order.started)
-            results = super().settle(order, outcome)
-            for draft in order.drafts:
+            if prepared.model_input.chunks:
+                self._costs.record(len(prepared.model_input.batch.token_ids), time.perf_counter() - prepared.started)
+            results = super().process_outputs(prepared, model_output)
+            for draft in prepared.drafts:
                 if draft.result.error is None:
-                    _accept(draft, outcome)
+                    _accept(draft, model_output)
                     self._proposer.learn(draft.sequence_id, len(draft.token_ids), draft.result.accepted_count)
         return results
 
-    def _choose(self, step: Step, order: Order) -> list[Offer]:
-        sampled_count = len(order.sampled)
-        budget = min(step.spare_tokens, max(self._max_num_seqs - sampled_count, _GUESSES_ALWAYS_ALLOWED))
+    def _choose(self, step: Step, prepared: PreparedStep) -> list[Offer]:
+        sampled_count = len(prepared.sampled)
+        budget = min(step.spare_tokens, max(self._max_num_seqs - sampled_count, _DRAFTS_ALWAYS_ALLOWED))
         if not budget or len(step.chunks) > self._largest_batch:
             return []
         offers = []
-        for chunk, result in zip(step.chunks, order.results, strict=True):
+        for chunk, result in zip(step.chunks, prepared.results, strict=True):
             sampler = self._samplers[chunk.sequence_id]
             limit = min(chunk.spare_count, budget, self._longest - chunk.start - 1)
             # A user's processor may keep state, so it must see only tokens that stay.
@@ -97,7 +97,7 @@ class SpeculatingDirector(Director):
                     offers.append(offer)
         if not offers:
             return []
-        token_count = len(order.work.batch.token_ids)
+        token_count = len(prepared.model_input.batch.token_ids)
         choose_lengths(
             offers,
             self._costs,
@@ -110,43 +110,49 @@ class SpeculatingDirector(Director):
             self._proposer.probe(offers, self._costs.estimate(sampled_count))
         return [offer for offer in offers if offer.length]
 
-    def _append_drafts(self, order: _GuessingOrder, offers: list[Offer]) -> None:
-        work = order.work
-        plain_count = work.sampled_count
-        asked = {sampler: (result, draw) for sampler, result, draw in order.sampled}
-        for offer, guesses in zip(offers, self._proposer.propose(offers), strict=True):
-            sampler, (result, first_draw) = offer.sampler, asked[offer.sampler]
-            draws = sampler.draws_after(first_draw, guesses, work.sampled_count)
-            draft = _Draft(offer.chunk.sequence_id, sampler, result, guesses[: len(draws)], work.sampled_count)
-            order.drafts.append(draft)
-            work.draws += draws
-            work.sampled_count += len(draws)
+    def _append_drafts(self, prepared: _PreparedDraftStep, offers: list[Offer]) -> None:
+        model_input = prepared.model_input
+        plain_count = model_input.sampled_count
+        asked = {sampler: (result, sample_request) for sampler, result, sample_request in prepared.sampled}
+        for offer, drafts in zip(offers, self._proposer.propose(offers), strict=True):
+            sampler, (result, first_sample_request) = offer.sampler, asked[offer.sampler]
+            sample_requests = sampler.sample_requests_after(first_sample_request, drafts, model_input.sampled_count)
+            draft = _Draft(
+                offer.chunk.sequence_id, sampler, result, drafts[: len(sample_requests)], model_input.sampled_count
+            )
+            prepared.drafts.append(draft)
+            model_input.sample_requests += sample_requests
+            model_input.sampled_count += len(sample_requests)
             if sampler.params.logprobs is not None:
-                work.top_counts.update({draw.row: sampler.params.logprobs for draw in draws})
-        self._repack(work, {draft.sequence_id: draft.token_ids for draft in order.drafts}, plain_count)
+                model_input.top_counts.update(
+                    {sample_request.row: sampler.params.logprobs for sample_request in sample_requests}
+                )
+        self._repack(model_input, {draft.sequence_id: draft.token_ids for draft in prepared.drafts}, plain_count)
 
-    def _repack(self, work: Work, guesses: dict[int, list[int]], plain_count: int) -> None:
+    def _repack(self, model_input: ModelInput, drafts: dict[int, list[int]], plain_count: int) -> None:
         """The guesses' rows go after the `plain_count` that were sampled already, and before the scored ones."""
-        work.chunks = [
-            replace(chunk, token_ids=chunk.token_ids + guesses[chunk.sequence_id])
-            if chunk.sequence_id in guesses
+        model_input.chunks = [
+            replace(chunk, token_ids=chunk.token_ids + drafts[chunk.sequence_id])
+            if chunk.sequence_id in drafts
             else chunk
-            for chunk in work.chunks
+            for chunk in model_input.chunks
         ]
-        old, new = work.batch, pack_batch(work.chunks, (), self._block_size)
+        old, new = model_input.batch, pack_batch(model_input.chunks, (), self._block_size)
         owners = np.searchsorted(old.query_starts, old.output_rows, "right") - 1
         moved = (old.output_rows + (new.query_starts - old.query_starts)[owners]).tolist()
         added: list[int] = []
-        for chunk, end in zip(work.chunks, new.query_starts[1:].tolist(), strict=True):
-            added += range(end - len(guesses.get(chunk.sequence_id, ())), end)
-        work.batch = new._replace(output_rows=np.array(moved[:plain_count] + added + moved[plain_count:], np.int32))
+        for chunk, end in zip(model_input.chunks, new.query_starts[1:].tolist(), strict=True):
+            added += range(end - len(drafts.get(chunk.sequence_id, ())), end)
+        model_input.batch = new._replace(
+            output_rows=np.array(moved[:plain_count] + added + moved[plain_count:], np.int32)
+        )
 
 
-def _accept(draft: _Draft, outcome: Outcome) -> None:
+def _accept(draft: _Draft, model_output: ModelOutput) -> None:
     result = draft.result
     result.draft_count = len(draft.token_ids)
     for row, guess in enumerate(draft.token_ids, draft.first_row):
-        token_id = outcome.token_ids[row]
+        token_id = model_output.token_ids[row]
         # A draw that failed will fail again in the next step, after the tokens before it have gone out.
         if guess != result.token_ids[-1] or token_id < 0:
             break
@@ -154,4 +160,4 @@ def _accept(draft: _Draft, outcome: Outcome) -> None:
         result.token_ids.append(token_id)
         result.accepted_count += 1
         if result.logprobs is not None:
-            result.logprobs.append(TokenLogprobs(*outcome.logprobs[row]))
+            result.logprobs.append(TokenLogprobs(*model_output.logprobs[row]))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from octavo.models.builder import LayerBuilder, are_equal
-from octavo.models.fallback.stand_in import StandIn, owner, parameter_groups, place
+from octavo.models.fallback.stand_in import StandIn, owner, parameter_groups, set_tensor
 from octavo.models.fallback.stored_names import StoredNames
 from octavo.ops.interface import Layer, Projection
 from octavo.weights.forms import FloatWeight, Weight
@@ -37,7 +37,7 @@ class Loader:
             else:
                 tensor = self._matrix(names, shape)
             for name in names:
-                place(self._model, name, tensor)
+                set_tensor(self._model, name, tensor)
         for name, buffer in list(self._model.named_buffers()):
             if name in self._stored:
                 buffer.copy_(self._dense([name], buffer.shape))

@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from octavo.models.fallback.architecture import ObstacleError
 from octavo.models.fallback.attention import AttentionCall, MaskRule, connect
 from octavo.models.fallback.stages import Stages
-from octavo.models.fallback.stand_in import StandIn, owner, parameter_groups, place
+from octavo.models.fallback.stand_in import StandIn, owner, parameter_groups, set_tensor
 from octavo.ops.interface import AttentionSpec
 
 _TOKEN_IDS = (11, 23, 7, 31, 17, 29)
@@ -154,7 +154,7 @@ def _invent_weights(model: nn.Module) -> set[str]:
             packable.update(names)
             tensor = _invent_matrix(tensor, own, partial(packable.difference_update, names))
         for name in names:
-            place(model, name, tensor)
+            set_tensor(model, name, tensor)
     return packable
 
 

@@ -78,6 +78,6 @@ def owner(model: nn.Module, name: str) -> nn.Module:
     return model.get_submodule(name.rpartition(".")[0])
 
 
-def place(model: nn.Module, name: str, tensor: Tensor) -> None:
+def set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
     parameters: dict[str, Any] = owner(model, name)._parameters
     parameters[name.rpartition(".")[2]] = tensor

@@ -64,7 +64,7 @@ class VisionModelSpec:
         return self.decoder.attention
 
     def build(self, builder: LayerBuilder) -> VisionModel | Decoder:
-        if builder.place.is_first_stage:
+        if builder.parallel_rank.is_first_stage:
             return VisionModel(builder, self)
         for prefix in self.tower.prefixes:
             builder.ignore(prefix)

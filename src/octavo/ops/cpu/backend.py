@@ -29,7 +29,7 @@ from octavo.ops.interface import (
     RowLogprobs,
     Value,
 )
-from octavo.ops.sample_request import Draw
+from octavo.ops.sample_request import SampleRequest
 from octavo.weights.forms import Weight
 
 
@@ -206,8 +206,8 @@ class CpuOps(Ops):
     def to_indices(self, integers: _native.Buffer) -> torch.Tensor:
         return torch.tensor(integers.read_integers(), dtype=torch.int64)
 
-    def sample(self, logits: _native.Buffer, draws: Sequence[Draw]) -> list[int]:
-        return _native.sample(self.context, logits, draws)
+    def sample(self, logits: _native.Buffer, sample_requests: Sequence[SampleRequest]) -> list[int]:
+        return _native.sample(self.context, logits, sample_requests)
 
     def logprobs(self, logits: _native.Buffer, queries: Sequence[tuple[int, int, int]]) -> list[RowLogprobs]:
         return _native.logprobs(self.context, logits, queries)

@@ -21,7 +21,7 @@ from octavo.ops.cuda.upload import upload
 from octavo.ops.interface import AdapterRows, Integers, Layer, Projection, Updates
 
 
-class CardAdapterRows(AdapterRows):
+class GpuAdapterRows(AdapterRows):
     def __init__(self, target: Target, slot_count: int, max_rank: int) -> None:
         self.target = target
         self.max_rank = max_rank
@@ -46,12 +46,12 @@ class CardAdapterRows(AdapterRows):
         mask = self._fixed if row_count <= LARGEST_GRAPH else self._is_foreign
         return None if mask is None else mask[:row_count]
 
-    def updates(self, outputs: int, inputs: int) -> CardUpdates:
-        return CardUpdates(self, outputs, inputs)
+    def updates(self, outputs: int, inputs: int) -> GpuUpdates:
+        return GpuUpdates(self, outputs, inputs)
 
 
-class CardUpdates(Updates):
-    def __init__(self, rows: CardAdapterRows, outputs: int, inputs: int) -> None:
+class GpuUpdates(Updates):
+    def __init__(self, rows: GpuAdapterRows, outputs: int, inputs: int) -> None:
         self._rows = rows
         self._down = torch.zeros(rows.column_count, inputs, dtype=rows.target.dtype, device=rows.target.device)
         self._up = self._down.new_zeros(rows.column_count, outputs)
@@ -80,7 +80,7 @@ def with_updates(project: Layer, projections: Sequence[Projection]) -> Layer:
         columns = slice(start, start + projection.matrix.shape[0])
         start = columns.stop
         if projection.updates is not None:
-            assert isinstance(projection.updates, CardUpdates)
+            assert isinstance(projection.updates, GpuUpdates)
             parts.append((columns, projection.updates))
 
     def project_and_update(x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from octavo.ops.choice import Choice, Kernel
 from octavo.ops.collectives import TensorGroup
 from octavo.ops.cuda import products
-from octavo.ops.cuda.adapters import CardAdapterRows, with_updates
+from octavo.ops.cuda.adapters import GpuAdapterRows, with_updates
 from octavo.ops.cuda.checks import KernelChecks, noise, require_close, trial_angles, try_paged_attention
 from octavo.ops.cuda.graphs import CudaGraphRecorder, Recorder, StepProgram, graph_sizes
 from octavo.ops.cuda.sampler import DeviceSampler
@@ -35,7 +35,7 @@ from octavo.ops.interface import (
 )
 from octavo.ops.reference.attention import block_bytes
 from octavo.ops.reference.backend import ACTIVATIONS, ReferenceOps
-from octavo.ops.sample_request import Draw
+from octavo.ops.sample_request import SampleRequest
 from octavo.weights.forms import FloatWeight, Weight
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class CudaOps(ReferenceOps):
         return super().matrix(weight)
 
     def adapter_rows(self, slot_count: int, max_rank: int, dtype: torch.dtype = torch.float32) -> AdapterRows:
-        return CardAdapterRows(self._target, slot_count, max_rank)
+        return GpuAdapterRows(self._target, slot_count, max_rank)
 
     def linear(self, projections: Sequence[Projection], activation: Activation = "identity") -> Layer:
         bases = [Projection(projection.matrix, projection.bias) for projection in projections]
@@ -172,7 +172,7 @@ class CudaOps(ReferenceOps):
         return make(self._checks.first_that_works("tower attention", spec, self._choice.tower_attention[spec], trial))
 
     def cache_block_bytes(self, spec: AttentionSpec, cache: CacheSpec) -> int:
-        return block_bytes(spec, cache, is_on_card=True)
+        return block_bytes(spec, cache, is_on_gpu=True)
 
     def sum_over(self, group: TensorGroup) -> Layer:
         self._group = group
@@ -187,8 +187,8 @@ class CudaOps(ReferenceOps):
             () if self._eager or (self._recorder is None and self.device.type != "cuda") else graph_sizes(limits)[::-1]
         )
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return self._sampler(logits.shape[1]).sample(logits, draws)
+    def sample(self, logits: Tensor, sample_requests: Sequence[SampleRequest]) -> list[int]:
+        return self._sampler(logits.shape[1]).sample(logits, sample_requests)
 
     def logprobs(self, logits: Tensor, queries: Sequence[tuple[int, int, int]]) -> list[RowLogprobs]:
         return self._sampler(logits.shape[1]).logprobs(logits, queries)
@@ -246,8 +246,10 @@ class CudaOps(ReferenceOps):
     def _sampler(self, vocabulary_size: int) -> DeviceSampler:
         def trial(kernel: Kernel) -> None:
             logits = self._noise(16, vocabulary_size)
-            draws = [Draw(row, temperature=0.8, top_k=3, top_p=0.9, uniform=0.5) for row in range(len(logits))]
-            tokens = torch.tensor(DeviceSampler(self._target, uses_flashinfer=True).sample(logits, draws))
+            sample_requests = [
+                SampleRequest(row, temperature=0.8, top_k=3, top_p=0.9, uniform=0.5) for row in range(len(logits))
+            ]
+            tokens = torch.tensor(DeviceSampler(self._target, uses_flashinfer=True).sample(logits, sample_requests))
             if (logits.gather(1, tokens[:, None].to(self.device)) < logits.topk(3).values[:, -1:]).any():
                 raise ArithmeticError("it drew a token that top_k rules out")
 

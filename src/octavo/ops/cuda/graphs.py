@@ -86,8 +86,8 @@ class StepProgram:
         flat, spans = _flatten([*batch, *(extra for extra in extras if isinstance(extra, np.ndarray))])
         uploaded = torch.from_numpy(flat).to(self._device, non_blocking=True)
         lists = (uploaded[span] for span in spans)
-        on_card = Batch(*[next(lists) for _ in batch])
-        return self._forward(on_card, *[next(lists) if isinstance(extra, np.ndarray) else extra for extra in extras])
+        on_gpu = Batch(*[next(lists) for _ in batch])
+        return self._forward(on_gpu, *[next(lists) if isinstance(extra, np.ndarray) else extra for extra in extras])
 
     def _graph_size(self, batch: Batch, extras: Sequence[Value]) -> int | None:
         count = len(batch.sequence_lengths)

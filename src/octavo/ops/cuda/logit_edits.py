@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from octavo.ops.cuda.upload import upload
-from octavo.ops.sample_request import Bias, Draw, Penalties
+from octavo.ops.sample_request import Bias, Penalties, SampleRequest
 
 
 def check_token_ids(token_ids: ArrayLike, vocabulary_size: int) -> None:
@@ -20,19 +20,31 @@ def check_token_ids(token_ids: ArrayLike, vocabulary_size: int) -> None:
         raise ValueError(f"Token {outside[0]} is outside the vocabulary of {vocabulary_size} tokens.")
 
 
-def edit_logits(logits: Tensor, draws: Sequence[Draw]) -> None:
+def edit_logits(logits: Tensor, sample_requests: Sequence[SampleRequest]) -> None:
     """In place. Row i of `logits`, which is contiguous float32, belongs to draw i."""
     device, flat = logits.device, logits.view(-1)
-    if biases := {row: draw.bias for row, draw in enumerate(draws) if draw.bias is not None}:
+    if biases := {
+        row: sample_request.bias
+        for row, sample_request in enumerate(sample_requests)
+        if sample_request.bias is not None
+    }:
         flat.index_add_(0, *_entries(logits, biases))
-    if penalties := {row: draw.penalties for row, draw in enumerate(draws) if draw.penalties is not None}:
+    if penalties := {
+        row: sample_request.penalties
+        for row, sample_request in enumerate(sample_requests)
+        if sample_request.penalties is not None
+    }:
         places, values = _entries(logits, penalties)
         tables = penalties.values()
         factors = np.repeat([table.repetition for table in tables], [len(table.token_ids) for table in tables])
         before, factor, limit = flat[places], upload(factors, np.float32, device), torch.finfo(torch.float32).max
         after = torch.where(before > 0, before / factor, before * factor) - values
         flat[places] = torch.where(before == -torch.inf, before, after.clamp(-limit, limit))
-    if masks := {row: draw.allowed_bits for row, draw in enumerate(draws) if draw.allowed_bits is not None}:
+    if masks := {
+        row: sample_request.allowed_bits
+        for row, sample_request in enumerate(sample_requests)
+        if sample_request.allowed_bits is not None
+    }:
         size = logits.shape[1]
         words = upload([bits[: -(-size // 32)] for bits in masks.values()], np.int32, device)
         allowed = (words.view(torch.uint8)[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=device)) & 1

@@ -16,7 +16,7 @@ from octavo.ops.cuda.logit_edits import check_token_ids, edit_logits
 from octavo.ops.cuda.target import Target
 from octavo.ops.cuda.upload import upload
 from octavo.ops.interface import RowLogprobs
-from octavo.ops.sample_request import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, Draw
+from octavo.ops.sample_request import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, SampleRequest
 
 # Bounds the working memory, which is about 40 bytes a logit when rows are sorted.
 _LOGITS_AT_ONCE = 1 << 23
@@ -27,7 +27,7 @@ _SELECTED_LIMIT = 1024
 _FLOAT32 = torch.finfo(torch.float32)
 
 # Edited logits, of which each row has a finite one, and their draws -> tokens
-_Method: TypeAlias = Callable[[Tensor, Sequence[Draw]], Tensor]
+_Method: TypeAlias = Callable[[Tensor, Sequence[SampleRequest]], Tensor]
 
 
 class DeviceSampler:
@@ -35,29 +35,31 @@ class DeviceSampler:
         self._device = target.device
         self._uses_flashinfer = uses_flashinfer
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: Tensor, sample_requests: Sequence[SampleRequest]) -> list[int]:
         size = logits.shape[1]
         groups: dict[_Method, list[int]] = defaultdict(list)
-        for index, draw in enumerate(draws):
-            groups[self._method(draw, size)].append(index)
-        tokens = torch.empty(len(draws), dtype=torch.int64, device=self._device)
+        for index, sample_request in enumerate(sample_requests):
+            groups[self._method(sample_request, size)].append(index)
+        tokens = torch.empty(len(sample_requests), dtype=torch.int64, device=self._device)
         stride = max(1, _LOGITS_AT_ONCE // size)
         for method, indices in groups.items():
             for first in range(0, len(indices), stride):
                 chosen = indices[first : first + stride]
-                own_draws = [draws[index] for index in chosen]
-                places, rows = upload([chosen, [draw.row for draw in own_draws]], np.int64, self._device)
-                tokens[places] = _sample_rows(method, logits[rows].float().contiguous(), own_draws)
+                own_sample_requests = [sample_requests[index] for index in chosen]
+                places, rows = upload(
+                    [chosen, [sample_request.row for sample_request in own_sample_requests]], np.int64, self._device
+                )
+                tokens[places] = _sample_rows(method, logits[rows].float().contiguous(), own_sample_requests)
         return tokens.tolist()
 
-    def _method(self, draw: Draw, size: int) -> _Method:
-        if draw.temperature == 0:
+    def _method(self, sample_request: SampleRequest, size: int) -> _Method:
+        if sample_request.temperature == 0:
             return _take_best
-        top_k = _top_k(draw, size)
-        if top_k == size and draw.top_p >= 1:
+        top_k = _top_k(sample_request, size)
+        if top_k == size and sample_request.top_p >= 1:
             return _draw_from_all
         # FlashInfer's random numbers depend on a row's place in the batch, so a seed would not repeat.
-        if self._uses_flashinfer and not draw.is_seeded:
+        if self._uses_flashinfer and not sample_request.is_seeded:
             return _draw_by_rejection
         return _draw_from_selected if top_k <= _SELECTED_LIMIT else _draw_from_sorted
 
@@ -84,25 +86,38 @@ class DeviceSampler:
         return results
 
 
-def _sample_rows(method: _Method, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _sample_rows(method: _Method, logits: Tensor, sample_requests: Sequence[SampleRequest]) -> Tensor:
     is_broken = ~logits.isfinite().all(1)
-    edit_logits(logits, draws)
+    edit_logits(logits, sample_requests)
     is_empty = logits.amax(1) == -torch.inf
     # Rows that failed still go through the kernels, so they must be harmless.
     logits.masked_fill_((is_broken | is_empty)[:, None], 0)
-    return method(logits, draws).masked_fill_(is_empty, NO_TOKEN_ALLOWED).masked_fill_(is_broken, LOGITS_NOT_FINITE)
+    return (
+        method(logits, sample_requests)
+        .masked_fill_(is_empty, NO_TOKEN_ALLOWED)
+        .masked_fill_(is_broken, LOGITS_NOT_FINITE)
+    )
 
 
-def _top_k(draw: Draw, size: int) -> int:
-    return draw.top_k if 0 < draw.top_k < size else size
+def _top_k(sample_request: SampleRequest, size: int) -> int:
+    return sample_request.top_k if 0 < sample_request.top_k < size else size
 
 
 class _Settings:
     """Each is a column, with a row for each draw."""
 
-    def __init__(self, logits: Tensor, draws: Sequence[Draw]) -> None:
+    def __init__(self, logits: Tensor, sample_requests: Sequence[SampleRequest]) -> None:
         size = logits.shape[1]
-        table = [(draw.temperature, draw.min_p, _top_k(draw, size), draw.top_p, draw.uniform) for draw in draws]
+        table = [
+            (
+                sample_request.temperature,
+                sample_request.min_p,
+                _top_k(sample_request, size),
+                sample_request.top_p,
+                sample_request.uniform,
+            )
+            for sample_request in sample_requests
+        ]
         temperature, min_p, top_k, self.top_p, self.uniform = upload(table, np.float64, logits.device).T[:, :, None]
         self.top_k = top_k.long()
         self._temperature, self._min_p = temperature.clamp(_FLOAT32.tiny, _FLOAT32.max).float(), min_p.float()
@@ -123,26 +138,30 @@ class _Settings:
         return torch.searchsorted(covered, point.contiguous(), right=True)[:, 0]
 
 
-def _take_best(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _take_best(logits: Tensor, sample_requests: Sequence[SampleRequest]) -> Tensor:
     return logits.argmax(1)
 
 
-def _draw_from_all(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    settings = _Settings(logits, draws)
+def _draw_from_all(logits: Tensor, sample_requests: Sequence[SampleRequest]) -> Tensor:
+    settings = _Settings(logits, sample_requests)
     return settings.pick(settings.whole_weights(logits))
 
 
-def _draw_from_selected(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    return _draw_from_ranked(logits, draws, logits.topk(max(_top_k(draw, logits.shape[1]) for draw in draws)).values)
+def _draw_from_selected(logits: Tensor, sample_requests: Sequence[SampleRequest]) -> Tensor:
+    return _draw_from_ranked(
+        logits,
+        sample_requests,
+        logits.topk(max(_top_k(sample_request, logits.shape[1]) for sample_request in sample_requests)).values,
+    )
 
 
-def _draw_from_sorted(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    return _draw_from_ranked(logits, draws, logits.sort(descending=True).values)
+def _draw_from_sorted(logits: Tensor, sample_requests: Sequence[SampleRequest]) -> Tensor:
+    return _draw_from_ranked(logits, sample_requests, logits.sort(descending=True).values)
 
 
-def _draw_from_ranked(logits: Tensor, draws: Sequence[Draw], ranked: Tensor) -> Tensor:
+def _draw_from_ranked(logits: Tensor, sample_requests: Sequence[SampleRequest], ranked: Tensor) -> Tensor:
     """`ranked` holds each row's best logits in order, as far as its top_k at least."""
-    settings = _Settings(logits, draws)
+    settings = _Settings(logits, sample_requests)
     last = settings.top_k - 1
     weights = settings.whole_weights(logits).masked_fill_(logits < ranked.gather(1, last), 0)
     wanted = (settings.top_p * weights.sum(1, keepdim=True)).ceil().long()
@@ -151,16 +170,16 @@ def _draw_from_ranked(logits: Tensor, draws: Sequence[Draw], ranked: Tensor) -> 
     return settings.pick(weights.masked_fill_(logits < ranked.gather(1, last), 0))
 
 
-def _draw_by_rejection(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    settings = _Settings(logits, draws)
+def _draw_by_rejection(logits: Tensor, sample_requests: Sequence[SampleRequest]) -> Tensor:
+    settings = _Settings(logits, sample_requests)
     weights = settings.weights(logits)
-    has_top_k = any(_top_k(draw, logits.shape[1]) < logits.shape[1] for draw in draws)
+    has_top_k = any(_top_k(sample_request, logits.shape[1]) < logits.shape[1] for sample_request in sample_requests)
     return flashinfer_calls.sample(
         weights.div_(weights.sum(1, keepdim=True)),
         settings.top_k[:, 0].int() if has_top_k else None,
         settings.top_p[:, 0].float().clamp_(min=_FLOAT32.tiny),
         # From the engine's stream, so that PyTorch's global generator is left alone.
-        seed=int(draws[0].uniform * 2**53),
+        seed=int(sample_requests[0].uniform * 2**53),
     ).long()
 
 

@@ -41,7 +41,7 @@ def triton_experts(
             routes, shares = _route(logits, top_count, normalizes)
             parts = down(gated_activation(gate(x, routes), up(x, routes)), routes)
             grid, height, block = row_tile(*result.shape)
-            _add_shares[grid](parts, shares, result, *result.shape, top_count, height, block)
+            _add_shards[grid](parts, shares, result, *result.shape, top_count, height, block)
         return result
 
     return mix
@@ -117,7 +117,7 @@ def _sort_rows(row_experts, sorted_rows, starts, row_count, BLOCK: tl.constexpr)
 
 
 @triton.jit(do_not_specialize=["token_count"])
-def _add_shares(
+def _add_shards(
     parts, shares, result, token_count, width, TOP_COUNT: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr
 ):
     tokens = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]

@@ -46,8 +46,8 @@ def attend_packed(
     return output.flatten(1)
 
 
-def block_bytes(spec: AttentionSpec, cache: CacheSpec, *, is_on_card: bool) -> int:
-    has_token_scales = cache.dtype == torch.float16 and not is_on_card
+def block_bytes(spec: AttentionSpec, cache: CacheSpec, *, is_on_gpu: bool) -> int:
+    has_token_scales = cache.dtype == torch.float16 and not is_on_gpu
     head_bytes = spec.head_size * cache.dtype.itemsize + has_token_scales * torch.bfloat16.itemsize
     return 2 * cache.block_size * spec.kv_heads * head_bytes
 

@@ -30,7 +30,7 @@ from octavo.ops.reference import sampler
 from octavo.ops.reference.adapters import ReferenceAdapterRows, ReferenceUpdates
 from octavo.ops.reference.attention import ReferenceAttention, attend_packed, block_bytes
 from octavo.ops.reference.norm import normalizer
-from octavo.ops.sample_request import Draw
+from octavo.ops.sample_request import SampleRequest
 from octavo.weights.forms import Weight
 from octavo.weights.rows import row_slices
 
@@ -63,7 +63,7 @@ class ReferenceOps(Ops):
     def activate(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self.device) if self.device.type == "cuda" else super().activate()
 
-    def card_memory(self) -> tuple[int, int] | None:
+    def gpu_memory(self) -> tuple[int, int] | None:
         return torch.cuda.mem_get_info(self.device) if self.device.type == "cuda" else None
 
     def matrix(self, weight: Weight) -> Weight:
@@ -151,7 +151,7 @@ class ReferenceOps(Ops):
         return partial(attend_packed, spec, advance=self._advance)
 
     def cache_block_bytes(self, spec: AttentionSpec, cache: CacheSpec) -> int:
-        return block_bytes(spec, cache, is_on_card=False)
+        return block_bytes(spec, cache, is_on_gpu=False)
 
     def select_rows(self, table: Tensor, rows: Tensor) -> Tensor:
         return table[rows.long()]
@@ -186,9 +186,12 @@ class ReferenceOps(Ops):
     def to_indices(self, integers: Tensor) -> Tensor:
         return integers.long()
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: Tensor, sample_requests: Sequence[SampleRequest]) -> list[int]:
         self._advance()
-        return [sampler.sample(logits[draw.row].float().cpu(), draw) for draw in draws]
+        return [
+            sampler.sample(logits[sample_request.row].float().cpu(), sample_request)
+            for sample_request in sample_requests
+        ]
 
     def logprobs(self, logits: Tensor, queries: Sequence[tuple[int, int, int]]) -> list[RowLogprobs]:
         return [

@@ -18,7 +18,7 @@ from octavo.errors import InvalidRequestError
 from octavo.lora.request import LoRARequest
 from octavo.server.errors import UnknownModelError, client_field_names
 from octavo.server.http.fields import Body
-from octavo.server.http.request_context import Visit, post
+from octavo.server.http.request_context import RequestContext, post
 from octavo.server.serving.service import ModelService
 
 _SWITCH = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
@@ -54,9 +54,9 @@ def add_routes(app: FastAPI, service: ModelService) -> None:
             loading.exception()
 
     @post(app, service, "/v1/load_lora_adapter", queues=False, include_in_schema=is_on)
-    async def load_lora_adapter(body: LoadAdapterBody, visit: Visit) -> Response:
+    async def load_lora_adapter(body: LoadAdapterBody, context: RequestContext) -> Response:
         require_on()
-        await visit.ticket.read(body.check_other_fields)
+        await context.reservation.read(body.check_other_fields)
         await changing.acquire()
         # A load that has begun cannot be stopped, and the names must agree with the engine's adapters after it.
         loading = asyncio.ensure_future(_load(service, body))
@@ -65,9 +65,9 @@ def add_routes(app: FastAPI, service: ModelService) -> None:
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
     @post(app, service, "/v1/unload_lora_adapter", queues=False, include_in_schema=is_on)
-    async def unload_lora_adapter(body: UnloadAdapterBody, visit: Visit) -> Response:
+    async def unload_lora_adapter(body: UnloadAdapterBody, context: RequestContext) -> Response:
         require_on()
-        await visit.ticket.read(body.check_other_fields)
+        await context.reservation.read(body.check_other_fields)
         async with changing:
             if body.lora_name not in service.adapters:
                 raise UnknownModelError(f"No adapter has the name {reprlib.repr(body.lora_name)}.", "lora_name")

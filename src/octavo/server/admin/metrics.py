@@ -100,9 +100,9 @@ class _EngineCollector(Collector):
         for name, histogram in totals.histograms.items():
             yield self._histogram(name, histogram)
         if self._speculation is not None:
-            yield from self._measure_guesses(self._speculation.num_speculative_tokens)
+            yield from self._measure_drafts(self._speculation.num_speculative_tokens)
 
-    def _measure_guesses(self, longest: int) -> Iterator[Metric]:
+    def _measure_drafts(self, longest: int) -> Iterator[Metric]:
         drafts = dict(self._totals.drafts)
         accepted = [sum(count for length, count in drafts.items() if length > place) for place in range(longest)]
         counters = {

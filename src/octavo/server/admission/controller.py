@@ -12,7 +12,7 @@ from octavo.multimodal.sources import ImageSource
 from octavo.multimodal.threads import PreparingThreads
 from octavo.sampling_params import SamplingParams
 from octavo.server.admission.limits import Limits
-from octavo.server.admission.thread_pools import Lane, Workers, hand_over
+from octavo.server.admission.thread_pools import PoolName, Workers, hand_over
 from octavo.server.errors import ClientLeftError, OverloadedError, TooLargeError
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ _OUTPUT_TOKEN_BYTES, _LOGPROB_BYTES = 100, 200
 _SPARED_SHARE = 1 / 64
 
 
-class Admission:
+class AdmissionController:
     def __init__(self, limits: Limits, preparing_threads: PreparingThreads) -> None:
         self.preparing_threads = preparing_threads
         self.workers = Workers()
@@ -52,10 +52,10 @@ class Admission:
         )
 
 
-class Ticket:
+class Reservation:
     """One request's share. Closing it gives all of that back, and ends the request's work at its next claim."""
 
-    def __init__(self, admission: Admission) -> None:
+    def __init__(self, admission: AdmissionController) -> None:
         self._admission = admission
         self._places = 0
         self._bytes = 0
@@ -124,15 +124,15 @@ class Ticket:
 
     async def read(self, work: Callable[[], T]) -> T:
         """Does work whose time goes with the body's size."""
-        lane = self._body_lane("reading", "huge-reading")
-        return work() if lane is None else await self._admission.workers.run(lane, work)
+        pool_name = self._body_pool("reading", "huge-reading")
+        return work() if pool_name is None else await self._admission.workers.run(pool_name, work)
 
     async def prepare(self, work: Callable[[], T], images: Sequence[ImageSource] = (), *, is_slow: bool = False) -> T:
         """Does work that can take long however small the body. `is_slow` says that it probably will."""
-        lane = self._body_lane("long-slow" if is_slow else "long", "huge") or ("slow" if is_slow else None)
-        if images or lane is None:
+        pool_name = self._body_pool("long-slow" if is_slow else "long", "huge") or ("slow" if is_slow else None)
+        if images or pool_name is None:
             return await hand_over(work, lambda call: self._admission.preparing_threads.run(call, images))
-        return await self._admission.workers.run(lane, work)
+        return await self._admission.workers.run(pool_name, work)
 
     async def write(self, work: Callable[[], T], value_count: int) -> T:
         """Does work whose time goes with the reply's size."""
@@ -142,7 +142,7 @@ class Ticket:
             "huge-writing" if value_count > _HUGE_REPLY_VALUES else "writing", work
         )
 
-    def _body_lane(self, large: Lane, huge: Lane) -> Lane | None:
+    def _body_pool(self, large: PoolName, huge: PoolName) -> PoolName | None:
         if self.body_bytes <= SMALL_BODY_BYTES:
             return None
         return huge if self.body_bytes > _HUGE_BODY_BYTES else large

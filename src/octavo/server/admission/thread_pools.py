@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, TypeAlias, TypeVar
 
 T = TypeVar("T")
-Lane: TypeAlias = Literal["reading", "huge-reading", "slow", "long", "long-slow", "huge", "writing", "huge-writing"]
+PoolName: TypeAlias = Literal["reading", "huge-reading", "slow", "long", "long-slow", "huge", "writing", "huge-writing"]
 
 # Work waits only behind its own kind. Few threads, because each one that runs Python delays every other's turn
 # at the GIL, and huge work takes several times its size in memory.
-_THREAD_COUNTS: dict[Lane, int] = {
+_THREAD_COUNTS: dict[PoolName, int] = {
     "reading": 2,
     "huge-reading": 1,
     # For preparing.
@@ -29,10 +29,12 @@ class Workers:
     """Threads start when first needed."""
 
     def __init__(self) -> None:
-        self._pools = {lane: ThreadPoolExecutor(count, f"octavo-{lane}") for lane, count in _THREAD_COUNTS.items()}
+        self._pools = {
+            pool_name: ThreadPoolExecutor(count, f"octavo-{pool_name}") for pool_name, count in _THREAD_COUNTS.items()
+        }
 
-    async def run(self, lane: Lane, work: Callable[[], T]) -> T:
-        return await hand_over(work, lambda call: asyncio.wrap_future(self._pools[lane].submit(call)))
+    async def run(self, pool_name: PoolName, work: Callable[[], T]) -> T:
+        return await hand_over(work, lambda call: asyncio.wrap_future(self._pools[pool_name].submit(call)))
 
 
 async def hand_over(work: Callable[[], T], start: Callable[[Callable[[], T]], Awaitable[T]]) -> T:

@@ -13,7 +13,7 @@ from pydantic_core import from_json
 
 from octavo.server.anthropic.messages_body import CountTokensBody, MessagesBody
 from octavo.server.errors import anthropic_error, describe_error
-from octavo.server.http.request_context import Visit, post
+from octavo.server.http.request_context import RequestContext, post
 from octavo.server.http.responses import MESSAGES_URL, JsonBody, generation_response
 from octavo.server.openai.blocks import Block, BlockReply, Event
 from octavo.server.serving.generation import Generation
@@ -29,14 +29,14 @@ _DELTA_FORMS = {
 
 def add_routes(app: FastAPI, service: ModelService) -> None:
     @post(app, service, MESSAGES_URL)
-    async def create_message(body: MessagesBody, visit: Visit) -> Response:
-        generation = await service.prepare(body.to_call, visit.ticket)
+    async def create_message(body: MessagesBody, context: RequestContext) -> Response:
+        generation = await service.prepare(body.to_call, context.reservation)
         reply = _MessagesReply(service, body, generation)
-        return await generation_response(visit.ticket, generation, reply, body.stream)
+        return await generation_response(context.reservation, generation, reply, body.stream)
 
     @post(app, service, f"{MESSAGES_URL}/count_tokens", queues=False)
-    async def count_message_tokens(body: CountTokensBody, visit: Visit) -> Response:
-        return JsonBody({"input_tokens": len(await service.tokenize(body.to_call, visit.ticket))})
+    async def count_message_tokens(body: CountTokensBody, context: RequestContext) -> Response:
+        return JsonBody({"input_tokens": len(await service.tokenize(body.to_call, context.reservation))})
 
 
 class _MessagesReply(BlockReply):

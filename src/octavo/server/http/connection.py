@@ -19,7 +19,7 @@ from uvicorn.server import ServerState
 
 from octavo.common.logs import logger
 from octavo.server.errors import describe_error
-from octavo.server.http.transport import Line
+from octavo.server.http.transport import ClientTransport
 
 # What may wait behind a running request. A client that pipelines more must send the rest on a new connection.
 _PIPELINED_REQUESTS = 32
@@ -87,7 +87,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         shared = self._shared
-        self.line = Line(transport, shared.timeout)
+        self.line = ClientTransport(transport, shared.timeout)
         super().connection_made(cast(asyncio.Transport, self.line))
         if shared.is_stopping:
             self._refuse(503, "The server is shutting down.")

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import Message
 
-from octavo.server.admission.controller import SMALL_BODY_BYTES, Ticket
+from octavo.server.admission.controller import SMALL_BODY_BYTES, Reservation
 from octavo.server.errors import ClientLeftError, TooLargeError
 
 _SLOWEST_BYTES_A_SECOND = 4096
@@ -25,23 +25,23 @@ class BodyReceiver:
         # Whether the client is still sending, as far as we know.
         self.expects_more = True
 
-    async def receive(self, ticket: Ticket, places: int) -> bytearray:
+    async def receive(self, reservation: Reservation, places: int) -> bytearray:
         """Memory is claimed as bytes arrive, so that a promise of them cannot take it from others."""
         declared = self._request.headers.get("content-length", "").strip()
         length = int(declared) if declared.isdecimal() else None
         self._check_length(length or 0)
         # A small body is read even if it will be refused, so that its connection can be used again.
         if length is None or length > SMALL_BODY_BYTES:
-            ticket.check_room(places, length or 0)
+            reservation.check_room(places, length or 0)
         content, timeout = bytearray(), self._timeout
         deadline = time.monotonic() + timeout
         while self.expects_more:
             piece = await self._next_piece(deadline)
             self._check_length(len(content) + len(piece))
-            ticket.hold_bytes(len(piece) + (0 if self.expects_more else _REQUEST_BYTES))
+            reservation.hold_bytes(len(piece) + (0 if self.expects_more else _REQUEST_BYTES))
             content += piece
             deadline = min(deadline + len(piece) / _SLOWEST_BYTES_A_SECOND, time.monotonic() + timeout)
-        ticket.body_bytes = len(content)
+        reservation.body_bytes = len(content)
         return content
 
     async def _next_piece(self, deadline: float) -> bytes:

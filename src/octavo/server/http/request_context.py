@@ -13,7 +13,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
 from starlette.types import Receive, Scope, Send
 
-from octavo.server.admission.controller import VALUE_BYTES, Ticket
+from octavo.server.admission.controller import VALUE_BYTES, Reservation
 from octavo.server.errors import ClientLeftError, MalformedBodyError
 from octavo.server.http.fields import MAX_LABEL_LENGTH, validate_body
 from octavo.server.http.json_reading import NOT_AN_OBJECT, check_shape, parse_object
@@ -28,10 +28,10 @@ _Handler = TypeVar("_Handler", bound=Callable[..., Awaitable[Response]])
 _JSON_TYPE = re.compile(r"\s*application/([^;\s]+\+)?json\s*(;|$)", re.IGNORECASE)
 
 
-class Visit(Request):
+class RequestContext(Request):
     """A request that has been let in."""
 
-    ticket: Ticket
+    reservation: Reservation
 
     @property
     def request_id(self) -> str:
@@ -47,7 +47,7 @@ def post(
     """
 
     def add(handler: _Handler) -> _Handler:
-        door = _Door(service, handler, get_type_hints(handler)["body"], int(queues))
+        door = _AdmittedResponse(service, handler, get_type_hints(handler)["body"], int(queues))
 
         class Route(APIRoute):
             def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
@@ -60,7 +60,7 @@ def post(
 
 
 @dataclass
-class _Door(Response):
+class _AdmittedResponse(Response):
     """It is the response to all its requests, so that one frame spans each from its first byte to its last."""
 
     service: ModelService
@@ -72,13 +72,13 @@ class _Door(Response):
         return self
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        visit = Visit(scope, receive)
-        visit.ticket = Ticket(self.service.admission)
-        receiver = BodyReceiver(visit, self.service.limits.max_body_bytes, self.service.limits.client_timeout)
+        context = RequestContext(scope, receive)
+        context.reservation = Reservation(self.service.admission)
+        receiver = BodyReceiver(context, self.service.limits.max_body_bytes, self.service.limits.client_timeout)
         try:
-            with closing(visit.ticket):
-                content = await receiver.receive(visit.ticket, self.places)
-                await _unless_client_leaves(asyncio.create_task(self._answer(visit, content, send)), receive)
+            with closing(context.reservation):
+                content = await receiver.receive(context.reservation, self.places)
+                await _unless_client_leaves(asyncio.create_task(self._answer(context, content, send)), receive)
             return
         except ClientLeftError:
             return
@@ -88,26 +88,26 @@ class _Door(Response):
             refusal.headers["connection"] = "close"
         await refusal(scope, receive, send)
 
-    async def _answer(self, visit: Visit, content: bytearray, send: Send) -> None:
+    async def _answer(self, context: RequestContext, content: bytearray, send: Send) -> None:
         try:
             if self.places:
-                visit.ticket.hold_places(self.places)
-            if not _JSON_TYPE.match(visit.headers.get("content-type", "")):
+                context.reservation.hold_places(self.places)
+            if not _JSON_TYPE.match(context.headers.get("content-type", "")):
                 raise MalformedBodyError(NOT_AN_OBJECT)
-            body = await visit.ticket.read(lambda: self._read(content, visit.ticket))
-            response = await self.handler(body, visit)
-            await response(visit.scope, visit.receive, send)
+            body = await context.reservation.read(lambda: self._read(content, context.reservation))
+            response = await self.handler(body, context)
+            await response(context.scope, context.receive, send)
         finally:
             content.clear()
             # Now, since the client's next request may come before the task that waits for this one runs.
-            visit.ticket.close()
+            context.reservation.close()
             self.service.engine.release_when_idle()
 
-    def _read(self, content: bytearray, ticket: Ticket) -> object:
+    def _read(self, content: bytearray, reservation: Reservation) -> object:
         limits = self.service.limits
         shape = check_shape(content, Shape(limits.max_json_depth, limits.max_json_values))
         # One wide character makes Python keep its whole string in four bytes a character.
-        ticket.hold_bytes(shape.value_count * VALUE_BYTES + (0 if shape.is_ascii else 3 * len(content)))
+        reservation.hold_bytes(shape.value_count * VALUE_BYTES + (0 if shape.is_ascii else 3 * len(content)))
         body = parse_object(content)
         content.clear()
         return body if self.body_type == dict[str, Any] else validate_body(self.body_type, body)

@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from octavo.common.logs import log_fault
-from octavo.server.admission.controller import SMALL_REPLY_VALUES, Ticket
+from octavo.server.admission.controller import SMALL_REPLY_VALUES, Reservation
 from octavo.server.errors import OverloadedError, anthropic_error, describe_error
 from octavo.server.http.json_writing import ToJson, body_bytes, event_json, large_body_blocks, large_event_json
 from octavo.server.serving.generation import Delta, Generation
@@ -58,21 +58,21 @@ def error_response(scope: Scope, error: Exception) -> Response:
     return JsonBody(body, status, headers)
 
 
-async def json_response(ticket: Ticket, build: Callable[[], Any], value_count: int) -> Response:
+async def json_response(reservation: Reservation, build: Callable[[], Any], value_count: int) -> Response:
     """A large body is built and written on a thread."""
     if value_count <= SMALL_REPLY_VALUES:
         return JsonBody(build())
-    blocks = await ticket.write(lambda: large_body_blocks(build()), value_count)
-    ticket.hold_reply(sum(map(len, blocks)))
+    blocks = await reservation.write(lambda: large_body_blocks(build()), value_count)
+    reservation.hold_reply(sum(map(len, blocks)))
     return _LargeBody(blocks)
 
 
-async def generation_response(ticket: Ticket, generation: Generation, reply: Reply, stream: bool) -> Response:
+async def generation_response(reservation: Reservation, generation: Generation, reply: Reply, stream: bool) -> Response:
     if stream:
-        return _Stream(ticket, generation, reply)
+        return _Stream(reservation, generation, reply)
     deltas = await generation.collect()
     return await json_response(
-        ticket, lambda: reply.body(generation.choices(deltas)), sum(map(reply.value_count, deltas))
+        reservation, lambda: reply.body(generation.choices(deltas)), sum(map(reply.value_count, deltas))
     )
 
 
@@ -93,9 +93,9 @@ class _LargeBody(Response):
 class _Stream(Response):
     """Speaks ASGI directly: a token costs one string and one write."""
 
-    def __init__(self, ticket: Ticket, generation: Generation, reply: Reply) -> None:
+    def __init__(self, reservation: Reservation, generation: Generation, reply: Reply) -> None:
         super().__init__()
-        self._ticket = ticket
+        self._reservation = reservation
         self._generation = generation
         self._reply = reply
 
@@ -105,7 +105,7 @@ class _Stream(Response):
             ending = await self._send_deltas(send)
         except Exception as error:  # The status has gone out, so the stream must carry the error.
             try:
-                ending = (await self._ticket.read(partial(self._reply.error_chunk, error))).encode()
+                ending = (await self._reservation.read(partial(self._reply.error_chunk, error))).encode()
             except Exception as second:
                 log_fault(second)
                 ending = f"event: error\ndata: {event_json(describe_error(error)[1])}\n\n".encode()
@@ -119,13 +119,13 @@ class _Stream(Response):
                 if (count := reply.value_count(delta)) <= SMALL_REPLY_VALUES:
                     chunk = reply.chunk(parse(delta), event_json).encode()
                 else:
-                    chunk = await self._ticket.write(partial(self._large_chunk, delta), count)
+                    chunk = await self._reservation.write(partial(self._large_chunk, delta), count)
                 if chunk:
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
-                self._ticket.hold_output(self._generation.params, -len(delta.token_ids))
+                self._reservation.hold_output(self._generation.params, -len(delta.token_ids))
         # The last chunk repeats no more than the last delta's did.
         to_json = event_json if count <= SMALL_REPLY_VALUES else large_event_json
-        return await self._ticket.write(lambda: reply.last_chunk(to_json).encode(), count)
+        return await self._reservation.write(lambda: reply.last_chunk(to_json).encode(), count)
 
     def _large_chunk(self, delta: Delta) -> bytes:
         return self._reply.chunk(self._generation.parse(delta), large_event_json).encode()

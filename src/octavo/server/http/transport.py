@@ -12,7 +12,7 @@ from octavo.server.http import sockets
 _LOOKS = 4
 
 
-class Line:
+class ClientTransport:
     """Stands in for the transport towards uvicorn."""
 
     def __init__(self, transport: asyncio.Transport, timeout: float) -> None:

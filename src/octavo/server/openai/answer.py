@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import Any
 
 from octavo.errors import InvalidRequestError
-from octavo.server.admission.controller import VALUE_BYTES, Ticket
+from octavo.server.admission.controller import VALUE_BYTES, Reservation
 from octavo.server.errors import describe_error
 from octavo.server.http.fields import validate_body
 from octavo.server.openai.bodies import ChatBody, CompletionBody
@@ -30,31 +30,31 @@ def read_body(url: str, body: dict[str, Any]) -> ChatBody | CompletionBody:
 
 
 async def prepare_reply(
-    service: ModelService, body: ChatBody | CompletionBody, ticket: Ticket
+    service: ModelService, body: ChatBody | CompletionBody, reservation: Reservation
 ) -> tuple[Generation, OpenAIReply]:
-    generation = await service.prepare(body.to_call, ticket)
+    generation = await service.prepare(body.to_call, reservation)
 
     def make_reply() -> OpenAIReply:
         if isinstance(body, ChatBody):
             return ChatReply(service, body, generation)
         return CompletionReply(service, body, generation)
 
-    reply = await ticket.read(make_reply)
-    ticket.hold_bytes(reply.repeated_value_count() * VALUE_BYTES)
+    reply = await reservation.read(make_reply)
+    reservation.hold_bytes(reply.repeated_value_count() * VALUE_BYTES)
     return generation, reply
 
 
 async def answer(service: ModelService, url: str, body: dict[str, Any]) -> tuple[int, dict[str, Any]]:
     """The status and the body that the route at `url` would send. A failure is an answer too."""
     try:
-        with closing(Ticket(service.admission)) as ticket:
+        with closing(Reservation(service.admission)) as reservation:
             if url in POOLING_BODIES:
-                build, value_count = await run_pooling(service, validate_body(POOLING_BODIES[url], body), ticket)
-                return 200, await ticket.write(build, value_count)
+                build, value_count = await run_pooling(service, validate_body(POOLING_BODIES[url], body), reservation)
+                return 200, await reservation.write(build, value_count)
             request = read_body(url, body)
             if request.stream:
                 raise InvalidRequestError("This request's reply cannot be streamed. Leave `stream` out.", "stream")
-            generation, reply = await prepare_reply(service, request, ticket)
+            generation, reply = await prepare_reply(service, request, reservation)
             return 200, reply.body(generation.choices(await generation.collect()))
     except Exception as error:
         return describe_error(error)

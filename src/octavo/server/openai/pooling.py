@@ -15,8 +15,8 @@ from octavo.common.logs import logger
 from octavo.engine.tasks import require_task
 from octavo.errors import InvalidRequestError
 from octavo.server.admission.call_limits import FEW_PROMPTS, count_sequences
-from octavo.server.admission.controller import VALUE_BYTES, Ticket
-from octavo.server.http.request_context import Visit, post
+from octavo.server.admission.controller import VALUE_BYTES, Reservation
+from octavo.server.http.request_context import RequestContext, post
 from octavo.server.http.responses import json_response
 from octavo.server.openai.pooling_bodies import EmbeddingBody, PoolingBody, RerankBody, ScoreBody
 from octavo.server.serving.service import ModelService
@@ -31,7 +31,7 @@ _VALUES_A_RESULT = 16
 
 
 async def run_pooling(
-    service: ModelService, body: PoolingBody, ticket: Ticket
+    service: ModelService, body: PoolingBody, reservation: Reservation
 ) -> tuple[Callable[[], dict[str, Any]], int]:
     """What builds the reply, and how many values that goes through. Cancelling this aborts its requests."""
     engine = service.engine
@@ -39,15 +39,15 @@ async def run_pooling(
     require_task(engine.config, body.task)
     if body.model and body.model not in service.names:
         raise InvalidRequestError(f"An adapter cannot {body.task}. Set `model` to {service.names[0]}.", "model")
-    await ticket.read(body.check_other_fields)
+    await reservation.read(body.check_other_fields)
     count = count_sequences(service.limits, *body.count_inputs(), {})
     await engine.check_health()
-    ticket.hold_places(count)
+    reservation.hold_places(count)
     width = engine.config.source.config.get("hidden_size", 0) if "embed" in engine.config.tasks else 0
     value_count = count * (width + _VALUES_A_RESULT)
-    ticket.hold_bytes(value_count * VALUE_BYTES // 2)
-    options = replace(body.options(), on_request=ticket.hold_request)
-    job = await ticket.prepare(partial(body.to_job, engine.pooling, options), is_slow=count > FEW_PROMPTS)
+    reservation.hold_bytes(value_count * VALUE_BYTES // 2)
+    options = replace(body.options(), on_request=reservation.hold_request)
+    job = await reservation.prepare(partial(body.to_job, engine.pooling, options), is_slow=count > FEW_PROMPTS)
     call_id = body.request_id or uuid.uuid4().hex
     if service.options.enable_log_requests:
         token_count = sum(len(request.prompt_token_ids) for request in job.requests)
@@ -59,18 +59,18 @@ async def run_pooling(
 
 
 def add_routes(app: FastAPI, service: ModelService) -> None:
-    async def respond(body: PoolingBody, visit: Visit) -> Response:
-        body.request_id = visit.request_id or body.request_id
-        return await json_response(visit.ticket, *await run_pooling(service, body, visit.ticket))
+    async def respond(body: PoolingBody, context: RequestContext) -> Response:
+        body.request_id = context.request_id or body.request_id
+        return await json_response(context.reservation, *await run_pooling(service, body, context.reservation))
 
-    async def create_embeddings(body: EmbeddingBody, visit: Visit) -> Response:
-        return await respond(body, visit)
+    async def create_embeddings(body: EmbeddingBody, context: RequestContext) -> Response:
+        return await respond(body, context)
 
-    async def score_pairs(body: ScoreBody, visit: Visit) -> Response:
-        return await respond(body, visit)
+    async def score_pairs(body: ScoreBody, context: RequestContext) -> Response:
+        return await respond(body, context)
 
-    async def rerank_documents(body: RerankBody, visit: Visit) -> Response:
-        return await respond(body, visit)
+    async def rerank_documents(body: RerankBody, context: RequestContext) -> Response:
+        return await respond(body, context)
 
     routes: dict[type, Any] = {EmbeddingBody: create_embeddings, ScoreBody: score_pairs, RerankBody: rerank_documents}
     for path, kind in POOLING_BODIES.items():

@@ -12,7 +12,7 @@ from fastapi import FastAPI, Response
 
 from octavo.server.errors import describe_error
 from octavo.server.http.json_writing import ToJson
-from octavo.server.http.request_context import Visit, post
+from octavo.server.http.request_context import RequestContext, post
 from octavo.server.http.responses import generation_response
 from octavo.server.openai.blocks import Block, BlockReply, Event
 from octavo.server.openai.responses_body import ResponsesBody
@@ -31,10 +31,10 @@ _EVENT_STEMS = {
 
 def add_routes(app: FastAPI, service: ModelService) -> None:
     @post(app, service, "/v1/responses")
-    async def create_response(body: ResponsesBody, visit: Visit) -> Response:
-        generation = await service.prepare(body.to_call, visit.ticket)
-        reply = _ResponsesReply(service, body, generation, visit.ticket.body_bytes // _BODY_BYTES_A_VALUE)
-        return await generation_response(visit.ticket, generation, reply, body.stream)
+    async def create_response(body: ResponsesBody, context: RequestContext) -> Response:
+        generation = await service.prepare(body.to_call, context.reservation)
+        reply = _ResponsesReply(service, body, generation, context.reservation.body_bytes // _BODY_BYTES_A_VALUE)
+        return await generation_response(context.reservation, generation, reply, body.stream)
 
 
 class _ResponsesReply(BlockReply):

@@ -10,7 +10,7 @@ from pydantic import Field, StrictInt
 
 from octavo.errors import InvalidRequestError
 from octavo.server.http.fields import Body
-from octavo.server.http.request_context import Visit, post
+from octavo.server.http.request_context import RequestContext, post
 from octavo.server.http.responses import json_response
 from octavo.server.openai.bodies import ConversationFields
 from octavo.server.serving.calls import ChatCall, CompletionCall
@@ -51,8 +51,8 @@ def add_routes(app: FastAPI, service: ModelService) -> None:
         return max(config.vocabulary_size, int(tokenizer.backend.get_vocab_size()))
 
     @post(app, service, "/tokenize", queues=False)
-    async def tokenize_prompt(body: TokenizeBody, visit: Visit) -> Response:
-        token_ids = await service.tokenize(body.to_call, visit.ticket)
+    async def tokenize_prompt(body: TokenizeBody, context: RequestContext) -> Response:
+        token_ids = await service.tokenize(body.to_call, context.reservation)
 
         def describe() -> dict[str, Any]:
             spell = tokenizer.backend.id_to_token
@@ -64,10 +64,10 @@ def add_routes(app: FastAPI, service: ModelService) -> None:
                 "token_strs": [spell(token_id) for token_id in token_ids] if body.return_token_strs else None,
             }
 
-        return await json_response(visit.ticket, describe, len(token_ids))
+        return await json_response(context.reservation, describe, len(token_ids))
 
     @post(app, service, "/detokenize", queues=False)
-    async def detokenize_tokens(body: DetokenizeBody, visit: Visit) -> Response:
+    async def detokenize_tokens(body: DetokenizeBody, context: RequestContext) -> Response:
         def decode() -> str:
             body.check_other_fields()
             size = id_count()
@@ -78,6 +78,6 @@ def add_routes(app: FastAPI, service: ModelService) -> None:
             return tokenizer.decode(body.tokens)
 
         service.check_model(body.model)
-        visit.ticket.hold_bytes(len(body.tokens) * _BYTES_A_DECODED_TOKEN)
-        text = await visit.ticket.prepare(decode)
-        return await json_response(visit.ticket, lambda: {"prompt": text}, len(body.tokens))
+        context.reservation.hold_bytes(len(body.tokens) * _BYTES_A_DECODED_TOKEN)
+        text = await context.reservation.prepare(decode)
+        return await json_response(context.reservation, lambda: {"prompt": text}, len(body.tokens))

@@ -20,7 +20,7 @@ from octavo.errors import InvalidRequestError
 from octavo.multimodal.sources import ImageSource, take_images
 from octavo.sampling_params import RequestOutputKind, SamplingParams
 from octavo.server.admission.call_limits import FEW_PROMPTS, check_lists, count_sequences
-from octavo.server.admission.controller import TOKEN_BYTES, Admission, Ticket
+from octavo.server.admission.controller import TOKEN_BYTES, AdmissionController, Reservation
 from octavo.server.admission.limits import Limits
 from octavo.server.errors import UnknownModelError, client_field_names
 from octavo.server.serving.calls import Call, ChatCall, CompletionCall
@@ -38,7 +38,7 @@ class ModelService:
     def __init__(self, engine: AsyncLLM, options: ServerOptions, limits: Limits | None = None) -> None:
         """Without `limits` there are none."""
         self.limits = limits or Limits.none()
-        self.admission = Admission(self.limits, engine.preparing_threads)
+        self.admission = AdmissionController(self.limits, engine.preparing_threads)
         self.engine = engine
         self.options = options
         # Replies carry the first.
@@ -60,8 +60,8 @@ class ModelService:
                 f"The model {reprlib.repr(name)} does not exist. This server has: {known}.", "model"
             )
 
-    async def prepare(self, to_call: Callable[[], ChatCall | CompletionCall], ticket: Ticket) -> Generation:
-        call, images = await ticket.read(lambda: self._take_images(to_call()))
+    async def prepare(self, to_call: Callable[[], ChatCall | CompletionCall], reservation: Reservation) -> Generation:
+        call, images = await reservation.read(lambda: self._take_images(to_call()))
         self.check_model(call.model)
         require_task(self.engine.config, "generate")
         lora_request = self.adapters.get(call.model or "")
@@ -70,15 +70,17 @@ class ModelService:
             count = count_sequences(self.limits, prompt_count, "prompt", call.sampling)
             check_lists(self.limits, call.sampling, self.engine.config.vocabulary_size)
         await self.engine.check_health()
-        ticket.hold_places(count)
+        reservation.hold_places(count)
         with client_field_names({"lora_request": "model"}):
             adapter = await self.engine.load_adapter(lora_request)
         with client_field_names(call.field_names):
             # Templates, tokenising, images and grammars can take long, and must not hold up the streams.
-            validate = partial(self._validate, call, images, adapter, ticket)
-            return await ticket.prepare(validate, images, is_slow=prompt_count > FEW_PROMPTS or _brings_program(call))
+            validate = partial(self._validate, call, images, adapter, reservation)
+            return await reservation.prepare(
+                validate, images, is_slow=prompt_count > FEW_PROMPTS or _brings_program(call)
+            )
 
-    async def tokenize(self, to_call: Callable[[], ChatCall | CompletionCall], ticket: Ticket) -> list[int]:
+    async def tokenize(self, to_call: Callable[[], ChatCall | CompletionCall], reservation: Reservation) -> list[int]:
         """The ids of the call's first prompt, whether or not they fit the context."""
 
         def encode() -> list[int]:
@@ -86,15 +88,15 @@ class ModelService:
             if not isinstance(prompt, list):
                 field = "messages" if isinstance(call, ChatCall) else "prompt"
                 prompt = self.engine.long_texts.encode(prompt, call.add_special_tokens, field)
-                ticket.hold_bytes(len(prompt) * TOKEN_BYTES)
+                reservation.hold_bytes(len(prompt) * TOKEN_BYTES)
             if not isinstance(call, ChatCall):
                 return prompt
             return self.engine.images.spell(prompt, images, call.mm_processor_kwargs or {}, "messages")
 
-        call, images = await ticket.read(lambda: self._take_images(to_call()))
+        call, images = await reservation.read(lambda: self._take_images(to_call()))
         self.check_model(call.model)
         with client_field_names(call.field_names):
-            return await ticket.prepare(encode, images, is_slow=_brings_program(call))
+            return await reservation.prepare(encode, images, is_slow=_brings_program(call))
 
     def _take_images(self, call: ChatCall | CompletionCall) -> tuple[ChatCall | CompletionCall, list[ImageSource]]:
         if not isinstance(call, ChatCall):
@@ -104,7 +106,11 @@ class ModelService:
         return replace(call, messages=messages), images
 
     def _validate(
-        self, call: ChatCall | CompletionCall, images: list[ImageSource], adapter: NamedAdapter | None, ticket: Ticket
+        self,
+        call: ChatCall | CompletionCall,
+        images: list[ImageSource],
+        adapter: NamedAdapter | None,
+        reservation: Reservation,
     ) -> Generation:
         settings: dict[str, Any] = {
             "max_tokens": None if isinstance(call, ChatCall) else _COMPLETION_MAX_TOKENS,
@@ -148,12 +154,12 @@ class ModelService:
                     form["cache_salt"] = call.cache_salt
                 request = self.engine.prepare(form, params, f"{unique_id}-{index}", options)
                 self._check_room(len(request.prompt_token_ids), call)
-                ticket.hold_request(request)
+                reservation.hold_request(request)
                 if not requests:
                     # One copy of the settings serves every prompt, or the cost would be the product of their sizes.
                     options = replace(options, sibling=request)
-                    ticket.hold_grammar(request)
-                requests.append(replace(request, on_tokens=partial(ticket.hold_output, request.params)))
+                    reservation.hold_grammar(request)
+                requests.append(replace(request, on_tokens=partial(reservation.hold_output, request.params)))
         call_id = call.request_id or unique_id
         if self.options.enable_log_requests:
             _log_call(call_id, call, requests)

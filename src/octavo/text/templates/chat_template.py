@@ -10,7 +10,7 @@ from itertools import pairwise
 from time import thread_time
 from typing import Any
 
-from octavo.common.limited_subprocess import ConfinedJobs, TooCostlyError
+from octavo.common.limited_subprocess import LimitedSubprocesses, TooCostlyError
 from octavo.common.plain_data import plain_data
 from octavo.config.arguments import EngineArgs
 from octavo.config.text_files import read_text
@@ -45,7 +45,7 @@ class ChatTemplate:
         self.sources = dict(sources)
         self._special_tokens = dict(special_tokens)
         self._seconds = seconds
-        self._foreign_templates = ConfinedJobs(start_rendering, seconds)
+        self._foreign_templates = LimitedSubprocesses(start_rendering, seconds)
         self._detect_format = lru_cache(maxsize=16)(self._probe_format)
         self.traits = lru_cache(maxsize=16)(self._probe_traits)
 
