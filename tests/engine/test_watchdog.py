@@ -17,7 +17,7 @@ from octavo import AsyncLLM, EngineArgs, SamplingParams
 from octavo.engine import sync_engine
 from octavo.engine.watchdog import Watchdog
 from octavo.errors import EngineDeadError
-from octavo.executor.distributed.launch import RankAssignment
+from octavo.executor.distributed.cluster import RankAssignment
 from octavo.executor.distributed.processes import Processes
 from octavo.ops.cpu.backend import CpuOps
 from octavo.ops.interface import AttentionSpec, Projection

@@ -13,7 +13,7 @@ from octavo import LLM, EngineArgs
 from octavo.checkpoints import tensor_files
 from octavo.config import machine
 from octavo.config.rank import ParallelRank
-from octavo.executor.distributed.launch import RankAssignment
+from octavo.executor.distributed.cluster import RankAssignment
 from octavo.executor.distributed.rank import Rank
 from octavo.executor.loading import plan as planning
 from octavo.executor.loading.plan import plan_model

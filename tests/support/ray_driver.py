@@ -14,7 +14,8 @@ import ray
 from octavo.config.arguments import EngineArgs
 from octavo.errors import ConfigurationError, EngineDeadError
 from octavo.executor.distributed import ray_actors, ray_calls, ray_rank
-from octavo.executor.distributed.launch import RankError, launch
+from octavo.executor.distributed.cluster import RankError
+from octavo.executor.distributed.launch import launch
 from tests.support.waiting import wait_until
 
 PATIENCE_SECONDS = 60

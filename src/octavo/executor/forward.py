@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from octavo.config.cache_size import GIB
 from octavo.executor.images import ImagePass
 from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.model_io import Failure, ImagePrompt
+from octavo.executor.stage_link import StageLink
 from octavo.models.interface import Model, Stage
 from octavo.models.vision.model import VisionModel
 from octavo.ops.interface import Batch, Ops, Value
 from octavo.scheduler.step import Chunk
-
-if TYPE_CHECKING:
-    from octavo.executor.distributed.groups import StageLink
 
 
 class ForwardPass(Protocol):

@@ -11,7 +11,7 @@ import torch
 
 from octavo.config.machine import release_free_memory
 from octavo.errors import EngineDeadError
-from octavo.executor.processors import StepProcessor
+from octavo.executor.step_processor import StepProcessor
 from octavo.executor.worker import Worker
 from octavo.ops.interface import Batch
 from octavo.scheduler.step import ChunkResult, Step

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from octavo.executor.model_io import ModelInput, ModelOutput
+from octavo.executor.step_processor import StepProcessor
 from octavo.lora.adapter import Adapter
 from octavo.ops.interface import Batch
 from octavo.scheduler.step import ChunkResult, Step
-
-if TYPE_CHECKING:
-    from octavo.executor.processors import StepProcessor
 
 
 @dataclass(slots=True)

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from octavo.executor.forward import prepare_pass
 from octavo.executor.generation import GenerationProcessor
 from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.model_io import ModelInput, ModelOutput
 from octavo.executor.pooling import PoolingProcessor, PoolingRunner
-from octavo.executor.processors import StepProcessor
 from octavo.executor.runner import Runner
+from octavo.executor.stage_link import StageLink
+from octavo.executor.step_processor import StepProcessor
 from octavo.models.builder import LayerBuilder
 from octavo.models.interface import Model, TextEncoder
 from octavo.models.pooling.pooler import Pooler
 from octavo.ops.interface import Batch
-
-if TYPE_CHECKING:
-    from octavo.executor.distributed.groups import StageLink
 
 
 class StepRunner(Protocol):

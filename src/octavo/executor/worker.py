@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from octavo.common.logs import logger
 from octavo.config.cache_size import size_cache
@@ -14,14 +13,12 @@ from octavo.executor.loading.profile_run import decoding_step, largest_step
 from octavo.executor.model_io import ModelInput, ModelOutput
 from octavo.executor.profile import OpProfile
 from octavo.executor.runners import build_runner
+from octavo.executor.stage_link import StageLink
 from octavo.models.builder import LayerBuilder
 from octavo.ops.collectives import TensorGroup
 from octavo.ops.notes import Note
 from octavo.ops.selection import open_ops
 from octavo.scheduler.step import Step
-
-if TYPE_CHECKING:
-    from octavo.executor.distributed.groups import StageLink
 
 
 @dataclass(frozen=True)

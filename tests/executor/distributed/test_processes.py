@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from octavo.errors import CheckpointError, ConfigurationError, EngineDeadError, InvalidRequestError
-from octavo.executor.distributed.launch import RankAssignment, RankError
+from octavo.executor.distributed.cluster import RankAssignment, RankError
 from octavo.executor.distributed.processes import Processes
 from tests.support.processes import PATIENCE_SECONDS, is_running, survivors
 
@@ -188,7 +188,7 @@ def test_every_thread_is_bound_before_the_rank_is_imported():
 
 DRIVER = f"""
 import os, sys, time
-from octavo.executor.distributed.launch import RankAssignment
+from octavo.executor.distributed.cluster import RankAssignment
 from octavo.executor.distributed.processes import Processes
 
 cluster = Processes([RankAssignment(None, None, 1, 3)] * 3, print, {MODULE!r})

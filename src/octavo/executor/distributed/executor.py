@@ -11,7 +11,8 @@ from typing import Any
 
 from octavo.config.rank import parallel_ranks
 from octavo.errors import EngineDeadError
-from octavo.executor.distributed.launch import RankHandle, launch
+from octavo.executor.distributed.cluster import RankHandle
+from octavo.executor.distributed.launch import launch
 from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.model_io import ModelOutput
 from octavo.executor.processors import make_processor

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -20,16 +19,14 @@ from octavo.config.rank import ParallelRank
 from octavo.errors import ConfigurationError
 from octavo.executor.distributed import shared_memory
 from octavo.executor.distributed.rendezvous import Connector, Rendezvous, open_rendezvous
+from octavo.executor.stage_link import RECEIVER, SENDER, TABLE_TAG, StageLink, StagePair
 from octavo.ops.collectives import TensorGroup
-from octavo.ops.interface import Integers
 
-__all__ = ["Links", "Rendezvous", "StageLink", "join", "open_rendezvous"]
+__all__ = ["Links", "Rendezvous", "join", "open_rendezvous"]
 
 _SHARING_VARIABLE = "OCTAVO_SHARED_MEMORY"
 # Larger tables go through in pieces of half of this, which stay in the processor's cache.
 _SHARED_BYTES_PER_RANK = 512 << 10
-_SENDER, _RECEIVER = 0, 1
-_TABLE_TAG, _POSITIONS_TAG = 0, 1
 
 
 class _Group:
@@ -75,45 +72,6 @@ class HostGroup(_Group):
         for part in others:
             total += part
         return total.to(table.dtype)
-
-
-@dataclass(frozen=True)
-class _Pair:
-    """Between two stages. Positions are wanted on the host, and go by gloo even if tables go from card to card."""
-
-    tables: Any
-    positions: Any
-
-
-class StageLink:
-    def __init__(self, before: _Pair | None, after: _Pair | None, device: torch.device, stage_count: int) -> None:
-        self._before = before
-        self._after = after
-        self._device = device
-        self._stage_count = stage_count
-        # A send that is dropped before it ends is cancelled.
-        self._sends: deque[list[Any]] = deque()
-
-    def send(self, table: Tensor, positions: Integers) -> None:
-        """To the same tensor rank of the next stage. It waits only if that lags by more steps than there are stages."""
-        assert self._after is not None
-        messages = [
-            (self._after.tables, table.clone(memory_format=torch.contiguous_format), _TABLE_TAG),
-            (self._after.positions, torch.tensor(positions, dtype=torch.int32), _POSITIONS_TAG),
-        ]
-        self._sends.append([backend.send([data], _RECEIVER, tag) for backend, data, tag in messages if data.numel()])
-        if len(self._sends) > self._stage_count:
-            for model_input in self._sends.popleft():
-                model_input.wait()
-
-    def receive(self, rows: int, width: int, position_count: int, dtype: torch.dtype) -> tuple[Tensor, Integers]:
-        assert self._before is not None
-        table = torch.empty((rows, width), dtype=dtype, device=self._device)
-        positions = torch.empty(position_count, dtype=torch.int32)
-        messages = [(self._before.tables, table, _TABLE_TAG), (self._before.positions, positions, _POSITIONS_TAG)]
-        for model_input in [backend.recv([data], _SENDER, tag) for backend, data, tag in messages if data.numel()]:
-            model_input.wait()
-        return table, positions.numpy()
 
 
 @dataclass(frozen=True)
@@ -171,16 +129,16 @@ def _share_memory(group: TensorGroup, store: Any, is_willing: bool) -> NDArray[n
 
 
 def _join_stages(connector: Connector, parallel_rank: ParallelRank, device: torch.device) -> StageLink:
-    def pair(receiving_stage: int, role: int) -> _Pair:
+    def pair(receiving_stage: int, role: int) -> StagePair:
         name = f"into-stage-{receiving_stage}/rank-{parallel_rank.tensor_rank}"
         host = connector.gloo(name, role, 2)
         if device.type != "cuda":
-            return _Pair(host, host)
+            return StagePair(host, host)
         gpus = connector.nccl(name, role, 2)
         # NCCL connects at first use, and would make the first send wait for the next stage.
-        (gpus.send if role == _SENDER else gpus.recv)([torch.zeros(1, device=device)], 1 - role, _TABLE_TAG).wait()
-        return _Pair(gpus, host)
+        (gpus.send if role == SENDER else gpus.recv)([torch.zeros(1, device=device)], 1 - role, TABLE_TAG).wait()
+        return StagePair(gpus, host)
 
-    before = None if parallel_rank.is_first_stage else pair(parallel_rank.stage, _RECEIVER)
-    after = None if parallel_rank.is_last_stage else pair(parallel_rank.stage + 1, _SENDER)
+    before = None if parallel_rank.is_first_stage else pair(parallel_rank.stage, RECEIVER)
+    after = None if parallel_rank.is_last_stage else pair(parallel_rank.stage + 1, SENDER)
     return StageLink(before, after, device, parallel_rank.stage_count)

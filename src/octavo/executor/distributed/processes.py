@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 
 from octavo.config.arguments import EngineArgs
 from octavo.config.machine import usable_cores
+from octavo.executor.distributed.cluster import RankAssignment
 from octavo.executor.distributed.cores import share_cores
-from octavo.executor.distributed.launch import RankAssignment
 from octavo.executor.distributed.rank_process import RankProcess
 
 _RANK_MODULE = "octavo.executor.distributed.rank"

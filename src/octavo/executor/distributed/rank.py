@@ -13,7 +13,7 @@ from octavo.config.machine import release_free_memory
 from octavo.config.rank import ParallelRank
 from octavo.config.shortages import explaining_shortages
 from octavo.executor.distributed import groups
-from octavo.executor.distributed.launch import RankAssignment
+from octavo.executor.distributed.cluster import RankAssignment
 from octavo.executor.loading.memory import HostBudget
 from octavo.executor.loading.plan import ModelPlan, plan_model
 from octavo.executor.model_io import ModelInput, ModelOutput

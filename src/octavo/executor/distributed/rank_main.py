@@ -20,8 +20,8 @@ from typing import IO, Any, NoReturn
 
 import psutil
 
+from octavo.executor.distributed.cluster import portable_error
 from octavo.executor.distributed.cores import bind_to
-from octavo.executor.distributed.launch import portable_error
 from octavo.executor.distributed.pipes import GREETING, PROGRESS, read_message, write_message
 
 _POLL_SECONDS = 0.25

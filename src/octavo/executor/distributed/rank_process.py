@@ -18,7 +18,7 @@ from queue import SimpleQueue
 from typing import IO, Any
 
 from octavo.errors import ConfigurationError, EngineDeadError
-from octavo.executor.distributed.launch import RankAssignment, RankError
+from octavo.executor.distributed.cluster import RankAssignment, RankError
 from octavo.executor.distributed.pipes import GREETING, PROGRESS, read_message, write_message
 
 _PATH_VARIABLE = "OCTAVO_RANK_PATH"

@@ -12,7 +12,7 @@ from octavo.common.logs import logger
 from octavo.common.version import __version__
 from octavo.config.arguments import EngineArgs
 from octavo.errors import ConfigurationError, EngineDeadError
-from octavo.executor.distributed.launch import Cluster, RankAssignment
+from octavo.executor.distributed.cluster import Cluster, RankAssignment
 from octavo.executor.distributed.ray_layout import Layout, lay_out
 
 try:

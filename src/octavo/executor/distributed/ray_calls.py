@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import ray
 
 from octavo.errors import EngineDeadError
-from octavo.executor.distributed.launch import RankAssignment, RankError
+from octavo.executor.distributed.cluster import RankAssignment, RankError
 
 _PING_SECONDS = 0.5
 # Ray is slow to give up on a node whose network has gone quiet.

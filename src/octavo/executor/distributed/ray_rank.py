@@ -13,8 +13,8 @@ import ray
 
 from octavo.common.version import __version__
 from octavo.config.machine import usable_cores
+from octavo.executor.distributed.cluster import RankAssignment, portable_error
 from octavo.executor.distributed.cores import bind_to, share_cores
-from octavo.executor.distributed.launch import RankAssignment, portable_error
 
 if TYPE_CHECKING:
     from octavo.executor.distributed.rank import Rank
