@@ -81,12 +81,12 @@ class Rig:
             self.step()
         assert not self.core.has_work
         for sequence in self.sequences:
-            expected = self.executor.model.generate(sequence.new_sequence, sequence.max_length)
+            expected = self.executor.model.generate(sequence.inputs, sequence.max_length)
             tokens, ending = self.tokens[sequence.sequence_id], self.endings[sequence.sequence_id]
             if ending in ("abort", "error"):
                 assert tokens == expected[: len(tokens)]
             else:
                 assert tokens == expected
-                assert (ending == "stop") == (tokens[-1] in sequence.new_sequence.end_token_ids)
+                assert (ending == "stop") == (tokens[-1] in sequence.inputs.end_token_ids)
         assert not self.executor.admissions
         assert self.scheduler.pool.used_count == 0

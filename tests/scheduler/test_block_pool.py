@@ -1,4 +1,5 @@
-from octavo.scheduler.cache.block_pool import BlockPool, hash_block, root_hash
+from octavo.scheduler.block_hashes import hash_block, root_hash
+from octavo.scheduler.cache.block_pool import BlockPool
 
 
 def test_blank_blocks_go_first_then_unused_ones_then_the_longest_idle_tail():

@@ -68,7 +68,7 @@ def test_every_request_ends_with_its_own_answer_and_no_block_leaks(depth, runs_a
 
     # Whatever is left in the prefix cache must be right, too.
     for sequence in rig.sequences[::-1]:
-        rig.add([*sequence.new_sequence.prompt_token_ids, *rig.tokens[sequence.sequence_id]][:21], 1)
+        rig.add([*sequence.inputs.prompt_token_ids, *rig.tokens[sequence.sequence_id]][:21], 1)
     rig.finish()
     for step in rig.executor.steps:
         assert sum(len(chunk.token_ids) for chunk in step.chunks) <= budget

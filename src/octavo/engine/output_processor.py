@@ -112,7 +112,7 @@ class Completion:
         if self._output_text is None:
             if not self._params.detokenize:
                 return None
-            prompt_token_ids = self.sequence.new_sequence.prompt_token_ids
+            prompt_token_ids = self.sequence.inputs.prompt_token_ids
             self._output_text = OutputText(self._tokenizer, prompt_token_ids, self._params)
         stop_string = self._output_text.append(token_id, check_stop=self.token_count > self._params.min_tokens)
         self._text_parts.append(self._output_text.take())

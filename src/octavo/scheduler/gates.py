@@ -18,9 +18,9 @@ def fits_whole(sequence: Sequence, running: Iterable[Sequence], spare_tokens: in
 
 def limit_adapters(limit: int) -> Gate:
     def has_slot(sequence: Sequence, running: Iterable[Sequence], spare_tokens: int) -> bool:
-        if sequence.new_sequence.adapter is None:
+        if sequence.inputs.adapter is None:
             return True
-        adapters = (other.new_sequence.adapter for other in (sequence, *running))
+        adapters = (other.inputs.adapter for other in (sequence, *running))
         return len({adapter.digest for adapter in adapters if adapter is not None}) <= limit
 
     return has_slot

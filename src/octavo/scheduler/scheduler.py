@@ -230,7 +230,7 @@ class Scheduler:
                 sequence.is_admitted = True
                 sequence.token_ids = list(sequence.token_ids)
                 sequence.scheduled_time = time.monotonic()
-                step.admitted.append(sequence.new_sequence)
+                step.admitted.append(sequence.inputs)
                 if self.caches_prefixes:
                     self._prefix_query_count += len(sequence.token_ids)
             self._tables.adopt(sequence, cached)
@@ -298,7 +298,7 @@ class Scheduler:
         update.draft_count, update.accepted_count = result.draft_count, result.accepted_count
         for count, token_id in enumerate(result.token_ids, 1):
             sequence.token_ids.append(token_id)
-            is_end_token = token_id in sequence.new_sequence.end_token_ids
+            is_end_token = token_id in sequence.inputs.end_token_ids
             if is_end_token or len(sequence.token_ids) >= sequence.max_length:
                 update.finish_reason = "stop" if is_end_token else "length"
                 update.token_ids = result.token_ids[:count]

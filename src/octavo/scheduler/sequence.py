@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from octavo.outputs import FinishReason
 from octavo.sampling_params import RequestOutputKind
-from octavo.scheduler.cache.block_pool import hash_block, root_hash
+from octavo.scheduler.block_hashes import hash_block, root_hash
 from octavo.scheduler.step import NewSequence, TokenLogprobs
 
 
@@ -16,19 +16,19 @@ class Sequence:
     """Its known tokens are `token_ids` and the placeholders. Steps bring `computed_count` up to them."""
 
     def __init__(
-        self, new_sequence: NewSequence, max_length: int, cache_salt: bytes, priority: int, turn: int, call_turn: int
+        self, inputs: NewSequence, max_length: int, cache_salt: bytes, priority: int, turn: int, call_turn: int
     ) -> None:
-        self.sequence_id = new_sequence.sequence_id
+        self.sequence_id = inputs.sequence_id
         # Lower runs first. Ids rise with time, so equals run in order of arrival.
         self.rank = (priority, turn, self.sequence_id)
         # The first turn of its call, which also names it. A call is all the prompts and answers asked for at once.
         self.call_turn = call_turn
-        self.new_sequence = new_sequence
+        self.inputs = inputs
         self.is_admitted = False
         # Prompt and output together.
         self.max_length = max_length
         # Shared with the request's other sequences while this one waits, and copied on admission.
-        self.token_ids = new_sequence.prompt_token_ids
+        self.token_ids = inputs.prompt_token_ids
         # Tokens that steps in flight are sampling.
         self.placeholder_count = 0
         # Positions that are in the cache, or will be once the steps in flight land.
@@ -44,9 +44,7 @@ class Sequence:
         self.published_count = 0
         # The root's, and then those of the blocks that the prompt fills.
         self._prompt_hashes = [
-            root_hash(cache_salt)
-            if new_sequence.adapter is None
-            else root_hash(cache_salt, new_sequence.adapter.digest)
+            root_hash(cache_salt) if inputs.adapter is None else root_hash(cache_salt, inputs.adapter.digest)
         ]
         self._later_hashes: list[bytes] = []
 
@@ -79,16 +77,16 @@ class Sequence:
     @property
     def is_streamed(self) -> bool:
         """Whether somebody waits for each token."""
-        return self.new_sequence.params.output_kind is not RequestOutputKind.FINAL_ONLY
+        return self.inputs.params.output_kind is not RequestOutputKind.FINAL_ONLY
 
     def has_image_after(self, position: int) -> bool:
-        return bool(self.new_sequence.images) and position < self.new_sequence.images[-1].end
+        return bool(self.inputs.images) and position < self.inputs.images[-1].end
 
     @property
     def is_scoring_prompt(self) -> bool:
         """Such a sequence must compute every position, because the cache holds no logits."""
-        wants_logprobs = self.new_sequence.params.prompt_logprobs is not None
-        return wants_logprobs and len(self.prompt_logprobs) < len(self.new_sequence.prompt_token_ids) - 1
+        wants_logprobs = self.inputs.params.prompt_logprobs is not None
+        return wants_logprobs and len(self.prompt_logprobs) < len(self.inputs.prompt_token_ids) - 1
 
     def block_hash(self, index: int, block_size: int) -> bytes:
         """The hash of a block that `token_ids` fills."""
@@ -97,9 +95,9 @@ class Sequence:
             return shared[index + 1]
         for block in range(len(shared) + len(own) - 1, index + 1):
             start, end = block * block_size, (block + 1) * block_size
-            image_key = self._image_key(start, end) if self.new_sequence.images else b""
+            image_key = self._image_key(start, end) if self.inputs.images else b""
             block_hash = hash_block((own or shared)[-1], self.token_ids[start:end], image_key)
-            (shared if end <= len(self.new_sequence.prompt_token_ids) else own).append(block_hash)
+            (shared if end <= len(self.inputs.prompt_token_ids) else own).append(block_hash)
         return shared[index + 1] if index + 1 < len(shared) else own[index + 1 - len(shared)]
 
     def share_prompt_hashes(self, sibling: Sequence) -> None:
@@ -108,13 +106,13 @@ class Sequence:
 
     def drop_tokens(self) -> None:
         """Once it has ended. It lives as long as its request, which may have thousands like it."""
-        self.token_ids, self._later_hashes = self.new_sequence.prompt_token_ids, []
+        self.token_ids, self._later_hashes = self.inputs.prompt_token_ids, []
 
     def _image_key(self, start: int, end: int) -> bytes:
         """All images have the same tokens, so a block is also named by those that it overlaps, and their places."""
         return b"".join(
             struct.pack("<3q", image.start, image.length, len(image.digest)) + image.digest
-            for image in self.new_sequence.images
+            for image in self.inputs.images
             if image.start < end and start < image.end
         )
 

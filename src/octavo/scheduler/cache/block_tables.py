@@ -43,7 +43,7 @@ class BlockTables:
         sequence.block_ids = sequence.block_ids + array("i", block_ids)
         token_count = len(block_ids) * self.block_size
         sequence.computed_count += token_count
-        if not sequence.preemption_count and len(sequence.token_ids) == len(sequence.new_sequence.prompt_token_ids):
+        if not sequence.preemption_count and len(sequence.token_ids) == len(sequence.inputs.prompt_token_ids):
             sequence.cached_token_count += token_count
             self.hit_count += token_count
 
