@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import octavo
-from octavo.config.old_names import OLD_NAMES
+from octavo.compat.engine_args import OLD_NAMES
 
 DOCS = Path(__file__).parents[1] / "docs"
 POOLED = "EmbeddingOutput EmbeddingRequestOutput PoolingOutput PoolingRequestOutput ScoringOutput ScoringRequestOutput"

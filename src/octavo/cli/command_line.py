@@ -14,9 +14,9 @@ from typing import Any, Literal, NoReturn, TypeVar
 from octavo.cli.config_file import Setting, read_settings
 from octavo.common.logs import logger
 from octavo.common.suggestions import did_you_mean
+from octavo.compat.engine_args import resolve
 from octavo.config.arguments import EngineArgs, option
 from octavo.config.flags import add_field_flags, add_old_flags, parse_json_or_text, with_dashes
-from octavo.config.old_names import resolve
 from octavo.errors import ConfigurationError
 
 T = TypeVar("T")

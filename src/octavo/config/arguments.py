@@ -11,9 +11,9 @@ from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
 from enum import Enum
 from typing import Any, Literal, TypeVar
 
+from octavo.compat.engine_args import OLD_NAMES, resolve
 from octavo.config.flags import add_field_flags, add_old_flags
 from octavo.config.image_limits import images_per_prompt
-from octavo.config.old_names import OLD_NAMES, resolve
 from octavo.config.validation import check_fields
 from octavo.errors import ConfigurationError
 

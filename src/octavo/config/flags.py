@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from octavo.config.old_names import OLD_NAMES
+from octavo.compat.engine_args import OLD_NAMES
 
 _SIZE_FIELD_ENDINGS = ("_len", "_tokens", "_bytes")
 _FLAG_NAME = re.compile(r"^--[\w-]+(?==|$)")

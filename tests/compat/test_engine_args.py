@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from octavo import LLM, AsyncEngineArgs, EngineArgs, SamplingParams
 from octavo.checkpoints.source import fetch_other_tokenizer
-from octavo.config.old_names import OLD_NAMES, resolve
+from octavo.compat.engine_args import OLD_NAMES, resolve
 from octavo.utils import FlexibleArgumentParser
 from tests.support.tiny_models import edit_json
 
