@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
+from octavo.compat.request_metrics import OldRequestMetrics
+
 FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
 
 
@@ -24,7 +26,7 @@ PromptLogprobs: TypeAlias = list[dict[int, Logprob] | None]
 
 
 @dataclass
-class RequestStateStats:
+class RequestStateStats(OldRequestMetrics):
     """A request's timing. Fields that end in `_ts` are on `time.monotonic`'s clock, and 0 until then."""
 
     num_generation_tokens: int = 0
@@ -37,27 +39,8 @@ class RequestStateStats:
     # Seconds from arrival to the first token.
     first_token_latency: float = 0.0
     num_preemptions: int = 0
-    # On `time.time`'s clock, like the other names of vLLM's old `RequestMetrics` below. None until then.
+    # On `time.time`'s clock. None until the request has finished.
     finished_time: float | None = None
-
-    @property
-    def first_scheduled_time(self) -> float | None:
-        return self._wall_time(self.scheduled_ts)
-
-    @property
-    def first_token_time(self) -> float | None:
-        return self._wall_time(self.first_token_ts)
-
-    @property
-    def last_token_time(self) -> float | None:
-        return self._wall_time(self.last_token_ts)
-
-    @property
-    def time_in_queue(self) -> float | None:
-        return self.scheduled_ts - self.queued_ts if self.scheduled_ts else None
-
-    def _wall_time(self, moment: float) -> float | None:
-        return self.arrival_time + self.first_token_latency + (moment - self.first_token_ts) if moment else None
 
 
 @dataclass

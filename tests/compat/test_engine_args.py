@@ -10,6 +10,8 @@ from transformers import AutoModelForCausalLM
 from octavo import LLM, AsyncEngineArgs, EngineArgs, SamplingParams
 from octavo.checkpoints.source import fetch_other_tokenizer
 from octavo.compat.engine_args import OLD_NAMES, resolve
+from octavo.config.pooling import PoolerOverrides, read_pooler_config
+from octavo.config.speculation import read_speculation
 from octavo.utils import FlexibleArgumentParser
 from tests.support.tiny_models import edit_json
 
@@ -65,18 +67,39 @@ def test_refusals(values, message):
         EngineArgs("m", **values)
 
 
+@pytest.mark.parametrize("config", [{"model": "[ngram]"}, {"model": "ngram"}, {"method": "[ngram]"}])
+def test_old_ways_to_choose_ngrams(config):
+    speculation = read_speculation(EngineArgs("m", speculative_config=config))
+    assert (speculation.method, speculation.model) == ("ngram", None)
+
+
+def test_other_keys_of_pooler_config():
+    config = {"seq_pooling_type": "mean", "pooling_type": "MEAN", "softmax": False, "activation": None}
+    assert read_pooler_config(config) == PoolerOverrides("mean", None, False)
+    with pytest.raises(ValueError, match="activation and softmax mean the same"):
+        read_pooler_config({"activation": True, "softmax": False})
+
+
+def test_values_that_run_batch_digests_stay_as_typed():
+    arguments = EngineArgs("m", dtype="half", pooler_config={"softmax": False})
+    assert (arguments.dtype, arguments.pooler_config) == ("half", {"softmax": False})
+
+
 def test_a_script_s_own_parser():
     parser = FlexibleArgumentParser()
     parser.add_argument("--own_flag")
-    parser.set_defaults(model="m", seed=3)
+    parser.add_argument("-q", "--quiet", action="store_true")
+    parser.set_defaults(model="m", seed=3, max_log_len=9)
     flags = "--own_flag x --max_model_len 1k -tp 1 --swap-space 4 --enable-chunked-prefill False --rope-theta 1e4"
     options = AsyncEngineArgs.add_cli_args(parser).parse_args(flags.split())
     assert (options.own_flag, options.pipeline_parallel_size, options.dtype) == ("x", 1, "auto")
+    assert (options.max_log_len, options.tokenizer_mode, parser.parse_args(["-q"]).quiet) == (9, "auto", True)
     assert AsyncEngineArgs.from_cli_args(options) == AsyncEngineArgs("m", seed=3, max_model_len=1000, rope_theta=1e4)
     with pytest.raises(ValueError, match="nnodes"):
         EngineArgs.from_cli_args(parser.parse_args(["--nnodes", "2"]))
-    with pytest.raises(ValueError, match="Name a model"):
-        EngineArgs(model=None)
+    for values in ({}, {"model": None}):
+        with pytest.raises(ValueError, match="Name a model"):
+            EngineArgs(**values)
 
 
 def test_rope_arguments_reach_the_model(tiny_llama, caplog):

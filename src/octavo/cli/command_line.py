@@ -13,10 +13,12 @@ from typing import Any, Literal, NoReturn, TypeVar
 
 from octavo.cli.config_file import Setting, read_settings
 from octavo.common.logs import logger
+from octavo.common.plain_data import parse_json_or_text
 from octavo.common.suggestions import did_you_mean
 from octavo.compat.engine_args import resolve
+from octavo.compat.flags import add_old_flags
 from octavo.config.arguments import EngineArgs, option
-from octavo.config.flags import add_field_flags, add_old_flags, parse_json_or_text, with_dashes
+from octavo.config.flags import add_field_flags, with_dashes
 from octavo.errors import ConfigurationError
 
 T = TypeVar("T")
@@ -63,17 +65,19 @@ class CommandParser(argparse.ArgumentParser):
         has_engine = EngineArgs in groups.values()
         usage = "%(prog)s [MODEL] [flags]" if has_engine else "%(prog)s [flags]"
         # No abbreviations: a script that used one would break when a later flag starts alike.
-        super().__init__(f"octavo {command}", usage, summary, allow_abbrev=False)
+        super().__init__(f"octavo {command}", usage, summary, allow_abbrev=False, add_help=False)
+        actions = [self.add_argument("-h", "--help", action="help", help="show this help message and exit")]
         self._command = command
         self._names: list[str] = []
         self._secret_names: set[str] = set()
         for title, kind in {**groups, "general": _GeneralOptions}.items():
-            add_field_flags(self, kind, title)
+            actions += add_field_flags(self, kind, title)
             self._names += [field.name for field in dataclasses.fields(kind)]
             self._secret_names |= {field.name for field in dataclasses.fields(kind) if not field.repr}
         if has_engine:
             self.add_argument("MODEL", nargs="?", help="The same as --model.")
-            add_old_flags(self, is_server=True)
+            actions += add_old_flags(self, is_server=True)
+        self._flags = {flag: action for action in actions for flag in action.option_strings}
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
@@ -119,7 +123,7 @@ class CommandParser(argparse.ArgumentParser):
         """An error must not quote them, for they may be a part of the secret."""
         flag = None
         for word in arguments:
-            if action := self._option_string_actions.get(name := word.partition("=")[0]):
+            if action := self._flags.get(name := word.partition("=")[0]):
                 flag = name if action.dest in self._secret_names else None
             elif word.startswith("--"):
                 flag = None
@@ -127,10 +131,9 @@ class CommandParser(argparse.ArgumentParser):
                 yield flag, word
 
     def _find(self, flag: str) -> argparse.Action:
-        flags = self._option_string_actions
-        if flag not in flags:
-            raise UsageError(f"There is no flag {flag}.{did_you_mean(flag, flags)}")
-        return flags[flag]
+        if flag not in self._flags:
+            raise UsageError(f"There is no flag {flag}.{did_you_mean(flag, self._flags)}")
+        return self._flags[flag]
 
     def _apply_setting(self, values: dict[str, Any], setting: Setting) -> str:
         """Returns the name that it set."""

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
+from octavo.common.suggestions import did_you_mean
 from octavo.errors import InvalidRequestError
 
 INT32_MAX = 2**31 - 1
@@ -76,3 +77,18 @@ def flags(owner: object, *names: str) -> None:
     for name in names:
         if not isinstance(getattr(owner, name), bool):
             raise refusal(name, "true or false", getattr(owner, name))
+
+
+def options(name: str, value: object, known: Collection[str]) -> dict[str, Any]:
+    """A dict with only `known` keys. Keys whose value is None are left out."""
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping):
+        raise InvalidRequestError(f"{name} must be a dict, not {type(value).__name__}.", name)
+    given = {key: item for key, item in value.items() if item is not None}
+    for key in given:
+        if key not in known:
+            raise InvalidRequestError(
+                f"Octavo does not support {key!r} in {name}.{did_you_mean(str(key), known)}", name
+            )
+    return given

@@ -1,4 +1,4 @@
-"""Copies a caller's objects into JSON's own types."""
+"""Reads a caller's objects and texts into JSON's own types."""
 
 from __future__ import annotations
 
@@ -16,6 +16,13 @@ def plain_data(value: object, field: str) -> Any:
         return json.loads(json.dumps(value, default=_as_mapping))
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequestError(f"`{field}` must be JSON data: {error}", field) from error
+
+
+def parse_json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def _as_mapping(value: Any) -> Any:

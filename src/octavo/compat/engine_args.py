@@ -157,7 +157,7 @@ OLD_NAMES: dict[str, OldName] = {
         guided_decoding_backend=("auto", "guidance"),
     ),
     **_each(
-        OldName(note="Octavo measures what a guess gains, and never lets one change the answer"),
+        OldName(note="Octavo measures what a draft token gains, and never lets one change the answer"),
         """spec_decoding_acceptance_method speculative_draft_tensor_parallel_size
         typical_acceptance_sampler_posterior_alpha typical_acceptance_sampler_posterior_threshold""",
         "disable_logprobs_during_spec_decoding speculative_disable_mqa_scorer",
@@ -228,6 +228,9 @@ OLD_NAMES: dict[str, OldName] = {
         "middleware reasoning_parser_plugin tool_parser_plugin tool_server",
     ),
 }
+# The names that a script's own namespace may give to `EngineArgs`.
+ENGINE_NAMES = frozenset(name for name, entry in OLD_NAMES.items() if not entry.is_server_only)
+_POOLER_KEYS = {"seq_pooling_type": "pooling_type", "activation": "use_activation", "softmax": "use_activation"}
 
 
 def resolve(values: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
@@ -248,7 +251,27 @@ def resolve(values: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]
             logger.info("%s has no effect: %s", name, entry.note)
         else:
             raise ConfigurationError(f"Octavo does not support {name}={reprlib.repr(value)}. {entry.refusal}")
+    if isinstance(speculation := resolved.get("speculative_config"), dict):
+        resolved["speculative_config"] = _current_speculative_config(speculation)
     return resolved
+
+
+def current_pooler_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The same settings with one key for each. Keys whose value is None are left out."""
+    given = {key: value for key, value in config.items() if value is not None}
+    for synonym, key in _POOLER_KEYS.items():
+        if synonym in given:
+            value = given.pop(synonym)
+            if str(given.setdefault(key, value)).upper() != str(value).upper():
+                raise ConfigurationError(f"In pooler_config, {key} and {synonym} mean the same, but differ. Give one.")
+    return given
+
+
+def _current_speculative_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Old versions chose n-gram look-up by naming it as the draft model, in brackets."""
+    if config.get("model") in ("ngram", "[ngram]"):
+        config = config | {"model": None, "method": config.get("method") or "ngram"}
+    return config | {"method": "ngram"} if config.get("method") == "[ngram]" else config
 
 
 def _merge(present: Any, added: Any, old_name: str, new_name: str) -> Any:

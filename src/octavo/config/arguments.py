@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import os
 import re
 import reprlib
-from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
+from collections.abc import Collection
+from dataclasses import KW_ONLY, dataclass, field, fields
 from enum import Enum
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
-from octavo.compat.engine_args import OLD_NAMES, resolve
-from octavo.config.flags import add_field_flags, add_old_flags
+from octavo.compat.constructors import translates_keywords
+from octavo.compat.engine_args import ENGINE_NAMES, resolve
+from octavo.compat.flags import add_script_flags
+from octavo.config.flags import add_field_flags
 from octavo.config.image_limits import images_per_prompt
 from octavo.config.validation import check_fields
 from octavo.errors import ConfigurationError
@@ -31,28 +33,19 @@ def secret(description: str) -> Any:
     return field(default=None, repr=False, metadata={"help": description})
 
 
-def _taking_old_names(cls: type[T]) -> type[T]:
-    """Lets a dataclass's constructor take vLLM's other names too, and None for a default."""
-    initialize = cls.__init__
-
-    @functools.wraps(initialize)
-    def initialize_resolved(self: Any, *positional: Any, **values: Any) -> None:
-        resolved = resolve(values, [entry.name for entry in fields(self)])
-        if not positional and resolved.get("model") is None:
-            raise ConfigurationError("Name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct.")
-        initialize(self, *positional, **{name: value for name, value in resolved.items() if value is not None})
-
-    cls.__init__ = initialize_resolved  # type: ignore[method-assign]
-    return cls
+def _engine_keywords(keywords: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """None selects a field's default."""
+    return {name: value for name, value in resolve(keywords, known).items() if value is not None}
 
 
-@_taking_old_names
+@translates_keywords(_engine_keywords)
 @dataclass
 class EngineArgs:
-    """An engine's settings. None selects a default, and the names in `OLD_NAMES` are taken too."""
+    """An engine's settings. None selects a default, and vLLM's old names are taken too."""
 
-    model: str = field(
-        metadata={"help": "A Hugging Face name, a folder, a GGUF file, or NAME:Q4_K_M for a GGUF on the Hub."}
+    # It is required. The default lets a missing model get a clear error.
+    model: str = option(
+        cast(str, None), "A Hugging Face name, a folder, a GGUF file, or NAME:Q4_K_M for a GGUF on the Hub."
     )
     _: KW_ONLY
     tokenizer: str | None = option(None, "Where the tokenizer is, if not with the model.")
@@ -186,6 +179,8 @@ class EngineArgs:
     max_image_redirects: int = option(3, "The most redirects to follow for an image.", minimum=0)
 
     def __post_init__(self) -> None:
+        if self.model is None:
+            raise ConfigurationError("Name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct.")
         for name in ("model", "tokenizer", "download_dir", "generation_config", "allowed_local_media_path"):
             if isinstance(getattr(self, name), os.PathLike):
                 setattr(self, name, os.fspath(getattr(self, name)))
@@ -230,19 +225,18 @@ class EngineArgs:
     @classmethod
     def add_cli_args(cls, parser: Parser) -> Parser:
         """Add a flag for each argument to a script's own parser. Each has a value in the parsed namespace."""
+        # Defaults that the script has set stay.
+        defaults = {entry.name: entry.default for entry in fields(cls)}
+        defaults |= {name: own for name in defaults if (own := parser.get_default(name)) is not None}
         add_field_flags(parser, cls, "engine")
-        defaults = {entry.name: None if entry.default is MISSING else entry.default for entry in fields(cls)}
-        for name in add_old_flags(parser, is_server=False):
-            defaults[name] = next(iter(OLD_NAMES[name].neutral), None)
-        # Those that the script has set stay.
-        parser.set_defaults(**(defaults | parser._defaults))
+        parser.set_defaults(**defaults)
+        add_script_flags(parser)
         return parser
 
     @classmethod
     def from_cli_args(cls: type[Arguments], args: argparse.Namespace) -> Arguments:
         """The engine's share of a namespace. A script's own flags are passed over."""
-        names = {entry.name for entry in fields(cls)}
-        names.update(name for name, entry in OLD_NAMES.items() if not entry.is_server_only)
+        names = {entry.name for entry in fields(cls)} | ENGINE_NAMES
         return cls(**{name: value for name, value in vars(args).items() if name in names})
 
 

@@ -1,9 +1,8 @@
-"""Makes a flag of each field of a dataclass, and of each of vLLM's old names."""
+"""Makes a flag of each field of a dataclass."""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import dataclasses
 import json
 import re
@@ -12,11 +11,11 @@ from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from octavo.compat.engine_args import OLD_NAMES
+from octavo.common.plain_data import parse_json_or_text
+from octavo.compat.flags import parse_old_counts
 
 _SIZE_FIELD_ENDINGS = ("_len", "_tokens", "_bytes")
 _FLAG_NAME = re.compile(r"^--[\w-]+(?==|$)")
-_COUNT = re.compile(r"(\w+)\s*=\s*(\d+)")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgt])", re.IGNORECASE)
 
 
@@ -48,10 +47,7 @@ def _parse_json_object(text: str) -> dict[str, Any]:
 
 
 def _parse_counts(text: str) -> dict[str, Any]:
-    """JSON, or vLLM's older `image=2,video=0`."""
-    matches = [_COUNT.fullmatch(item.strip()) for item in text.split(",")]
-    counts = {match[1].lower(): int(match[2]) for match in matches if match}
-    return counts if all(matches) else _parse_json_object(text)
+    return parse_old_counts(text) or _parse_json_object(text)
 
 
 class _ExtendList(argparse.Action):
@@ -96,10 +92,11 @@ def _reading(name: str, annotation: Any) -> dict[str, Any]:
     raise TypeError(f"No flag can read the field {name} of type {annotation}.")
 
 
-def add_field_flags(parser: argparse.ArgumentParser, arguments_class: type[Any], title: str) -> None:
+def add_field_flags(parser: argparse.ArgumentParser, arguments_class: type[Any], title: str) -> list[argparse.Action]:
     """A flag that is not given sets nothing. A field's metadata holds its `help`, and may hold `aliases`."""
     group = parser.add_argument_group(title)
     annotations = get_type_hints(arguments_class)
+    actions = []
     for field in dataclasses.fields(arguments_class):
         if not field.init:
             continue
@@ -107,47 +104,15 @@ def add_field_flags(parser: argparse.ArgumentParser, arguments_class: type[Any],
         if field.default not in (None, dataclasses.MISSING):
             shown = ("off", "on")[field.default] if isinstance(field.default, bool) else field.default
             description += f" Default: {shown}."
-        group.add_argument(
-            "--" + field.name.replace("_", "-"),
+        flag = "--" + field.name.replace("_", "-")
+        reading = _reading(field.name, annotations[field.name])
+        reading |= {"default": argparse.SUPPRESS, "help": description.replace("%", "%%")}
+        try:
+            actions.append(group.add_argument(flag, *field.metadata.get("aliases", ()), **reading))
+        except argparse.ArgumentError:
             # An earlier group keeps its alias, as `octavo chat` keeps -q.
-            *(alias for alias in field.metadata.get("aliases", ()) if alias not in parser._option_string_actions),
-            default=argparse.SUPPRESS,
-            help=description.replace("%", "%%"),
-            **_reading(field.name, annotations[field.name]),
-        )
-
-
-def parse_json_or_text(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
-
-
-def _parse_switch(text: str) -> bool:
-    if text.lower() not in ("true", "false"):
-        raise argparse.ArgumentTypeError(f"takes true, false or no value, not {text!r}. Put the model before it.")
-    return text.lower() == "true"
-
-
-def add_old_flags(parser: argparse.ArgumentParser, *, is_server: bool) -> list[str]:
-    """Hidden flags for the old names that the parser lacks, so add them last. Returns those names."""
-    added = []
-    for name, entry in OLD_NAMES.items():
-        if entry.is_server_only and not is_server:
-            continue
-        reading: dict[str, Any] = {"type": parse_json_or_text, "nargs": "+" if entry.takes_many else None}
-        if not entry.takes_value:
-            # Old versions also took `--switch False`.
-            reading = {"type": _parse_switch, "nargs": "?", "const": True}
-        flag = name.replace("_", "-")
-        hidden: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
-        with contextlib.suppress(argparse.ArgumentError):
-            parser.add_argument(f"--{flag}", *entry.aliases, **hidden, **reading)
-            added.append(name)
-            if not entry.takes_value:
-                parser.add_argument(f"--no-{flag}", action="store_false", **hidden)
-    return added
+            actions.append(group.add_argument(flag, **reading))
+    return actions
 
 
 def with_dashes(arguments: Iterable[str]) -> list[str]:

@@ -6,14 +6,13 @@ import reprlib
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from octavo.compat.engine_args import current_pooler_config
 from octavo.errors import ConfigurationError
 
 Similarity: TypeAlias = Literal["cosine", "dot", "euclidean", "manhattan"]
 PoolingMode: TypeAlias = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
 _MODES: dict[str, PoolingMode] = {"CLS": "cls", "MEAN": "mean", "MAX": "max", "LAST": "lasttoken"}
-_MODE_KEYS = ("pooling_type", "seq_pooling_type")
-_ACTIVATION_KEYS = ("use_activation", "activation", "softmax")
 
 
 @dataclass(frozen=True)
@@ -27,27 +26,21 @@ class PoolerOverrides:
 
 
 def read_pooler_config(values: dict[str, Any] | None) -> PoolerOverrides:
-    given = {key: value for key, value in (values or {}).items() if value is not None}
+    # `EngineArgs` keeps the keys as they were typed, because the output files of `run-batch` hold a digest of them.
+    given = current_pooler_config(values or {})
     for key, value in given.items():
-        if key in _MODE_KEYS:
+        if key == "pooling_type":
             if not isinstance(value, str) or value.upper() not in _MODES:
                 raise _fault(key, f"one of {', '.join(_MODES)}", value)
             given[key] = _MODES[value.upper()]
-        elif key not in ("normalize", *_ACTIVATION_KEYS):
+        elif key not in ("normalize", "use_activation"):
             raise ConfigurationError(
                 f"Octavo does not support {reprlib.repr(key)} in pooler_config. "
                 "It takes pooling_type, normalize and use_activation."
             )
         elif not isinstance(value, bool):
             raise _fault(key, "true or false", value)
-    return PoolerOverrides(_agreed(given, _MODE_KEYS), given.get("normalize"), _agreed(given, _ACTIVATION_KEYS))
-
-
-def _agreed(given: dict[str, Any], synonyms: tuple[str, ...]) -> Any:
-    keys = [key for key in synonyms if key in given]
-    if len({given[key] for key in keys}) > 1:
-        raise ConfigurationError(f"In pooler_config, {' and '.join(keys)} mean the same, but differ. Give one.")
-    return given[keys[0]] if keys else None
+    return PoolerOverrides(given.get("pooling_type"), given.get("normalize"), given.get("use_activation"))
 
 
 def _fault(key: str, expected: str, value: Any) -> ConfigurationError:

@@ -11,7 +11,6 @@ from octavo.config.arguments import EngineArgs, option
 from octavo.config.validation import check_fields
 from octavo.errors import ConfigurationError
 
-_NGRAM_NAMES = ("ngram", "[ngram]")
 _ONLY_FOR_NGRAMS = ("prompt_lookup_min", "prompt_lookup_max")
 _ONLY_FOR_MODELS = ("model", "revision", "quantization", "draft_tensor_parallel_size")
 _LIMITS = {"num_speculative_tokens": 64, "prompt_lookup_min": 32, "prompt_lookup_max": 32}
@@ -52,13 +51,10 @@ def _read(arguments: EngineArgs) -> Speculation:
             raise ConfigurationError(f"there is no key {reprlib.repr(key)}.{hint}")
     if isinstance(given.get("model"), os.PathLike):
         given["model"] = os.fspath(given["model"])
-    if given.get("model") in _NGRAM_NAMES:
-        given.setdefault("method", "ngram")
-        del given["model"]
     method = given.setdefault("method", "draft_model" if "model" in given else None)
     if method is None or (method == "draft_model" and not given.get("model")):
         raise ConfigurationError('name a draft model with "model", or give "method": "ngram".')
-    if method not in (*_NGRAM_NAMES, "draft_model"):
+    if method not in ("ngram", "draft_model"):
         raise ConfigurationError(
             f"Octavo does not support the method {reprlib.repr(method)}. Use ngram or draft_model."
         )

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Generator
 from functools import cached_property
 from typing import Any
 
+from octavo.compat.calls import awaitable_copy
+from octavo.config.arguments import AsyncEngineArgs
 from octavo.engine.async_llm import AsyncLLM
 from octavo.engine.description import EngineDescription, ModelConfig
 from octavo.errors import EngineDeadError
+
+__all__ = ["AsyncEngineArgs", "AsyncLLMEngine"]
 
 
 class AsyncLLMEngine(AsyncLLM):
@@ -55,14 +57,4 @@ class AsyncLLMEngine(AsyncLLM):
 
     @cached_property
     def _awaitable_tokenizer(self) -> Any:
-        plain = self.engine.get_tokenizer()
-
-        def give_plain(_: object) -> Generator[None, None, Any]:
-            yield from ()
-            return plain
-
-        # The subclass has no importable name, so a copy or a pickle is of the plain tokenizer.
-        methods = {"__await__": give_plain, "__reduce__": lambda _: (copy.copy, (plain,))}
-        tokenizer = copy.copy(plain)
-        tokenizer.__class__ = type(type(plain).__name__, (type(plain),), methods)
-        return tokenizer
+        return awaitable_copy(self.engine.get_tokenizer())

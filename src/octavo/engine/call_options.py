@@ -7,17 +7,13 @@ from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
-from octavo.common.suggestions import did_you_mean
+from octavo.common import checks
 from octavo.engine.input_processor import RequestOptions
 from octavo.engine.lora_store import NamedAdapter
 from octavo.errors import InvalidRequestError
-from octavo.sampling_params import GuidedDecodingParams, SamplingParams
+from octavo.sampling_params import SamplingParams, StructuredOutputsParams
 
 _TOKENIZATION_KEYS = ("add_special_tokens", "max_length", "truncate_prompt_tokens", "truncation", "truncation_side")
-_GUIDED_KEYS = {
-    "guided_decoding_backend": "backend",
-    **{f"guided_{key}": key for key in ("json", "regex", "choice", "grammar", "json_object", "whitespace_pattern")},
-}
 
 
 def refuse_unsupported(**arguments: object) -> None:
@@ -32,7 +28,7 @@ def read_call_options(
     priority: object = 0,
     tokenization_kwargs: object = None,
     mm_processor_kwargs: Mapping[str, Any] | None = None,
-    guided_options: object = None,
+    constraint: StructuredOutputsParams | None = None,
 ) -> tuple[SamplingParams, RequestOptions]:
     """`params` is not changed; a copy takes what the other arguments add to it."""
     if not isinstance(params, SamplingParams):
@@ -42,7 +38,7 @@ def read_call_options(
     if isinstance(priority, bool) or not isinstance(priority, Integral):
         raise InvalidRequestError(f"A priority must be an integer, not {type(priority).__name__}.", "priority")
 
-    tokenization = _read_keys("tokenization_kwargs", tokenization_kwargs, _TOKENIZATION_KEYS)
+    tokenization = checks.options("tokenization_kwargs", tokenization_kwargs, _TOKENIZATION_KEYS)
     side = tokenization.get("truncation_side", "left")
     if side not in ("left", "right"):
         raise InvalidRequestError('truncation_side must be "left" or "right".', "tokenization_kwargs")
@@ -53,11 +49,12 @@ def read_call_options(
         length = tokenization.get("max_length", -1)
     if length is not None:
         params = dataclasses.replace(params, truncate_prompt_tokens=length)
-
-    guided = _read_keys("guided_options_request", guided_options, tuple(_GUIDED_KEYS))
-    constraint = GuidedDecodingParams.from_optional(**{_GUIDED_KEYS[key]: value for key, value in guided.items()})
     if constraint is not None:
-        params = dataclasses.replace(params, guided_decoding=constraint)
+        if params.structured_outputs is not None:
+            raise InvalidRequestError(
+                "Give a constraint in the call or in sampling_params, not both.", "structured_outputs"
+            )
+        params = dataclasses.replace(params, structured_outputs=constraint)
 
     options = RequestOptions(
         priority=int(priority), truncation_side=side, mm_processor_kwargs=mm_processor_kwargs, adapter=adapter
@@ -65,17 +62,3 @@ def read_call_options(
     if "add_special_tokens" in tokenization:
         options = dataclasses.replace(options, add_special_tokens=bool(tokenization["add_special_tokens"]))
     return params, options
-
-
-def _read_keys(name: str, value: object, known: tuple[str, ...]) -> dict[str, Any]:
-    if value is None:
-        return {}
-    if not isinstance(value, Mapping):
-        raise InvalidRequestError(f"{name} must be a dict, not {type(value).__name__}.", name)
-    given = {key: item for key, item in value.items() if item is not None}
-    for key in given:
-        if key not in known:
-            raise InvalidRequestError(
-                f"Octavo does not support {key!r} in {name}.{did_you_mean(str(key), known)}", name
-            )
-    return given

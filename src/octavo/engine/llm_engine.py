@@ -7,13 +7,14 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from octavo.compat.calls import prompt_or_inputs
 from octavo.config.arguments import EngineArgs
 from octavo.engine.call_options import read_call_options, refuse_unsupported
 from octavo.engine.description import EngineDescription, Metric, read_metrics
 from octavo.engine.input_processor import InputProcessor
 from octavo.engine.startup import start_engine
 from octavo.engine.sync_engine import SyncEngine
-from octavo.errors import EngineDeadError, InvalidRequestError
+from octavo.errors import EngineDeadError
 from octavo.inputs import PromptType
 from octavo.lora.request import LoRARequest
 from octavo.outputs import RequestOutput
@@ -54,14 +55,12 @@ class LLMEngine(EngineDescription):
         """Validate and queue a request, and return its id. `inputs` is the old name of `prompt`."""
         self.check_health()
         refuse_unsupported(trace_headers=trace_headers, prompt_adapter_request=prompt_adapter_request)
-        given = [value for value in (prompt, inputs) if value is not None]
-        if len(given) != 1:
-            raise InvalidRequestError("Give the prompt once, as prompt or as inputs.", "prompt")
+        prompt = prompt_or_inputs(prompt, inputs)
         params = self._builder.default_params() if params is None else params
         params, options = read_call_options(
             params, self._builder.adapters.load(lora_request), priority, tokenization_kwargs
         )
-        request = self._builder.from_prompt(given[0], params, request_id, options)
+        request = self._builder.from_prompt(prompt, params, request_id, options)
         if arrival_time is not None:
             request = dataclasses.replace(request, arrival_time=arrival_time)
         self._engine.add_request(request)

@@ -15,6 +15,8 @@ from tqdm import tqdm
 
 from octavo.beam_search import BeamSearchOutput
 from octavo.common.logs import logger
+from octavo.compat.calls import name_positional, pair_with_token_ids
+from octavo.compat.sampling_params import read_guided_options
 from octavo.config.arguments import EngineArgs
 from octavo.engine.call_options import read_call_options, refuse_unsupported
 from octavo.engine.chat import ChatOptions
@@ -24,13 +26,13 @@ from octavo.engine.input_processor import Request
 from octavo.engine.output_queue import raise_if_failed
 from octavo.engine.startup import start_engine
 from octavo.entrypoints.beam_search import BeamSearch
-from octavo.entrypoints.llm_arguments import as_batch, name_positional, one_for_each, pair_with_token_ids
+from octavo.entrypoints.llm_arguments import as_batch, one_for_each
 from octavo.entrypoints.llm_pooling import PoolingCalls
 from octavo.errors import InvalidRequestError
 from octavo.inputs import ChatMessage, PromptType
 from octavo.lora.request import LoRARequest
 from octavo.outputs import RequestOutput
-from octavo.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+from octavo.sampling_params import BeamSearchParams, GuidedDecodingParams, RequestOutputKind, SamplingParams
 
 
 class LLM(PoolingCalls):
@@ -90,9 +92,10 @@ class LLM(PoolingCalls):
             mm_processor_kwargs: Settings of the image processor, such as `max_pixels`.
         """
         refuse_unsupported(prompt_adapter_request=prompt_adapter_request)
-        batch = (
-            as_batch(prompts, Integral) if prompt_token_ids is None else pair_with_token_ids(prompts, prompt_token_ids)
-        )
+        batch = as_batch(prompts, Integral)
+        if prompt_token_ids is not None:
+            batch = pair_with_token_ids(None if prompts is None else batch, as_batch(prompt_token_ids, Integral))
+        constraint = GuidedDecodingParams.from_optional(**read_guided_options(guided_options_request))
         requests = self._prepare_all(
             batch,
             sampling_params,
@@ -101,7 +104,7 @@ class LLM(PoolingCalls):
             priority,
             tokenization_kwargs,
             mm_processor_kwargs,
-            guided_options_request,
+            constraint,
         )
         return self._run_all(requests, use_tqdm)
 

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from octavo.compat.constructors import translates_keywords
+from octavo.compat.lora_request import OldLoRAAttributes, lora_keywords
+
 __all__ = ["LoRARequest"]
 
 
+@translates_keywords(lora_keywords)
 @dataclass(frozen=True)
-class LoRARequest:
+class LoRARequest(OldLoRAAttributes):
     """Asks for the PEFT adapter at `lora_path`, which is a folder or a Hugging Face name.
 
     The name, the id and the base's name are labels. An adapter is known by its content, so they need not be unique.
@@ -20,8 +24,6 @@ class LoRARequest:
     base_model_name: str | None = None
     # Read the adapter anew. A folder's changes are noticed without this; those on the Hub are not.
     load_inplace: bool = False
-    # The old name of `lora_path`.
-    lora_local_path: str | None = None
 
     @property
     def name(self) -> str:
@@ -33,4 +35,4 @@ class LoRARequest:
 
     @property
     def path(self) -> str:
-        return self.lora_path or self.lora_local_path or ""
+        return self.lora_path

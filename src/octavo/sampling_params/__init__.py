@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -12,10 +11,11 @@ from typing import Any, TypeAlias
 
 from octavo.common import checks
 from octavo.common.checks import INT32_MAX
-from octavo.common.suggestions import did_you_mean
+from octavo.compat.constructors import translates_keywords
+from octavo.compat.sampling_params import GuidedDecodingFields, OldSamplingAttributes, sampling_keywords
 from octavo.errors import InvalidRequestError
 from octavo.sampling_params.beam import BeamSearchParams
-from octavo.sampling_params.structured import GuidedDecodingParams, ReasoningSpan, StructuredOutputsParams
+from octavo.sampling_params.structured import ReasoningSpan, StructuredOutputsParams
 
 __all__ = [
     "BeamSearchParams",
@@ -49,7 +49,13 @@ class RequestOutputKind(Enum):
 
 
 @dataclass
-class SamplingParams:
+class GuidedDecodingParams(GuidedDecodingFields, StructuredOutputsParams):
+    """The old name of `StructuredOutputsParams`."""
+
+
+@translates_keywords(sampling_keywords)
+@dataclass
+class SamplingParams(OldSamplingAttributes):
     """Sampling settings. The engine copies them when a request is added.
 
     Attributes:
@@ -79,7 +85,6 @@ class SamplingParams:
         bad_words: These are not made, in the spelling that the tokenizer gives them, with or without a space before.
         logits_processors: Functions that change the logits before all else. One that raises ends its request.
         structured_outputs: A schema, pattern, choice or grammar that the output obeys.
-        guided_decoding: The old name of `structured_outputs`.
         truncate_prompt_tokens: Keep only this many of the prompt's last tokens; -1 for as many as fit.
         extra_args: Kept for the caller's own use.
         output_kind: What each output of a streamed request holds.
@@ -112,7 +117,6 @@ class SamplingParams:
     bad_words: list[str] | None = None
     logits_processors: list[LogitsProcessor] | None = None
     structured_outputs: StructuredOutputsParams | None = None
-    guided_decoding: StructuredOutputsParams | None = None
     truncate_prompt_tokens: int | None = None
     extra_args: dict[str, Any] | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
@@ -178,10 +182,6 @@ class SamplingParams:
             if not all(map(callable, self.logits_processors)):
                 raise checks.refusal("logits_processors", "a list of functions", self.logits_processors)
 
-        if self.guided_decoding is not None:
-            if self.structured_outputs is not None:
-                raise InvalidRequestError("Give structured_outputs or guided_decoding, not both.", "guided_decoding")
-            self.structured_outputs, self.guided_decoding = self.guided_decoding, None
         if self.structured_outputs is not None:
             if not isinstance(self.structured_outputs, StructuredOutputsParams):
                 raise checks.refusal("structured_outputs", "a StructuredOutputsParams", self.structured_outputs)
@@ -203,35 +203,3 @@ def _is_short_number(key: object) -> bool:
 
 def _bias(value: object) -> float:
     return float(value) if value in (math.inf, -math.inf) else checks.finite("logit_bias", value)
-
-
-def _explain_unknown_keywords(initialize: Callable[..., None]) -> Callable[..., None]:
-    known = {field.name for field in dataclasses.fields(SamplingParams)}
-
-    @functools.wraps(initialize)
-    def checked(self: SamplingParams, *values: Any, **keywords: Any) -> None:
-        for name in sorted(keywords.keys() - known):
-            if name not in _OTHER_FIELDS:
-                raise InvalidRequestError(f"SamplingParams has no field {name}.{did_you_mean(name, known)}", name)
-            harmless, remedy = _OTHER_FIELDS[name]
-            value = keywords.pop(name)
-            if value is not None and value not in harmless:
-                raise InvalidRequestError(f"Octavo does not support {name} in SamplingParams. {remedy}", name)
-        initialize(self, *values, **keywords)
-
-    return checked
-
-
-# Fields that vLLM has or had: the values besides None that change no result, and what to do instead.
-_OTHER_FIELDS: dict[str, tuple[tuple[object, ...], str]] = {
-    **dict.fromkeys(("use_beam_search", "early_stopping"), ((False,), "Call LLM.beam_search.")),
-    "length_penalty": ((1,), "Call LLM.beam_search."),
-    **dict.fromkeys(("skip_clone", "flat_logprobs"), ((False, True), "")),
-    **dict.fromkeys(("skip_reading_prefix_cache", "watermarking"), ((False,), "Leave it out.")),
-    "stream_interval": ((1,), "Leave it out."),
-    "routed_experts_prompt_start": ((0,), "Leave it out."),
-    **dict.fromkeys(("logprob_token_ids", "prompt_logprob_token_ids"), ((), "Ask for logprobs=-1.")),
-    **dict.fromkeys(("prompt_logprob_start", "trace_decode_token_ids"), ((), "Leave it out.")),
-    **dict.fromkeys(("thinking_token_budget", "repetition_detection"), ((), "Leave it out.")),
-}
-SamplingParams.__init__ = _explain_unknown_keywords(SamplingParams.__init__)  # type: ignore[method-assign]

@@ -72,19 +72,6 @@ class StructuredOutputsParams:
                 raise checks.refusal("choice", "a list of at least one string", self.choice)
 
 
-@dataclass
-class GuidedDecodingParams(StructuredOutputsParams):
-    """The old name. Whatever `backend` names, llguidance enforces the constraint."""
-
-    backend: str | None = None
-    disable_fallback: bool = False
-
-    @classmethod
-    def from_optional(cls, **values: Any) -> GuidedDecodingParams | None:
-        """None if no constraint is given."""
-        return cls(**values) if any(values.get(name) not in (None, False) for name in _CONSTRAINTS) else None
-
-
 @dataclass(frozen=True)
 class CallGrammar:
     """What tool calls look like."""

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from octavo.cli.command_line import UsageError
+from octavo.common.plain_data import parse_json_or_text
 from octavo.config.arguments import option
-from octavo.config.flags import parse_json_or_text
 from octavo.config.validation import check_fields
 
 _FLAGS_OF_DATASET = {
