@@ -12,9 +12,9 @@ from fastapi.openapi.models import OpenAPI
 from transformers import AutoTokenizer
 
 from octavo.errors import ConfigurationError
-from octavo.server.openai.answer import answer
+from octavo.server.openai.completions import answer
 from octavo.server.serving.options import ServerOptions
-from octavo.server.serving.service import ModelService
+from octavo.server.serving.served_model import ModelService
 from tests.support.app import served_in_process
 from tests.support.calls import HELLO, chat, complete, post, refused
 

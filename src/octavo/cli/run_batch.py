@@ -60,8 +60,8 @@ def _complete(
 
     from octavo.cli.batch_fingerprint import Fingerprints
     from octavo.cli.batch_seeds import SeedingEngine
-    from octavo.server.openai.answer import answer
-    from octavo.server.serving.service import ModelService
+    from octavo.server.openai.completions import answer
+    from octavo.server.serving.served_model import ModelService
 
     fingerprints = Fingerprints(arguments, serving)
     pending = results.pending([*serving.model_names(arguments), *serving.adapters(arguments)], fingerprints.of)

@@ -18,10 +18,10 @@ from octavo.server.errors import ErrorBody
 from octavo.server.http.request_context import RequestContext, post
 from octavo.server.http.responses import JsonBody, error_response, generation_response
 from octavo.server.openai import pooling, responses, tokenizing
-from octavo.server.openai.answer import CHAT_URL, COMPLETION_URL, prepare_reply, read_body
 from octavo.server.openai.bodies import ChatBody, CompletionBody
+from octavo.server.openai.completions import CHAT_URL, COMPLETION_URL, prepare_reply, read_body
 from octavo.server.serving.options import ServerOptions
-from octavo.server.serving.service import ModelService
+from octavo.server.serving.served_model import ModelService
 
 # For the OpenAPI document. Without "4XX", FastAPI would promise its own 422.
 _FAILURES: dict[int | str, dict[str, Any]] = {

@@ -15,7 +15,7 @@ from octavo.server.http import responses as transport
 from octavo.server.openai.blocks import BlockReply
 from octavo.server.openai.bodies import ChatBody
 from octavo.server.openai.replies import ChatReply, OpenAIReply
-from octavo.server.serving import service
+from octavo.server.serving import served_model as service
 from octavo.server.serving.generation import Delta, Generation
 from tests.support.admission import (
     GENERATING,

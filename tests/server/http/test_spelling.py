@@ -13,8 +13,8 @@ from openai.types.responses.response_create_params import ResponseCreateParamsSt
 from octavo.errors import InvalidRequestError
 from octavo.server.anthropic.messages_body import MessagesBody
 from octavo.server.http.fields import validate_body
-from octavo.server.openai.answer import answer
 from octavo.server.openai.bodies import ChatBody, CompletionBody
+from octavo.server.openai.completions import answer
 from octavo.server.openai.pooling_bodies import EmbeddingBody, RerankBody
 from octavo.server.openai.responses_body import ResponsesBody
 from tests.support.calls import HELLO, chat, post, refused

@@ -8,9 +8,9 @@ import openai
 import pytest
 
 from octavo import AsyncLLM, EngineArgs
-from octavo.server.openai.answer import answer
+from octavo.server.openai.completions import answer
 from octavo.server.serving.options import ServerOptions
-from octavo.server.serving.service import ModelService
+from octavo.server.serving.served_model import ModelService
 from tests.support.app import served_in_process
 from tests.support.pooling_oracles import (
     DOCUMENTS,

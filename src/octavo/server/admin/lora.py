@@ -19,7 +19,7 @@ from octavo.lora.request import LoRARequest
 from octavo.server.errors import UnknownModelError, client_field_names
 from octavo.server.http.fields import Body
 from octavo.server.http.request_context import RequestContext, post
-from octavo.server.serving.service import ModelService
+from octavo.server.serving.served_model import ModelService
 
 _SWITCH = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 

@@ -14,7 +14,7 @@ from octavo.config.speculation import read_speculation
 from octavo.engine.async_llm import AsyncLLM
 from octavo.server.admin.metrics_log import ThroughputLog
 from octavo.server.admin.metrics_totals import EngineTotals, Histogram
-from octavo.server.serving.service import ModelService
+from octavo.server.serving.served_model import ModelService
 
 # Every version of Prometheus reads this one.
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

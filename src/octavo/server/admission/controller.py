@@ -8,11 +8,11 @@ from typing import Literal, TypeVar
 
 from octavo.config.machine import available_memory
 from octavo.engine.input_processor import Request
+from octavo.engine.thread_pools import PoolName, Workers, hand_over
 from octavo.multimodal.sources import ImageSource
 from octavo.multimodal.threads import PreparingThreads
 from octavo.sampling_params import SamplingParams
 from octavo.server.admission.limits import Limits
-from octavo.server.admission.thread_pools import PoolName, Workers, hand_over
 from octavo.server.errors import ClientLeftError, OverloadedError, TooLargeError
 
 T = TypeVar("T")

@@ -17,7 +17,7 @@ from octavo.server.http.request_context import RequestContext, post
 from octavo.server.http.responses import MESSAGES_URL, JsonBody, generation_response
 from octavo.server.openai.blocks import Block, BlockReply, Event
 from octavo.server.serving.generation import Generation
-from octavo.server.serving.service import ModelService
+from octavo.server.serving.served_model import ModelService
 
 # The type of a block's deltas, and the key of their text.
 _DELTA_FORMS = {

@@ -20,7 +20,7 @@ from octavo.server.http.json_reading import NOT_AN_OBJECT, check_shape, parse_ob
 from octavo.server.http.json_shape import Shape
 from octavo.server.http.receiving import BodyReceiver
 from octavo.server.http.responses import error_response
-from octavo.server.serving.service import ModelService
+from octavo.server.serving.served_model import ModelService
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Awaitable[Response]])
 

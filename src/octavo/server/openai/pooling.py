@@ -19,7 +19,7 @@ from octavo.server.admission.controller import VALUE_BYTES, Reservation
 from octavo.server.http.request_context import RequestContext, post
 from octavo.server.http.responses import json_response
 from octavo.server.openai.pooling_bodies import EmbeddingBody, PoolingBody, RerankBody, ScoreBody
-from octavo.server.serving.service import ModelService
+from octavo.server.serving.served_model import ModelService
 
 POOLING_BODIES: dict[str, type[PoolingBody]] = {
     "/v1/embeddings": EmbeddingBody,

@@ -11,7 +11,7 @@ from octavo.server.http.json_writing import ToJson, event_json
 from octavo.server.openai.bodies import ChatBody, CompletionBody, GenerationBody
 from octavo.server.openai.logprobs import LogprobWriter, write_prompt_logprobs
 from octavo.server.serving.generation import Delta, Generation
-from octavo.server.serving.service import ModelService
+from octavo.server.serving.served_model import ModelService
 from octavo.text.reply_plan import ToolCallPiece
 
 _DONE = "data: [DONE]\n\n"

@@ -17,7 +17,7 @@ from octavo.server.http.responses import generation_response
 from octavo.server.openai.blocks import Block, BlockReply, Event
 from octavo.server.openai.responses_body import ResponsesBody
 from octavo.server.serving.generation import Generation
-from octavo.server.serving.service import ModelService
+from octavo.server.serving.served_model import ModelService
 
 # About so much of a request, such as its tools, makes one value of what the reply repeats.
 _BODY_BYTES_A_VALUE = 32

@@ -14,7 +14,7 @@ from octavo.server.openai.bodies import ChatBody, CompletionBody
 from octavo.server.openai.pooling import POOLING_BODIES, run_pooling
 from octavo.server.openai.replies import ChatReply, CompletionReply, OpenAIReply
 from octavo.server.serving.generation import Generation
-from octavo.server.serving.service import ModelService
+from octavo.server.serving.served_model import ModelService
 
 CHAT_URL = "/v1/chat/completions"
 COMPLETION_URL = "/v1/completions"
