@@ -21,7 +21,7 @@ from octavo.server.openai.translation import (
     nodes,
     text_part,
 )
-from octavo.server.serving.calls import ChatCall
+from octavo.server.serving.served_model import ChatCall
 from octavo.text.reply_plan import NamedTool
 
 _NO_TOOLS_RUN = "It runs no tools itself: give each tool a `name` and an `input_schema`."

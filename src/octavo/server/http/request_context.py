@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import re
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import closing
 from dataclasses import dataclass
@@ -11,14 +12,14 @@ from typing import Any, TypeVar, get_type_hints
 
 from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
-from starlette.types import Receive, Scope, Send
+from starlette.exceptions import HTTPException
+from starlette.types import Message, Receive, Scope, Send
 
-from octavo.server.admission.controller import VALUE_BYTES, Reservation
-from octavo.server.errors import ClientLeftError, MalformedBodyError
+from octavo.server.admission.controller import SMALL_BODY_BYTES, VALUE_BYTES, Reservation
+from octavo.server.errors import ClientLeftError, MalformedBodyError, TooLargeError
 from octavo.server.http.fields import MAX_LABEL_LENGTH, validate_body
 from octavo.server.http.json_reading import NOT_AN_OBJECT, check_shape, parse_object
 from octavo.server.http.json_shape import Shape
-from octavo.server.http.receiving import BodyReceiver
 from octavo.server.http.responses import error_response
 from octavo.server.serving.served_model import ModelService
 
@@ -26,6 +27,9 @@ _Handler = TypeVar("_Handler", bound=Callable[..., Awaitable[Response]])
 
 # No other type: a web page may send those to any site without asking it first.
 _JSON_TYPE = re.compile(r"\s*application/([^;\s]+\+)?json\s*(;|$)", re.IGNORECASE)
+_SLOWEST_BYTES_A_SECOND = 4096
+# A connection, its tasks and its headers.
+_REQUEST_BYTES = 16 * 2**10
 
 
 class RequestContext(Request):
@@ -74,7 +78,7 @@ class _AdmittedResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         context = RequestContext(scope, receive)
         context.reservation = Reservation(self.service.admission)
-        receiver = BodyReceiver(context, self.service.limits.max_body_bytes, self.service.limits.client_timeout)
+        receiver = _BodyReceiver(context, self.service.limits.max_body_bytes, self.service.limits.client_timeout)
         try:
             with closing(context.reservation):
                 content = await receiver.receive(context.reservation, self.places)
@@ -130,3 +134,52 @@ async def _unless_client_leaves(working: asyncio.Task[None], receive: Receive) -
 async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+class _BodyReceiver:
+    def __init__(self, request: Request, max_bytes: int, timeout: float) -> None:
+        self._request = request
+        self._max_bytes = max_bytes
+        self._timeout = timeout
+        # Whether the client is still sending, as far as we know.
+        self.expects_more = True
+
+    async def receive(self, reservation: Reservation, places: int) -> bytearray:
+        """Memory is claimed as bytes arrive, so that a promise of them cannot take it from others."""
+        declared = self._request.headers.get("content-length", "").strip()
+        length = int(declared) if declared.isdecimal() else None
+        self._check_length(length or 0)
+        # A small body is read even if it will be refused, so that its connection can be used again.
+        if length is None or length > SMALL_BODY_BYTES:
+            reservation.check_room(places, length or 0)
+        content, timeout = bytearray(), self._timeout
+        deadline = time.monotonic() + timeout
+        while self.expects_more:
+            piece = await self._next_piece(deadline)
+            self._check_length(len(content) + len(piece))
+            reservation.hold_bytes(len(piece) + (0 if self.expects_more else _REQUEST_BYTES))
+            content += piece
+            deadline = min(deadline + len(piece) / _SLOWEST_BYTES_A_SECOND, time.monotonic() + timeout)
+        reservation.body_bytes = len(content)
+        return content
+
+    async def _next_piece(self, deadline: float) -> bytes:
+        try:
+            message: Message = await asyncio.wait_for(self._request.receive(), max(deadline - time.monotonic(), 0.001))
+        except asyncio.TimeoutError:
+            raise HTTPException(
+                408,
+                f"The body stopped, or fell behind {_SLOWEST_BYTES_A_SECOND} bytes a second, for "
+                f"{self._timeout:g} seconds. Send it again, or raise --client-timeout.",
+            ) from None
+        if message["type"] == "http.disconnect":
+            raise ClientLeftError
+        self.expects_more = message.get("more_body", False)
+        piece: bytes = message.get("body", b"")
+        return piece
+
+    def _check_length(self, length: int) -> None:
+        if length > self._max_bytes:
+            raise TooLargeError(
+                f"The body is larger than {self._max_bytes} bytes. Send less, or raise --max-body-bytes."
+            )

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, StrictInt
 from octavo.errors import InvalidRequestError
 from octavo.server.http.fields import Body, Label, SharedSampling
 from octavo.server.openai.constraints import ConstraintFields
-from octavo.server.serving.calls import ChatCall, CompletionCall
+from octavo.server.serving.served_model import ChatCall, CompletionCall
 from octavo.text.reply_plan import NamedTool
 
 

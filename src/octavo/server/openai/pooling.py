@@ -14,8 +14,8 @@ from fastapi import FastAPI, Response
 from octavo.common.logs import logger
 from octavo.engine.tasks import require_task
 from octavo.errors import InvalidRequestError
-from octavo.server.admission.call_limits import FEW_PROMPTS, count_sequences
 from octavo.server.admission.controller import VALUE_BYTES, Reservation
+from octavo.server.admission.limits import FEW_PROMPTS, count_sequences
 from octavo.server.http.request_context import RequestContext, post
 from octavo.server.http.responses import json_response
 from octavo.server.openai.pooling_bodies import EmbeddingBody, PoolingBody, RerankBody, ScoreBody

@@ -17,7 +17,7 @@ from octavo.server.openai.translation import (
     nodes,
     text_part,
 )
-from octavo.server.serving.calls import ChatCall
+from octavo.server.serving.served_model import ChatCall
 from octavo.text.reply_plan import NamedTool
 
 _STATELESS = "It stores nothing: send the whole conversation in `input`."

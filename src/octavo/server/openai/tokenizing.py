@@ -13,8 +13,7 @@ from octavo.server.http.fields import Body
 from octavo.server.http.request_context import RequestContext, post
 from octavo.server.http.responses import json_response
 from octavo.server.openai.bodies import ConversationFields
-from octavo.server.serving.calls import ChatCall, CompletionCall
-from octavo.server.serving.served_model import ModelService
+from octavo.server.serving.served_model import ChatCall, CompletionCall, ModelService
 
 # The tokenizer's own lists, as it decodes.
 _BYTES_A_DECODED_TOKEN = 128

@@ -5,10 +5,10 @@ from __future__ import annotations
 import reprlib
 import time
 import uuid
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from octavo.common.logs import logger
 from octavo.engine.async_llm import AsyncLLM
@@ -17,19 +17,54 @@ from octavo.engine.input_processor import Request, RequestOptions
 from octavo.engine.lora_store import NamedAdapter
 from octavo.engine.tasks import require_task
 from octavo.errors import InvalidRequestError
+from octavo.inputs import ChatMessage
 from octavo.multimodal.sources import ImageSource, take_images
 from octavo.sampling_params import RequestOutputKind, SamplingParams
-from octavo.server.admission.call_limits import FEW_PROMPTS, check_lists, count_sequences
 from octavo.server.admission.controller import TOKEN_BYTES, AdmissionController, Reservation
-from octavo.server.admission.limits import Limits
+from octavo.server.admission.limits import FEW_PROMPTS, Limits, check_lists, count_sequences
 from octavo.server.errors import UnknownModelError, client_field_names
-from octavo.server.serving.calls import Call, ChatCall, CompletionCall
 from octavo.server.serving.generation import Generation
 from octavo.server.serving.options import ServerOptions
-from octavo.text.reply_plan import ParserChoice, ReplyPlan
+from octavo.text.reply_plan import NamedTool, ParserChoice, ReplyPlan
 from octavo.text.tokenizer.literals import ChatPrompt
 
 _COMPLETION_MAX_TOKENS = 16
+
+
+@dataclass(kw_only=True)
+class Call:
+    model: str | None
+    # Only what the client set, under the names of `SamplingParams`.
+    sampling: dict[str, Any]
+    stream: bool
+    add_special_tokens: bool
+    request_id: str | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    mm_processor_kwargs: Mapping[str, Any] | None = None
+    # The protocol's name for a field, where it differs from the engine's. Errors use it.
+    field_names: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class CompletionCall(Call):
+    prompts: Sequence[str | list[int]]
+
+
+@dataclass(kw_only=True)
+class ChatCall(Call):
+    messages: Sequence[ChatMessage]
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    template: str | None = None
+    template_variables: Mapping[str, Any] | None = None
+    documents: list[dict[str, Any]] | None = None
+    reasoning_effort: str | None = None
+    # In the shape of OpenAI's chat tools.
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
 
 
 class ModelService:
