@@ -10,7 +10,7 @@ import pytest
 from octavo import AsyncLLM, EngineArgs, SamplingParams
 from octavo.cli import serve
 from octavo.cli.command_line import CommandParser
-from octavo.cli.loading import running_engine
+from octavo.cli.loading import running_models
 from octavo.cli.main import main
 from octavo.errors import OctavoError
 from octavo.executor import startup
@@ -181,7 +181,7 @@ def test_a_faulty_flag_is_refused_before_the_weights_load(tiny_llama, monkeypatc
     arguments = EngineArgs(tiny_llama, enable_lora=enable_lora)
     with (
         pytest.raises(OctavoError, match=message),
-        running_engine(arguments, ServerOptions(served_model_name=["base"], lora_modules=modules)),
+        running_models(arguments, ServerOptions(served_model_name=["base"], lora_modules=modules)),
     ):
         pass
 

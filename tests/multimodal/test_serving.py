@@ -112,7 +112,7 @@ def test_both_forms_of_the_limit_flag(text):
 
 def test_smolvlm_describes_a_drawing_as_it_streams():
     picture = Image.new("RGB", (400, 400), "white")
-    ImageDraw.SampleRequest(picture).ellipse((80, 80, 320, 320), fill="red")
+    ImageDraw.Draw(picture).ellipse((80, 80, 320, 320), fill="red")
     flags = ["--max-model-len", "512", "--mm-processor-kwargs", '{"size": {"longest_edge": 512}}']
     with running_server("HuggingFaceTB/SmolVLM-256M-Instruct", *flags) as server:
         chunks = server.client.chat.completions.create(

@@ -1,6 +1,5 @@
 """The smaller routes, and the server's options."""
 
-import asyncio
 import logging
 import re
 
@@ -12,10 +11,8 @@ from fastapi.openapi.models import OpenAPI
 from transformers import AutoTokenizer
 
 from octavo.errors import ConfigurationError
-from octavo.server.openai.completions import answer
 from octavo.server.serving.options import ServerOptions
-from octavo.server.serving.served_model import ModelService
-from tests.support.app import served_in_process
+from tests.support.app import answer_without_http, served_in_process
 from tests.support.calls import HELLO, chat, complete, post, refused
 
 
@@ -63,7 +60,7 @@ def test_sagemaker_routes(tiny):
 
 def test_answer_needs_no_http(tiny):
     def ask(url="/v1/completions", **body):
-        return asyncio.run(answer(ModelService(tiny.engine, ServerOptions()), url, body))
+        return answer_without_http(tiny.engine, url, body)
 
     status, body = ask(prompt="a", temperature=0, max_tokens=8)
     assert (status, body["choices"][0]["text"]) == (200, complete(tiny, "a").choices[0].text)

@@ -60,11 +60,11 @@ def assert_refused(reply, path, status, words):
 
 
 def admission(served):
-    return served.server.app.state.service.admission
+    return served.server.app.state.admission
 
 
 def is_idle(served):
-    return (admission(served).places, admission(served).bytes) == (0, 0)
+    return (admission(served).sequences, admission(served).bytes) == (0, 0)
 
 
 class Hold:

@@ -1,28 +1,44 @@
 """Serves an engine that the test can reach, as `octavo serve` does, on a free loopback port."""
 
+import asyncio
 import dataclasses
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
 from octavo.errors import EngineDeadError
+from octavo.server.admission.controller import AdmissionController
 from octavo.server.admission.limits import Limits
 from octavo.server.http.address import reserve
 from octavo.server.listen_options import ListenOptions
+from octavo.server.openai.completions import answer
 from octavo.server.run import HttpServer
 from octavo.server.serving.options import ServerOptions
+from octavo.server.serving.registry import ModelRegistry
+from octavo.server.serving.served_model import ServedModel
 from tests.support.server import connect
 
 _LISTENING = {field.name for field in dataclasses.fields(ListenOptions)}
 _LIMITS = {field.name for field in dataclasses.fields(Limits)}
 
 
+def registry_of(engine, *other_models, **options):
+    return ModelRegistry([ServedModel(engine, ServerOptions(**options)), *other_models])
+
+
+def answer_without_http(engine, url, body):
+    """As `run-batch` does."""
+    return asyncio.run(answer(registry_of(engine), AdmissionController(Limits.none()), url, body))
+
+
 @contextmanager
-def served_in_process(engine, **options):
+def served_in_process(engine, *other_models, **options):
     """Takes the fields of `ServerOptions`, `Limits` and `ListenOptions`. The engine outlives the server."""
     listening = ListenOptions(**{name: options.pop(name) for name in _LISTENING & options.keys()})
     limits = Limits(**{name: options.pop(name) for name in _LIMITS & options.keys()})
     with reserve("127.0.0.1", 0) as reserved:
-        server = HttpServer(engine, ServerOptions(**options), listening, reserved, listening.load_tls(), limits)
+        server = HttpServer(
+            registry_of(engine, *other_models, **options), listening, reserved, listening.load_tls(), limits
+        )
         url = server.start()
         try:
             with connect(url) as client:

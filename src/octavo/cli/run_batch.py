@@ -11,7 +11,7 @@ from typing import Any
 
 from octavo.cli.batch_files import Entry, ResultFile, read_entries, write_result
 from octavo.cli.command_line import Options, UsageError
-from octavo.cli.loading import running_engine
+from octavo.cli.loading import running_models
 from octavo.cli.signals import EXIT_INTERRUPTED, EXIT_TERMINATED, exit_now, hearing_signals
 from octavo.common.logs import logger
 from octavo.config.arguments import EngineArgs, option
@@ -60,8 +60,9 @@ def _complete(
 
     from octavo.cli.batch_fingerprint import Fingerprints
     from octavo.cli.batch_seeds import SeedingEngine
+    from octavo.server.admission.controller import AdmissionController
+    from octavo.server.admission.limits import Limits
     from octavo.server.openai.completions import answer
-    from octavo.server.serving.served_model import ModelService
 
     fingerprints = Fingerprints(arguments, serving)
     pending = results.pending([*serving.model_names(arguments), *serving.adapters(arguments)], fingerprints.of)
@@ -73,10 +74,10 @@ def _complete(
             return 0
 
     failed = 0
-    with running_engine(arguments, serving, SeedingEngine) as engine:
+    with running_models(arguments, serving, SeedingEngine) as models:
         # At once, while the files are still those that were loaded.
         fingerprints.of({})
-        ask = functools.partial(answer, ModelService(engine, serving))
+        ask = functools.partial(answer, models, AdmissionController(Limits.none()))
         with results.appending() as file, tqdm(desc="Batch", total=len(entries), initial=done, unit="req") as bar:
 
             def record(entry: Entry, status: int, body: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from octavo.cli.command_line import Options
-from octavo.cli.loading import running_engine
+from octavo.cli.loading import running_models
 from octavo.cli.signals import EXIT_INTERRUPTED, exit_now, hearing_signals
 from octavo.common.logs import logger
 from octavo.config.arguments import EngineArgs
@@ -81,11 +81,11 @@ def _serve(options: Options, ending: _Ending) -> NoReturn:
         logger.info("--host and --port have no effect beside --uds")
     with reserve_path(listening.uds) if listening.uds else reserve(listening.host, listening.port) as reserved:
         ending.socket_path, ending.patience = listening.uds, listening.shutdown_timeout
-        with running_engine(arguments, serving) as engine:
+        with running_models(arguments, serving) as models:
             from octavo.server.run import HttpServer
 
             adopt_uvicorn_log(listening)
-            ending.server = server = HttpServer(engine, serving, listening, reserved, tls, limits)
+            ending.server = server = HttpServer(models, listening, reserved, tls, limits)
             # All that is loaded so far lives for ever. A collection that walked it would pause every stream.
             gc.freeze()
             logger.info("serving on %s", server.start())

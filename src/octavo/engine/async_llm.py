@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
@@ -14,16 +13,15 @@ from octavo.config.machine import release_free_memory
 from octavo.engine.call_options import refuse_unsupported
 from octavo.engine.engine_thread import EngineThread
 from octavo.engine.input_processor import InputProcessor, Request, RequestOptions, prompt_images
-from octavo.engine.lora_store import NamedAdapter
 from octavo.engine.observer import EngineObserver
 from octavo.engine.output_queue import raise_if_failed
 from octavo.engine.pooling import PoolingJobs
 from octavo.engine.startup import start_engine
 from octavo.engine.sync_engine import SyncEngine
+from octavo.engine.thread_pools import ThreadPools, pool_for_images
 from octavo.errors import InvalidRequestError
 from octavo.inputs import PromptType
 from octavo.lora.request import LoRARequest
-from octavo.multimodal.threads import PreparingThreads
 from octavo.outputs import RequestOutput
 from octavo.sampling_params import SamplingParams
 from octavo.scheduler.scheduler import SchedulerStats
@@ -41,9 +39,8 @@ class AsyncLLM:
         self.images = builder.images
         self.adapters = builder.adapters
         self.pooling = PoolingJobs(builder)
-        self.preparing_threads = PreparingThreads()
-        # Requests that wait for a download must not take the threads that tokenise the others.
-        self._adapter_threads = ThreadPoolExecutor(64, "octavo-adapters")
+        # For `generate`. A server has one set of pools for all its models, and does not use these.
+        self._pools = ThreadPools()
         self._builder = builder
         self._observers = engine.observers
         # Requests that the engine does not know yet, and whether each has been aborted meanwhile.
@@ -86,12 +83,6 @@ class AsyncLLM:
         """Tokenise, validate and compile, on any thread. Raises `InvalidRequestError`."""
         return self._builder.from_prompt(prompt, params, request_id, options or RequestOptions())
 
-    async def load_adapter(self, lora_request: LoRARequest | None) -> NamedAdapter | None:
-        """Read and check an adapter off the event loop, for `RequestOptions`. Raises `InvalidRequestError`."""
-        if lora_request is None:
-            return None
-        return await asyncio.get_running_loop().run_in_executor(self._adapter_threads, self.adapters.load, lora_request)
-
     async def run(self, requests: Sequence[Request]) -> AsyncGenerator[RequestOutput, None]:
         """Submit requests together and yield all their outputs. Closing or cancelling this aborts them.
 
@@ -126,9 +117,12 @@ class AsyncLLM:
             raise InvalidRequestError("generate needs a prompt and a request_id.", "prompt")
         self._preparing[request_id] = False
         try:
-            options = RequestOptions(priority, adapter=await self.load_adapter(lora_request))
+            adapter = None
+            if lora_request is not None:
+                adapter = await self._pools.run("adapters", partial(self.adapters.load, lora_request))
+            options = RequestOptions(priority, adapter=adapter)
             prepare = partial(self.prepare, given, sampling_params, request_id, options)
-            request = await self.preparing_threads.run(prepare, prompt_images(given))
+            request = await self._pools.run(pool_for_images(prompt_images(given)), prepare)
         finally:
             was_aborted = self._preparing.pop(request_id, False)
         if was_aborted:
@@ -139,7 +133,7 @@ class AsyncLLM:
                 yield output
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """End requests with the finish reason "abort". Those that are not running are passed over."""
+        """End requests with the finish reason "abort". Those that are not running are ignored."""
         request_ids = [request_id] if isinstance(request_id, str) else list(request_id)
         self._preparing.update(dict.fromkeys(self._preparing.keys() & request_ids, True))
         self._thread.abort(request_ids)

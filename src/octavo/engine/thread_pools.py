@@ -1,57 +1,65 @@
-"""Threads for the work that would hold up the event loop."""
+"""Thread pools for the work that would block an event loop."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, TypeAlias, TypeVar
 
-T = TypeVar("T")
-PoolName: TypeAlias = Literal["reading", "huge-reading", "slow", "long", "long-slow", "huge", "writing", "huge-writing"]
+from octavo.multimodal.sources import ImageSource
 
-# Work waits only behind its own kind. Few threads, because each one that runs Python delays every other's turn
-# at the GIL, and huge work takes several times its size in memory.
-_THREAD_COUNTS: dict[PoolName, int] = {
-    "reading": 2,
-    "huge-reading": 1,
-    # For preparing.
-    "slow": 4,
-    "long": 4,
-    "long-slow": 4,
+T = TypeVar("T")
+PoolName: TypeAlias = Literal["json", "large", "huge", "slow", "downloads", "adapters"]
+
+# Work waits only behind work in the same pool. Pools that run Python are small, since their threads compete with
+# the event loop for the GIL.
+THREAD_COUNTS: dict[PoolName, int] = {
+    # Parses large bodies and serialises large replies.
+    "json": 4,
+    # Renders and tokenises the prompts of large bodies.
+    "large": 4,
+    # Does both jobs for huge bodies and replies, one at a time, since each takes several times its size in memory.
     "huge": 1,
-    "writing": 2,
-    "huge-writing": 1,
+    # Prepares requests that are slow whatever their size: those with a grammar, a template, images or many prompts.
+    "slow": 8,
+    # Prepares requests that have images to download.
+    "downloads": 64,
+    # Looks up LoRA adapters, and loads those that are missing. A loaded adapter must not wait for image downloads.
+    "adapters": 64,
 }
 
 
-class Workers:
-    """Threads start when first needed."""
+class ThreadPools:
+    """Threads start when they are first needed."""
 
     def __init__(self) -> None:
-        self._pools = {
-            pool_name: ThreadPoolExecutor(count, f"octavo-{pool_name}") for pool_name, count in _THREAD_COUNTS.items()
-        }
+        self._pools = {name: ThreadPoolExecutor(count, f"octavo-{name}") for name, count in THREAD_COUNTS.items()}
 
-    async def run(self, pool_name: PoolName, work: Callable[[], T]) -> T:
-        return await hand_over(work, lambda call: asyncio.wrap_future(self._pools[pool_name].submit(call)))
+    async def run(self, name: PoolName | None, work: Callable[[], T]) -> T:
+        """With no name, this uses the event loop's default executor, which is kept for small, quick requests.
 
+        Cancelling this drops work that has not begun.
+        """
+        # A pool keeps cancelled work in its queue until its turn comes, and must not keep the request alive with it.
+        pending = [work]
 
-async def hand_over(work: Callable[[], T], start: Callable[[Callable[[], T]], Awaitable[T]]) -> T:
-    """Has `start` run `work` on a thread. Cancelling this drops work that has not begun."""
-    # A pool keeps cancelled work in its queue until its turn comes, and must not keep the request with it.
-    box = [work]
+        def call() -> T:
+            try:
+                return pending.pop()()
+            except BaseException as error:
+                # A future cannot carry StopIteration, and a panic in a Rust library is not an Exception.
+                if isinstance(error, Exception) and not isinstance(error, StopIteration):
+                    raise
+                raise RuntimeError("The work on a request was interrupted.") from error
 
-    def call() -> T:
         try:
-            return box.pop()()
-        except BaseException as error:
-            # A future cannot carry StopIteration, and a panic in a Rust library is no Exception.
-            if isinstance(error, Exception) and not isinstance(error, StopIteration):
-                raise
-            raise RuntimeError("The work on a request broke off.") from error
+            return await asyncio.get_running_loop().run_in_executor(self._pools[name] if name else None, call)
+        finally:
+            pending.clear()
 
-    try:
-        return await start(call)
-    finally:
-        box.clear()
+
+def pool_for_images(images: Sequence[ImageSource]) -> PoolName | None:
+    if not images:
+        return None
+    return "downloads" if any(image.is_remote for image in images) else "slow"

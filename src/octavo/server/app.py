@@ -1,4 +1,4 @@
-"""The routes."""
+"""Builds the app from each protocol's routes, and adds those that describe the server."""
 
 from __future__ import annotations
 
@@ -8,20 +8,16 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from octavo.common.version import __version__
-from octavo.engine.async_llm import AsyncLLM
 from octavo.errors import OctavoError
-from octavo.server.admin import lora as adapters
-from octavo.server.admin import metrics
+from octavo.server.admin import lora, metrics
+from octavo.server.admission.controller import AdmissionController
 from octavo.server.admission.limits import Limits
 from octavo.server.anthropic import messages
 from octavo.server.errors import ErrorBody
-from octavo.server.http.request_context import RequestContext, post
-from octavo.server.http.responses import JsonBody, error_response, generation_response
-from octavo.server.openai import pooling, responses, tokenizing
-from octavo.server.openai.bodies import ChatBody, CompletionBody
-from octavo.server.openai.completions import CHAT_URL, COMPLETION_URL, prepare_reply, read_body
-from octavo.server.serving.options import ServerOptions
-from octavo.server.serving.served_model import ModelService
+from octavo.server.http.responses import JsonBody, error_response
+from octavo.server.openai import completions, pooling, responses, tokenizing
+from octavo.server.serving.registry import ModelRegistry
+from octavo.server.serving.served_model import ServedModel
 
 # For the OpenAPI document. Without "4XX", FastAPI would promise its own 422.
 _FAILURES: dict[int | str, dict[str, Any]] = {
@@ -30,9 +26,6 @@ _FAILURES: dict[int | str, dict[str, Any]] = {
         "model": ErrorBody,
         "description": "The request failed while it ran, the queue is full, or the engine has stopped.",
     },
-}
-_BODY_OR_STREAM: dict[int | str, dict[str, Any]] = {
-    200: {"description": "OpenAI's reply, or with `stream` its chunks.", "content": {"text/event-stream": {}}}
 }
 
 
@@ -44,8 +37,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
     return response
 
 
-def build_app(engine: AsyncLLM, options: ServerOptions, limits: Limits | None = None, has_docs: bool = True) -> FastAPI:
-    service = ModelService(engine, options, limits or Limits())
+def build_app(models: ModelRegistry, limits: Limits | None = None, has_docs: bool = True) -> FastAPI:
     app = FastAPI(
         title="Octavo",
         version=__version__,
@@ -53,68 +45,48 @@ def build_app(engine: AsyncLLM, options: ServerOptions, limits: Limits | None = 
         redoc_url=None,
         responses=_FAILURES,
     )
-    app.state.service = service
+    app.state.models = models
+    app.state.admission = AdmissionController(limits or Limits())
     for kind in (OctavoError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
-    _add_generation_routes(app, service)
-    _add_model_routes(app, service)
-    _add_status_routes(app, engine)
-    for module in (tokenizing, responses, messages, pooling, adapters, metrics):
-        module.add_routes(app, service)
+    completions.add_routes(app)
+    _add_model_routes(app, models)
+    _add_status_routes(app, models)
+    for module in (tokenizing, responses, messages, pooling, lora, metrics):
+        module.add_routes(app)
     return app
 
 
-def _add_generation_routes(app: FastAPI, service: ModelService) -> None:
-    async def generate(body: ChatBody | CompletionBody, context: RequestContext) -> Response:
-        body.request_id = context.request_id or body.request_id
-        generation, reply = await prepare_reply(service, body, context.reservation)
-        return await generation_response(context.reservation, generation, reply, body.stream)
-
-    @post(app, service, CHAT_URL, responses=_BODY_OR_STREAM)
-    async def create_chat_completion(body: ChatBody, context: RequestContext) -> Response:
-        return await generate(body, context)
-
-    @post(app, service, COMPLETION_URL, responses=_BODY_OR_STREAM)
-    async def create_completion(body: CompletionBody, context: RequestContext) -> Response:
-        return await generate(body, context)
-
-    @post(app, service, "/invocations", responses=_BODY_OR_STREAM)
-    async def invoke(body: dict[str, Any], context: RequestContext) -> Response:
-        """SageMaker's route: a chat completion if the body has `messages`, and otherwise a completion."""
-        url = CHAT_URL if "messages" in body else COMPLETION_URL
-        return await generate(await context.reservation.read(lambda: read_body(url, body)), context)
-
-
-def _add_model_routes(app: FastAPI, service: ModelService) -> None:
-    gpu = {
+def _model_card(model: ServedModel, name: str) -> dict[str, Any]:
+    config, adapter = model.engine.config, model.adapters.get(name)
+    return {
+        "id": name,
         "object": "model",
-        "created": service.created,
+        "created": model.created,
         "owned_by": "octavo",
-        "root": service.engine.config.source.name,
-        "parent": None,
-        "max_model_len": service.engine.config.max_model_len,
+        "root": config.source.name if adapter is None else adapter.path,
+        "parent": None if adapter is None else adapter.base_model_name or model.names[0],
+        "max_model_len": config.max_model_len,
     }
 
-    def describe(name: str) -> dict[str, Any]:
-        if (adapter := service.adapters.get(name)) is None:
-            return {"id": name, **gpu}
-        return {"id": name, **gpu, "root": adapter.path, "parent": adapter.base_model_name or service.names[0]}
 
+def _add_model_routes(app: FastAPI, models: ModelRegistry) -> None:
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return JsonBody({"object": "list", "data": [describe(name) for name in (*service.names, *service.adapters)]})
+        data = [_model_card(model, name) for model in models for name in model.all_names()]
+        return JsonBody({"object": "list", "data": data})
 
     @app.get("/v1/models/{model:path}")
     async def show_model(model: str) -> Response:
         if not model:
             return await list_models()
-        service.check_model(model)
-        return JsonBody(describe(model))
+        return JsonBody(_model_card(models.resolve(model), model))
 
 
-def _add_status_routes(app: FastAPI, engine: AsyncLLM) -> None:
+def _add_status_routes(app: FastAPI, models: ModelRegistry) -> None:
     async def check_health() -> Response:
-        await engine.check_health()
+        for model in models:
+            await model.engine.check_health()
         return Response()
 
     for method, path in (("GET", "/health"), ("HEAD", "/health"), ("GET", "/ping"), ("POST", "/ping")):
@@ -123,8 +95,8 @@ def _add_status_routes(app: FastAPI, engine: AsyncLLM) -> None:
     @app.get("/load")
     async def show_load() -> Response:
         """How many sequences are running or waiting."""
-        stats = engine.stats()
-        return JsonBody({"server_load": stats.running_count + stats.waiting_count})
+        stats = [model.engine.stats() for model in models]
+        return JsonBody({"server_load": sum(each.running_count + each.waiting_count for each in stats)})
 
     @app.get("/version")
     async def show_version() -> Response:

@@ -1,4 +1,4 @@
-"""Serves an engine until it is told to stop, or the engine fails."""
+"""Serves the models until it is told to stop, or an engine fails."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ import uvicorn
 from starlette.types import Receive, Scope, Send
 
 from octavo.common.logs import logger
-from octavo.engine.async_llm import AsyncLLM
 from octavo.errors import EngineDeadError
 from octavo.server.admission.access import control_access, refusal
 from octavo.server.admission.limits import Limits
@@ -25,7 +24,7 @@ from octavo.server.http import sockets
 from octavo.server.http.address import listen
 from octavo.server.http.connection import Connection, Connections
 from octavo.server.listen_options import ListenOptions
-from octavo.server.serving.options import ServerOptions
+from octavo.server.serving.registry import ModelRegistry
 
 # Longer than clients and proxies keep an idle connection, so that they never reuse one as it closes.
 _KEEP_ALIVE_SECONDS = 75
@@ -43,15 +42,14 @@ class HttpServer:
 
     def __init__(
         self,
-        engine: AsyncLLM,
-        serving: ServerOptions,
+        models: ModelRegistry,
         listening: ListenOptions,
         reserved: socket.socket,
         tls: ssl.SSLContext | None = None,
         limits: Limits | None = None,
     ) -> None:
         limits = limits or Limits()
-        self.app = build_app(engine, serving, limits, has_docs=not listening.disable_fastapi_docs)
+        self.app = build_app(models, limits, has_docs=not listening.disable_fastapi_docs)
         # Set here and not in uvicorn, so that routes answer whether or not the proxy strips the prefix.
         self.app.root_path = listening.root_path or ""
         address = None if listening.uds else reserved.getsockname()[0]
@@ -63,7 +61,7 @@ class HttpServer:
         self.connections = Connections(
             sockets.make_room_for_connections(), listening.max_header_bytes, limits.client_timeout
         )
-        self._engine, self._listening, self._reserved, self._tls = engine, listening, reserved, tls
+        self._models, self._listening, self._reserved, self._tls = models, listening, reserved, tls
         self._loop = _new_loop()
         self._is_told_to_stop: Future[None] = Future()
         self._deadline = float("inf")
@@ -84,10 +82,13 @@ class HttpServer:
             self._loop.call_soon_threadsafe(self._stop, seconds)
 
     def wait(self) -> None:
-        """Raises `EngineDeadError` if the engine has failed."""
+        """Raises `EngineDeadError` if an engine has failed."""
         self._ended.result()
-        if self._engine.failure.done():
-            raise EngineDeadError(self._engine.failure.result())
+        if (message := self._engine_failure()) is not None:
+            raise EngineDeadError(message)
+
+    def _engine_failure(self) -> str | None:
+        return next((model.engine.failure.result() for model in self._models if model.engine.failure.done()), None)
 
     def _run(self) -> None:
         try:
@@ -105,8 +106,9 @@ class HttpServer:
             backlog=_BACKLOG,
             **self._tls_settings(),
         )
-        failure = asyncio.wrap_future(self._engine.failure)
-        failure.add_done_callback(lambda _: self._loop.call_later(_FAILURE_SECONDS, self._stop, 0))
+        for model in self._models:
+            failure = asyncio.wrap_future(model.engine.failure)
+            failure.add_done_callback(lambda _: self._loop.call_later(_FAILURE_SECONDS, self._stop, 0))
         await asyncio.wrap_future(self._is_told_to_stop)
         listener.close()
         self.connections.is_stopping = True
@@ -143,7 +145,7 @@ class HttpServer:
 
     async def _cut_short(self) -> None:
         """Waits for neither the engine's step nor a thread that prepares a request."""
-        message = self._engine.failure.result() if self._engine.failure.done() else _CUT_SHORT
+        message = self._engine_failure() or _CUT_SHORT
 
         async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
             await refusal(scope, self._listening, 503, message)(scope, receive, send)
@@ -153,7 +155,8 @@ class HttpServer:
         for connection in self.connections.every():
             await connection.answer_with(refusing)
         # A stream that has begun carries the engine's error.
-        self._engine.fail_requests(message)
+        for model in self._models:
+            model.engine.fail_requests(message)
         self._deadline = self._loop.time() + _LAST_WORDS_SECONDS
         await self._wait_for_replies()
 

@@ -9,13 +9,13 @@ import weakref
 import pytest
 
 from octavo import AsyncLLM, EngineArgs
+from octavo.engine.thread_pools import THREAD_COUNTS
 from octavo.errors import GenerationError
-from octavo.server.http import request_context as door
-from octavo.server.http import responses as transport
+from octavo.server.http import request_context, responses
 from octavo.server.openai.blocks import BlockReply
 from octavo.server.openai.bodies import ChatBody
 from octavo.server.openai.replies import ChatReply, OpenAIReply
-from octavo.server.serving import served_model as service
+from octavo.server.serving import served_model
 from octavo.server.serving.generation import Delta, Generation
 from tests.support.admission import (
     GENERATING,
@@ -34,6 +34,7 @@ from tests.support.waiting import wait_until
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 LARGE = {"user": " " * 40_000}
+SLOW_THREADS = THREAD_COUNTS["slow"]
 PRIVATE = "a private prompt"
 
 
@@ -70,8 +71,8 @@ def note_threads(monkeypatch, *targets):
 
 @pytest.mark.parametrize("is_large", [False, True])
 def test_only_a_large_body_is_read_on_a_thread(served, monkeypatch, is_large):
-    steps = [(door, name) for name in ("check_shape", "parse_object", "validate_body")]
-    steps += [(ChatBody, "to_call"), (service, "take_images"), (ChatReply, "__init__")]
+    steps = [(request_context, name) for name in ("check_shape", "parse_object", "validate_body")]
+    steps += [(ChatBody, "to_call"), (served_model, "take_images"), (ChatReply, "__init__")]
     threads = note_threads(monkeypatch, *steps)
     assert ask(served, CHAT, {**GENERATING[CHAT], **(LARGE if is_large else {})}).status == 200
     assert [name == "octavo-http" for name in threads.values()] == [not is_large] * len(steps)
@@ -101,9 +102,9 @@ def test_a_large_reply_is_written_on_a_thread_and_reads_the_same(served, monkeyp
     method = "chunk" if stream else "body"
     threads = note_threads(monkeypatch, (Generation, "parse"), (OpenAIReply, method), (BlockReply, method))
     large = fetch()
-    assert [name.rpartition("_")[0] for name in threads.values()] == ["octavo-writing"] * 2
+    assert [name.rpartition("_")[0] for name in threads.values()] == ["octavo-json"] * 2
     threads.clear()
-    monkeypatch.setattr(transport, "SMALL_REPLY_VALUES", 10**9)
+    monkeypatch.setattr(responses, "SMALL_REPLY_VALUES", 10**9)
     assert fetch() == large
     assert threads["parse"] == "octavo-http"
 
@@ -128,7 +129,7 @@ def test_slow_preparing_holds_up_no_plain_request_and_ends_with_its_clients(serv
     body = {"prompt": "slow", "max_tokens": 1, **slow}
     with Hold(monkeypatch, served.engine, "prepare", lambda form, *_: form["prompt"] == "slow") as hold:
         clients = [start(served, COMPLETIONS, body) for _ in range(40)]
-        wait_until(lambda: len(hold.calls) >= 1 and admission(served).places >= 40)
+        wait_until(lambda: len(hold.calls) >= 1 and admission(served).sequences >= 40)
         for path, plain in {**GENERATING, **TOKENIZING}.items():
             assert ask(served, path, plain).status == 200
         for client in clients:
@@ -137,16 +138,31 @@ def test_slow_preparing_holds_up_no_plain_request_and_ends_with_its_clients(serv
         runs.clear()
     # This comes after all that was waiting for the same threads.
     assert ask(served, COMPLETIONS, {**body, "prompt": ["a"] * 40}).status == 200
-    assert len(hold.calls) <= 4
+    assert len(hold.calls) <= THREAD_COUNTS["large" if slow is LARGE else "slow"]
     assert len(runs) == 1
 
 
 def test_large_constraints_hold_up_no_long_chat(served, monkeypatch):
     with Hold(monkeypatch, served.engine, "prepare", lambda form, *_: form["prompt"] == "slow") as hold:
-        clients = [start(served, COMPLETIONS, {"prompt": "slow", "guided_regex": "a+", **LARGE}) for _ in range(8)]
-        wait_until(lambda: len(hold.calls) == 4)
+        clients = [start(served, COMPLETIONS, {"prompt": "slow", "guided_regex": "a+", **LARGE}) for _ in range(12)]
+        wait_until(lambda: len(hold.calls) == SLOW_THREADS)
         assert ask(served, CHAT, {**GENERATING[CHAT], **LARGE}).status == 200
-        assert len(hold.calls) == 4
+        assert len(hold.calls) == SLOW_THREADS
+        for client in clients:
+            client.close()
+
+
+@pytest.mark.parametrize(
+    ("pool", "fields"), [("large", LARGE), ("huge", {"user": " " * 5_000_000}), ("slow", {"guided_regex": "a+"})]
+)
+def test_a_full_pool_holds_up_no_small_request_with_a_large_reply(served, monkeypatch, pool, fields):
+    with Hold(monkeypatch, served.engine, "prepare", lambda form, *_: form["prompt"] == "slow") as hold:
+        clients = [start(served, COMPLETIONS, {"prompt": "slow", **fields}) for _ in range(THREAD_COUNTS[pool])]
+        wait_until(lambda: len(hold.calls) == len(clients))
+        threads = note_threads(monkeypatch, (OpenAIReply, "body"))
+        small = {"prompt": "a é" * 100, "echo": True, "logprobs": 20, "max_tokens": 1}
+        assert ask(served, COMPLETIONS, small).status == 200
+        assert threads["body"].startswith("octavo-json")
         for client in clients:
             client.close()
 
@@ -181,15 +197,15 @@ def test_a_client_that_leaves_ends_the_tokenising_of_its_inputs(tmp_path, monkey
 def test_waiting_work_keeps_nothing_of_a_client_that_left(served, monkeypatch):
     bodies, to_call = weakref.WeakValueDictionary(), ChatBody.to_call
     monkeypatch.setattr(ChatBody, "to_call", lambda body: to_call(bodies.setdefault(id(body), body)))
-    calls, count = weakref.WeakValueDictionary(), service._brings_program
-    monkeypatch.setattr(service, "_brings_program", lambda call: count(calls.setdefault(id(call), call)))
+    calls, count = weakref.WeakValueDictionary(), served_model._has_grammar_or_template
+    monkeypatch.setattr(served_model, "_has_grammar_or_template", lambda call: count(calls.setdefault(id(call), call)))
     with Hold(monkeypatch, served.engine, "prepare") as hold:
         clients = [start(served, CHAT, {"messages": HELLO, "guided_regex": "a"}) for _ in range(12)]
-        wait_until(lambda: len(hold.calls) == 4 and len(calls) == 12)
+        wait_until(lambda: len(hold.calls) == SLOW_THREADS and len(calls) == 12)
         for client in clients:
             client.close()
         wait_until(lambda: is_idle(served))
-        wait_until(lambda: gc.collect() >= 0 and (len(bodies), len(calls)) == (0, 4))
+        wait_until(lambda: gc.collect() >= 0 and (len(bodies), len(calls)) == (0, SLOW_THREADS))
 
 
 @pytest.mark.parametrize("fields", [{}, {"stream": True}, {"top_p": 0}, {"n": 10**6}, {"max_tokens": 10**6}])
@@ -228,9 +244,9 @@ def fail_with(kind):
 
 @pytest.mark.parametrize("path", GENERATING)
 def test_a_fault_ends_its_request_alone_and_keeps_the_prompt_out_of_the_log(served, monkeypatch, caplog, path):
-    places = [(served.engine, "prepare", kind) for kind in (ValueError, StopIteration, Panic)]
-    places += [(door, "parse_object", ValueError), (Generation, "parse", ValueError)]
-    for owner, name, kind in places:
+    faults = [(served.engine, "prepare", kind) for kind in (ValueError, StopIteration, Panic)]
+    faults += [(request_context, "parse_object", ValueError), (Generation, "parse", ValueError)]
+    for owner, name, kind in faults:
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, fail_with(kind))
             reply = ask(served, path, GENERATING[path])

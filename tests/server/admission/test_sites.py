@@ -10,7 +10,7 @@ import pytest
 from octavo.server.http.address import reserve, reserve_path
 from octavo.server.listen_options import ListenOptions
 from octavo.server.run import HttpServer
-from octavo.server.serving.options import ServerOptions
+from tests.support.app import registry_of
 
 BODY = {"prompt": "a", "max_tokens": 1}
 
@@ -19,7 +19,7 @@ BODY = {"prompt": "a", "max_tokens": 1}
 def bound(engine, **options):
     listening = ListenOptions(**options)
     with reserve_path(listening.uds) if listening.uds else reserve(listening.host, 0) as reserved:
-        server = HttpServer(engine, ServerOptions(), listening, reserved)
+        server = HttpServer(registry_of(engine), listening, reserved)
         url = server.start().replace("0.0.0.0", "127.0.0.1").replace("unix:", "http://")
         try:
             with httpx2.Client(base_url=url, transport=httpx2.HTTPTransport(uds=listening.uds)) as client:

@@ -1,7 +1,5 @@
 """A misspelt field is refused, and another server's field is not."""
 
-import asyncio
-
 import pytest
 from anthropic.types.beta.message_create_params import MessageCreateParamsStreaming
 from openai import BadRequestError
@@ -14,9 +12,9 @@ from octavo.errors import InvalidRequestError
 from octavo.server.anthropic.messages_body import MessagesBody
 from octavo.server.http.fields import validate_body
 from octavo.server.openai.bodies import ChatBody, CompletionBody
-from octavo.server.openai.completions import answer
 from octavo.server.openai.pooling_bodies import EmbeddingBody, RerankBody
 from octavo.server.openai.responses_body import ResponsesBody
+from tests.support.app import answer_without_http
 from tests.support.calls import HELLO, chat, post, refused
 
 CHAT = {"messages": HELLO, "max_tokens": 1}
@@ -53,7 +51,7 @@ def test_a_near_miss_in_the_messages_api_in_stream_options_and_in_a_batch(tiny):
         post(tiny, "/v1/messages", **CHAT, stop_sequence=["a"])
     with refused("stream_options.include_useage", "Did you mean include_usage"):
         chat(tiny, stream=True, max_tokens=1, stream_options={"include_useage": True})
-    status, body = asyncio.run(answer(tiny.server.app.state.service, "/v1/chat/completions", {**CHAT, "temprature": 0}))
+    status, body = answer_without_http(tiny.engine, "/v1/chat/completions", {**CHAT, "temprature": 0})
     assert (status, body["error"]["param"]) == (400, "temprature")
 
 

@@ -8,10 +8,7 @@ import openai
 import pytest
 
 from octavo import AsyncLLM, EngineArgs
-from octavo.server.openai.completions import answer
-from octavo.server.serving.options import ServerOptions
-from octavo.server.serving.served_model import ModelService
-from tests.support.app import served_in_process
+from tests.support.app import answer_without_http, served_in_process
 from tests.support.pooling_oracles import (
     DOCUMENTS,
     EMBEDDER,
@@ -162,7 +159,7 @@ def test_a_client_that_leaves_aborts_its_requests(reranker, monkeypatch):
 
 
 def test_a_batch_file_gets_the_routes_answer(reranker):
-    service, body = ModelService(reranker.engine, ServerOptions()), {"query": QUERY, "documents": DOCUMENTS}
-    status, reply = asyncio.run(answer(service, "/v1/rerank", body))
+    body = {"query": QUERY, "documents": DOCUMENTS}
+    status, reply = answer_without_http(reranker.engine, "/v1/rerank", body)
     assert (status, reply["results"]) == (200, post(reranker, "/v1/rerank", **body)["results"])
-    assert asyncio.run(answer(service, "/v1/rerank", {}))[0] == 400
+    assert answer_without_http(reranker.engine, "/v1/rerank", {})[0] == 400

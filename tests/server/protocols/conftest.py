@@ -14,7 +14,7 @@ import uvicorn
 from octavo import AsyncLLM, EngineArgs
 from octavo.server.app import build_app
 from octavo.server.http.address import listen, reserve
-from octavo.server.serving.options import ServerOptions
+from tests.support.app import registry_of
 from tests.support.server import PATIENCE_SECONDS, connect
 
 NAME = 'tiny"} 1\n# HELP \\n{é,'
@@ -94,7 +94,7 @@ class Served:
 def shared_server(tiny_llama):
     arguments = EngineArgs(tiny_llama, hf_overrides={"max_position_embeddings": 50_000}, max_num_seqs=3, num_threads=1)
     engine = AsyncLLM.from_engine_args(arguments, chat_template=TEMPLATE)
-    app = build_app(engine, ServerOptions(served_model_name=[NAME, "tiny"]))
+    app = build_app(registry_of(engine, served_model_name=[NAME, "tiny"]))
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
     with reserve("127.0.0.1", 0) as reserved:
         served = Served(engine, listen(reserved))

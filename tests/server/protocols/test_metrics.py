@@ -4,13 +4,14 @@ import threading
 from types import SimpleNamespace
 
 import pytest
-from fastapi import FastAPI
 from prometheus_client.parser import text_string_to_metric_families
 
 from octavo import AsyncLLM
-from octavo.server.admin import metrics, metrics_log
+from octavo.server.admin import metrics_log
 from octavo.server.admin.metrics_totals import Histogram
+from octavo.server.app import build_app
 from tests.engine.fake_model import fake_parts
+from tests.support.app import registry_of
 from tests.support.waiting import wait_until
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -131,9 +132,7 @@ def test_throughput_is_logged_only_while_there_is_traffic(monkeypatch, caplog, i
     engine = AsyncLLM(builder, stepped)
     # The test takes the steps itself.
     engine.shutdown()
-    metrics.add_routes(
-        FastAPI(), SimpleNamespace(engine=engine, names=["fake"], admission=SimpleNamespace(rejections={}))
-    )
+    build_app(registry_of(engine))
     assert not timers
     stepped.add_request(builder.from_prompt("x" * 20, None, "a"))
     while stepped.has_work:

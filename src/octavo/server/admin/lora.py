@@ -6,6 +6,7 @@ import asyncio
 import os
 import reprlib
 from dataclasses import replace
+from functools import partial
 
 from fastapi import FastAPI, Response
 from fastapi.responses import PlainTextResponse
@@ -14,12 +15,14 @@ from starlette.exceptions import HTTPException
 
 from octavo.common.logs import logger
 from octavo.engine.lora_store import AdapterNotFoundError
+from octavo.engine.thread_pools import ThreadPools
 from octavo.errors import InvalidRequestError
 from octavo.lora.request import LoRARequest
 from octavo.server.errors import UnknownModelError, client_field_names
 from octavo.server.http.fields import Body
 from octavo.server.http.request_context import RequestContext, post
-from octavo.server.serving.served_model import ModelService
+from octavo.server.serving.registry import ModelRegistry
+from octavo.server.serving.served_model import ServedModel
 
 _SWITCH = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
@@ -35,9 +38,10 @@ class UnloadAdapterBody(Body):
     lora_int_id: int | None = Field(None, description="A label. The name alone picks the adapter.")
 
 
-def add_routes(app: FastAPI, service: ModelService) -> None:
+def add_routes(app: FastAPI) -> None:
+    models: ModelRegistry = app.state.models
     is_allowed = os.environ.get(_SWITCH, "").strip().lower() in ("1", "true")
-    is_on = is_allowed and service.engine.config.arguments.enable_lora
+    is_on = is_allowed and models.default.engine.config.arguments.enable_lora
     if is_on:
         logger.warning("%s is set, so any client can load an adapter from this machine or from the Hub", _SWITCH)
     # Two changes at once could both find a name free.
@@ -53,48 +57,51 @@ def add_routes(app: FastAPI, service: ModelService) -> None:
         if not loading.cancelled():
             loading.exception()
 
-    @post(app, service, "/v1/load_lora_adapter", queues=False, include_in_schema=is_on)
+    @post(app, "/v1/load_lora_adapter", queues=False, include_in_schema=is_on)
     async def load_lora_adapter(body: LoadAdapterBody, context: RequestContext) -> Response:
         require_on()
         await context.reservation.read(body.check_other_fields)
         await changing.acquire()
         # A load that has begun cannot be stopped, and the names must agree with the engine's adapters after it.
-        loading = asyncio.ensure_future(_load(service, body))
+        loading = asyncio.ensure_future(_load(models, body, context.reservation.pools))
         loading.add_done_callback(end_change)
         await asyncio.shield(loading)
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
-    @post(app, service, "/v1/unload_lora_adapter", queues=False, include_in_schema=is_on)
+    @post(app, "/v1/unload_lora_adapter", queues=False, include_in_schema=is_on)
     async def unload_lora_adapter(body: UnloadAdapterBody, context: RequestContext) -> Response:
         require_on()
         await context.reservation.read(body.check_other_fields)
         async with changing:
-            if body.lora_name not in service.adapters:
+            model = models.get(body.lora_name)
+            if model is None or body.lora_name not in model.adapters:
                 raise UnknownModelError(f"No adapter has the name {reprlib.repr(body.lora_name)}.", "lora_name")
-            _release(service, service.adapters.pop(body.lora_name))
+            _release(model, model.adapters.pop(body.lora_name))
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
 
-async def _load(service: ModelService, body: LoadAdapterBody) -> None:
-    name, old = body.lora_name, service.adapters.get(body.lora_name)
-    if name in service.names:
+async def _load(models: ModelRegistry, body: LoadAdapterBody, pools: ThreadPools) -> None:
+    # The body names no base model, so a new adapter goes to the default one.
+    model = models.get(body.lora_name) or models.default
+    name, old = body.lora_name, model.adapters.get(body.lora_name)
+    if name in model.names:
         raise InvalidRequestError(f"{name!r} is the model's name. Give the adapter another.", "lora_name")
     if old is not None and not body.load_inplace:
         raise InvalidRequestError(
             f"The adapter {name!r} has already been loaded. Unload it first, or set `load_inplace`.", "lora_name"
         )
-    number = 1 + max((other.lora_int_id for other in service.adapters.values()), default=0)
+    number = 1 + max((other.lora_int_id for other in model.adapters.values()), default=0)
     request = LoRARequest(name, number, body.lora_path)
     try:
         with client_field_names({"lora_request": "lora_path"}):
-            await service.engine.load_adapter(replace(request, load_inplace=True))
+            await pools.run("adapters", partial(model.engine.adapters.load, replace(request, load_inplace=True)))
     except AdapterNotFoundError as error:
         raise UnknownModelError(str(error), error.field) from None
-    service.adapters[name] = request
+    model.adapters[name] = request
     if old is not None:
-        _release(service, old)
+        _release(model, old)
 
 
-def _release(service: ModelService, request: LoRARequest) -> None:
-    if all(other.path != request.path for other in service.adapters.values()):
-        service.engine.adapters.forget(request)
+def _release(model: ServedModel, request: LoRARequest) -> None:
+    if all(other.path != request.path for other in model.adapters.values()):
+        model.engine.adapters.forget(request)

@@ -11,10 +11,10 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from octavo.config.speculation import read_speculation
-from octavo.engine.async_llm import AsyncLLM
 from octavo.server.admin.metrics_log import ThroughputLog
 from octavo.server.admin.metrics_totals import EngineTotals, Histogram
-from octavo.server.serving.served_model import ModelService
+from octavo.server.serving.registry import ModelRegistry
+from octavo.server.serving.served_model import ServedModel
 
 # Every version of Prometheus reads this one.
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -27,15 +27,10 @@ _OLD_NAMES = {
 }
 
 
-def add_routes(app: FastAPI, service: ModelService) -> None:
-    engine = service.engine
-    totals = EngineTotals(engine.config.max_model_len)
-    engine.observe(totals)
-    if not engine.config.arguments.disable_log_stats:
-        engine.observe(ThroughputLog(engine))
-    # Not the global one, which belongs to the application and could hold only one engine.
+def add_routes(app: FastAPI) -> None:
+    # Not Prometheus's global registry, which belongs to the application and could hold only one server.
     registry = CollectorRegistry()
-    registry.register(_EngineCollector(engine, totals, service.admission.rejections, service.names[0]))
+    registry.register(_ServerCollector(app.state.models, app.state.admission.rejections))
     ProcessCollector(registry=registry)
 
     @app.get("/metrics")
@@ -43,14 +38,32 @@ def add_routes(app: FastAPI, service: ModelService) -> None:
         return Response(generate_latest(registry), media_type=_CONTENT_TYPE)
 
 
-class _EngineCollector(Collector):
-    def __init__(self, engine: AsyncLLM, totals: EngineTotals, rejections: Mapping[str, int], model_name: str) -> None:
-        self._engine = engine
-        self._totals = totals
+class _ServerCollector(Collector):
+    def __init__(self, models: ModelRegistry, rejections: Mapping[str, int]) -> None:
+        # A request may be rejected before its model is known, so all rejections carry the default model's name.
+        self._models = [_ModelMetrics(model, rejections if model is models.default else {}) for model in models]
+
+    def collect(self) -> Iterator[Metric]:
+        # Prometheus takes each name only once, with the samples of all models under it.
+        metrics: dict[str, Metric] = {}
+        for model in self._models:
+            for metric in model.collect():
+                if metrics.setdefault(metric.name, metric) is not metric:
+                    metrics[metric.name].samples += metric.samples
+        return iter(metrics.values())
+
+
+class _ModelMetrics:
+    def __init__(self, model: ServedModel, rejections: Mapping[str, int]) -> None:
+        self._engine = engine = model.engine
+        self._totals = EngineTotals(engine.config.max_model_len)
+        engine.observe(self._totals)
+        if not engine.config.arguments.disable_log_stats:
+            engine.observe(ThroughputLog(engine))
         self._rejections = rejections
         self._speculation = read_speculation(engine.config.arguments)
         # A name from the command line may hold bytes that are not UTF-8.
-        self._labels = {"engine": "0", "model_name": model_name.encode(errors="backslashreplace").decode()}
+        self._labels = {"engine": "0", "model_name": model.names[0].encode(errors="backslashreplace").decode()}
 
     def collect(self) -> Iterator[Metric]:
         for metric in self._measure():

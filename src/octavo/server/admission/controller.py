@@ -1,4 +1,4 @@
-"""Shares out the places in the queue, the memory and the threads among the unfinished requests."""
+"""Limits the sequences and the memory of all unfinished requests, and picks a thread pool for their work."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from typing import Literal, TypeVar
 
 from octavo.config.machine import available_memory
 from octavo.engine.input_processor import Request
-from octavo.engine.thread_pools import PoolName, Workers, hand_over
+from octavo.engine.thread_pools import PoolName, ThreadPools, pool_for_images
 from octavo.multimodal.sources import ImageSource
-from octavo.multimodal.threads import PreparingThreads
 from octavo.sampling_params import SamplingParams
 from octavo.server.admission.limits import Limits
 from octavo.server.errors import ClientLeftError, OverloadedError, TooLargeError
@@ -29,19 +28,21 @@ TOKEN_BYTES = 40
 _REQUEST_BYTES = 2**10
 # An output token with its text, and one of its logprobs.
 _OUTPUT_TOKEN_BYTES, _LOGPROB_BYTES = 100, 200
-# When the memory is spent, a running request goes on if its unsent output is under this share of it.
-_SPARED_SHARE = 1 / 64
+# When the memory is spent, a running request goes on if its unsent output is under this fraction of it.
+_EXEMPT_FRACTION = 1 / 64
 
 
 class AdmissionController:
-    def __init__(self, limits: Limits, preparing_threads: PreparingThreads) -> None:
-        self.preparing_threads = preparing_threads
-        self.workers = Workers()
-        self.max_places = limits.max_num_queued_reqs
+    """A server has one, which covers all its models."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.pools = ThreadPools()
+        self.max_sequences = limits.max_num_queued_reqs
         self.max_bytes = limits.max_queued_bytes or max(available_memory() // 4, 2**30)
-        # Guards the next three, and the tickets' shares of them.
+        # Guards the next three, and each reservation's part of them.
         self.lock = threading.Lock()
-        self.places = 0
+        self.sequences = 0
         self.bytes = 0
         self.rejections = {"max_num_queued_reqs": 0, "max_queued_bytes": 0}
 
@@ -53,11 +54,13 @@ class AdmissionController:
 
 
 class Reservation:
-    """One request's share. Closing it gives all of that back, and ends the request's work at its next claim."""
+    """What one request holds. Closing it releases all of that, and any later attempt to hold more ends the request."""
 
     def __init__(self, admission: AdmissionController) -> None:
         self._admission = admission
-        self._places = 0
+        self.limits = admission.limits
+        self.pools = admission.pools
+        self._sequences = 0
         self._bytes = 0
         self._output_bytes = 0
         self._is_closed = False
@@ -66,20 +69,20 @@ class Reservation:
     def close(self) -> None:
         admission = self._admission
         with admission.lock:
-            admission.places -= self._places
+            admission.sequences -= self._sequences
             admission.bytes -= self._bytes
-            self._places, self._bytes, self._is_closed = 0, 0, True
+            self._sequences, self._bytes, self._is_closed = 0, 0, True
 
-    def hold_places(self, count: int) -> None:
-        """`count` in all, one for each sequence."""
+    def hold_sequences(self, count: int) -> None:
+        """Sets the request's number of sequences to `count`."""
         admission = self._admission
         with admission.lock:
-            self._check_places(count)
-            admission.places += count - self._places
-            self._places = count
+            self._check_sequences(count)
+            admission.sequences += count - self._sequences
+            self._sequences = count
 
     def hold_bytes(self, count: int) -> None:
-        """`count` more."""
+        """Adds `count` to the request's bytes."""
         with self._admission.lock:
             self._check_bytes(count)
             self._admission.bytes += count
@@ -102,7 +105,7 @@ class Reservation:
         with admission.lock:
             if self._is_closed:
                 return
-            if count > 0 and self._output_bytes > admission.max_bytes * _SPARED_SHARE:
+            if count > 0 and self._output_bytes > admission.max_bytes * _EXEMPT_FRACTION:
                 self._check_bytes(count)
             admission.bytes += count
             self._bytes += count
@@ -115,45 +118,43 @@ class Reservation:
                 self._admission.bytes += byte_count
                 self._bytes += byte_count
 
-    def check_room(self, places: int, byte_count: int) -> None:
-        """Refuses as the claims would, but holds nothing."""
+    def check_capacity(self, sequences: int, byte_count: int) -> None:
+        """Raises if `hold_sequences` or `hold_bytes` would, but holds nothing."""
         with self._admission.lock:
-            if places:
-                self._check_places(places)
+            if sequences:
+                self._check_sequences(sequences)
             self._check_bytes(byte_count)
 
     async def read(self, work: Callable[[], T]) -> T:
-        """Does work whose time goes with the body's size."""
-        pool_name = self._body_pool("reading", "huge-reading")
-        return work() if pool_name is None else await self._admission.workers.run(pool_name, work)
+        """Runs work whose time grows with the body's size."""
+        pool = self._pool_for_body("json")
+        return work() if pool is None else await self.pools.run(pool, work)
 
     async def prepare(self, work: Callable[[], T], images: Sequence[ImageSource] = (), *, is_slow: bool = False) -> T:
-        """Does work that can take long however small the body. `is_slow` says that it probably will."""
-        pool_name = self._body_pool("long-slow" if is_slow else "long", "huge") or ("slow" if is_slow else None)
-        if images or pool_name is None:
-            return await hand_over(work, lambda call: self._admission.preparing_threads.run(call, images))
-        return await self._admission.workers.run(pool_name, work)
+        """Runs work that can take long however small the body is. `is_slow` says that it probably will."""
+        pool = self._pool_for_body("large")
+        if is_slow and pool != "huge":
+            pool = "slow"
+        return await self.pools.run(pool_for_images(images) or pool, work)
 
     async def write(self, work: Callable[[], T], value_count: int) -> T:
-        """Does work whose time goes with the reply's size."""
+        """Runs work whose time grows with the reply's size."""
         if value_count <= SMALL_REPLY_VALUES:
             return work()
-        return await self._admission.workers.run(
-            "huge-writing" if value_count > _HUGE_REPLY_VALUES else "writing", work
-        )
+        return await self.pools.run("huge" if value_count > _HUGE_REPLY_VALUES else "json", work)
 
-    def _body_pool(self, large: PoolName, huge: PoolName) -> PoolName | None:
+    def _pool_for_body(self, if_large: PoolName) -> PoolName | None:
         if self.body_bytes <= SMALL_BODY_BYTES:
             return None
-        return huge if self.body_bytes > _HUGE_BODY_BYTES else large
+        return "huge" if self.body_bytes > _HUGE_BODY_BYTES else if_large
 
-    def _check_places(self, count: int) -> None:
+    def _check_sequences(self, count: int) -> None:
         admission = self._admission
         if self._is_closed:
             raise ClientLeftError
-        others = admission.places - self._places
-        if others and others + count > admission.max_places:
-            raise admission.reject("max_num_queued_reqs", admission.max_places)
+        others = admission.sequences - self._sequences
+        if others and others + count > admission.max_sequences:
+            raise admission.reject("max_num_queued_reqs", admission.max_sequences)
 
     def _check_bytes(self, count: int) -> None:
         admission = self._admission

@@ -17,7 +17,7 @@ from octavo.server.http.request_context import RequestContext, post
 from octavo.server.http.responses import MESSAGES_URL, JsonBody, generation_response
 from octavo.server.openai.blocks import Block, BlockReply, Event
 from octavo.server.serving.generation import Generation
-from octavo.server.serving.served_model import ModelService
+from octavo.server.serving.served_model import ServedModel
 
 # The type of a block's deltas, and the key of their text.
 _DELTA_FORMS = {
@@ -27,20 +27,22 @@ _DELTA_FORMS = {
 }
 
 
-def add_routes(app: FastAPI, service: ModelService) -> None:
-    @post(app, service, MESSAGES_URL)
+def add_routes(app: FastAPI) -> None:
+    @post(app, MESSAGES_URL)
     async def create_message(body: MessagesBody, context: RequestContext) -> Response:
-        generation = await service.prepare(body.to_call, context.reservation)
-        reply = _MessagesReply(service, body, generation)
+        model = context.resolve_model(body.model)
+        generation = await model.prepare(body, context.reservation)
+        reply = _MessagesReply(model, body, generation)
         return await generation_response(context.reservation, generation, reply, body.stream)
 
-    @post(app, service, f"{MESSAGES_URL}/count_tokens", queues=False)
+    @post(app, f"{MESSAGES_URL}/count_tokens", queues=False)
     async def count_message_tokens(body: CountTokensBody, context: RequestContext) -> Response:
-        return JsonBody({"input_tokens": len(await service.tokenize(body.to_call, context.reservation))})
+        token_ids = await context.resolve_model(body.model).tokenize(body, context.reservation)
+        return JsonBody({"input_tokens": len(token_ids)})
 
 
 class _MessagesReply(BlockReply):
-    def __init__(self, service: ModelService, body: MessagesBody, generation: Generation) -> None:
+    def __init__(self, model: ServedModel, body: MessagesBody, generation: Generation) -> None:
         super().__init__()
         self._generation = generation
         self._shows_thinking = body.shows_thinking
@@ -48,7 +50,7 @@ class _MessagesReply(BlockReply):
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
             "role": "assistant",
-            "model": generation.adapter_name or service.names[0],
+            "model": generation.adapter_name or model.names[0],
         }
 
     def whole(self) -> dict[str, Any]:

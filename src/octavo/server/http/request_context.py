@@ -1,4 +1,4 @@
-"""The one way in for every request that has a body: its limits, its client's leaving, and its failures."""
+"""Receives, parses and admits every request that has a body, and cancels its work if the client disconnects."""
 
 from __future__ import annotations
 
@@ -15,17 +15,18 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.types import Message, Receive, Scope, Send
 
-from octavo.server.admission.controller import SMALL_BODY_BYTES, VALUE_BYTES, Reservation
+from octavo.server.admission.controller import SMALL_BODY_BYTES, VALUE_BYTES, AdmissionController, Reservation
 from octavo.server.errors import ClientLeftError, MalformedBodyError, TooLargeError
 from octavo.server.http.fields import MAX_LABEL_LENGTH, validate_body
 from octavo.server.http.json_reading import NOT_AN_OBJECT, check_shape, parse_object
 from octavo.server.http.json_shape import Shape
 from octavo.server.http.responses import error_response
-from octavo.server.serving.served_model import ModelService
+from octavo.server.serving.registry import ModelRegistry
+from octavo.server.serving.served_model import ServedModel
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Awaitable[Response]])
 
-# No other type: a web page may send those to any site without asking it first.
+# Other types are refused, since a web page may send some of them to any site without a CORS preflight.
 _JSON_TYPE = re.compile(r"\s*application/([^;\s]+\+)?json\s*(;|$)", re.IGNORECASE)
 _SLOWEST_BYTES_A_SECOND = 4096
 # A connection, its tasks and its headers.
@@ -33,29 +34,36 @@ _REQUEST_BYTES = 16 * 2**10
 
 
 class RequestContext(Request):
-    """A request that has been let in."""
+    """A request that has been admitted."""
 
     reservation: Reservation
+    models: ModelRegistry
+    # The one that `resolve_model` gave, or until then the default.
+    model: ServedModel
+
+    def resolve_model(self, name: str | None) -> ServedModel:
+        self.model = self.models.resolve(name)
+        return self.model
 
     @property
     def request_id(self) -> str:
         return self.headers.get("x-request-id", "")[:MAX_LABEL_LENGTH]
 
 
-def post(
-    app: FastAPI, service: ModelService, path: str, *, queues: bool = True, **described: Any
-) -> Callable[[_Handler], _Handler]:
-    """Like `app.post`, for a handler of `(body, visit)`. FastAPI describes the route, and does not read its body.
+def post(app: FastAPI, path: str, *, queues: bool = True, **described: Any) -> Callable[[_Handler], _Handler]:
+    """Like `app.post`, for a handler of `(body, context)`. FastAPI describes the route, and does not read its body.
 
-    `queues` is false for a route that needs no place in the engine's queue.
+    `queues` is false for a route that adds no sequence to the engine's queue.
     """
 
     def add(handler: _Handler) -> _Handler:
-        door = _AdmittedResponse(service, handler, get_type_hints(handler)["body"], int(queues))
+        response = _AdmittedResponse(
+            app.state.admission, app.state.models, handler, get_type_hints(handler)["body"], int(queues)
+        )
 
         class Route(APIRoute):
             def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-                return door.open
+                return response.get
 
         app.router.add_api_route(path, handler, methods=["POST"], route_class_override=Route, **described)
         return handler
@@ -65,23 +73,25 @@ def post(
 
 @dataclass
 class _AdmittedResponse(Response):
-    """It is the response to all its requests, so that one frame spans each from its first byte to its last."""
+    """The response to every request of a route, so that one call spans a request from its first byte to its last."""
 
-    service: ModelService
+    admission: AdmissionController
+    models: ModelRegistry
     handler: Callable[..., Awaitable[Response]]
     body_type: Any
-    places: int
+    sequence_count: int
 
-    async def open(self, request: Request) -> Response:
+    async def get(self, request: Request) -> Response:
         return self
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         context = RequestContext(scope, receive)
-        context.reservation = Reservation(self.service.admission)
-        receiver = _BodyReceiver(context, self.service.limits.max_body_bytes, self.service.limits.client_timeout)
+        context.reservation = Reservation(self.admission)
+        context.models, context.model = self.models, self.models.default
+        receiver = _BodyReceiver(context, self.admission.limits.max_body_bytes, self.admission.limits.client_timeout)
         try:
             with closing(context.reservation):
-                content = await receiver.receive(context.reservation, self.places)
+                content = await receiver.receive(context.reservation, self.sequence_count)
                 await _unless_client_leaves(asyncio.create_task(self._answer(context, content, send)), receive)
             return
         except ClientLeftError:
@@ -94,8 +104,8 @@ class _AdmittedResponse(Response):
 
     async def _answer(self, context: RequestContext, content: bytearray, send: Send) -> None:
         try:
-            if self.places:
-                context.reservation.hold_places(self.places)
+            if self.sequence_count:
+                context.reservation.hold_sequences(self.sequence_count)
             if not _JSON_TYPE.match(context.headers.get("content-type", "")):
                 raise MalformedBodyError(NOT_AN_OBJECT)
             body = await context.reservation.read(lambda: self._read(content, context.reservation))
@@ -105,10 +115,10 @@ class _AdmittedResponse(Response):
             content.clear()
             # Now, since the client's next request may come before the task that waits for this one runs.
             context.reservation.close()
-            self.service.engine.release_when_idle()
+            context.model.engine.release_when_idle()
 
     def _read(self, content: bytearray, reservation: Reservation) -> object:
-        limits = self.service.limits
+        limits = self.admission.limits
         shape = check_shape(content, Shape(limits.max_json_depth, limits.max_json_values))
         # One wide character makes Python keep its whole string in four bytes a character.
         reservation.hold_bytes(shape.value_count * VALUE_BYTES + (0 if shape.is_ascii else 3 * len(content)))
@@ -144,14 +154,14 @@ class _BodyReceiver:
         # Whether the client is still sending, as far as we know.
         self.expects_more = True
 
-    async def receive(self, reservation: Reservation, places: int) -> bytearray:
-        """Memory is claimed as bytes arrive, so that a promise of them cannot take it from others."""
+    async def receive(self, reservation: Reservation, sequence_count: int) -> bytearray:
+        """Memory is reserved as bytes arrive, so that a large Content-Length alone takes none from other requests."""
         declared = self._request.headers.get("content-length", "").strip()
         length = int(declared) if declared.isdecimal() else None
         self._check_length(length or 0)
         # A small body is read even if it will be refused, so that its connection can be used again.
         if length is None or length > SMALL_BODY_BYTES:
-            reservation.check_room(places, length or 0)
+            reservation.check_capacity(sequence_count, length or 0)
         content, timeout = bytearray(), self._timeout
         deadline = time.monotonic() + timeout
         while self.expects_more:

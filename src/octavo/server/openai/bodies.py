@@ -72,7 +72,7 @@ class GenerationBody(_SamplingFields, ConstraintFields):
         return {
             "sampling": sampling,
             "field_names": field_names,
-            **self.model_dump(include={"model", "stream", "request_id", "priority", "cache_salt", "truncation_side"}),
+            **self.model_dump(include={"stream", "request_id", "priority", "cache_salt", "truncation_side"}),
         }
 
 

@@ -11,7 +11,7 @@ from octavo.server.http.json_writing import ToJson, event_json
 from octavo.server.openai.bodies import ChatBody, CompletionBody, GenerationBody
 from octavo.server.openai.logprobs import LogprobWriter, write_prompt_logprobs
 from octavo.server.serving.generation import Delta, Generation
-from octavo.server.serving.served_model import ModelService
+from octavo.server.serving.served_model import ServedModel
 from octavo.text.reply_plan import ToolCallPiece
 
 _DONE = "data: [DONE]\n\n"
@@ -29,16 +29,16 @@ class OpenAIReply(ABC):
     # What `_streamed_choice` gives for text alone. Most chunks are that, and the encoder is slow to start.
     plain_choice: ClassVar[str]
 
-    def __init__(self, service: ModelService, body: GenerationBody, generation: Generation) -> None:
+    def __init__(self, model: ServedModel, body: GenerationBody, generation: Generation) -> None:
         self._generation = generation
         self._is_stream = body.stream
         self._values_a_token = 1 + _logprob_values(generation.params.logprobs)
         writes_ids = body.return_tokens_as_token_ids
         if writes_ids is None:
-            writes_ids = service.options.return_tokens_as_token_ids
-        self._logprobs = LogprobWriter(service.engine.text_tokenizer, writes_ids)
+            writes_ids = model.options.return_tokens_as_token_ids
+        self._logprobs = LogprobWriter(model.engine.text_tokenizer, writes_ids)
         self._returns_ids = body.return_token_ids
-        self._details_prompt = service.options.enable_prompt_tokens_details
+        self._details_prompt = model.options.enable_prompt_tokens_details
         options = body.stream_options
         self._ends_with_usage = options is not None and options.include_usage
         self._repeats_usage = options is not None and options.include_usage and options.continuous_usage_stats
@@ -47,7 +47,7 @@ class OpenAIReply(ABC):
             "id": f"{self.id_prefix}-{generation.id}",
             "object": self.body_object,
             "created": int(time.time()),
-            "model": generation.adapter_name or service.names[0],
+            "model": generation.adapter_name or model.names[0],
         }
         # What all chunks share is written once.
         self._chunk_head = f'data: {event_json({**self._head, "object": self.chunk_object})[:-1]},"choices":['
@@ -138,8 +138,8 @@ class CompletionReply(OpenAIReply):
     body_object = chunk_object = "text_completion"
     plain_choice = '{"index":%d,"text":%s,"logprobs":null,"finish_reason":null}'
 
-    def __init__(self, service: ModelService, body: CompletionBody, generation: Generation) -> None:
-        super().__init__(service, body, generation)
+    def __init__(self, model: ServedModel, body: CompletionBody, generation: Generation) -> None:
+        super().__init__(model, body, generation)
         self._body = body
         self._text_offsets: dict[int, int] = {}
 
@@ -187,14 +187,14 @@ class ChatReply(OpenAIReply):
     chunk_object = "chat.completion.chunk"
     plain_choice = '{"index":%d,"delta":{"content":%s},"logprobs":null,"finish_reason":null}'
 
-    def __init__(self, service: ModelService, body: ChatBody, generation: Generation) -> None:
-        super().__init__(service, body, generation)
+    def __init__(self, model: ServedModel, body: ChatBody, generation: Generation) -> None:
+        super().__init__(model, body, generation)
         self._top_count = None if body.top_logprobs == -1 else body.top_logprobs
         self._shows_reasoning = body.include_reasoning
         self._has_functions = bool(body.functions)
         self._scores_prompt = body.prompt_logprobs is not None or (body.echo and body.logprobs)
         last = body.messages[-1]
-        self._role = last["role"] if body.continue_final_message else service.options.response_role
+        self._role = last["role"] if body.continue_final_message else model.options.response_role
         self._echo = _message_text(last) if body.echo and last["role"] == self._role else ""
 
     def repeated_value_count(self) -> int:

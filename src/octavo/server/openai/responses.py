@@ -17,7 +17,7 @@ from octavo.server.http.responses import generation_response
 from octavo.server.openai.blocks import Block, BlockReply, Event
 from octavo.server.openai.responses_body import ResponsesBody
 from octavo.server.serving.generation import Generation
-from octavo.server.serving.served_model import ModelService
+from octavo.server.serving.served_model import ServedModel
 
 # About so much of a request, such as its tools, makes one value of what the reply repeats.
 _BODY_BYTES_A_VALUE = 32
@@ -29,27 +29,26 @@ _EVENT_STEMS = {
 }
 
 
-def add_routes(app: FastAPI, service: ModelService) -> None:
-    @post(app, service, "/v1/responses")
+def add_routes(app: FastAPI) -> None:
+    @post(app, "/v1/responses")
     async def create_response(body: ResponsesBody, context: RequestContext) -> Response:
-        generation = await service.prepare(body.to_call, context.reservation)
-        reply = _ResponsesReply(service, body, generation, context.reservation.body_bytes // _BODY_BYTES_A_VALUE)
+        model = context.resolve_model(body.model)
+        generation = await model.prepare(body, context.reservation)
+        reply = _ResponsesReply(model, body, generation, context.reservation.body_bytes // _BODY_BYTES_A_VALUE)
         return await generation_response(context.reservation, generation, reply, body.stream)
 
 
 class _ResponsesReply(BlockReply):
-    def __init__(
-        self, service: ModelService, body: ResponsesBody, generation: Generation, head_value_count: int
-    ) -> None:
+    def __init__(self, model: ServedModel, body: ResponsesBody, generation: Generation, head_value_count: int) -> None:
         super().__init__(head_value_count)
         self._generation = generation
         self._sequence_numbers = itertools.count()
-        defaults = service.engine.config.default_sampling
+        defaults = model.engine.config.default_sampling
         self._head = {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": generation.adapter_name or service.names[0],
+            "model": generation.adapter_name or model.names[0],
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 from fastapi import FastAPI, Response
@@ -13,7 +12,7 @@ from octavo.server.http.fields import Body
 from octavo.server.http.request_context import RequestContext, post
 from octavo.server.http.responses import json_response
 from octavo.server.openai.bodies import ConversationFields
-from octavo.server.serving.served_model import ChatCall, CompletionCall, ModelService
+from octavo.server.serving.served_model import ChatCall, CompletionCall
 
 # The tokenizer's own lists, as it decodes.
 _BYTES_A_DECODED_TOKEN = 128
@@ -29,7 +28,7 @@ class TokenizeBody(ConversationFields):
     def to_call(self) -> ChatCall | CompletionCall:
         self.check_other_fields()
         adds = self.messages is None if self.add_special_tokens is None else self.add_special_tokens
-        shared: dict[str, Any] = {"model": self.model, "sampling": {}, "stream": False, "add_special_tokens": adds}
+        shared: dict[str, Any] = {"sampling": {}, "stream": False, "add_special_tokens": adds}
         if self.messages is not None and self.prompt is None:
             return ChatCall(messages=self.messages, **shared, **self.conversation_fields())
         if self.prompt is not None and self.messages is None:
@@ -42,41 +41,37 @@ class DetokenizeBody(Body):
     tokens: list[StrictInt]
 
 
-def add_routes(app: FastAPI, service: ModelService) -> None:
-    tokenizer, config = service.engine.text_tokenizer, service.engine.config
-
-    @cache
-    def id_count() -> int:
-        return max(config.vocabulary_size, int(tokenizer.backend.get_vocab_size()))
-
-    @post(app, service, "/tokenize", queues=False)
+def add_routes(app: FastAPI) -> None:
+    @post(app, "/tokenize", queues=False)
     async def tokenize_prompt(body: TokenizeBody, context: RequestContext) -> Response:
-        token_ids = await service.tokenize(body.to_call, context.reservation)
+        model = context.resolve_model(body.model)
+        token_ids = await model.tokenize(body, context.reservation)
 
         def describe() -> dict[str, Any]:
-            spell = tokenizer.backend.id_to_token
+            to_string = model.engine.text_tokenizer.backend.id_to_token
             return {
                 "count": len(token_ids),
-                "max_model_len": config.max_model_len,
+                "max_model_len": model.engine.config.max_model_len,
                 "tokens": token_ids,
                 # Unlike `map`, a loop lets other threads run.
-                "token_strs": [spell(token_id) for token_id in token_ids] if body.return_token_strs else None,
+                "token_strs": [to_string(token_id) for token_id in token_ids] if body.return_token_strs else None,
             }
 
         return await json_response(context.reservation, describe, len(token_ids))
 
-    @post(app, service, "/detokenize", queues=False)
+    @post(app, "/detokenize", queues=False)
     async def detokenize_tokens(body: DetokenizeBody, context: RequestContext) -> Response:
+        model = context.resolve_model(body.model)
+
         def decode() -> str:
             body.check_other_fields()
-            size = id_count()
+            size = model.token_id_count
             if not all(0 <= token_id < size for token_id in body.tokens):
                 raise InvalidRequestError(
                     f"`tokens` holds an id outside the model's vocabulary (0 to {size - 1}).", "tokens"
                 )
-            return tokenizer.decode(body.tokens)
+            return model.engine.text_tokenizer.decode(body.tokens)
 
-        service.check_model(body.model)
         context.reservation.hold_bytes(len(body.tokens) * _BYTES_A_DECODED_TOKEN)
         text = await context.reservation.prepare(decode)
         return await json_response(context.reservation, lambda: {"prompt": text}, len(body.tokens))

@@ -15,7 +15,7 @@ from octavo.server.openai.constraints import ConstraintFields
 from octavo.text.parsers.tool_schemas import check_schema_key
 
 _T = TypeVar("_T")
-_CALL_FIELDS = ("model", "stream", "priority", "cache_salt", "mm_processor_kwargs")
+_CALL_FIELDS = ("stream", "priority", "cache_salt", "mm_processor_kwargs")
 _KIND_NAMES: dict[type, str] = {str: "a string", bool: "true or false", list: "a list", dict: "an object"}
 
 

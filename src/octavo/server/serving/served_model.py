@@ -1,14 +1,13 @@
-"""Turns a conversation or prompts into a validated generation. It knows no wire format."""
+"""One model of the server. It turns a call, which any protocol's request becomes, into a validated generation."""
 
 from __future__ import annotations
 
-import reprlib
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, Literal
+from functools import cached_property, partial
+from typing import Any, Literal, Protocol
 
 from octavo.common.logs import logger
 from octavo.engine.async_llm import AsyncLLM
@@ -20,9 +19,9 @@ from octavo.errors import InvalidRequestError
 from octavo.inputs import ChatMessage
 from octavo.multimodal.sources import ImageSource, take_images
 from octavo.sampling_params import RequestOutputKind, SamplingParams
-from octavo.server.admission.controller import TOKEN_BYTES, AdmissionController, Reservation
-from octavo.server.admission.limits import FEW_PROMPTS, Limits, check_lists, count_sequences
-from octavo.server.errors import UnknownModelError, client_field_names
+from octavo.server.admission.controller import TOKEN_BYTES, Reservation
+from octavo.server.admission.limits import FEW_PROMPTS, check_lists, count_sequences
+from octavo.server.errors import client_field_names
 from octavo.server.serving.generation import Generation
 from octavo.server.serving.options import ServerOptions
 from octavo.text.reply_plan import NamedTool, ParserChoice, ReplyPlan
@@ -33,7 +32,6 @@ _COMPLETION_MAX_TOKENS = 16
 
 @dataclass(kw_only=True)
 class Call:
-    model: str | None
     # Only what the client set, under the names of `SamplingParams`.
     sampling: dict[str, Any]
     stream: bool
@@ -67,13 +65,18 @@ class ChatCall(Call):
     parallel_tool_calls: bool = True
 
 
-class ModelService:
-    """The served model. Everything that can refuse a call happens before its generation is returned."""
+class CallBody(Protocol):
+    """A request's body in any protocol."""
 
-    def __init__(self, engine: AsyncLLM, options: ServerOptions, limits: Limits | None = None) -> None:
-        """Without `limits` there are none."""
-        self.limits = limits or Limits.none()
-        self.admission = AdmissionController(self.limits, engine.preparing_threads)
+    model: str | None
+
+    def to_call(self) -> ChatCall | CompletionCall: ...
+
+
+class ServedModel:
+    """An engine with its names and adapters. A call is refused, if at all, before its generation is returned."""
+
+    def __init__(self, engine: AsyncLLM, options: ServerOptions) -> None:
         self.engine = engine
         self.options = options
         # Replies carry the first.
@@ -88,34 +91,38 @@ class ModelService:
             reasoning_parser=options.reasoning_parser,
         )
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.names and name not in self.adapters:
-            known = ", ".join([*self.names, *self.adapters])
-            raise UnknownModelError(
-                f"The model {reprlib.repr(name)} does not exist. This server has: {known}.", "model"
-            )
+    @cached_property
+    def token_id_count(self) -> int:
+        """The model and its tokenizer may each have ids that the other lacks."""
+        return max(self.engine.config.vocabulary_size, int(self.engine.text_tokenizer.backend.get_vocab_size()))
 
-    async def prepare(self, to_call: Callable[[], ChatCall | CompletionCall], reservation: Reservation) -> Generation:
-        call, images = await reservation.read(lambda: self._take_images(to_call()))
-        self.check_model(call.model)
+    def all_names(self) -> list[str]:
+        """Its own names, and then those of its adapters."""
+        return [*self.names, *self.adapters]
+
+    async def prepare(self, body: CallBody, reservation: Reservation) -> Generation:
+        # Before any await, during which the adapter could be unloaded and the base model answer in its name.
+        lora_request = self.adapters.get(body.model or "")
+        call, images = await reservation.read(lambda: self._take_images(body.to_call()))
         require_task(self.engine.config, "generate")
-        lora_request = self.adapters.get(call.model or "")
         prompt_count = 1 if isinstance(call, ChatCall) else len(call.prompts)
         with client_field_names(call.field_names):
-            count = count_sequences(self.limits, prompt_count, "prompt", call.sampling)
-            check_lists(self.limits, call.sampling, self.engine.config.vocabulary_size)
+            count = count_sequences(reservation.limits, prompt_count, "prompt", call.sampling)
+            check_lists(reservation.limits, call.sampling, self.engine.config.vocabulary_size)
         await self.engine.check_health()
-        reservation.hold_places(count)
-        with client_field_names({"lora_request": "model"}):
-            adapter = await self.engine.load_adapter(lora_request)
+        reservation.hold_sequences(count)
+        adapter = None
+        if lora_request is not None:
+            with client_field_names({"lora_request": "model"}):
+                adapter = await reservation.pools.run("adapters", partial(self.engine.adapters.load, lora_request))
         with client_field_names(call.field_names):
             # Templates, tokenising, images and grammars can take long, and must not hold up the streams.
             validate = partial(self._validate, call, images, adapter, reservation)
             return await reservation.prepare(
-                validate, images, is_slow=prompt_count > FEW_PROMPTS or _brings_program(call)
+                validate, images, is_slow=prompt_count > FEW_PROMPTS or _has_grammar_or_template(call)
             )
 
-    async def tokenize(self, to_call: Callable[[], ChatCall | CompletionCall], reservation: Reservation) -> list[int]:
+    async def tokenize(self, body: CallBody, reservation: Reservation) -> list[int]:
         """The ids of the call's first prompt, whether or not they fit the context."""
 
         def encode() -> list[int]:
@@ -128,10 +135,9 @@ class ModelService:
                 return prompt
             return self.engine.images.spell(prompt, images, call.mm_processor_kwargs or {}, "messages")
 
-        call, images = await reservation.read(lambda: self._take_images(to_call()))
-        self.check_model(call.model)
+        call, images = await reservation.read(lambda: self._take_images(body.to_call()))
         with client_field_names(call.field_names):
-            return await reservation.prepare(encode, images, is_slow=_brings_program(call))
+            return await reservation.prepare(encode, images, is_slow=_has_grammar_or_template(call))
 
     def _take_images(self, call: ChatCall | CompletionCall) -> tuple[ChatCall | CompletionCall, list[ImageSource]]:
         if not isinstance(call, ChatCall):
@@ -188,7 +194,7 @@ class ModelService:
                 if call.cache_salt is not None:
                     form["cache_salt"] = call.cache_salt
                 request = self.engine.prepare(form, params, f"{unique_id}-{index}", options)
-                self._check_room(len(request.prompt_token_ids), call)
+                self._check_context_length(len(request.prompt_token_ids), call)
                 reservation.hold_request(request)
                 if not requests:
                     # One copy of the settings serves every prompt, or the cost would be the product of their sizes.
@@ -238,7 +244,7 @@ class ModelService:
             prompt, call.tools or None, choice, call.parallel_tool_calls, answer
         )
 
-    def _check_room(self, prompt_length: int, call: Call) -> None:
+    def _check_context_length(self, prompt_length: int, call: Call) -> None:
         """A default length is cut to fit the context. A length that the client asked for never is."""
         wanted = call.sampling.get("max_tokens")
         limit = self.engine.config.max_model_len
@@ -252,8 +258,7 @@ class ModelService:
             )
 
 
-def _brings_program(call: Call) -> bool:
-    """Whether it has a grammar to compile, or a template of its own."""
+def _has_grammar_or_template(call: Call) -> bool:
     if isinstance(call, ChatCall) and (call.template is not None or call.tool_choice not in ("auto", "none")):
         return True
     return call.sampling.get("structured_outputs") is not None
