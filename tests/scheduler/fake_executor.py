@@ -3,19 +3,29 @@
 from collections import deque
 from concurrent.futures import Future
 
-from octavo.scheduler.step import PLACEHOLDER_TOKEN, ChunkResult, TokenLogprobs
+from octavo.config.cache_layout import FullAttention, RecurrentState, SlidingWindow
+from octavo.scheduler.step import NO_BLOCK, PLACEHOLDER_TOKEN, ChunkResult, TokenLogprobs
 
 GARBAGE = -7
 
 
-class HashModel:
-    """A position's state mixes its token with the states of all positions before it."""
+def count_seen(group):
+    """How many earlier positions a token sees in a cache group."""
+    if isinstance(group, SlidingWindow):
+        return group.window - 1
+    return 1 if group == RecurrentState() else 10**9
 
-    def __init__(self, token_ids):
+
+class HashModel:
+    """A position's state mixes its token with the states of all earlier positions that some cache group keeps."""
+
+    def __init__(self, token_ids, groups=(FullAttention(),)):
         self.token_ids = token_ids
+        self.groups = groups
+        self._seen_count = max(map(count_seen, groups))
 
     def state(self, earlier_states, token_id):
-        return hash((token_id, *earlier_states))
+        return hash((token_id, *earlier_states[max(0, len(earlier_states) - self._seen_count) :]))
 
     def sample(self, new_sequence, states):
         allowed = self.token_ids
@@ -61,6 +71,7 @@ class LazyFuture(Future):
 class FakeExecutor:
     def __init__(self, model, block_count, block_size, max_steps_in_flight=2, runs_ahead=True):
         self.model = model
+        self.groups = model.groups
         self.block_count = block_count
         self.block_size = block_size
         self.max_steps_in_flight = max_steps_in_flight
@@ -87,11 +98,13 @@ class FakeExecutor:
         self._in_flight.append((step, [list(chunk.block_ids) for chunk in step.chunks]))
         for chunk in step.chunks:
             assert self.runs_ahead or PLACEHOLDER_TOKEN not in chunk.token_ids
-            assert all(0 <= block_id < self.block_count for block_id in chunk.block_ids)
-            for block_id in {block_id for block_id, _ in self._written_slots(chunk)}:
-                # A block that changes hands is spoiled at once, for any step in flight that reads it.
-                if self._writer_of_block.get(block_id) != chunk.sequence_id:
-                    self._writer_of_block[block_id] = chunk.sequence_id
+            assert all(NO_BLOCK <= block_id < self.block_count * len(self.groups) for block_id in chunk.block_ids)
+            for column, position in self._written(chunk):
+                block_id, _ = self._slot(chunk, column, position)
+                row = None if self.groups[column] == RecurrentState() else position // self.block_size
+                # A block that changes hands is overwritten at once, for any step in flight that reads it.
+                if self._writer_of_block.get(block_id) != (chunk.sequence_id, column, row):
+                    self._writer_of_block[block_id] = (chunk.sequence_id, column, row)
                     self._slots.update({(block_id, offset): GARBAGE for offset in range(self.block_size)})
         if not self.is_held:
             return LazyFuture(self._run_oldest)
@@ -124,43 +137,62 @@ class FakeExecutor:
         for new_sequence in step.admitted:
             assert new_sequence.sequence_id not in self.admissions
             self.admissions[new_sequence.sequence_id] = new_sequence
+        for copy in step.copies:
+            assert self.groups[copy.group] == RecurrentState()
+            self._slots[copy.destination, 0] = self._slots[copy.source, 0]
+        # A state is updated in place, so it is read before the step writes anything.
+        slots_before = dict(self._slots) if RecurrentState() in self.groups else {}
         for chunk in step.chunks:
-            self._slots.update(dict.fromkeys(self._written_slots(chunk), GARBAGE))
+            self._slots.update({self._slot(chunk, *written): GARBAGE for written in self._written(chunk)})
         self.before_step(step)
         # A chunk may read what a chunk later in the list writes, so go on until nothing changes.
-        while True:
-            states = [self._write(chunk) for chunk in step.chunks]
-            if states == [self._read(c, c.start + len(c.token_ids)) for c in step.chunks]:
-                return [self._sample(*pair) for pair in zip(step.chunks, states, strict=True)]
+        states = None
+        while states != (states := [self._write(chunk, slots_before) for chunk in step.chunks]):
+            pass
+        return [self._sample(*pair) for pair in zip(step.chunks, states, strict=True)]
 
-    def _slot(self, chunk, position):
-        return chunk.block_ids[position // self.block_size], position % self.block_size
+    def _slot(self, chunk, column, position):
+        if self.groups[column] == RecurrentState():
+            position = (chunk.start + len(chunk.token_ids) - 1) // self.block_size * self.block_size
+        block_id = chunk.block_ids[position // self.block_size * len(self.groups) + column]
+        assert block_id != NO_BLOCK
+        return block_id, position % self.block_size
 
-    def _written_slots(self, chunk):
-        return [self._slot(chunk, chunk.start + offset) for offset in range(len(chunk.token_ids))]
+    def _written(self, chunk):
+        positions = range(chunk.start, chunk.start + len(chunk.token_ids))
+        return [(column, position) for column in range(len(self.groups)) for position in positions]
 
-    def _read(self, chunk, end):
-        return [self._slots[self._slot(chunk, position)] for position in range(end)]
+    def _read(self, chunk, slots_before):
+        """The states before the chunk. One is garbage unless every group that keeps it has its own copy of it."""
+        states = [None] * chunk.start
+        for column, group in enumerate(self.groups):
+            slots = slots_before if group == RecurrentState() else self._slots
+            for position in range(max(0, chunk.start - count_seen(group)), chunk.start):
+                entry = slots[self._slot(chunk, column, position)]
+                is_right = entry != GARBAGE and entry[0] == column and states[position] in (None, entry[1])
+                states[position] = entry[1] if is_right else GARBAGE
+        return states
 
-    def _write(self, chunk):
+    def _write(self, chunk, slots_before):
         assert chunk.sequence_id in self.admissions
         assert PLACEHOLDER_TOKEN not in chunk.token_ids[:-1]
-        states = self._read(chunk, chunk.start)
-        for slot, token_id in zip(self._written_slots(chunk), chunk.token_ids, strict=True):
+        states = self._read(chunk, slots_before)
+        for token_id in chunk.token_ids:
             if token_id == PLACEHOLDER_TOKEN:
                 token_id = self._last_token.get(chunk.sequence_id, GARBAGE)
             states.append(self.model.state(states, token_id))
-            self._slots[slot] = states[-1]
+        for column, position in self._written(chunk):
+            self._slots[self._slot(chunk, column, position)] = (column, states[position])
         return states
 
     def _sample(self, chunk, states):
         if not chunk.samples:
             return ChunkResult()
-        model_output = self.outcomes.popleft() if self.outcomes else 1
-        if isinstance(model_output, str):
-            return ChunkResult(error=model_output)
+        outcome = self.outcomes.popleft() if self.outcomes else 1
+        if isinstance(outcome, str):
+            return ChunkResult(error=outcome)
         new_sequence, result = self.admissions[chunk.sequence_id], ChunkResult()
-        for _ in range(model_output):
+        for _ in range(outcome):
             token_id = self._last_token[chunk.sequence_id] = self.model.sample(new_sequence, states)
             result.token_ids.append(token_id)
             states.append(self.model.state(states, token_id))

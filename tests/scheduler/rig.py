@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from octavo.config.cache_layout import FullAttention
 from octavo.sampling_params import SamplingParams
 from octavo.scheduler.core import EngineCore
 from octavo.scheduler.replicas import Replicas
@@ -27,10 +28,12 @@ class Rig:
         runs_ahead=True,
         gap=0,
         gates=(),
+        groups=(FullAttention(),),
     ):
         self.scheduler = Scheduler(
             block_count=blocks,
             block_size=block_size,
+            cache_groups=groups,
             max_num_seqs=seqs,
             max_num_batched_tokens=budget,
             enable_prefix_caching=caching,
@@ -38,7 +41,7 @@ class Rig:
             token_gap_seconds=gap,
             gates=gates,
         )
-        self.executor = FakeExecutor(HashModel(range(vocabulary)), blocks, block_size, depth, runs_ahead)
+        self.executor = FakeExecutor(HashModel(range(vocabulary), groups), blocks, block_size, depth, runs_ahead)
         # Only a test moves this clock.
         self.time = 0.0
         self.core = Replicas([EngineCore(self.scheduler, self.executor, lambda: self.time)])

@@ -25,12 +25,6 @@ class _Destination:
     def load(self) -> int:
         return self.promised_tokens + self.scheduler.sequence_count * _SEQUENCE_TOKENS
 
-    def count_shared(self, hashes: list[bytes]) -> int:
-        for index, block_hash in enumerate(hashes):
-            if block_hash not in self.promised_blocks and self.scheduler.pool.find(block_hash) is None:
-                return index
-        return len(hashes)
-
 
 class Router:
     """Sends a request where the least work stands before its answer: the replica's load, and the uncached prompt.
@@ -45,12 +39,15 @@ class Router:
 
     def add(self, sequences: list[Sequence]) -> None:
         """One request's sequences stay together, because they share their prompt."""
-        first, settings = sequences[0], self._destinations[0].scheduler
-        length, block_size = len(first.token_ids), settings.block_size
-        block_count = (length - 1) // block_size if settings.caches_prefixes else 0
+        first, cache = sequences[0], self._destinations[0].scheduler.cache
+        length, block_size = len(first.token_ids), cache.layout.block_size
+        block_count = (length - 1) // block_size if cache.caches_prefixes else 0
         hashes = [first.block_hash(index, block_size) for index in range(block_count)]
         usable = [] if first.is_scoring_prompt else hashes
-        missing = {each: length - each.count_shared(usable) * block_size for each in self._destinations}
+        missing = {
+            each: length - each.scheduler.cache.count_cached(usable, each.promised_blocks)
+            for each in self._destinations
+        }
         # Equals take turns, so that every replica's cache is used.
         best = min(missing, key=lambda each: (each.load + missing[each], each.request_count))
         for sequence in sequences:

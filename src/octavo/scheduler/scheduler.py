@@ -10,11 +10,11 @@ import time
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
+from octavo.config.cache_layout import CacheGroup, CacheLayout, FullAttention
 from octavo.errors import InvalidRequestError
 from octavo.scheduler.budget import PromptCosts, StepBudget
 from octavo.scheduler.cache.block_pool import BlockPool
-from octavo.scheduler.cache.block_tables import BlockTables
-from octavo.scheduler.cache.invalid_blocks import trace_invalid_blocks
+from octavo.scheduler.cache.manager import CacheManager
 from octavo.scheduler.capacity import Capacity
 from octavo.scheduler.fairness import claim_room, let_pass
 from octavo.scheduler.gates import Gate
@@ -47,6 +47,7 @@ class Scheduler:
         block_size: int,
         max_num_seqs: int,
         max_num_batched_tokens: int,
+        cache_groups: tuple[CacheGroup, ...] = (FullAttention(),),
         enable_prefix_caching: bool = True,
         long_prefill_token_threshold: int = 0,
         token_gap_seconds: float = 0,
@@ -55,18 +56,20 @@ class Scheduler:
     ) -> None:
         """`lookahead` is the most guesses that may follow a token. With any, no step may hold a placeholder."""
         self._lookahead = lookahead
-        self.pool = BlockPool(block_count)
-        self.block_size = block_size
+        self.pool = BlockPool(block_count * len(cache_groups))
+        self.cache = CacheManager(
+            self.pool, CacheLayout(block_size, max_num_batched_tokens, cache_groups), enable_prefix_caching
+        )
+        self._block_count = block_count
+        self._block_size = block_size
         self._token_budget = max_num_batched_tokens
         self._longest_chunk = long_prefill_token_threshold or max_num_batched_tokens
         self._token_gap_seconds = token_gap_seconds
         self.prompt_costs = PromptCosts()
-        self.caches_prefixes = enable_prefix_caching
-        self._tables = BlockTables(self.pool, block_size, enable_prefix_caching)
         self._waiting = WaitingQueue()
         self._running = RunningSet()
         # Every running sequence is sure of one token a step.
-        self._capacity = Capacity(self._running, min(max_num_seqs, max_num_batched_tokens), self._tables, gates)
+        self._capacity = Capacity(self._running, min(max_num_seqs, max_num_batched_tokens), self.cache, gates)
         # Finished, but a step in flight still uses their blocks.
         self._draining: dict[int, Sequence] = {}
         self._released: list[int] = []
@@ -93,15 +96,16 @@ class Scheduler:
             cache_usage=self.pool.used_count / self.pool.block_count,
             preemption_count=self._preemption_count,
             prefix_query_count=self._prefix_query_count,
-            prefix_hit_count=self._tables.hit_count,
+            prefix_hit_count=self.cache.hit_count,
         )
 
     def add(self, sequence: Sequence) -> None:
         # The last token is never computed. Whatever fits alone will finish, since the first in rank always wins.
-        if self._tables.count_blocks(sequence.max_length - 1) > self.pool.block_count:
+        if self.cache.layout.count_blocks(sequence.max_length - 1) > self._block_count:
+            longest = self.cache.layout.longest_sequence(self._block_count, sequence.max_length)
             raise InvalidRequestError(
                 f"The request may reach {sequence.max_length} tokens, but the KV cache holds "
-                f"{self.pool.block_count * self.block_size}. Lower max_tokens, or enlarge the cache.",
+                f"{longest}. Lower max_tokens, or enlarge the cache.",
                 "max_tokens",
             )
         self._waiting.add(sequence)
@@ -137,7 +141,8 @@ class Scheduler:
                 continue
             sequence.steps_in_flight -= 1
             sequence.prompt_logprobs += result.prompt_logprobs
-            if sequence.stale_steps:
+            is_stale = sequence.stale_steps > 0
+            if is_stale:
                 sequence.stale_steps -= 1
             elif result.error is not None:
                 updates.append(SequenceUpdate(chunk.sequence_id, [], None, "error", result.error, result.is_dead_end))
@@ -147,6 +152,8 @@ class Scheduler:
                 updates.append(self._take_tokens(sequence, chunk, result))
             elif result.prompt_logprobs:
                 updates.append(SequenceUpdate(chunk.sequence_id, []))
+            if self.cache.frees_early and not sequence.is_finished:
+                self._free_passed_blocks(sequence, chunk, is_stale)
         return updates
 
     def fail(self, step: Step, error: str) -> list[SequenceUpdate]:
@@ -181,7 +188,7 @@ class Scheduler:
             count = known_count - sequence.computed_count
             if count > 1:
                 count = self._size_chunk(sequence, budget)
-            missing_blocks = self._tables.count_blocks(sequence.computed_count + count) - len(sequence.block_ids)
+            missing_blocks = self.cache.count_missing(sequence, sequence.computed_count + count)
             if missing_blocks > 0 and missing_blocks > self.pool.free_count:
                 is_crowded = True
                 if not self._make_room(sequence, missing_blocks):
@@ -195,23 +202,23 @@ class Scheduler:
     def _size_chunk(self, sequence: Sequence, budget: StepBudget) -> int:
         """For a running sequence that is in its prompt. It leaves half of what it could take to a far shorter one."""
         longest = self._longest_chunk
-        if sequence.missing_count > self.block_size and (cached := self._tables.find_cached(sequence)):
+        if sequence.missing_count > self._block_size and (hit := self.cache.find_cached(sequence)).token_count:
             # Cached blocks can only follow a full one.
-            if unfilled_count := len(sequence.block_ids) * self.block_size - sequence.computed_count:
+            if unfilled_count := sequence.slot_count - sequence.computed_count:
                 longest = min(longest, unfilled_count)
             else:
-                self._tables.adopt(sequence, cached)
+                self.cache.adopt(sequence, hit)
         spare_tokens = budget.allow(sequence, sequence.computed_count)
         if sequence.missing_count > spare_tokens > 1 and 2 * self._shortest_prompt() < sequence.missing_count:
             spare_tokens //= 2
-        return min(sequence.missing_count, 1 + spare_tokens, longest)
+        return self.cache.limit_chunk(sequence, min(sequence.missing_count, 1 + spare_tokens, longest))
 
     def _shortest_prompt(self) -> int:
         """The fewest tokens that a prompt lacks, of the running ones and the next to start."""
         counts = [sequence.missing_count for sequence in self.running if not sequence.is_decoding]
         if self._waiting and self._capacity.has_place:
             first = self._waiting.first()
-            counts.append(first.missing_count - len(self._tables.find_cached(first)) * self.block_size)
+            counts.append(first.missing_count - self.cache.find_cached(first).token_count)
         return min(counts)
 
     def _admit_waiting(self, step: Step, budget: StepBudget) -> None:
@@ -220,9 +227,9 @@ class Scheduler:
             sequence = self._waiting.first()
             if not self._capacity.passes_gates(sequence, budget.spare_tokens):
                 return
-            cached = self._tables.find_cached(sequence)
-            spare_tokens = budget.allow(sequence, len(cached) * self.block_size)
-            if not spare_tokens or not self._capacity.has_blocks(sequence, cached):
+            hit = self.cache.find_cached(sequence)
+            spare_tokens = budget.allow(sequence, hit.token_count)
+            if not spare_tokens or not self.cache.can_start(sequence, hit):
                 return
             self._waiting.discard(sequence)
             self._running.add(sequence)
@@ -231,10 +238,10 @@ class Scheduler:
                 sequence.token_ids = list(sequence.token_ids)
                 sequence.scheduled_time = time.monotonic()
                 step.admitted.append(sequence.inputs)
-                if self.caches_prefixes:
+                if self.cache.caches_prefixes:
                     self._prefix_query_count += len(sequence.token_ids)
-            self._tables.adopt(sequence, cached)
-            count = min(sequence.missing_count, spare_tokens, self._longest_chunk)
+            self.cache.adopt(sequence, hit)
+            count = self.cache.limit_chunk(sequence, min(sequence.missing_count, spare_tokens, self._longest_chunk))
             budget.spend(sequence, sequence.computed_count, count)
             self._add_chunk(step, sequence, count)
 
@@ -245,26 +252,26 @@ class Scheduler:
             if chunk.samples and len(chunk.token_ids) == 1:
                 sequence = self._running.by_id[chunk.sequence_id]
                 end = min(sequence.computed_count + self._lookahead, sequence.max_length - 1)
-                # A block stays free for each sequence's own next token.
-                if (
-                    self._tables.count_blocks(end) - len(sequence.block_ids) + len(self._running)
-                    <= self.pool.free_count
-                ):
-                    self._tables.grow(sequence, end)
+                self.cache.allocate_lookahead(sequence, end, len(self._running))
                 chunk.block_ids, chunk.preemption_count = sequence.block_ids, sequence.preemption_count
-                chunk.spare_count = min(end, len(sequence.block_ids) * self.block_size) - sequence.computed_count
+                chunk.spare_count = min(end, sequence.slot_count) - sequence.computed_count
 
     def _add_chunk(self, step: Step, sequence: Sequence, count: int) -> None:
         start = sequence.computed_count
-        end = sequence.computed_count = start + count
-        self._tables.grow(sequence, end)
+        end = start + count
+        self.cache.allocate(sequence, end, step)
         token_ids = [PLACEHOLDER_TOKEN] if sequence.placeholder_count else sequence.token_ids[start:end]
         samples = end >= len(sequence.token_ids)
         step.chunks.append(Chunk(sequence.sequence_id, start, token_ids, sequence.block_ids, samples))
         sequence.placeholder_count += samples
         sequence.steps_in_flight += 1
-        if end >= (sequence.published_count + 1) * self.block_size:
-            self._tables.publish(sequence)
+
+    def _free_passed_blocks(self, sequence: Sequence, chunk: Chunk, is_stale: bool) -> None:
+        """After `chunk` has completed. The steps that are still in flight keep the blocks that they read."""
+        if not sequence.steps_in_flight:
+            self.cache.free_before(sequence, sequence.computed_count)
+        elif not is_stale:
+            self.cache.free_before(sequence, min(chunk.start + len(chunk.token_ids), sequence.computed_count))
 
     def _make_room(self, sequence: Sequence, block_count: int) -> bool:
         """Preempt the last in rank until the blocks are free. False if `sequence` must wait, or was preempted."""
@@ -278,7 +285,7 @@ class Scheduler:
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._tables.free(sequence)
+        self.cache.free(sequence)
         self._running.discard(sequence)
         self._waiting.add(sequence)
         sequence.preemption_count += 1
@@ -309,13 +316,8 @@ class Scheduler:
 
     def _end_dependents(self, invalid_from: dict[int, int], error: str) -> list[SequenceUpdate]:
         """Withdraw each sequence's blocks from that position on, and end whatever relies on them."""
-        first_invalid = {sequence_id: position // self.block_size for sequence_id, position in invalid_from.items()}
-        invalid, dependents = trace_invalid_blocks({**self._running.by_id, **self._draining}, first_invalid)
-        self.pool.withdraw(invalid)
         updates = []
-        for sequence in dependents:
-            # Leaves it nothing to publish when its blocks are freed.
-            sequence.computed_count = 0
+        for sequence in self.cache.invalidate({**self._running.by_id, **self._draining}, invalid_from):
             if not sequence.is_finished:
                 updates.append(SequenceUpdate(sequence.sequence_id, [], None, "error", error))
                 self._finish(sequence)
@@ -337,7 +339,7 @@ class Scheduler:
             self._release(self._draining.pop(sequence_id))
 
     def _release(self, sequence: Sequence) -> None:
-        self._tables.free(sequence)
+        self.cache.free(sequence)
         sequence.drop_tokens()
         if sequence.is_admitted:
             self._released.append(sequence.sequence_id)

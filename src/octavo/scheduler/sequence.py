@@ -31,17 +31,12 @@ class Sequence:
         self.token_ids = inputs.prompt_token_ids
         # Tokens that steps in flight are sampling.
         self.placeholder_count = 0
-        # Positions that are in the cache, or will be once the steps in flight land.
-        self.computed_count = 0
         self.steps_in_flight = 0
         # How many of those steps, oldest first, were built on a wrong guess about the tokens.
         self.stale_steps = 0
         self.is_finished = False
 
-        # Replaced and never changed, because chunks in flight refer to it.
-        self.block_ids = array("i")
-        # Leading blocks that have been offered to the prefix cache.
-        self.published_count = 0
+        self.forget_blocks()
         # The root's, and then those of the blocks that the prompt fills.
         self._prompt_hashes = [
             root_hash(cache_salt) if inputs.adapter is None else root_hash(cache_salt, inputs.adapter.digest)
@@ -56,6 +51,22 @@ class Sequence:
         self.preemption_count = 0
         # When it first ran, on `time.monotonic`'s clock.
         self.scheduled_time = 0.0
+
+    def forget_blocks(self) -> None:
+        """Start with nothing in the cache. Only the cache manager changes the block table and its counts."""
+        # Positions that are in the cache, or will be once the steps in flight complete.
+        self.computed_count = 0
+        # The block table. It is replaced and never changed, because chunks in flight refer to it.
+        self.block_ids = array("i")
+        # The positions that the table covers.
+        self.slot_count = 0
+        # Leading rows of the table that have been entered in the prefix cache.
+        self.published_count = 0
+        # Blocks that only the tokens before this position read have been freed.
+        self.freed_before = 0
+        # The row that holds its state, in a model that has one, and whether that is a snapshot from the prefix cache.
+        self.state_row: int | None = None
+        self.is_state_shared = False
 
     @property
     def priority(self) -> int:

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from octavo.common.image_input import ImageInput
 from octavo.lora.adapter import Adapter
@@ -15,6 +15,8 @@ from octavo.sampling_params import SamplingParams
 
 # Stands, as the last of a chunk's tokens, for the token that the step before is still sampling.
 PLACEHOLDER_TOKEN = -1
+# In a block table, where a cache group keeps nothing.
+NO_BLOCK = -1
 
 
 @dataclass(slots=True)
@@ -42,7 +44,8 @@ class Chunk:
     sequence_id: int
     start: int
     token_ids: list[int]
-    # Type code "i". Covers every position up to the chunk's end, and is not changed afterwards.
+    # The block table, with type code "i": for each `block_size` positions up to the chunk's end, the block of each
+    # cache group. It is not changed afterwards.
     block_ids: array[int]
     # Whether the chunk reaches the sequence's last known token, so that the next one is sampled.
     samples: bool
@@ -50,6 +53,14 @@ class Chunk:
     spare_count: int = 0
     # The sequence's. While it stays the same, so do the blocks that the sequence had.
     preemption_count: int = 0
+
+
+class BlockCopy(NamedTuple):
+    """Copy one block to another, in every layer of a cache group."""
+
+    group: int
+    source: int
+    destination: int
 
 
 @dataclass(slots=True)
@@ -70,6 +81,8 @@ class Step:
     admitted: list[NewSequence] = field(default_factory=list)
     # Sequences that no later step names. A step with no chunks may carry only these.
     released: list[int] = field(default_factory=list)
+    # To be made before the forward pass. Only groups that keep a state ask for any.
+    copies: list[BlockCopy] = field(default_factory=list)
     # What the chunks leave of the step's budget, for guessed tokens.
     spare_tokens: int = 0
     prompt_load: PromptLoad | None = None

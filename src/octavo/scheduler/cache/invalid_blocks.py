@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from octavo.scheduler.sequence import Sequence
+from octavo.scheduler.step import NO_BLOCK
 
 
 def trace_invalid_blocks(
     holders: Mapping[int, Sequence], first_invalid: Mapping[int, int]
 ) -> tuple[set[int], list[Sequence]]:
-    """The spoiled blocks, those computed from them and so on, and the sequences that hold any.
+    """The invalid blocks, those computed from them and so on, and the sequences that hold any.
 
-    `first_invalid` has, for some sequences' ids, the index of a spoiled block. All after it are spoiled too.
+    `first_invalid` has, for some sequences' ids, an index into the block table. All blocks from there on are invalid.
     """
     invalid: set[int] = set()
     dependents: dict[int, Sequence] = {}
@@ -22,6 +23,7 @@ def trace_invalid_blocks(
         for sequence_id, index in found.items():
             dependents[sequence_id] = holders[sequence_id]
             invalid.update(holders[sequence_id].block_ids[index:])
+        invalid.discard(NO_BLOCK)
         if len(invalid) == invalid_before:
             break
         for sequence_id, sequence in holders.items():
