@@ -9,7 +9,7 @@ from octavo.engine.output_queue import OutputQueue
 from octavo.outputs import Logprob
 from octavo.sampling_params import RequestOutputKind
 from octavo.scheduler import sequence
-from octavo.scheduler.cache.block_pool import hash_block
+from octavo.scheduler.block_hashes import hash_block
 from octavo.text.tokenizer.detokenizer import OutputText
 from tests.engine.fake_model import END, fake_parts, ids
 
