@@ -7,6 +7,7 @@ from octavo.config.cache_layout import FullAttention, RecurrentState, SlidingWin
 from octavo.scheduler.step import NO_BLOCK, PLACEHOLDER_TOKEN, ChunkResult, TokenLogprobs
 
 GARBAGE = -7
+FULL_ATTENTION = (FullAttention(),)
 
 
 def count_seen(group):
@@ -19,7 +20,7 @@ def count_seen(group):
 class HashModel:
     """A position's state mixes its token with the states of all earlier positions that some cache group keeps."""
 
-    def __init__(self, token_ids, groups=(FullAttention(),)):
+    def __init__(self, token_ids, groups=FULL_ATTENTION):
         self.token_ids = token_ids
         self.groups = groups
         self._seen_count = max(map(count_seen, groups))

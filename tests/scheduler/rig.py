@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 
-from octavo.config.cache_layout import FullAttention
 from octavo.sampling_params import SamplingParams
 from octavo.scheduler.core import EngineCore
 from octavo.scheduler.replicas import Replicas
 from octavo.scheduler.scheduler import Scheduler
 from octavo.scheduler.sequence import Sequence
 from octavo.scheduler.step import NewSequence
-from tests.scheduler.fake_executor import FakeExecutor, HashModel
+from tests.scheduler.fake_executor import FULL_ATTENTION, FakeExecutor, HashModel
 
 
 class Rig:
@@ -28,7 +27,7 @@ class Rig:
         runs_ahead=True,
         gap=0,
         gates=(),
-        groups=(FullAttention(),),
+        groups=FULL_ATTENTION,
     ):
         self.scheduler = Scheduler(
             block_count=blocks,
