@@ -1,4 +1,4 @@
-"""Streams beside long prompts, on a clock that moves by a made-up machine's costs."""
+"""Streams beside long prompts, on a clock that moves by a simulated machine's costs."""
 
 import itertools
 

@@ -25,7 +25,7 @@ def run(rig, steps):
 
 @executors
 @pytest.mark.parametrize("count", [8, 30])
-def test_a_call_that_holds_every_place_gives_one_up(depth, runs_ahead, count):
+def test_a_call_that_fills_the_engine_gives_up_a_sequence(depth, runs_ahead, count):
     rig = Rig(blocks=200, seqs=8, depth=depth, runs_ahead=runs_ahead)
     large = fill(rig, count)
     run(rig, 10)
@@ -64,7 +64,7 @@ def test_a_call_keeps_its_half_against_any_number_of_others(depth, runs_ahead):
 
 
 @pytest.mark.parametrize(("seqs", "preemptions"), [(1, 0), (2, 1), (5, 2), (8, 4)])
-def test_two_large_calls_settle_at_half_each(seqs, preemptions):
+def test_two_large_calls_end_at_half_each(seqs, preemptions):
     rig = Rig(blocks=200, seqs=seqs)
     fill(rig, 8)
     run(rig, 3)
@@ -81,13 +81,13 @@ def add_calls(rig, calls, count, max_tokens=60, **options):
             rig.add([1, call, index % 50], max_tokens, seed=index, call=call, **options)
 
 
-def shares(rig):
+def running_counts(rig):
     return sorted(rig.scheduler._running.counts_by_call.values())
 
 
 @executors
 @pytest.mark.parametrize(("calls", "count"), [(2, 8), (2, 20), (3, 16), (4, 4), (6, 8), (8, 2)])
-def test_several_large_calls_make_room_for_a_newcomer(depth, runs_ahead, calls, count):
+def test_several_large_calls_give_way_to_a_newcomer(depth, runs_ahead, calls, count):
     rig = Rig(blocks=400, seqs=16, depth=depth, runs_ahead=runs_ahead)
     add_calls(rig, calls, count, max_tokens=40)
     run(rig, 4)
@@ -101,17 +101,17 @@ def test_large_calls_all_run_and_keep_half_between_them():
     rig = Rig(blocks=400, seqs=12, depth=1)
     add_calls(rig, 3, 12)
     run(rig, 20)
-    assert shares(rig) == [3, 3, 6]
+    assert running_counts(rig) == [3, 3, 6]
     for index in range(20):
         rig.add([9, index], 60)
     run(rig, 15)
-    settled = rig.scheduler.stats().preemption_count
+    before = rig.scheduler.stats().preemption_count
     run(rig, 15)
-    assert (shares(rig), rig.scheduler.stats().preemption_count) == ([1] * 6 + [2] * 3, settled)
+    assert (running_counts(rig), rig.scheduler.stats().preemption_count) == ([1] * 6 + [2] * 3, before)
     rig.finish()
 
 
-def test_room_comes_from_a_call_of_the_newcomers_own_priority_beside_a_more_urgent_one():
+def test_capacity_comes_from_a_call_of_the_newcomers_own_priority_beside_a_more_urgent_one():
     rig = Rig(blocks=400, seqs=12)
     urgent = fill(rig, 8, priority=-1)
     for index in range(8):
@@ -175,7 +175,7 @@ def test_the_call_runs_in_full_between_newcomers_that_must_run_alone():
 
 
 @pytest.mark.parametrize("chunk", [0, 8])
-def test_a_newcomer_that_was_given_room_keeps_it(chunk):
+def test_a_newcomer_that_was_admitted_keeps_running(chunk):
     rig = Rig(blocks=100, seqs=16, caching=False, chunk=chunk)
     fill(rig, 16, max_tokens=100)
     run(rig, 10)

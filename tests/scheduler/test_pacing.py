@@ -8,7 +8,7 @@ def members(step):
 
 
 def in_flight(rig):
-    """The steps that are in flight together once every free place is filled."""
+    """The steps that are in flight together once no more can be submitted."""
     seen = []
     rig.executor.before_step = lambda step: seen.append([step, *(later for later, _ in rig.executor._in_flight)])
     rig.step()
@@ -33,17 +33,17 @@ def test_sequences_that_start_together_are_spread_over_the_stages(depth, count, 
 def test_the_steps_even_out_after_arrivals_and_aborts():
     rig = Rig(depth=2, runs_ahead=False)
 
-    def settled_sizes():
+    def steady_sizes():
         return [sorted(len(step.chunks) for step in in_flight(rig)) for _ in range(6)][-2:]
 
     rig.add([0], 28)
     rig.step()
     for number in range(1, 8):
         rig.add([number], 28)
-    assert settled_sizes() == [[4, 4]] * 2
+    assert steady_sizes() == [[4, 4]] * 2
     for sequence_id in members(rig.executor.steps[-1]):
         rig.abort(sequence_id)
-    assert settled_sizes() == [[2, 2]] * 2
+    assert steady_sizes() == [[2, 2]] * 2
     rig.finish()
 
 
@@ -54,7 +54,7 @@ def test_the_chunks_of_one_prompt_follow_each_other_through_the_stages():
     rig.finish()
 
 
-def test_a_prompt_gets_the_tokens_that_resting_sequences_leave():
+def test_a_prompt_gets_the_tokens_that_paused_sequences_leave():
     rig = Rig(depth=2, budget=8, runs_ahead=False)
     for number in range(4):
         rig.add([number], 20)

@@ -70,13 +70,13 @@ def _machine(environment: hardware.Environment) -> Iterator[Row]:
 
 
 def _choice(choice: Choice) -> Iterator[Row]:
-    place = choice.gpus[0] if choice.gpus else choice.instruction_set or "the CPU"
-    yield "back end", f"{choice.backend}, on {place}"
+    device = choice.gpus[0] if choice.gpus else choice.instruction_set or "the CPU"
+    yield "back end", f"{choice.backend}, on {device}"
     yield "types", f"{type_name(choice.dtype)} activations, {type_name(choice.cache_dtype)} cache"
     kinds = {
         "attention": choice.attention.values(),
         "vision tower": choice.tower_attention.values(),
-        # A card multiplies floats with cuBLAS.
+        # A GPU multiplies floats with cuBLAS.
         "quantised, MoE" if choice.gpus else "products": [choice.products],
         "norms": [choice.rowwise],
         "sampling": [choice.sampler],
@@ -105,10 +105,10 @@ def _memory(plan: ModelPlan) -> Iterator[Row]:
     budget: GpuBudget | HostBudget
     less = ""
     if choice.gpus and not choice.is_interpreted:
-        # Taken to be idle, because asking a card for its free memory takes some.
+        # Taken to be idle, because asking a GPU for its free memory takes some.
         total = choice.gpus[0].memory_bytes
         budget, less = GpuBudget(total, total, arguments.gpu_memory_utilization), ", less what the largest step takes"
-        yield "allowed", f"{describe_size(budget.limit)} of the card, if nothing else uses it"
+        yield "allowed", f"{describe_size(budget.limit)} of the GPU, if nothing else uses it"
     else:
         budget = HostBudget.measure(arguments.rank_count)
     estimate = budget.estimate(plan, weight_bytes, block_bytes)

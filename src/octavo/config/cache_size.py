@@ -18,7 +18,7 @@ _MOST_TOKENS = 2**31 - 1
 def count_blocks(
     arguments: EngineArgs, context_length: int, block_bytes: int, spare_memory: int, *, is_on_gpu: bool = False
 ) -> int:
-    """`spare_memory` is what will be left beside the weights. On a card, that is within its allowed share."""
+    """`spare_memory` is what will be left beside the weights. On a GPU, that is within its allowed share."""
     wanted_length = wanted_model_length(arguments, context_length)
     needed = math.ceil(wanted_length / arguments.block_size)
     limit = arguments.kv_cache_memory_bytes if is_on_gpu else _memory_limit(arguments)

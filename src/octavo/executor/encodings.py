@@ -25,7 +25,7 @@ class EncodingCache:
         key = (image.digest, piece)
         encoding = self._alive.get(key)
         if encoding is None:
-            # A card's memory is all spoken for.
+            # The KV cache has taken the GPU's free memory.
             encoding = self._tower.encode(image, piece).cpu()
             if not encoding.isfinite().all():
                 raise GenerationError("the vision tower's output is not finite. Its weights may be damaged.")

@@ -1,4 +1,4 @@
-"""Keeps each sequence's sampling state: turns a step into work for the model, and the outcome into tokens.
+"""Keeps each sequence's sampling state: turns a step into the model's input, and its output into tokens.
 
 It stays in the caller's process, with the grammars and the user's own code. Whatever fails for one sequence ends that
 one alone.
@@ -27,7 +27,7 @@ _FAILURES = {
 
 @dataclass(slots=True)
 class PreparedStep:
-    """Some work, and whom each of its rows is for."""
+    """A model input, and the sequence that each of its rows is for."""
 
     model_input: ModelInput
     results: list[ChunkResult]
@@ -49,7 +49,7 @@ class GenerationProcessor:
         return pack_batch(step.chunks, (), self._block_size)
 
     def prepare_inputs(self, step: Step, batch: Batch) -> PreparedStep:
-        """The steps before, as far as they sample for the same sequences, must have been settled."""
+        """The outputs of earlier steps that sample for the same sequences must have been processed."""
         image_prompts = []
         for new in step.admitted:
             self._samplers[new.sequence_id] = SequenceSampler(

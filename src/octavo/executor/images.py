@@ -28,7 +28,7 @@ class _Prompt:
         self.images = prompt.images
         self._tower = model.tower
         self._is_image_token = np.array(prompt.token_ids) == model.spec.image_token_id
-        # The encoding that the last chunk ended in, which the next one needs even if the cache has no room.
+        # The encoding that the last chunk ended in, which the next one needs even if the cache is full.
         self._unfinished: torch.Tensor | None = None
 
         # [tokens up to the last image's end, axes]

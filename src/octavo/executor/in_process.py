@@ -70,12 +70,12 @@ class InProcessExecutor:
 
 
 class OverlappingExecutor(InProcessExecutor):
-    """Drives a card from its own thread. The caller meanwhile makes text, and schedules and packs the next step."""
+    """Drives a GPU from its own thread. The caller meanwhile makes text, and schedules and packs the next step."""
 
     def __init__(self, worker: Worker, processor: StepProcessor, *, runs_ahead: bool = True) -> None:
         super().__init__(worker, processor)
         self.max_steps_in_flight = 2 if runs_ahead else 1
-        self._thread = ThreadPoolExecutor(1, "octavo-card")
+        self._thread = ThreadPoolExecutor(1, "octavo-gpu")
 
     def submit(self, step: Step) -> Future[list[ChunkResult]]:
         worker, processor = self._open_parts()
@@ -101,5 +101,5 @@ def _run_on_gpu(worker: Worker, processor: StepProcessor, step: Step, batch: Bat
             worker.ops.gpu_memory()
         except RuntimeError as error:
             # After a fault such as an illegal access, CUDA refuses every call in the process.
-            raise EngineDeadError(f"The card has failed: {error}") from error
+            raise EngineDeadError(f"The GPU has failed: {error}") from error
         raise

@@ -1,4 +1,4 @@
-"""What the director and a runner say to each other. It is plain data, so a runner may be in another process."""
+"""The messages between a step processor and a runner. They are plain data, so a runner may be in another process."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class ImagePrompt(NamedTuple):
 
 @dataclass(slots=True)
 class ModelInput:
-    """A row is a place in `batch.output_rows`. Those that are sampled come first, and then those that are scored."""
+    """A row is an index into `batch.output_rows`. Those that are sampled come first, and then those that are scored."""
 
     batch: Batch
     chunks: list[Chunk]
@@ -30,7 +30,7 @@ class ModelInput:
     released: list[int]
     sampled_count: int = 0
     sample_requests: list[SampleRequest] = field(default_factory=list)
-    # For the drawn rows that want logprobs: of how many of the likeliest tokens.
+    # For the sampled rows that want logprobs: of how many of the likeliest tokens.
     top_counts: dict[int, int] = field(default_factory=dict)
     # Sampled rows whose logits go back whole, to a request's own processors.
     raw_rows: list[int] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""The director and the runner of a model that embeds or scores."""
+"""The step processor and the runner of a model that embeds or scores."""
 
 from __future__ import annotations
 

@@ -56,9 +56,12 @@ class Runner:
         if raw_rows:
             table = self._ops.to_tensor(logits)
             model_output.raw_logits = {row: table[row] for row in raw_rows}
-        drawn = [row for row in model_input.top_counts if model_output.token_ids.get(row, -1) >= 0]
+        sampled = [row for row in model_input.top_counts if model_output.token_ids.get(row, -1) >= 0]
         self._find_logprobs(
-            logits, 0, [(row, model_output.token_ids[row], model_input.top_counts[row]) for row in drawn], model_output
+            logits,
+            0,
+            [(row, model_output.token_ids[row], model_input.top_counts[row]) for row in sampled],
+            model_output,
         )
 
     def _score(self, hidden: Value, model_input: ModelInput, model_output: ModelOutput) -> None:

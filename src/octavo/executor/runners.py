@@ -28,7 +28,7 @@ class StepRunner(Protocol):
 class RunnableModel:
     model: Model | TextEncoder
     runner: StepRunner
-    # Makes a plain director, for made-up steps.
+    # Makes a plain step processor, for dummy steps.
     make_processor: Callable[[], StepProcessor]
     # See `ForwardPass.profile_run`.
     profile_run: Callable[[int], None] = lambda length: None

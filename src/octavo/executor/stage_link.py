@@ -17,7 +17,7 @@ TABLE_TAG, _POSITIONS_TAG = 0, 1
 
 @dataclass(frozen=True)
 class StagePair:
-    """Between two stages. Positions are wanted on the host, and go by gloo even if tables go from card to card."""
+    """Between two stages. Positions are wanted on the host, and go by gloo even if tables go from GPU to GPU."""
 
     tables: Any
     positions: Any

@@ -33,7 +33,7 @@ def start_executors(plan: ModelPlan) -> tuple[EngineConfig, Sequence[Executor]]:
     report, executors = _start_ranks(plan) if arguments.uses_ranks else _start_here(plan, draft_plan)
     if speculation is not None:
         logger.info(
-            "guessing up to %d tokens with %s", speculation.num_speculative_tokens, speculation.model or "n-grams"
+            "speculating up to %d tokens with %s", speculation.num_speculative_tokens, speculation.model or "n-grams"
         )
     logger.info("back end %s", report.description)
     size = f"{report.block_count * report.block_bytes / GIB:.2f} GiB"
@@ -68,7 +68,7 @@ def _start_here(plan: ModelPlan, draft_plan: ModelPlan | None) -> tuple[WorkerRe
     processor = make_processor(plan, worker.ops, draft)
     if not plan.choice.gpus:
         return worker.report, [InProcessExecutor(worker, processor)]
-    # With guesses, a step's length is known only once the step before has landed.
+    # With draft tokens, a step's length is known only once the step before has completed.
     return worker.report, [OverlappingExecutor(worker, processor, runs_ahead=not plan.arguments.speculative_config)]
 
 

@@ -43,7 +43,7 @@ class Worker:
         host: HostBudget | None = None,
         draft: ModelPlan | None = None,
     ) -> None:
-        """`host` is this rank's share, where several load at once. Room is left for the weights of `draft`."""
+        """`host` is this rank's budget, where several load at once. Memory is left for the weights of `draft`."""
         self._plan = plan
         self._step_count = 0
         # The worker of a draft model, which runs within this one's steps.
@@ -83,7 +83,7 @@ class Worker:
             for layer in self._attention_layers:
                 layer.allocate(block_count)
         for size in self.ops.warm_up_sizes(self._plan.limits):
-            self._run_made_up(decoding_step(size, self._plan.cache.block_size))
+            self._run_dummy(decoding_step(size, self._plan.cache.block_size))
 
     @property
     def progress(self) -> int:
@@ -127,9 +127,9 @@ class Worker:
         # Two tokens at least, so that no graph is recorded over this cache.
         token_count = max(plan.max_num_batched_tokens, 2)
         sequence_count = min(plan.arguments.max_num_seqs, token_count - 1)
-        self._run_made_up(largest_step(sequence_count, token_count, plan.wanted_length, plan.cache.block_size))
+        self._run_dummy(largest_step(sequence_count, token_count, plan.wanted_length, plan.cache.block_size))
 
-    def _run_made_up(self, step: Step) -> None:
-        """Every rank makes up the same steps, so their collectives match."""
+    def _run_dummy(self, step: Step) -> None:
+        """Every rank runs the same dummy steps, so their collectives match."""
         processor = self._runnable.make_processor()
         self.run(processor.prepare_inputs(step, processor.pack(step)).model_input)

@@ -20,7 +20,7 @@ _TEXT_STEPS_KEPT, _IMAGE_STEPS_KEPT = 2, 8
 class PromptCosts:
     """What a token cost in the last steps that read a prompt.
 
-    A step's fixed cost is counted among its tokens, so an estimate is high at first and settles in a few steps.
+    A step's fixed cost is counted among its tokens, so an estimate is high at first and converges in a few steps.
     """
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class PromptCosts:
 
 
 class StepBudget:
-    """Each running sequence is sure of one token. This shares out the rest."""
+    """Each running sequence always gets one token. This divides the remaining ones."""
 
     def __init__(self, token_count: int, running: Iterable[Sequence], costs: PromptCosts, gap: float) -> None:
         """`gap` is the seconds that a step beside a stream should take, or 0 for any."""

@@ -11,18 +11,18 @@ from octavo.scheduler.sequence import Sequence
 
 
 class Capacity:
-    def __init__(self, running: RunningSet, place_count: int, cache: CacheManager, gates: Iterable[Gate]) -> None:
+    def __init__(self, running: RunningSet, max_running: int, cache: CacheManager, gates: Iterable[Gate]) -> None:
         self._running = running
-        self._place_count = place_count
+        self._max_running = max_running
         self._cache = cache
         self._gates = list(gates)
 
     @property
-    def has_place(self) -> bool:
-        return len(self._running) < self._place_count
+    def is_below_limit(self) -> bool:
+        return len(self._running) < self._max_running
 
     def fits(self, sequence: Sequence) -> bool:
-        return self.has_place and self._cache.can_start(sequence, self._cache.find_cached(sequence))
+        return self.is_below_limit and self._cache.can_start(sequence, self._cache.find_cached(sequence))
 
     def passes_gates(self, sequence: Sequence, spare_tokens: int) -> bool:
         return all(gate(sequence, self._running, spare_tokens) for gate in self._gates)

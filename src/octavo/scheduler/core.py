@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 from octavo.common.logs import logger
 from octavo.errors import EngineDeadError
-from octavo.scheduler.pacing import choose_resting
+from octavo.scheduler.pacing import choose_paused
 from octavo.scheduler.scheduler import Scheduler
 from octavo.scheduler.sequence import SequenceUpdate
 from octavo.scheduler.step import ChunkResult, Executor, Step
@@ -40,7 +40,7 @@ class EngineCore:
     def launch(self, on_done: Callable[[object], None]) -> None:
         """Start what can be started. `on_done` is called, on any thread, as each step ends."""
         while len(self._in_flight) < self.executor.max_steps_in_flight:
-            step = self.scheduler.schedule(self._resting())
+            step = self.scheduler.schedule(self._paused())
             if step is None:
                 break
             submission_time = self._clock()
@@ -67,10 +67,10 @@ class EngineCore:
         logger.error("A step failed, and its requests with it.", exc_info=error)
         return self.scheduler.fail(step, f"The model's step failed: {type(error).__name__}: {error}")
 
-    def _resting(self) -> Container[int]:
+    def _paused(self) -> Container[int]:
         if self.executor.runs_ahead:
             return ()
-        return choose_resting(self.scheduler.running, self.executor.max_steps_in_flight, len(self._in_flight))
+        return choose_paused(self.scheduler.running, self.executor.max_steps_in_flight, len(self._in_flight))
 
     def _submit(self, step: Step) -> Future[list[ChunkResult]]:
         try:

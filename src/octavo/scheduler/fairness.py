@@ -1,7 +1,7 @@
 """Calls with many sequences may fill the engine, but while others wait they keep only half of it between them.
 
-Room goes to the call that runs the fewest sequences, and is taken from the one that runs the most. A sequence that is
-given way to goes ahead of that call for good. Otherwise it would be the first to be preempted, and would lose its place
+Capacity goes to the call that runs the fewest sequences, and is taken from the one that runs the most. The sequence
+that gets it is ranked ahead of that call for good. Otherwise it would be the first to be preempted, and would fall back
 in the queue as soon as the call had shrunk. Neither rule acts against a more urgent priority.
 """
 
@@ -15,7 +15,7 @@ from octavo.scheduler.sequence import Sequence
 from octavo.scheduler.waiting_queue import WaitingQueue
 
 
-def let_pass(waiting: WaitingQueue, running: RunningSet, capacity: Capacity, spare_tokens: int) -> None:
+def promote_smaller_call(waiting: WaitingQueue, running: RunningSet, capacity: Capacity, spare_tokens: int) -> None:
     """If the first waiting sequence's call and the other large ones have their half, put a smaller call before it."""
     first = waiting.first()
     if first.call_turn not in running.counts_by_call:
@@ -33,13 +33,13 @@ def let_pass(waiting: WaitingQueue, running: RunningSet, capacity: Capacity, spa
         _put_ahead(waiting, other, first)
 
 
-def claim_room(waiting: WaitingQueue, running: RunningSet, capacity: Capacity, spare_tokens: int) -> Sequence | None:
+def choose_victim(waiting: WaitingQueue, running: RunningSet, capacity: Capacity, spare_tokens: int) -> Sequence | None:
     """What to preempt for the first waiting sequence, if larger calls have more than half: the last of the largest."""
     first = waiting.first()
     if len(running.counts_by_call) == len(running):
         return None
     counts = _count_peers(running, first)
-    # With a lead of only one, two calls would change places for ever.
+    # With a lead of only one, two calls would preempt each other for ever.
     large_count = sum(count for count in counts.values() if count > counts[first.call_turn] + 1)
     if 2 * large_count <= counts.total() or capacity.fits(first) or not capacity.passes_gates(first, spare_tokens):
         return None

@@ -44,7 +44,7 @@ class Replicas:
         for core in self._cores:
             core.scheduler.abort(sequence_id)
         if self._router is not None:
-            self._router.settle(sequence_id)
+            self._router.finish_prompt(sequence_id)
 
     def step(self) -> list[SequenceUpdate]:
         """Start what can be started, and wait until a step ends somewhere. Raises only if the engine is dead."""
@@ -59,7 +59,7 @@ class Replicas:
         if self._router is not None:
             for update in updates:
                 if update.token_ids or update.finish_reason:
-                    self._router.settle(update.sequence_id)
+                    self._router.finish_prompt(update.sequence_id)
         return updates
 
     def reset_prefix_cache(self) -> None:

@@ -17,13 +17,13 @@ _SEQUENCE_TOKENS = 128
 class _Destination:
     scheduler: Scheduler
     # Of the prompts that have been sent here and are not yet computed: their blocks, and the tokens that they lack.
-    promised_blocks: Counter[bytes] = field(default_factory=Counter)
-    promised_tokens: int = 0
+    pending_blocks: Counter[bytes] = field(default_factory=Counter)
+    pending_tokens: int = 0
     request_count: int = 0
 
     @property
     def load(self) -> int:
-        return self.promised_tokens + self.scheduler.sequence_count * _SEQUENCE_TOKENS
+        return self.pending_tokens + self.scheduler.sequence_count * _SEQUENCE_TOKENS
 
 
 class Router:
@@ -35,7 +35,7 @@ class Router:
     def __init__(self, schedulers: list[Scheduler]) -> None:
         self._destinations = [_Destination(scheduler) for scheduler in schedulers]
         # By the id of a request's first sequence.
-        self._promises: dict[int, tuple[_Destination, list[bytes], int]] = {}
+        self._pending: dict[int, tuple[_Destination, list[bytes], int]] = {}
 
     def add(self, sequences: list[Sequence]) -> None:
         """One request's sequences stay together, because they share their prompt."""
@@ -45,25 +45,24 @@ class Router:
         hashes = [first.block_hash(index, block_size) for index in range(block_count)]
         usable = [] if first.is_scoring_prompt else hashes
         missing = {
-            each: length - each.scheduler.cache.count_cached(usable, each.promised_blocks)
-            for each in self._destinations
+            each: length - each.scheduler.cache.count_cached(usable, each.pending_blocks) for each in self._destinations
         }
         # Equals take turns, so that every replica's cache is used.
         best = min(missing, key=lambda each: (each.load + missing[each], each.request_count))
         for sequence in sequences:
             best.scheduler.add(sequence)
         best.request_count += 1
-        best.promised_blocks.update(hashes)
-        best.promised_tokens += missing[best]
-        self._promises[first.sequence_id] = (best, hashes, missing[best])
+        best.pending_blocks.update(hashes)
+        best.pending_tokens += missing[best]
+        self._pending[first.sequence_id] = (best, hashes, missing[best])
 
-    def settle(self, sequence_id: int) -> None:
-        """The sequence's prompt has been computed, or never will be. From now on the replica's pool speaks for it."""
-        if sequence_id not in self._promises:
+    def finish_prompt(self, sequence_id: int) -> None:
+        """The sequence's prompt has been computed, or never will be. Only the replica's prefix cache counts now."""
+        if sequence_id not in self._pending:
             return
-        destination, hashes, token_count = self._promises.pop(sequence_id)
-        destination.promised_tokens -= token_count
+        destination, hashes, token_count = self._pending.pop(sequence_id)
+        destination.pending_tokens -= token_count
         for block_hash in hashes:
-            destination.promised_blocks[block_hash] -= 1
-            if not destination.promised_blocks[block_hash]:
-                del destination.promised_blocks[block_hash]
+            destination.pending_blocks[block_hash] -= 1
+            if not destination.pending_blocks[block_hash]:
+                del destination.pending_blocks[block_hash]

@@ -1,4 +1,4 @@
-"""The sequences that hold a place and blocks, most urgent first."""
+"""The running sequences, most urgent first."""
 
 from __future__ import annotations
 

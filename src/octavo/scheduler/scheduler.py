@@ -16,7 +16,7 @@ from octavo.scheduler.budget import PromptCosts, StepBudget
 from octavo.scheduler.cache.block_pool import BlockPool
 from octavo.scheduler.cache.manager import CacheManager
 from octavo.scheduler.capacity import Capacity
-from octavo.scheduler.fairness import claim_room, let_pass
+from octavo.scheduler.fairness import choose_victim, promote_smaller_call
 from octavo.scheduler.gates import Gate
 from octavo.scheduler.running_set import RunningSet
 from octavo.scheduler.sequence import Sequence, SequenceUpdate
@@ -54,7 +54,7 @@ class Scheduler:
         gates: Iterable[Gate] = (),
         lookahead: int = 0,
     ) -> None:
-        """`lookahead` is the most guesses that may follow a token. With any, no step may hold a placeholder."""
+        """`lookahead` is the most draft tokens in a chunk. With any, no step may hold a placeholder."""
         self._lookahead = lookahead
         self.pool = BlockPool(block_count * len(cache_groups))
         self.cache = CacheManager(
@@ -68,7 +68,7 @@ class Scheduler:
         self.prompt_costs = PromptCosts()
         self._waiting = WaitingQueue()
         self._running = RunningSet()
-        # Every running sequence is sure of one token a step.
+        # Every running sequence gets at least one token in each step.
         self._capacity = Capacity(self._running, min(max_num_seqs, max_num_batched_tokens), self.cache, gates)
         # Finished, but a step in flight still uses their blocks.
         self._draining: dict[int, Sequence] = {}
@@ -116,12 +116,12 @@ class Scheduler:
         if sequence is not None:
             self._finish(sequence)
 
-    def schedule(self, resting: Container[int] = ()) -> Step | None:
-        """The next step, without the `resting` sequences, or None if nothing can be done before another lands."""
+    def schedule(self, paused: Container[int] = ()) -> Step | None:
+        """The next step, without the `paused` sequences, or None if nothing can be done before another completes."""
         step = Step()
-        yielding = self._share_room()
+        victim = self._preempt_for_fairness()
         budget = StepBudget(self._token_budget, self.running, self.prompt_costs, self._token_gap_seconds)
-        if self._continue_running(step, budget, resting, yielding):
+        if self._continue_running(step, budget, paused, victim):
             self._admit_waiting(step, budget)
         step.prompt_load = budget.load()
         if self._lookahead:
@@ -163,26 +163,26 @@ class Scheduler:
             self._drain(chunk.sequence_id)
         return updates
 
-    def _share_room(self) -> Sequence | None:
-        """Preempt those that must make way for another call. Returns one that must rest first, until its steps land."""
+    def _preempt_for_fairness(self) -> Sequence | None:
+        """Preempt sequences in favour of a smaller call. Returns one that must pause until its steps complete."""
         while self._waiting and not self._draining:
-            let_pass(self._waiting, self._running, self._capacity, self._token_budget)
-            victim = claim_room(self._waiting, self._running, self._capacity, self._token_budget)
+            promote_smaller_call(self._waiting, self._running, self._capacity, self._token_budget)
+            victim = choose_victim(self._waiting, self._running, self._capacity, self._token_budget)
             if victim is None or victim.steps_in_flight:
                 return victim
             self._preempt(victim)
         return None
 
     def _continue_running(
-        self, step: Step, budget: StepBudget, resting: Container[int], yielding: Sequence | None
+        self, step: Step, budget: StepBudget, paused: Container[int], victim: Sequence | None
     ) -> bool:
-        """Schedule the running sequences. Returns whether they all found room, so that new ones may start."""
+        """Schedule the running sequences. Returns whether they all got their blocks, so that new ones may start."""
         is_crowded = False
         for sequence in list(self._running):
             if is_crowded and sequence.sequence_id not in self._running.by_id:
                 break
             known_count = len(sequence.token_ids) + sequence.placeholder_count
-            if known_count >= sequence.max_length or sequence.sequence_id in resting or sequence is yielding:
+            if known_count >= sequence.max_length or sequence.sequence_id in paused or sequence is victim:
                 budget.spare_tokens += 1
                 continue
             count = known_count - sequence.computed_count
@@ -191,8 +191,8 @@ class Scheduler:
             missing_blocks = self.cache.count_missing(sequence, sequence.computed_count + count)
             if missing_blocks > 0 and missing_blocks > self.pool.free_count:
                 is_crowded = True
-                if not self._make_room(sequence, missing_blocks):
-                    # Those of lower rank rest too, so that their steps land and they can be preempted.
+                if not self._preempt_for_blocks(sequence, missing_blocks):
+                    # Those of lower rank pause too, so that their steps complete and they can be preempted.
                     break
             if count > 1:
                 budget.spend(sequence, sequence.computed_count, count - 1)
@@ -216,14 +216,14 @@ class Scheduler:
     def _shortest_prompt(self) -> int:
         """The fewest tokens that a prompt lacks, of the running ones and the next to start."""
         counts = [sequence.missing_count for sequence in self.running if not sequence.is_decoding]
-        if self._waiting and self._capacity.has_place:
+        if self._waiting and self._capacity.is_below_limit:
             first = self._waiting.first()
             counts.append(first.missing_count - self.cache.find_cached(first).token_count)
         return min(counts)
 
     def _admit_waiting(self, step: Step, budget: StepBudget) -> None:
-        while self._waiting and budget.spare_tokens > 0 and self._capacity.has_place:
-            let_pass(self._waiting, self._running, self._capacity, budget.spare_tokens)
+        while self._waiting and budget.spare_tokens > 0 and self._capacity.is_below_limit:
+            promote_smaller_call(self._waiting, self._running, self._capacity, budget.spare_tokens)
             sequence = self._waiting.first()
             if not self._capacity.passes_gates(sequence, budget.spare_tokens):
                 return
@@ -246,7 +246,7 @@ class Scheduler:
             self._add_chunk(step, sequence, count)
 
     def _reserve_draft_slots(self, step: Step) -> None:
-        """They get what is left over, of the budget and of the pool."""
+        """Draft tokens get what is left of the token budget and of the pool."""
         step.spare_tokens = self._token_budget - sum(len(chunk.token_ids) for chunk in step.chunks)
         for chunk in step.chunks:
             if chunk.samples and len(chunk.token_ids) == 1:
@@ -273,7 +273,7 @@ class Scheduler:
         elif not is_stale:
             self.cache.free_before(sequence, min(chunk.start + len(chunk.token_ids), sequence.computed_count))
 
-    def _make_room(self, sequence: Sequence, block_count: int) -> bool:
+    def _preempt_for_blocks(self, sequence: Sequence, block_count: int) -> bool:
         """Preempt the last in rank until the blocks are free. False if `sequence` must wait, or was preempted."""
         while self.pool.free_count < block_count:
             victim = next(reversed(self._running))

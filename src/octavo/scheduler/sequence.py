@@ -32,7 +32,7 @@ class Sequence:
         # Tokens that steps in flight are sampling.
         self.placeholder_count = 0
         self.steps_in_flight = 0
-        # How many of those steps, oldest first, were built on a wrong guess about the tokens.
+        # How many of those steps, oldest first, assumed a wrong number of sampled tokens.
         self.stale_steps = 0
         self.is_finished = False
 
@@ -43,7 +43,7 @@ class Sequence:
         ]
         self._later_hashes: list[bytes] = []
 
-        # For the prompt's tokens from the second on, as far as they have landed.
+        # For the prompt's tokens from the second on, as far as their steps have completed.
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.pooled: list[float] | None = None
         # Prompt tokens that came from the prefix cache, before any preemption.
@@ -120,7 +120,7 @@ class Sequence:
         self.token_ids, self._later_hashes = self.inputs.prompt_token_ids, []
 
     def _image_key(self, start: int, end: int) -> bytes:
-        """All images have the same tokens, so a block is also named by those that it overlaps, and their places."""
+        """All images have the same tokens, so a block is also named by those that it overlaps, and their positions."""
         return b"".join(
             struct.pack("<3q", image.start, image.length, len(image.digest)) + image.digest
             for image in self.inputs.images

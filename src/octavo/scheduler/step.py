@@ -1,4 +1,4 @@
-"""What the scheduler and an executor say to each other. All of it is plain data that can be pickled."""
+"""The messages between the scheduler and an executor. All of it is plain data that can be pickled."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Chunk:
     block_ids: array[int]
     # Whether the chunk reaches the sequence's last known token, so that the next one is sampled.
     samples: bool
-    # How many guessed tokens the executor may append. The blocks cover them too.
+    # How many draft tokens the executor may append. The blocks cover them too.
     spare_count: int = 0
     # The sequence's. While it stays the same, so do the blocks that the sequence had.
     preemption_count: int = 0
@@ -83,7 +83,7 @@ class Step:
     released: list[int] = field(default_factory=list)
     # To be made before the forward pass. Only groups that keep a state ask for any.
     copies: list[BlockCopy] = field(default_factory=list)
-    # What the chunks leave of the step's budget, for guessed tokens.
+    # What the chunks leave of the step's budget, for draft tokens.
     spare_tokens: int = 0
     prompt_load: PromptLoad | None = None
 
@@ -115,7 +115,7 @@ class ChunkResult:
     invalid_from: int | None = None
     # From a model that embeds or scores, beside one token that stands for nothing.
     pooled: list[float] | None = None
-    # How many guesses were appended to the chunk, and how many of `token_ids` were among them and so are in the cache.
+    # How many draft tokens were appended to the chunk, and how many were accepted and so are in the cache.
     draft_count: int = 0
     accepted_count: int = 0
 
@@ -133,7 +133,7 @@ class Executor(Protocol):
 
     @property
     def runs_ahead(self) -> bool:
-        """Whether a chunk may hold a placeholder. If not, a sequence rests while its token is in flight."""
+        """Whether a chunk may hold a placeholder. If not, a sequence is paused while its token is in flight."""
 
     @property
     def is_on_gpu(self) -> bool:

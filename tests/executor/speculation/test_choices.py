@@ -10,7 +10,7 @@ from octavo.executor.speculation.acceptance import Acceptance
 from octavo.executor.speculation.costs import StepCosts
 from octavo.executor.speculation.lengths import choose_lengths
 from octavo.executor.speculation.ngrams import NgramIndex
-from octavo.executor.speculation.proposer import Offer
+from octavo.executor.speculation.proposer import DraftCandidate
 from tests.support.tiny_models import save_tiny_model
 
 
@@ -26,31 +26,31 @@ def test_the_index_finds_a_match_as_long_as_a_search_does():
         longest = max((length for length in follows if follows[length]), default=0)
         for built in (index, NgramIndex(tokens[:end], 2, 4)):
             assert min(built.match_length, 4) == longest
-            assert built.guess(1)[0] in follows[longest] if longest else built.guess(1) == []
+            assert built.propose(1)[0] in follows[longest] if longest else built.propose(1) == []
 
 
-def test_a_loop_is_guessed_past_the_end():
-    assert NgramIndex([9, 1, 2, 1, 2], 1, 3).guess(5) == [1, 2, 1, 2, 1]
+def test_a_loop_is_proposed_past_the_end():
+    assert NgramIndex([9, 1, 2, 1, 2], 1, 3).propose(5) == [1, 2, 1, 2, 1]
 
 
-def settled_length(chance, sequence_count, guess_seconds=0.0):
-    """On a made-up machine on which six tokens cost as much as one."""
+def steady_length(chance, sequence_count, draft_seconds=0.0):
+    """On a simulated machine on which six tokens cost as much as one."""
     costs = StepCosts()
     for _ in range(60):
-        offers = [Offer(None, None, [chance] * 16) for _ in range(sequence_count)]
+        candidates = [DraftCandidate(None, None, [chance] * 16) for _ in range(sequence_count)]
         sizes = {"sampled_count": sequence_count, "token_count": sequence_count, "budget": 64}
-        choose_lengths(offers, costs, lambda depth, _: depth * guess_seconds, **sizes)
-        token_count = sum(1 + offer.length for offer in offers)
+        choose_lengths(candidates, costs, lambda depth, _: depth * draft_seconds, **sizes)
+        token_count = sum(1 + candidate.length for candidate in candidates)
         costs.record(token_count, 20 + 2 * max(0, token_count - 6))
-    return max(offer.length for offer in offers)
+    return max(candidate.length for candidate in candidates)
 
 
 def test_lengths_follow_acceptance_and_load():
-    assert settled_length(0.98, 1) == 16
-    assert 2 <= settled_length(0.6, 1) <= 5
-    assert settled_length(0.05, 1) == 0
-    assert settled_length(0.6, 32) == 0
-    assert settled_length(0.6, 1, guess_seconds=15) == 0
+    assert steady_length(0.98, 1) == 16
+    assert 2 <= steady_length(0.6, 1) <= 5
+    assert steady_length(0.05, 1) == 0
+    assert steady_length(0.6, 32) == 0
+    assert steady_length(0.6, 1, draft_seconds=15) == 0
 
 
 def test_one_slow_step_is_outvoted_and_old_costs_are_forgotten():

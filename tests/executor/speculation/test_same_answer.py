@@ -26,13 +26,13 @@ OTHER_SIZES = {
 
 @pytest.fixture(autouse=True)
 def drafts(monkeypatch):
-    """(guessed, accepted) for each draft."""
+    """(drafted, accepted) for each draft."""
     numbers, seen, accept = random.Random(1), [], processor._accept
 
-    def choose_at_random(offers, *_, budget, **__):
-        for offer in offers:
-            offer.length = min(budget, numbers.randint(0, len(offer.chances)))
-            budget -= offer.length
+    def choose_at_random(candidates, *_, budget, **__):
+        for candidate in candidates:
+            candidate.length = min(budget, numbers.randint(0, len(candidate.chances)))
+            budget -= candidate.length
 
     def accept_and_note(draft, model_output):
         accept(draft, model_output)
@@ -84,14 +84,14 @@ def test_answers_are_bitwise_the_same(tiny_llama, tmp_path, expected, drafts, me
             results, found = answers(llm)
             assert found == expected
         assert any(result.metrics.num_preemptions for result in results) == is_crowded
-    assert any(accepted < guessed for guessed, accepted in drafts) == (method != "itself")
+    assert any(accepted < drafted for drafted, accepted in drafts) == (method != "itself")
     if method in ("ngram", "itself", "other"):
         assert any(accepted > 2 for _, accepted in drafts)
 
 
 @pytest.mark.parametrize("budget", [19, 512])
 def test_a_model_that_drafts_for_itself_is_always_right(tiny_llama, drafts, budget):
-    """So its cache is right after prefix hits, preemption, rests, and blocks that have changed hands."""
+    """So its cache is right after prefix hits, preemption, pauses, and blocks that have changed hands."""
     settings = {"num_gpu_blocks_override": 14, "max_num_batched_tokens": budget}
     with LLM(tiny_llama, backend="cpu", speculative_config={"model": tiny_llama}, **settings) as llm:
         # The large model caches this prefix without the draft.
@@ -102,10 +102,10 @@ def test_a_model_that_drafts_for_itself_is_always_right(tiny_llama, drafts, budg
             results = llm.generate(prompts, params, use_tqdm=False)
             assert any(result.metrics.num_preemptions for result in results)
     assert len(drafts) > 100
-    assert all(guessed == accepted for guessed, accepted in drafts)
+    assert all(drafted == accepted for drafted, accepted in drafts)
 
 
-def test_a_draft_model_probes_now_and_then_when_no_guess_seems_to_pay(tiny_llama, drafts, monkeypatch):
+def test_a_draft_model_probes_now_and_then_when_no_draft_seems_to_pay(tiny_llama, drafts, monkeypatch):
     monkeypatch.setattr(processor, "choose_lengths", lambda *_, **__: None)
     monkeypatch.setattr(processor.StepCosts, "estimate", lambda _, token_count: 1.0)
     with LLM(tiny_llama, speculative_config={"model": tiny_llama}) as llm:
@@ -115,7 +115,7 @@ def test_a_draft_model_probes_now_and_then_when_no_guess_seems_to_pay(tiny_llama
 
 
 @pytest.mark.parametrize("limit", [{"disable_by_batch_size": 1}, {"max_model_len": len(SHARED)}])
-def test_limits_turn_guessing_off(tiny_llama, drafts, limit):
+def test_limits_turn_speculation_off(tiny_llama, drafts, limit):
     with LLM(tiny_llama, speculative_config=NGRAM | limit) as llm:
         llm.generate([SHARED] * 2, SamplingParams(allowed_token_ids=FEW, max_tokens=30), use_tqdm=False)
     assert not drafts
@@ -160,8 +160,8 @@ def test_metrics_count_the_drafts(tiny_llama, drafts):
     }
     assert found["accepted_tokens_total", None] > 0
     assert found == {
-        ("drafts_total", None): sum(guessed > 0 for guessed, _ in drafts),
-        ("draft_tokens_total", None): sum(guessed for guessed, _ in drafts),
+        ("drafts_total", None): sum(drafted > 0 for drafted, _ in drafts),
+        ("draft_tokens_total", None): sum(drafted for drafted, _ in drafts),
         ("accepted_tokens_total", None): sum(accepted for _, accepted in drafts),
         **{("accepted_tokens_per_pos_total", str(n)): sum(accepted > n for _, accepted in drafts) for n in range(3)},
     }

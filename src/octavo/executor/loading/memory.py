@@ -112,14 +112,14 @@ class HostBudget:
 
 
 class GpuBudget:
-    """The share of a card that one engine may take. Made before anything is put there."""
+    """The share of a GPU that one engine may take. Made before anything is put there."""
 
     def __init__(self, free: int, total: int, utilization: float | None) -> None:
         self._free_at_start = free
         self.limit = int(total * (utilization or DEFAULT_UTILIZATION))
         if free < self.limit:
             logger.warning(
-                "gpu_memory_utilization allows %.1f GiB, but only %.1f GiB of the card is free",
+                "gpu_memory_utilization allows %.1f GiB, but only %.1f GiB of the GPU is free",
                 self.limit / GIB,
                 free / GIB,
             )
@@ -128,7 +128,7 @@ class GpuBudget:
     def estimate(self, plan: ModelPlan, weight_bytes: int, block_bytes: int) -> Estimate:
         if weight_bytes + _RESERVE >= self.limit:
             raise ConfigurationError(
-                f"The weights need {weight_bytes / GIB:.1f} GiB, and {self.limit / GIB:.1f} GiB of the card may be "
+                f"The weights need {weight_bytes / GIB:.1f} GiB, and {self.limit / GIB:.1f} GiB of the GPU may be "
                 "used. Quantise them (--quantization fp8 or int4), split them (--tensor-parallel-size), "
                 "raise --gpu-memory-utilization, or pass --device cpu."
             )
@@ -137,19 +137,19 @@ class GpuBudget:
         # As in vLLM, a size that is given may go past the engine's share.
         if block_count * block_bytes > (left := self._free_at_start - weight_bytes):
             raise ConfigurationError(
-                f"The KV cache was given {describe_size(block_count * block_bytes)}, but the card has "
+                f"The KV cache was given {describe_size(block_count * block_bytes)}, but the GPU has "
                 f"{describe_size(left)} beside the weights. Lower --kv-cache-memory-bytes or --num-gpu-blocks-override."
             )
         return Estimate(spare, block_count)
 
     def measure_spare(self, ops: Ops, profile_run: Callable[[], None]) -> int:
-        """The driver's count covers libraries' workspaces too. PyTorch keeps the rehearsal's peak until it is told."""
+        """The driver counts the libraries' workspaces too. PyTorch keeps the peak memory until `empty_cache`."""
         torch.cuda.empty_cache()
         try:
             profile_run()
         except torch.OutOfMemoryError:
             raise ConfigurationError(
-                "The weights fit on the card, but the largest step does not. "
+                "The weights fit on the GPU, but the largest step does not. "
                 "Lower --max-num-batched-tokens, --max-num-seqs or --max-model-len."
             ) from None
         memory = ops.gpu_memory()

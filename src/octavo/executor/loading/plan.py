@@ -1,4 +1,4 @@
-"""All that is settled, or refused, before a weight is read or a card is touched."""
+"""Everything that is decided, or refused, before a weight is read or a GPU is used."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class ModelPlan:
 
     @property
     def attention(self) -> Sequence[AttentionSpec]:
-        """This rank's share of the layers that have a cache."""
+        """This rank's shard of the layers that have a cache."""
         return _own_attention(self.spec, self.parallel_rank)
 
     @property
@@ -98,7 +98,7 @@ class ModelPlan:
         return self.arguments.max_num_batched_tokens or default
 
     def measure_weights(self) -> int:
-        """This rank's, in memory, from the files' headers. On a card, floats take the type of the activations."""
+        """This rank's, in memory, from the files' headers. On a GPU, floats take the type of the activations."""
         decoder = self.spec.decoder if isinstance(self.spec, VisionModelSpec) else self.spec
         unread: tuple[str, ...] = ()
         if isinstance(decoder, DecoderSpec):
@@ -112,14 +112,14 @@ class ModelPlan:
         )
 
     def on_gpu(self, index: int) -> ModelPlan:
-        """The choice of kernels and types depends on the card. Nothing else does."""
+        """The choice of kernels and types depends on the GPU. Nothing else does."""
         arguments = replace(self.arguments, device=f"cuda:{index}")
         needs = model_needs(self.spec, self.conversion, self.source.config, self.parallel_rank)
         return replace(self, arguments=arguments, choice=choose(arguments, read_environment(), needs))
 
 
 def plan_model(arguments: EngineArgs, parallel_rank: ParallelRank | None = None) -> ModelPlan:
-    """Without a place, this is the driver's plan: that of the first rank, with the split checked as a whole."""
+    """Without a rank, this is the driver's plan: that of the first rank, with the split checked as a whole."""
     model = find_model(arguments)
     if pooling := plan_pooling(arguments, model):
         (spec, pooler), is_fallback = pooling, False

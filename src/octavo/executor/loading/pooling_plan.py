@@ -1,4 +1,4 @@
-"""Settles whether a model pools, and refuses the settings that cannot go with that."""
+"""Decides whether a model pools, and refuses the settings that cannot go with that."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Made-up steps that run before any request, to measure memory and to record graphs. They write to block 0 only."""
+"""Dummy steps that run before any request, to measure memory and to record graphs. They write to block 0 only."""
 
 from __future__ import annotations
 

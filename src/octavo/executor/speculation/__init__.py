@@ -1,1 +1,1 @@
-"""Speculative decoding: guess a few tokens, and check them all in one step."""
+"""Speculative decoding: propose a few draft tokens, and verify them all in one step."""

@@ -1,8 +1,8 @@
-"""How often guesses have been right of late."""
+"""The recent acceptance rate of draft tokens."""
 
 from __future__ import annotations
 
-# A sequence starts from the engine's rate, which weighs as much as this many guesses of its own.
+# A sequence starts from the engine's rate, which weighs as much as this many draft tokens of its own.
 _PRIOR_WEIGHT = 3
 _SEQUENCE_DECAY, _ENGINE_DECAY = 0.93, 0.99
 

@@ -1,4 +1,4 @@
-"""Guesses with a smaller model. Its cache has the block ids of the large one's, and is filled only when needed."""
+"""Proposes tokens with a smaller model. Its cache uses the target's block ids, and is filled only when needed."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.model_io import ModelInput
 from octavo.executor.speculation.acceptance import Acceptance
 from octavo.executor.speculation.costs import StepCosts
-from octavo.executor.speculation.proposer import Offer
+from octavo.executor.speculation.proposer import DraftCandidate
 from octavo.executor.worker import Worker
 from octavo.ops.sample_request import SampleRequest
 from octavo.sampling.sequence_sampler import SequenceSampler
@@ -35,7 +35,7 @@ class _Progress:
     # For each full block, a hash of all the tokens up to its end.
     hashes: list[int] = field(default_factory=list)
     computed_count: int = 0
-    # Guesses that are in the cache after those, and stay there if they were right.
+    # Draft tokens that are in the cache after those, and stay there if they were right.
     computed_drafts: int = 0
     preemption_count: int = 0
 
@@ -57,55 +57,59 @@ class DraftModel:
         self._probe_credit = 0.0
         # The first choice needs costs too. Only the best runs count, since the first ones touch new memory.
         counts = {1, min(self._block_size, self._longest, self._token_budget)}
-        best = {count: min(self._time_made_up(count) for _ in range(_WARM_UP_RUNS)) for count in counts}
+        best = {count: min(self._time_dummy(count) for _ in range(_WARM_UP_RUNS)) for count in counts}
         self._costs = StepCosts()
         for count, seconds in best.items():
             self._costs.record(count, seconds)
 
-    def offer(self, chunk: Chunk, sampler: SequenceSampler, limit: int) -> Offer:
+    def assess(self, chunk: Chunk, sampler: SequenceSampler, limit: int) -> DraftCandidate:
         limit = min(limit, self._longest - chunk.start)
         if limit <= 0:
-            return Offer(chunk, sampler, [])
+            return DraftCandidate(chunk, sampler, [])
         progress = self._follow(chunk, sampler)
-        offer = Offer(chunk, sampler, [progress.acceptance.rate] * limit)
+        candidate = DraftCandidate(chunk, sampler, [progress.acceptance.rate] * limit)
         # After a draft that was all right, its last token and the one after it are unread.
         if (unread := len(progress.token_ids) - progress.computed_count) > 2:
             tokens_left = (sampler.params.max_tokens or self._longest) - len(sampler.output_token_ids)
-            offer.entry_cost = self._costs.estimate(unread) / min(
+            candidate.entry_cost = self._costs.estimate(unread) / min(
                 _MOST_STEPS_AHEAD, max(1, tokens_left / _TOKENS_A_STEP)
             )
-        return offer
+        return candidate
 
     def cost(self, depth: int, token_count: int) -> float:
         return depth * self._costs.estimate(token_count / depth)
 
-    def probe(self, offers: Sequence[Offer], step_cost: float) -> None:
+    def probe(self, candidates: Sequence[DraftCandidate], step_cost: float) -> None:
         self._probe_credit += _PROBE_SHARE * step_cost
-        offer = min(offers, key=self._unread_count)
-        cost = self._costs.estimate(self._unread_count(offer)) + self._costs.estimate(1)
+        candidate = min(candidates, key=self._unread_count)
+        cost = self._costs.estimate(self._unread_count(candidate)) + self._costs.estimate(1)
         if self._probe_credit >= min(cost, _MOST_STEPS_SAVED * step_cost):
             self._probe_credit -= cost
-            # The second guess measures a step of one token.
-            offer.length = min(2, len(offer.chances))
+            # The second draft token measures a step of one token.
+            candidate.length = min(2, len(candidate.chances))
 
-    def propose(self, offers: Sequence[Offer]) -> list[list[int]]:
-        drafts: list[list[int]] = [[] for _ in offers]
-        going = [(offer, offer.sampler.fork(), draft) for offer, draft in zip(offers, drafts, strict=True)]
-        chunks = [self._unread_chunk(offer.chunk) for offer in offers]
+    def propose(self, candidates: Sequence[DraftCandidate]) -> list[list[int]]:
+        drafts: list[list[int]] = [[] for _ in candidates]
+        going = [
+            (candidate, candidate.sampler.fork(), draft) for candidate, draft in zip(candidates, drafts, strict=True)
+        ]
+        chunks = [self._unread_chunk(candidate.chunk) for candidate in candidates]
         while going:
             sample_requests = [self._next_sample_request(sampler) for _, sampler, _ in going]
             token_ids = self._run(list(zip(chunks, sample_requests, strict=True)))
             still_going, chunks = [], []
-            for (offer, sampler, draft), token_id in zip(going, token_ids, strict=True):
-                self._sequences[offer.chunk.sequence_id].computed_drafts = len(draft)
+            for (candidate, sampler, draft), token_id in zip(going, token_ids, strict=True):
+                self._sequences[candidate.chunk.sequence_id].computed_drafts = len(draft)
                 if 0 <= token_id < self._vocabulary_size:
                     draft.append(token_id)
-                    if len(draft) < offer.length:
+                    if len(draft) < candidate.length:
                         sampler.accept(token_id)
-                        position = offer.chunk.start + len(draft)
-                        self._contents.pop(offer.chunk.block_ids[position // self._block_size], None)
-                        chunks.append(Chunk(offer.chunk.sequence_id, position, [token_id], offer.chunk.block_ids, True))
-                        still_going.append((offer, sampler, draft))
+                        position = candidate.chunk.start + len(draft)
+                        self._contents.pop(candidate.chunk.block_ids[position // self._block_size], None)
+                        chunks.append(
+                            Chunk(candidate.chunk.sequence_id, position, [token_id], candidate.chunk.block_ids, True)
+                        )
+                        still_going.append((candidate, sampler, draft))
             going = still_going
         return drafts
 
@@ -118,17 +122,17 @@ class DraftModel:
     def release(self, sequence_id: int) -> None:
         self._sequences.pop(sequence_id, None)
 
-    def _time_made_up(self, token_count: int) -> float:
+    def _time_dummy(self, token_count: int) -> float:
         started = time.perf_counter()
         self._run([(Chunk(-1, 0, [0] * token_count, array("i", [0]), True), SampleRequest(0))])
         return time.perf_counter() - started
 
     def _next_sample_request(self, sampler: SequenceSampler) -> SampleRequest:
-        """The large model's own draw, with its random number, so that the two agree wherever their odds do."""
+        """The target's own sample request, with its random number, so that the two agree wherever their odds do."""
         try:
             sample_request = sampler.next_sample_request(0)
         except GenerationError:
-            # The director cuts the draft here.
+            # The speculator cuts the draft here.
             return SampleRequest(0)
         return (
             sample_request
@@ -136,8 +140,8 @@ class DraftModel:
             else replace(sample_request, bias=None, penalties=None, allowed_bits=None)
         )
 
-    def _unread_count(self, offer: Offer) -> int:
-        return offer.chunk.start + 1 - self._sequences[offer.chunk.sequence_id].computed_count
+    def _unread_count(self, candidate: DraftCandidate) -> int:
+        return candidate.chunk.start + 1 - self._sequences[candidate.chunk.sequence_id].computed_count
 
     def _follow(self, chunk: Chunk, sampler: SequenceSampler) -> _Progress:
         """Take in the sequence's new tokens, and find how many of them the cache holds."""
@@ -166,7 +170,7 @@ class DraftModel:
         progress, size = self._sequences[chunk.sequence_id], self._block_size
         self._skip_cached(progress, chunk)
         start, end = progress.computed_count, len(progress.token_ids)
-        # Right guesses may have filled blocks before `start`.
+        # Accepted draft tokens may have filled blocks before `start`.
         first = max(0, start - progress.computed_drafts) // size
         self._contents.pop(chunk.block_ids[chunk.start // size], None)
         self._contents.update(zip(chunk.block_ids[first : end // size], progress.hashes[first:], strict=True))
@@ -196,8 +200,8 @@ class DraftModel:
                     model_input = ModelInput(
                         pack_batch(chunks, rows, self._block_size), chunks, [], [], len(rows), sample_requests
                     )
-                    drawn = self._worker.run(model_input).token_ids
+                    sampled = self._worker.run(model_input).token_ids
                     self._costs.record(used, time.perf_counter() - started)
-                    token_ids += [drawn[row] for row in range(len(rows))]
+                    token_ids += [sampled[row] for row in range(len(rows))]
                     chunks, sample_requests, rows, used = [], [], [], 0
         return token_ids

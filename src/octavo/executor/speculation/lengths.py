@@ -1,21 +1,21 @@
-"""Chooses how far each sequence guesses: as far as gives the most tokens a second."""
+"""Chooses the number of draft tokens for each sequence that gives the most tokens a second."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
 from octavo.executor.speculation.costs import StepCosts
-from octavo.executor.speculation.proposer import Offer
+from octavo.executor.speculation.proposer import DraftCandidate
 
-# A guess with less chance than this gains less than the error of the costs.
+# A draft token with less chance than this gains less than the error of the costs.
 _LEAST_CHANCE = 0.1
 # Likewise, the whole plan must beat plain decoding by a margin. It grows with the load, because the costs of large
-# steps are learnt from prompts, whose tokens need no logits and no draw.
+# steps are learnt from prompts, whose tokens need no logits and no sampling.
 _MARGIN, _MARGIN_PER_SEQUENCE, _LARGEST_MARGIN = 0.015, 0.015, 0.25
 
 
 def choose_lengths(
-    offers: Sequence[Offer],
+    candidates: Sequence[DraftCandidate],
     costs: StepCosts,
     drafting_cost: Callable[[int, int], float],
     *,
@@ -23,14 +23,14 @@ def choose_lengths(
     token_count: int,
     budget: int,
 ) -> None:
-    """Set each offer's `length`. Without guesses the step has `token_count` tokens, and makes `sampled_count`."""
+    """Set each candidate's `length`. Without drafts the step has `token_count` tokens, and makes `sampled_count`."""
     plain_cost = costs.estimate(sampled_count)
     if not plain_cost:
         return
     drafts = []
-    for index, offer in enumerate(offers):
+    for index, candidate in enumerate(candidates):
         chance = 1.0
-        for depth, next_chance in enumerate(offer.chances, 1):
+        for depth, next_chance in enumerate(candidate.chances, 1):
             chance *= next_chance
             if chance < _LEAST_CHANCE:
                 break
@@ -47,9 +47,9 @@ def choose_lengths(
         expected -= negated_chance
         deepest = max(deepest, depth)
         if depth == 1:
-            fixed_cost += offers[index].entry_cost
+            fixed_cost += candidates[index].entry_cost
         rate = expected / (fixed_cost + costs.estimate(token_count + count) + drafting_cost(deepest, count))
         if rate > best_rate:
             best_rate, best_count = rate, count
     for _, depth, index in drafts[:best_count]:
-        offers[index].length = depth
+        candidates[index].length = depth

@@ -1,4 +1,4 @@
-"""Checks a draft model against the one that it guesses for, and fits both caches into the memory of one."""
+"""Checks a draft model against its target, and fits both caches into the memory of one."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ _GRAPH_BYTES = GIB // 2
 
 
 def plan_draft(target: ModelPlan, speculation: Speculation) -> ModelPlan | None:
-    """None if the guesses need no model. It reads no weights."""
+    """None if the method needs no draft model. It reads no weights."""
     if "generate" not in target.tasks:
-        raise ConfigurationError(f"{target.source.name} generates no text to guess. Drop speculative_config.")
+        raise ConfigurationError(f"{target.source.name} generates no text to speculate on. Drop speculative_config.")
     if speculation.model is None:
         return None
     # The device and the step's sizes carry over. What describes the large model does not.
@@ -51,11 +51,11 @@ def plan_draft(target: ModelPlan, speculation: Speculation) -> ModelPlan | None:
         raise ConfigurationError(f"The draft model {plan.source.name} generates no text. Name one that does.")
     if not _shard_tokens(plan, target):
         raise ConfigurationError(
-            f"The draft model {plan.source.name} has other tokens than {target.source.name}, so its guesses would "
+            f"The draft model {plan.source.name} has other tokens than {target.source.name}, so its drafts would "
             'be wrong. Name a smaller model of the same family, or use "method": "ngram".'
         )
     length = min(target.wanted_length, plan.spec.context_length)
-    # The true count of blocks is settled once both models are loaded.
+    # The true count of blocks is decided once both models are loaded.
     block_count = -(-length // arguments.block_size)
     return replace(plan, arguments=replace(arguments, max_model_len=length, num_gpu_blocks_override=block_count))
 

@@ -1,4 +1,4 @@
-"""What the director asks of a source of guesses."""
+"""What the speculator asks of a source of draft tokens."""
 
 from __future__ import annotations
 
@@ -11,32 +11,32 @@ from octavo.scheduler.step import Chunk
 
 
 @dataclass(slots=True)
-class Offer:
-    """A sequence that could guess in this step."""
+class DraftCandidate:
+    """A sequence that could have draft tokens in this step."""
 
     chunk: Chunk
     sampler: SequenceSampler
-    # For each guess, the chance that it is right if those before it are.
+    # For each draft token, the chance that it is right if those before it are.
     chances: list[float]
-    # Seconds that this step is charged if the sequence guesses at all.
+    # Seconds that this step is charged if the sequence has any draft token.
     entry_cost: float = 0.0
-    # How many guesses to make.
+    # How many draft tokens to propose.
     length: int = 0
 
 
 class Proposer(Protocol):
     """Nothing that it does can change an answer."""
 
-    def offer(self, chunk: Chunk, sampler: SequenceSampler, limit: int) -> Offer:
+    def assess(self, chunk: Chunk, sampler: SequenceSampler, limit: int) -> DraftCandidate:
         """For a chunk that holds the sequence's last token."""
 
     def cost(self, depth: int, token_count: int) -> float:
-        """Seconds to make that many guesses, of which the longest run has `depth`."""
+        """Seconds to propose that many tokens, of which the longest run has `depth`."""
 
-    def probe(self, offers: Sequence[Offer], step_cost: float) -> None:
-        """No guess seems to pay. This may give an offer a length anyway, to learn whether that is still so."""
+    def probe(self, candidates: Sequence[DraftCandidate], step_cost: float) -> None:
+        """No draft seems to pay. This may give a candidate a length anyway, to learn whether that is still so."""
 
-    def propose(self, offers: Sequence[Offer]) -> list[list[int]]:
+    def propose(self, candidates: Sequence[DraftCandidate]) -> list[list[int]]:
         """For each, at most `length` tokens."""
 
     def learn(self, sequence_id: int, draft_count: int, accepted_count: int) -> None: ...

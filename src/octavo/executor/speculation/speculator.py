@@ -1,7 +1,7 @@
-"""Appends guesses to a step, and keeps the tokens that plain decoding would have made.
+"""Appends draft tokens to a step, and keeps the tokens that plain decoding would have made.
 
-Each position gets the very draw that it would get in a step of its own. A guess only decides whether the position
-after it was computed from the right token, so no guess can change an answer.
+Each position is sampled exactly as it would be in a step of its own. A draft token only decides whether the position
+after it was computed from the right token, so it cannot change an answer.
 """
 
 from __future__ import annotations
@@ -20,12 +20,12 @@ from octavo.executor.model_io import ModelInput, ModelOutput
 from octavo.executor.speculation.costs import StepCosts
 from octavo.executor.speculation.lengths import choose_lengths
 from octavo.executor.speculation.ngrams import NgramProposer
-from octavo.executor.speculation.proposer import Offer, Proposer
+from octavo.executor.speculation.proposer import DraftCandidate, Proposer
 from octavo.ops.interface import Batch, Ops
 from octavo.sampling.sequence_sampler import SequenceSampler
 from octavo.scheduler.step import ChunkResult, Step, TokenLogprobs
 
-# Logits take memory. A card has room for a row for each of `max_num_seqs`, and this many fit in its reserve.
+# Logits take memory. A GPU is profiled with `max_num_seqs` rows, and this many fit in its reserve.
 _DRAFTS_ALWAYS_ALLOWED = 64
 
 
@@ -35,7 +35,7 @@ class _Draft:
     sampler: SequenceSampler
     result: ChunkResult
     token_ids: list[int]
-    # The row of the draw after the first guess. The others follow it.
+    # The row that is sampled after the first draft token. The others follow it.
     first_row: int
 
 
@@ -55,15 +55,15 @@ class Speculator(GenerationProcessor):
         self._largest_batch = settings.disable_by_batch_size or self._max_num_seqs
         self._longest = settings.max_model_len or plan.wanted_length
         self._costs = StepCosts()
-        # In a pipeline, one thread settles a step while another orders the next.
+        # In a pipeline, one thread processes a step's outputs while another prepares the next step.
         self._lock = threading.Lock()
 
     def prepare_inputs(self, step: Step, batch: Batch) -> PreparedStep:
         with self._lock:
             plain = super().prepare_inputs(step, batch)
             prepared = _PreparedDraftStep(plain.model_input, plain.results, plain.sampled, plain.scored)
-            if offers := self._choose(step, prepared):
-                self._append_drafts(prepared, offers)
+            if candidates := self._choose(step, prepared):
+                self._append_drafts(prepared, candidates)
             for sequence_id in step.released:
                 self._proposer.release(sequence_id)
         prepared.started = time.perf_counter()
@@ -81,44 +81,44 @@ class Speculator(GenerationProcessor):
                     self._proposer.learn(draft.sequence_id, len(draft.token_ids), draft.result.accepted_count)
         return results
 
-    def _choose(self, step: Step, prepared: PreparedStep) -> list[Offer]:
+    def _choose(self, step: Step, prepared: PreparedStep) -> list[DraftCandidate]:
         sampled_count = len(prepared.sampled)
         budget = min(step.spare_tokens, max(self._max_num_seqs - sampled_count, _DRAFTS_ALWAYS_ALLOWED))
         if not budget or len(step.chunks) > self._largest_batch:
             return []
-        offers = []
+        candidates = []
         for chunk, result in zip(step.chunks, prepared.results, strict=True):
             sampler = self._samplers[chunk.sequence_id]
             limit = min(chunk.spare_count, budget, self._longest - chunk.start - 1)
             # A user's processor may keep state, so it must see only tokens that stay.
             if limit > 0 and sampler.output_token_ids and result.error is None and not sampler.params.logits_processors:
-                offer = self._proposer.offer(chunk, sampler, limit)
-                if offer.chances:
-                    offers.append(offer)
-        if not offers:
+                candidate = self._proposer.assess(chunk, sampler, limit)
+                if candidate.chances:
+                    candidates.append(candidate)
+        if not candidates:
             return []
         token_count = len(prepared.model_input.batch.token_ids)
         choose_lengths(
-            offers,
+            candidates,
             self._costs,
             self._proposer.cost,
             sampled_count=sampled_count,
             token_count=token_count,
             budget=budget,
         )
-        if not any(offer.length for offer in offers):
-            self._proposer.probe(offers, self._costs.estimate(sampled_count))
-        return [offer for offer in offers if offer.length]
+        if not any(candidate.length for candidate in candidates):
+            self._proposer.probe(candidates, self._costs.estimate(sampled_count))
+        return [candidate for candidate in candidates if candidate.length]
 
-    def _append_drafts(self, prepared: _PreparedDraftStep, offers: list[Offer]) -> None:
+    def _append_drafts(self, prepared: _PreparedDraftStep, candidates: list[DraftCandidate]) -> None:
         model_input = prepared.model_input
         plain_count = model_input.sampled_count
         asked = {sampler: (result, sample_request) for sampler, result, sample_request in prepared.sampled}
-        for offer, drafts in zip(offers, self._proposer.propose(offers), strict=True):
-            sampler, (result, first_sample_request) = offer.sampler, asked[offer.sampler]
+        for candidate, drafts in zip(candidates, self._proposer.propose(candidates), strict=True):
+            sampler, (result, first_sample_request) = candidate.sampler, asked[candidate.sampler]
             sample_requests = sampler.sample_requests_after(first_sample_request, drafts, model_input.sampled_count)
             draft = _Draft(
-                offer.chunk.sequence_id, sampler, result, drafts[: len(sample_requests)], model_input.sampled_count
+                candidate.chunk.sequence_id, sampler, result, drafts[: len(sample_requests)], model_input.sampled_count
             )
             prepared.drafts.append(draft)
             model_input.sample_requests += sample_requests
@@ -130,7 +130,7 @@ class Speculator(GenerationProcessor):
         self._repack(model_input, {draft.sequence_id: draft.token_ids for draft in prepared.drafts}, plain_count)
 
     def _repack(self, model_input: ModelInput, drafts: dict[int, list[int]], plain_count: int) -> None:
-        """The guesses' rows go after the `plain_count` that were sampled already, and before the scored ones."""
+        """The draft rows go after the `plain_count` that were sampled already, and before the scored ones."""
         model_input.chunks = [
             replace(chunk, token_ids=chunk.token_ids + drafts[chunk.sequence_id])
             if chunk.sequence_id in drafts
@@ -151,10 +151,10 @@ class Speculator(GenerationProcessor):
 def _accept(draft: _Draft, model_output: ModelOutput) -> None:
     result = draft.result
     result.draft_count = len(draft.token_ids)
-    for row, guess in enumerate(draft.token_ids, draft.first_row):
+    for row, draft_id in enumerate(draft.token_ids, draft.first_row):
         token_id = model_output.token_ids[row]
-        # A draw that failed will fail again in the next step, after the tokens before it have gone out.
-        if guess != result.token_ids[-1] or token_id < 0:
+        # A sample that failed will fail again in the next step, after the tokens before it have gone out.
+        if draft_id != result.token_ids[-1] or token_id < 0:
             break
         draft.sampler.accept(token_id)
         result.token_ids.append(token_id)

@@ -94,7 +94,7 @@ class CacheManager:
             self._publish(sequence)
 
     def allocate_lookahead(self, sequence: Sequence, end: int, running_count: int) -> None:
-        """Get slots for draft tokens up to `end`, if that leaves each running sequence room for its next token."""
+        """Get slots for draft tokens up to `end`, if that leaves each running sequence blocks for its next token."""
         if end > sequence.slot_count:
             row_count = self._count_new_rows(sequence, end) + running_count
             if row_count * len(self._token_columns) <= self._pool.free_count:
