@@ -61,9 +61,11 @@ class CacheManager:
         """Skip the tokens that `find_cached` found. The sequence's own blocks must be full."""
         if not hit.token_count:
             return
+        self._publish(sequence)
         self._pool.share(block_id for block_id in hit.block_ids if block_id != NO_BLOCK)
         sequence.block_ids = sequence.block_ids + hit.block_ids
         sequence.computed_count = sequence.slot_count = sequence.slot_count + hit.token_count
+        sequence.published_count = sequence.slot_count // self._block_size
         if not sequence.preemption_count and len(sequence.token_ids) == len(sequence.inputs.prompt_token_ids):
             sequence.cached_token_count += hit.token_count
             self.hit_count += hit.token_count
