@@ -103,7 +103,7 @@ inline void multiply_floats(const Panel& panel, const uint8_t* bytes, int rows, 
       constexpr int kRows = decltype(count)::value;
       // Few rows leave registers for more of the panel at once.
       constexpr int kVectors = smaller(kPanelVectors, kRows == 1 ? 8 : kRows == 2 ? 4 : 2);
-      ahead.step = share_of(ahead.step, kPanelVectors / kVectors);
+      ahead.step = divide_up(ahead.step, kPanelVectors / kVectors);
       for (int output = 0; output < kPanelWidth; output += kVectors * kLanes) {
         const float* scales = panel.scales;
         for (int input = 0; input < layout.inputs; input += layout.group_size, scales += kPanelWidth) {

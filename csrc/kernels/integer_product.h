@@ -217,7 +217,7 @@ inline void multiply_integers(const Panel& panel, const uint8_t* bytes, int rows
   const PanelLayout& layout = panel.layout;
   const RoundedUnit* tile = reinterpret_cast<const RoundedUnit*>(bytes);
   const float* group_sums = reinterpret_cast<const float*>(tile + layout.inputs / kInputUnit * rows);
-  ahead.step = share_of(ahead.step, kPanelVectors / 2);
+  ahead.step = divide_up(ahead.step, kPanelVectors / 2);
   with_constant<kIntegerTileRows>(rows, [&](auto count) {
     constexpr int kRows = decltype(count)::value;
     for (int output = 0; output < kPanelWidth; output += 2 * kLanes) {

@@ -16,7 +16,7 @@ struct RowGroup {
   int first_span, end_span;
 };
 
-// One run of the op: the arithmetic of a group is the same however the groups are shared out.
+// One run of the op: the arithmetic of a group is the same however the groups are divided among threads.
 class AttentionRun {
  public:
   AttentionRun(Context& context, const KvCache& cache, const AttentionOptions& options, const float* queries,

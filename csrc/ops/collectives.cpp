@@ -19,8 +19,8 @@ void for_each_piece(Context& context, size_t begin, size_t end, const Body& body
 // Passes each rank's table to the others, a slot at a time. `longest` counts the floats of the largest one.
 // Calls take(part, first, count) for pieces of those, where part(rank) points at float `first` of that rank's table.
 template <typename Take>
-void share(Context& context, const Exchange& exchange, const Buffer& table, size_t longest, int output_width,
-           const Take& take) {
+void exchange_parts(Context& context, const Exchange& exchange, const Buffer& table, size_t longest, int output_width,
+                    const Take& take) {
   const float* own = table.floats();
   size_t start = 0;
   // Empty tables meet too, in case another rank's is not.
@@ -48,13 +48,14 @@ class SumOver : public Op {
   void run(Context& context, const Inputs& inputs, const Outputs& outputs) const override {
     const Buffer& table = *inputs[0];
     float* output = outputs[0]->resize_floats(table.rows(), table.width());
-    share(context, exchange_, table, table.size(), table.width(), [&](const auto& part, size_t first, size_t count) {
-      float* sums = output + first;
-      if (exchange_.size() == 1) std::copy_n(part(0), count, sums);
-      for (int rank = 1; rank < exchange_.size(); ++rank) {
-        context.kernels.add(rank == 1 ? part(0) : sums, part(rank), int(count), sums);
-      }
-    });
+    exchange_parts(context, exchange_, table, table.size(), table.width(),
+                   [&](const auto& part, size_t first, size_t count) {
+                     float* sums = output + first;
+                     if (exchange_.size() == 1) std::copy_n(part(0), count, sums);
+                     for (int rank = 1; rank < exchange_.size(); ++rank) {
+                       context.kernels.add(rank == 1 ? part(0) : sums, part(rank), int(count), sums);
+                     }
+                   });
   }
 
  private:
@@ -78,7 +79,7 @@ class JoinColumns : public Op {
     require(table.width() == widths_[exchange_.rank()], "the table does not have this rank's width");
     const size_t rows = table.rows(), longest = rows * *std::max_element(widths_.begin(), widths_.end());
     float* output = outputs[0]->resize_floats(table.rows(), total_width_);
-    share(context, exchange_, table, longest, total_width_, [&](const auto& part, size_t first, size_t count) {
+    exchange_parts(context, exchange_, table, longest, total_width_, [&](const auto& part, size_t first, size_t count) {
       for (int rank = 0; rank < exchange_.size(); ++rank) {
         const size_t width = widths_[rank], end = std::min(first + count, rows * width);
         for (size_t at = first; at < end;) {

@@ -1,17 +1,13 @@
 #include "ops/experts.h"
 
-#include <cmath>
-#include <numeric>
-
 namespace octavo {
 namespace {
 
 // Each expert runs once, on all the tokens that chose it. A token's sum is always in the order of the experts.
 class Experts : public Op {
  public:
-  Experts(std::vector<Expert> experts, Activation activation, int top_count, bool normalizes)
-      : Op("experts", 2, 1), top_count_(top_count), normalizes_(normalizes) {
-    require(top_count > 0 && top_count <= int(experts.size()), "a token cannot choose that many experts");
+  Experts(std::vector<Expert> experts, Activation activation) : Op("experts", 3, 1) {
+    require(!experts.empty(), "a mixture needs at least one expert");
     width_ = experts[0].gate.matrix->inputs();
     for (Expert& expert : experts) {
       require(expert.down.matrix->outputs() == width_, "an expert must keep its input's width");
@@ -23,14 +19,14 @@ class Experts : public Op {
   void run(Context& context, const Inputs& inputs, const Outputs& outputs) const override {
     const int rows = inputs[0]->rows(), width = width_;
     require(inputs[0]->width() == width, "the input's width does not match the experts");
-    require(inputs[1]->rows() == rows && inputs[1]->width() == int(inner_.size()),
-            "each token needs a logit for each expert");
+    require(inputs[2]->rows() == rows && inputs[1]->size() == inputs[2]->size(),
+            "each token needs weights, and an expert for each weight");
     const float* input = inputs[0]->floats();
     float* output = outputs[0]->resize_floats(rows, width);
     std::fill_n(output, size_t(rows) * width, 0.f);
 
     Buffer &gathered = context.op_buffers[0], &inner = context.op_buffers[1];
-    const std::vector<std::vector<Choice>> choices = route(context.kernels, *inputs[1]);
+    const std::vector<std::vector<Choice>> choices = group_by_expert(*inputs[1], *inputs[2]);
     for (size_t expert = 0; expert < choices.size(); ++expert) {
       const std::vector<Choice>& chosen = choices[expert];
       const int count = int(chosen.size());
@@ -53,41 +49,29 @@ class Experts : public Op {
     float weight;
   };
 
-  std::vector<std::vector<Choice>> route(const Kernels& kernels, const Buffer& router) const {
-    const int count = router.width();
-    std::vector<std::vector<Choice>> choices(count);
-    std::vector<float> weights(count);
-    std::vector<int> order(count);
-    const float* logits = router.floats();
-    for (size_t row = 0; row < size_t(router.rows()); ++row, logits += count) {
-      if (!kernels.all_finite(logits, count)) {
-        // They cannot be ranked, and the fault must reach this token's output.
-        choices[0].push_back({row, NAN});
-        continue;
+  std::vector<std::vector<Choice>> group_by_expert(const Buffer& indices, const Buffer& weights) const {
+    const int32_t* expert = indices.indices(inner_.size(), "an expert's index is out of range");
+    const float* weight = weights.floats();
+    std::vector<std::vector<Choice>> choices(inner_.size());
+    for (size_t row = 0; row < size_t(weights.rows()); ++row) {
+      for (int i = 0; i < weights.width(); ++i) {
+        std::vector<Choice>& chosen = choices[*expert++];
+        // Two threads would add to the same row at once.
+        require(chosen.empty() || chosen.back().row != row, "a token names an expert twice");
+        chosen.push_back({row, *weight++});
       }
-      double total = kernels.exponentiate(logits, count, kernels.maximum(logits, count), 1, weights.data());
-      std::iota(order.begin(), order.end(), 0);
-      const auto end = order.begin() + top_count_;
-      std::partial_sort(order.begin(), end, order.end(),
-                        [&](int a, int b) { return logits[a] != logits[b] ? logits[a] > logits[b] : a < b; });
-      if (normalizes_)
-        total = std::accumulate(order.begin(), end, 0.0, [&](double sum, int i) { return sum + weights[i]; });
-      for (auto expert = order.begin(); expert != end; ++expert)
-        choices[*expert].push_back({row, float(weights[*expert] / total)});
     }
     return choices;
   }
 
-  const int top_count_;
-  const bool normalizes_;
   int width_;
   std::vector<std::shared_ptr<Op>> inner_, outer_;
 };
 
 }  // namespace
 
-std::shared_ptr<Op> make_experts(std::vector<Expert> experts, Activation activation, int top_count, bool normalizes) {
-  return std::make_shared<Experts>(std::move(experts), activation, top_count, normalizes);
+std::shared_ptr<Op> make_experts(std::vector<Expert> experts, Activation activation) {
+  return std::make_shared<Experts>(std::move(experts), activation);
 }
 
 }  // namespace octavo

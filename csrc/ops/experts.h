@@ -11,8 +11,8 @@ struct Expert {
   Projection gate, up, down;
 };
 
-// (x, router logits) -> the sum of each token's best `top_count` experts, weighted by the router's softmax.
-// With `normalizes`, the weights of the chosen ones add up to 1.
-std::shared_ptr<Op> make_experts(std::vector<Expert> experts, Activation activation, int top_count, bool normalizes);
+// (x, expert indices, weights) -> the weighted sum of each token's experts.
+// The weights are [tokens, experts per token], with an index for each. A token names an expert at most once.
+std::shared_ptr<Op> make_experts(std::vector<Expert> experts, Activation activation);
 
 }  // namespace octavo

@@ -66,6 +66,36 @@ class RopeAndCache : public Op {
   const std::vector<Norm> head_norms_;
 };
 
+class RotateQueries : public Op {
+ public:
+  RotateQueries(int heads, int head_size, std::optional<Norm> norm)
+      : Op("rotate_queries", 2, 1), heads_(heads), head_size_(head_size), norm_(std::move(norm)) {
+    require(heads > 0 && head_size > 0 && head_size <= kMaxHeadSize, "unsupported head count or size");
+    require(!norm_ || norm_->width() == head_size, "a norm does not match the heads");
+  }
+
+  void run(Context& context, const Inputs& inputs, const Outputs& outputs) const override {
+    const int rows = inputs[0]->rows(), width = heads_ * head_size_, pairs = inputs[1]->width() / 2;
+    require(inputs[0]->width() == width, "the input's width does not match the heads");
+    require(inputs[1]->rows() == rows, "each token needs angles");
+    require(2 * pairs == inputs[1]->width() && 2 * pairs <= head_size_, "the angles do not fit a head");
+    const float* input = inputs[0]->floats();
+    const float* angles = inputs[1]->floats();
+    float* output = outputs[0]->resize_floats(rows, width);
+    context.for_each_row(rows, width, [&](size_t row) {
+      for (size_t at = row * width; at < (row + 1) * width; at += head_size_) {
+        if (norm_) norm_->apply(context.kernels, input + at, output + at);
+        context.kernels.rotate(norm_ ? output + at : input + at, angles + row * 2 * pairs, pairs, head_size_,
+                               output + at);
+      }
+    });
+  }
+
+ private:
+  const int heads_, head_size_;
+  const std::optional<Norm> norm_;
+};
+
 }  // namespace
 
 KvCache::KvCache(CacheType type, int heads, int head_size, int block_size, float key_scale, float value_scale)
@@ -84,6 +114,10 @@ void KvCache::allocate(int block_count) {
 
 std::shared_ptr<Op> make_rope_and_cache(std::shared_ptr<KvCache> cache, int query_heads, std::vector<Norm> head_norms) {
   return std::make_shared<RopeAndCache>(std::move(cache), query_heads, std::move(head_norms));
+}
+
+std::shared_ptr<Op> make_rotate_queries(int heads, int head_size, std::optional<Norm> norm) {
+  return std::make_shared<RotateQueries>(heads, head_size, std::move(norm));
 }
 
 }  // namespace octavo

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "ops/rowwise.h"
 
@@ -43,5 +44,8 @@ class KvCache {
 // Writes the rotated keys and the values to the cache.
 // `head_norms` is empty, or has a norm for each query head and one for each key head, to apply first.
 std::shared_ptr<Op> make_rope_and_cache(std::shared_ptr<KvCache> cache, int query_heads, std::vector<Norm> head_norms);
+
+// (queries, rotary angles) -> rotated queries, for a layer that writes no cache. `norm` applies to each head first.
+std::shared_ptr<Op> make_rotate_queries(int heads, int head_size, std::optional<Norm> norm);
 
 }  // namespace octavo

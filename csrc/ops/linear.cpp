@@ -114,7 +114,8 @@ class Linear : public Op {
     int projection, panel, first_column, columns;
   };
 
-  // Returns the tiles of each format. The updates' first halves read the same rows, and share the threads' turn.
+  // Returns the tiles of each format. The updates' first halves read the same rows, so they run in the same parallel
+  // loop.
   std::vector<uint8_t*> prepare(Context& context, const RowPlan& plan, const UpdatePass& updates, const float* input,
                                 size_t row_bytes) const {
     std::vector<uint8_t*> tiles;
@@ -141,7 +142,7 @@ class Linear : public Op {
   std::vector<const Updates*> updates_;
   const Activation activation_;
   const bool gated_;
-  // Matrices that take the same tiles share them. The first of each kind stands for it.
+  // Matrices that take the same tiles share them. The first of each kind represents it.
   std::vector<const Matrix*> formats_;
   std::vector<int> format_of_;
   size_t group_floats_ = 0;

@@ -165,9 +165,9 @@ Panel Matrix::open_panel(int index, float* scratch) const {
 
 Prefetch Matrix::prefetch(int index, int pass, int pass_count) const {
   if (pass_count == 1) return {panel_start(index) + layout_.codes_start + kPrefetchBytes, 64};
-  // Only the first pass would touch memory, so all of them share out the fetching of the next panel.
-  const size_t share = layout_.bytes / pass_count, lines = (layout_.bytes - layout_.codes_start) / 64;
-  return {panel_start(index + 1) + pass * share, (share + lines - 1) / lines};
+  // Only the first pass would touch memory, so each pass prefetches a part of the next panel.
+  const size_t part = layout_.bytes / pass_count, lines = (layout_.bytes - layout_.codes_start) / 64;
+  return {panel_start(index + 1) + pass * part, (part + lines - 1) / lines};
 }
 
 void Matrix::read_row(int row, float* scratch, float* output) const {

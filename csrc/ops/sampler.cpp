@@ -22,33 +22,33 @@ class RowSampler {
         spare_(weights_ + size),
         ids_(reinterpret_cast<int32_t*>(spare_ + size)) {}
 
-  int draw(const Draw& draw) {
+  int sample(const SampleRequest& request) {
     if (!kernels_.all_finite(logits_, size_)) return kLogitsNotFinite;
-    edit(draw);
+    edit(request);
     const float best = kernels_.maximum(logits_, size_);
     if (best < -FLT_MAX) return kNoTokenAllowed;
-    if (draw.temperature == 0) {
+    if (request.temperature == 0) {
       kernels_.select_at_least(logits_, size_, best, 0, ids_);
       return ids_[0];
     }
 
-    const bool limits_count = draw.top_k > 0 && draw.top_k < size_;
-    const float sharpness = 1 / draw.temperature;
+    const bool limits_count = request.top_k > 0 && request.top_k < size_;
+    const float sharpness = 1 / request.temperature;
     int count;
     double total;
-    if (limits_count || draw.min_p > 0) {
-      const float floor = draw.min_p > 0 ? best + draw.temperature * float(std::log(draw.min_p)) : -FLT_MAX;
-      count = select_top(limits_count ? draw.top_k : size_, floor);
+    if (limits_count || request.min_p > 0) {
+      const float floor = request.min_p > 0 ? best + request.temperature * float(std::log(request.min_p)) : -FLT_MAX;
+      count = select_top(limits_count ? request.top_k : size_, floor);
       for (int i = 0; i < count; ++i) weights_[i] = logits_[ids_[i]];
       total = kernels_.exponentiate(weights_, count, best, sharpness, weights_);
     } else {
       total = kernels_.exponentiate(logits_, size_, best, sharpness, weights_);
       // The tokens under this weight add up to less than the mass that top-p cuts off.
-      const float negligible = std::clamp(float((1 - draw.top_p) * total / size_ / 2), FLT_MIN, 1.f);
+      const float negligible = std::clamp(float((1 - request.top_p) * total / size_ / 2), FLT_MIN, 1.f);
       count = kernels_.select_at_least(weights_, size_, negligible, 0, ids_);
       for (int i = 0; i < count; ++i) weights_[i] = weights_[ids_[i]];
     }
-    return pick(count, draw.top_p < 1 ? nucleus_floor(count, draw.top_p * total) : FLT_MIN, draw.uniform);
+    return pick(count, request.top_p < 1 ? nucleus_floor(count, request.top_p * total) : FLT_MIN, request.uniform);
   }
 
   // The result's lists come sized.
@@ -69,20 +69,20 @@ class RowSampler {
   }
 
  private:
-  void edit(const Draw& draw) {
-    if (draw.biased_ids.empty() && draw.penalised_ids.empty() && draw.allowed_bits.empty()) return;
+  void edit(const SampleRequest& request) {
+    if (request.biased_ids.empty() && request.penalised_ids.empty() && request.allowed_bits.empty()) return;
     std::copy_n(logits_, size_, edited_);
     logits_ = edited_;
-    for (size_t i = 0; i < draw.biased_ids.size(); ++i) edited_[draw.biased_ids[i]] += draw.biases[i];
-    for (size_t i = 0; i < draw.penalised_ids.size(); ++i) {
-      float& logit = edited_[draw.penalised_ids[i]];
+    for (size_t i = 0; i < request.biased_ids.size(); ++i) edited_[request.biased_ids[i]] += request.biases[i];
+    for (size_t i = 0; i < request.penalised_ids.size(); ++i) {
+      float& logit = edited_[request.penalised_ids[i]];
       if (logit < -FLT_MAX) continue;
-      logit = logit > 0 ? logit / draw.repetition_penalty : logit * draw.repetition_penalty;
+      logit = logit > 0 ? logit / request.repetition_penalty : logit * request.repetition_penalty;
       // An extreme penalty must not turn a token into a ban or a NaN.
-      logit = std::clamp(logit - draw.penalties[i], -FLT_MAX, FLT_MAX);
+      logit = std::clamp(logit - request.penalties[i], -FLT_MAX, FLT_MAX);
     }
-    for (int word = 0; word < int(draw.allowed_bits.size()); ++word) {
-      const uint32_t bits = uint32_t(draw.allowed_bits[word]);
+    for (int word = 0; word < int(request.allowed_bits.size()); ++word) {
+      const uint32_t bits = uint32_t(request.allowed_bits[word]);
       if (bits == UINT32_MAX) continue;
       float* logits = edited_ + word * 32;
       const int count = std::min(32, size_ - word * 32);
@@ -152,33 +152,35 @@ class RowSampler {
   int32_t* const ids_;
 };
 
-void check(const Draw& draw, int rows, int size) {
-  require(draw.row >= 0 && draw.row < rows, "a draw's row is out of range");
-  require(draw.temperature == 0 || (draw.temperature >= FLT_MIN && draw.temperature <= FLT_MAX), "bad temperature");
-  require(draw.top_p > 0 && draw.top_p <= 1 && draw.min_p >= 0 && draw.min_p <= 1, "bad top_p or min_p");
-  require(draw.repetition_penalty > 0 && draw.repetition_penalty <= FLT_MAX, "bad repetition penalty");
-  require(draw.biased_ids.size() == draw.biases.size() && draw.penalised_ids.size() == draw.penalties.size(),
-          "each edited token needs a value");
-  for (const auto* ids : {&draw.biased_ids, &draw.penalised_ids}) {
+void check(const SampleRequest& request, int rows, int size) {
+  require(request.row >= 0 && request.row < rows, "a request's row is out of range");
+  require(request.temperature == 0 || (request.temperature >= FLT_MIN && request.temperature <= FLT_MAX),
+          "bad temperature");
+  require(request.top_p > 0 && request.top_p <= 1 && request.min_p >= 0 && request.min_p <= 1, "bad top_p or min_p");
+  require(request.repetition_penalty > 0 && request.repetition_penalty <= FLT_MAX, "bad repetition penalty");
+  require(
+      request.biased_ids.size() == request.biases.size() && request.penalised_ids.size() == request.penalties.size(),
+      "each edited token needs a value");
+  for (const auto* ids : {&request.biased_ids, &request.penalised_ids}) {
     for (int32_t id : *ids) require(id >= 0 && id < size, "an edited token is outside the vocabulary");
   }
-  for (float bias : draw.biases) require(bias < 1e30f, "a bias is too large");
-  for (float penalty : draw.penalties) require(std::isfinite(penalty), "a penalty is not finite");
-  require(draw.allowed_bits.empty() || int(draw.allowed_bits.size()) == ceil_div(size, 32),
+  for (float bias : request.biases) require(bias < 1e30f, "a bias is too large");
+  for (float penalty : request.penalties) require(std::isfinite(penalty), "a penalty is not finite");
+  require(request.allowed_bits.empty() || int(request.allowed_bits.size()) == ceil_div(size, 32),
           "the mask does not match the vocabulary");
 }
 
 }  // namespace
 
-std::vector<int> sample(Context& context, const Buffer& logits, const std::vector<Draw>& draws) {
+std::vector<int> sample(Context& context, const Buffer& logits, const std::vector<SampleRequest>& requests) {
   const float* rows = logits.floats();
   const int size = logits.width();
-  for (const Draw& draw : draws) check(draw, logits.rows(), size);
+  for (const SampleRequest& request : requests) check(request, logits.rows(), size);
   context.reserve_for_threads(RowSampler::kArrays * size);
-  std::vector<int> token_ids(draws.size());
-  context.pool.for_each(int(draws.size()), [&](int index, int thread) {
-    const Draw& draw = draws[index];
-    token_ids[index] = RowSampler(context, thread, rows + size_t(draw.row) * size, size).draw(draw);
+  std::vector<int> token_ids(requests.size());
+  context.pool.for_each(int(requests.size()), [&](int index, int thread) {
+    const SampleRequest& request = requests[index];
+    token_ids[index] = RowSampler(context, thread, rows + size_t(request.row) * size, size).sample(request);
   });
   return token_ids;
 }

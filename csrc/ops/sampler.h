@@ -7,8 +7,8 @@
 
 namespace octavo {
 
-// One token to draw. The Python class of the same name explains the fields.
-struct Draw {
+// One token to sample. The Python class of the same name explains the fields.
+struct SampleRequest {
   int row;
   float temperature;
   int top_k;
@@ -23,8 +23,8 @@ struct Draw {
 
 constexpr int kLogitsNotFinite = -1, kNoTokenAllowed = -2;
 
-// A token, or one of the two codes above, for each draw. The logits are left as they are.
-std::vector<int> sample(Context& context, const Buffer& logits, const std::vector<Draw>& draws);
+// A token, or one of the two codes above, for each request. The logits are left as they are.
+std::vector<int> sample(Context& context, const Buffer& logits, const std::vector<SampleRequest>& requests);
 
 struct LogprobQuery {
   int row, token_id, top_count;

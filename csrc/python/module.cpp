@@ -12,6 +12,7 @@
 #include "ops/collectives.h"
 #include "ops/experts.h"
 #include "ops/linear.h"
+#include "ops/router.h"
 #include "ops/rowwise.h"
 #include "ops/sampler.h"
 #include "runtime/tape.h"
@@ -73,25 +74,25 @@ std::vector<T> vector_field(nb::handle object, const char* name) {
 
 ByteRows byte_rows(const Array<uint8_t, 2>& array) { return {array.data(), int(array.shape(0)), array.shape(1)}; }
 
-Draw to_draw(nb::handle object) {
-  Draw draw{};
-  draw.row = nb::cast<int>(object.attr("row"));
-  draw.temperature = nb::cast<float>(object.attr("temperature"));
-  draw.top_k = nb::cast<int>(object.attr("top_k"));
-  draw.top_p = nb::cast<double>(object.attr("top_p"));
-  draw.min_p = nb::cast<double>(object.attr("min_p"));
-  draw.uniform = nb::cast<double>(object.attr("uniform"));
+SampleRequest to_sample_request(nb::handle object) {
+  SampleRequest request{};
+  request.row = nb::cast<int>(object.attr("row"));
+  request.temperature = nb::cast<float>(object.attr("temperature"));
+  request.top_k = nb::cast<int>(object.attr("top_k"));
+  request.top_p = nb::cast<double>(object.attr("top_p"));
+  request.min_p = nb::cast<double>(object.attr("min_p"));
+  request.uniform = nb::cast<double>(object.attr("uniform"));
   if (nb::object bias = object.attr("bias"); !bias.is_none()) {
-    draw.biased_ids = vector_field<int32_t>(bias, "token_ids");
-    draw.biases = vector_field<float>(bias, "values");
+    request.biased_ids = vector_field<int32_t>(bias, "token_ids");
+    request.biases = vector_field<float>(bias, "values");
   }
   if (nb::object penalties = object.attr("penalties"); !penalties.is_none()) {
-    draw.penalised_ids = vector_field<int32_t>(penalties, "token_ids");
-    draw.penalties = vector_field<float>(penalties, "values");
-    draw.repetition_penalty = nb::cast<float>(penalties.attr("repetition"));
+    request.penalised_ids = vector_field<int32_t>(penalties, "token_ids");
+    request.penalties = vector_field<float>(penalties, "values");
+    request.repetition_penalty = nb::cast<float>(penalties.attr("repetition"));
   }
-  if (!object.attr("allowed_bits").is_none()) draw.allowed_bits = vector_field<int32_t>(object, "allowed_bits");
-  return draw;
+  if (!object.attr("allowed_bits").is_none()) request.allowed_bits = vector_field<int32_t>(object, "allowed_bits");
+  return request;
 }
 
 void bind_runtime(nb::module_& module) {
@@ -281,12 +282,13 @@ void bind_ops(nb::module_& module) {
   module.def("embedding", make_embedding, "matrix"_a, "scale"_a, "first_row"_a = nb::none());
   module.def("linear", make_linear);
   module.def("gated_linear", make_gated_linear);
-  module.def("experts", [](const std::vector<std::tuple<Projection, Projection, Projection>>& parts,
-                           Activation activation, int top_count, bool normalizes) {
-    std::vector<Expert> experts;
-    for (const auto& [gate, up, down] : parts) experts.push_back({gate, up, down});
-    return make_experts(std::move(experts), activation, top_count, normalizes);
-  });
+  module.def("router", make_router);
+  module.def("experts",
+             [](const std::vector<std::tuple<Projection, Projection, Projection>>& parts, Activation activation) {
+               std::vector<Expert> experts;
+               for (const auto& [gate, up, down] : parts) experts.push_back({gate, up, down});
+               return make_experts(std::move(experts), activation);
+             });
   module.def("norm", make_norm);
   module.def("add", make_add);
   module.def("soft_cap", make_soft_cap);
@@ -295,6 +297,7 @@ void bind_ops(nb::module_& module) {
   module.def("replace_rows", make_replace_rows);
   module.def("join_rows", make_join_rows);
   module.def("rope_and_cache", make_rope_and_cache);
+  module.def("rotate_queries", make_rotate_queries, "heads"_a, "head_size"_a, "norm"_a.none());
   nb::class_<AttentionOptions>(module, "AttentionOptions").def(nb::init<int, float, int, float, bool>());
   module.def("paged_attention", make_paged_attention);
   module.def("packed_attention", make_packed_attention);
@@ -319,10 +322,10 @@ void bind_collectives(nb::module_& module) {
 
 void bind_sampler(nb::module_& module) {
   module.def("sample", [](Context& context, const Buffer& logits, nb::sequence objects) {
-    std::vector<Draw> draws;
-    for (nb::handle object : objects) draws.push_back(to_draw(object));
+    std::vector<SampleRequest> requests;
+    for (nb::handle object : objects) requests.push_back(to_sample_request(object));
     Working working(context, "sample");
-    return sample(context, logits, draws);
+    return sample(context, logits, requests);
   });
   module.def("logprobs", [](Context& context, const Buffer& logits,
                             const std::vector<std::tuple<int, int, int>>& asked) {

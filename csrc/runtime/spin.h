@@ -8,7 +8,7 @@
 
 namespace octavo {
 
-// Spins for a short while, and returns whether `done` came true. Otherwise offers the core to whoever
+// Spins for a short while, and returns whether `done` came true. Otherwise yields the core to whoever
 // needs it, which may be the very thread that we wait for.
 template <typename Done>
 bool spin(const Done& done) {

@@ -68,10 +68,10 @@ class Tokens {
       const double score = std::inner_product(query.begin(), query.end(), key.begin(), 0.) * options.scale;
       scores.push_back(options.soft_cap > 0 ? options.soft_cap * std::tanh(score / options.soft_cap) : score);
     }
-    const Numbers shares = softmax(scores);
+    const Numbers weights = softmax(scores);
     for (int other = first; other < end; ++other) {
       const Numbers& value = heads_[other * kAllHeads + key_head + kKeyHeads];
-      for (int i = 0; i < size_; ++i) sums[i] += shares[other - first] * value[i];
+      for (int i = 0; i < size_; ++i) sums[i] += weights[other - first] * value[i];
     }
     return sums;
   }

@@ -1,6 +1,7 @@
 #include "ops/linear.h"
 
 #include "ops/experts.h"
+#include "ops/router.h"
 #include "tests/weights.h"
 
 namespace octavo::tests {
@@ -175,7 +176,23 @@ TEST(embeddings_in_every_encoding) {
   });
 }
 
-TEST(experts) {
+// (x, router logits) -> the experts' output.
+class RoutedExperts : public Op {
+ public:
+  RoutedExperts(std::shared_ptr<Op> router, std::shared_ptr<Op> experts)
+      : Op("routed_experts", 2, 1), router_(std::move(router)), experts_(std::move(experts)) {}
+
+  void run(Context& context, const Inputs& inputs, const Outputs& outputs) const override {
+    Buffer indices, weights;
+    router_->run(context, {inputs[1]}, {&indices, &weights});
+    experts_->run(context, {inputs[0], &indices, &weights}, outputs);
+  }
+
+ private:
+  const std::shared_ptr<Op> router_, experts_;
+};
+
+TEST(router_and_experts) {
   Random random;
   constexpr int kExperts = 5, kChosen = 2, kWidth = 21, kInner = 35;
   std::vector<Weight> gates, ups, downs;
@@ -192,16 +209,16 @@ TEST(experts) {
   for (bool normalizes : {false, true}) {
     Numbers wanted(input.values.size());
     for (int row = 0; row < input.rows; ++row) {
-      const Numbers shares = softmax(router.numbers(row));
-      const Integers order = ranking(shares);
-      const double total = normalizes ? shares[order[0]] + shares[order[1]] : 1;
+      const Numbers scores = softmax(router.numbers(row));
+      const Integers order = ranking(scores);
+      const double total = normalizes ? scores[order[0]] + scores[order[1]] : 1;
       for (int e : {order[0], order[1]}) {
         const Numbers result = downs[e].times(gated_product(gates[e], ups[e], input.numbers(row), Activation::kSilu));
-        for (int i = 0; i < kWidth; ++i) wanted[row * kWidth + i] += result[i] * shares[e] / total;
+        for (int i = 0; i < kWidth; ++i) wanted[row * kWidth + i] += result[i] * scores[e] / total;
       }
     }
-    const auto op = make_experts(experts, Activation::kSilu, kChosen, normalizes);
-    expect_near(run_in_every_batch(machine, *op, {input, router}), wanted, kProductTolerance);
+    const RoutedExperts op(make_router(kExperts, kChosen, normalizes), make_experts(experts, Activation::kSilu));
+    expect_near(run_in_every_batch(machine, op, {input, router}), wanted, kProductTolerance);
   }
 }
 

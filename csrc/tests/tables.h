@@ -88,7 +88,7 @@ inline Table run(Context& context, const Op& op, const std::vector<Input>& input
   return run_for_all(context, op, inputs)[0];
 }
 
-// The tolerance is a share of the largest wanted magnitude in each row.
+// The tolerance is a fraction of the largest wanted magnitude in each row.
 inline void expect_near(const Table& got, const Numbers& wanted, double tolerance) {
   expect(!wanted.empty() && got.values.size() == wanted.size(), "the result has the right size");
   for (int row = 0; row < got.rows; ++row) {

@@ -87,8 +87,8 @@ def test_an_override_at_the_top_reaches_the_text_config(tiny_vision_model, kind)
     model, overrides = tiny_vision_model(kind), {"max_position_embeddings": 100, "rope_scaling": LINEAR}
     plain, changed = (plan(model, own).spec for own in (None, overrides))
     assert changed.context_length == 300
-    assert changed.decoder.blocks[0].rope.frequencies.tolist() == pytest.approx(
-        (plain.decoder.blocks[0].rope.frequencies / 3).tolist()
+    assert changed.decoder.blocks[0].mixer.rope.frequencies.tolist() == pytest.approx(
+        (plain.decoder.blocks[0].mixer.rope.frequencies / 3).tolist()
     )
 
 

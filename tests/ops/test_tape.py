@@ -22,6 +22,19 @@ def test_a_value_from_outside_cannot_be_recorded(cpu):
         cpu.program(lambda x: cpu.add(x, constant), 1)
 
 
+def test_later_ops_do_not_overwrite_an_early_result(cpu):
+    def doublings(x):
+        values = [x]
+        for _ in range(5):
+            values.append(cpu.add(values[-1], values[-1]))
+        return values[5], values[1], values[3]
+
+    program = cpu.program(doublings, 1)
+    for x in (torch.randn(3, 4), torch.randn(7, 4)):
+        results = program(cpu.from_tensor(x))
+        assert torch.equal(torch.stack([cpu.to_tensor(y) for y in results]), torch.stack([32 * x, 2 * x, 8 * x]))
+
+
 def test_no_step_reads_what_another_left_behind(tiny_llama):
     worker = load_worker(tiny_llama, backend="cpu")
     model = worker.model

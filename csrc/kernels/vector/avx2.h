@@ -104,7 +104,7 @@ OCTAVO_INLINE Words look_up(const uint8_t* table, Words indices) {
 OCTAVO_INLINE __m256i widen_pairs(__m256i halves) { return _mm256_madd_epi16(halves, _mm256_set1_epi16(1)); }
 
 // Makes the compiler finish a sum here. It would otherwise gather all products first, and spill them.
-OCTAVO_INLINE Words settled(__m256i sums) {
+OCTAVO_INLINE Words in_register(__m256i sums) {
 #ifdef __GNUC__
   __asm__("" : "+x"(sums));
 #endif
@@ -120,7 +120,7 @@ struct Dot {
   static OCTAVO_INLINE Codes prepare(Words codes) { return codes; }
   static OCTAVO_INLINE Words begin(Words start) { return start; }
   static OCTAVO_INLINE Words add(Words sums, Codes codes, Words activations) {
-    return settled(_mm256_add_epi32(sums.raw, widen_pairs(_mm256_maddubs_epi16(codes.raw, activations.raw))));
+    return in_register(_mm256_add_epi32(sums.raw, widen_pairs(_mm256_maddubs_epi16(codes.raw, activations.raw))));
   }
   static OCTAVO_INLINE Floats end(Words sums, Words /*start*/) { return {_mm256_cvtepi32_ps(sums.raw)}; }
 };
@@ -130,7 +130,7 @@ template <>
 struct Dot<4> : Dot<5> {
   static OCTAVO_INLINE Words begin(Words /*start*/) { return {_mm256_setzero_si256()}; }
   static OCTAVO_INLINE Words add(Words sums, Codes codes, Words activations) {
-    return settled(_mm256_add_epi16(sums.raw, _mm256_maddubs_epi16(codes.raw, activations.raw)));
+    return in_register(_mm256_add_epi16(sums.raw, _mm256_maddubs_epi16(codes.raw, activations.raw)));
   }
   static OCTAVO_INLINE Floats end(Words sums, Words start) {
     return {_mm256_cvtepi32_ps(_mm256_add_epi32(widen_pairs(sums.raw), start.raw))};

@@ -33,7 +33,7 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 constexpr int larger(int a, int b) { return a > b ? a : b; }
 
-constexpr size_t share_of(size_t total, size_t parts) { return (total + parts - 1) / parts; }
+constexpr size_t divide_up(size_t total, size_t parts) { return (total + parts - 1) / parts; }
 
 template <typename To, typename From>
 OCTAVO_INLINE To bit_cast(From from) {

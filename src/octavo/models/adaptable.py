@@ -125,13 +125,10 @@ class AdaptableModel:
 
 
 def _block_shapes(decoder: DecoderSpec, block: BlockSpec) -> dict[str, tuple[int, int]]:
-    names, hidden, heads, mlp = decoder.names, decoder.hidden_size, block.attention, block.mlp
-    queries, keys = heads.query_heads * heads.head_size, heads.kv_heads * heads.head_size
+    names, hidden, mlp = decoder.names, decoder.hidden_size, block.mlp
+    shapes = block.mixer.adaptable_shapes(hidden)
     # A fused module is named for several parts, and has the outputs of them all.
     widths: Counter[str] = Counter()
-    for name, width in zip(names.qkv * (3 // len(names.qkv)), (queries, keys, keys), strict=True):
-        widths[f"{names.attention}.{name}"] += width
-    shapes = {f"{names.attention}.{names.output}": (hidden, queries)}
     if isinstance(mlp, GatedMlp | PlainMlp):
         for name in mlp.names[:-1]:
             widths[f"{names.mlp}.{name}"] += mlp.width

@@ -23,6 +23,7 @@ from octavo.ops.interface import (
     Ops,
     PagedAttention,
     Projection,
+    RoutedExperts,
     Updates,
     Value,
 )
@@ -108,6 +109,13 @@ class LayerBuilder:
         parts = [(queries, share.queries), (keys, share.keys), (keys, share.keys)]
         return self.ops.linear(self._side_by_side(modules, parts, inputs, bias))
 
+    def queries(self, module: str, spec: AttentionSpec, inputs: int, *, bias: bool) -> Layer:
+        rows = shard_heads(spec, self.parallel_rank).queries
+        return self.ops.linear([self._projection(module, spec.query_heads * spec.head_size, inputs, bias, rows)])
+
+    def rotate_queries(self, spec: AttentionSpec, norm: Norm | None) -> Callable[[Value, Value], Value]:
+        return self.ops.rotate_queries(shard_heads(spec, self.parallel_rank).spec, norm)
+
     def attention(self, module: str, spec: AttentionSpec, head_norms: Sequence[Norm] = ()) -> PagedAttention:
         cache, (key_scale, value_scale) = self._cache, self.checkpoint.cache_scales(module)
         if cache.dtype.itemsize == 1:
@@ -136,25 +144,19 @@ class LayerBuilder:
         narrow = self.ops.linear([last])
         return self._summed(lambda x: narrow(widen(x)))
 
-    def router(self, module: str, experts: int, inputs: int) -> Layer:
+    def router_logits(self, module: str, experts: int, inputs: int) -> Layer:
         """Never quantised while loading: it is tiny, and a small error picks another expert."""
         return self.ops.linear([Projection(self.ops.matrix(self.checkpoint.matrix(module, experts, inputs)))])
 
     def experts(
-        self,
-        modules: Sequence[Sequence[str]],
-        width: int,
-        hidden: int,
-        activation: Activation,
-        top_count: int,
-        normalizes: bool,
-    ) -> Callable[[Value, Value], Value]:
+        self, modules: Sequence[Sequence[str]], width: int, hidden: int, activation: Activation
+    ) -> RoutedExperts:
         """`modules` names each expert's gate, up and down."""
         share, sizes = self._shard_width(modules[0][2], width, hidden), (hidden, width, hidden)
         plain = self._adapting(None)
         parts = [plain._mlp_projections(inner, outer, sizes, False, share) for *inner, outer in modules]
         experts = [(gate, up, down) for gate, up, down in parts]
-        return self._summed(self.ops.experts(experts, activation, top_count, normalizes))
+        return self._summed(self.ops.experts(experts, activation))
 
     def read_norm(self, module: str, width: int, spec: NormSpec) -> Norm:
         weight = self.checkpoint.tensor(f"{module}.weight", width).float() + spec.offset

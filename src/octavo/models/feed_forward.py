@@ -47,9 +47,8 @@ class MixtureOfExperts:
     normalizes: bool
 
     def build(self, builder: LayerBuilder, module: str, hidden: int) -> Layer:
-        router = builder.router(f"{module}.gate", self.count, hidden)
+        logits = builder.router_logits(f"{module}.gate", self.count, hidden)
         modules = [[f"{module}.experts.{index}.{name}" for name in self.expert.names] for index in range(self.count)]
-        experts = builder.experts(
-            modules, self.expert.width, hidden, self.expert.activation, self.top_count, self.normalizes
-        )
-        return lambda x: experts(x, router(x))
+        experts = builder.experts(modules, self.expert.width, hidden, self.expert.activation)
+        route = builder.ops.router(self.count, self.top_count, self.normalizes)
+        return lambda x: experts(x, *route(logits(x)))

@@ -21,16 +21,10 @@ class Names:
     layers: str = "layers"
     final_norm: str = "norm"
 
-    # In a layer.
-    attention_norm: str = "input_layernorm"
-    attention: str = "self_attn"
-    norm_after_attention: str | None = None
+    # In a layer. A mixer's spec has the names of its own parts.
+    mixer_norm: str = "input_layernorm"
+    norm_after_mixer: str | None = None
     mlp_norm: str = "post_attention_layernorm"
     mlp: str = "mlp"
     norm_after_mlp: str | None = None
     ignored_in_layer: tuple[str, ...] = ()
-
-    # In the attention module. A single name for queries, keys and values means one fused matrix.
-    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
-    head_norms: tuple[str, ...] = ()
-    output: str = "o_proj"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from octavo.errors import ConfigurationError
+from octavo.models.attention import with_attention
 from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import DecoderSpec
 
@@ -18,9 +19,7 @@ def with_windows(spec: DecoderSpec, config: ConfigReader, is_windowed: Callable[
     if "sliding_window" not in config:
         return spec
     windows = [config.size("sliding_window") if own else None for own in windowed]
-    return spec.with_blocks(
-        lambda layer, block: replace(block, attention=replace(block.attention, window=windows[layer]))
-    )
+    return with_attention(spec, lambda layer, own: replace(own, heads=replace(own.heads, window=windows[layer])))
 
 
 def with_one_window(spec: DecoderSpec, config: ConfigReader) -> DecoderSpec:

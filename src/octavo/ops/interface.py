@@ -27,6 +27,8 @@ Value: TypeAlias = Any
 Matrix: TypeAlias = Any
 Integers: TypeAlias = NDArray[np.int32]
 Layer: TypeAlias = Callable[[Value], Value]
+Router: TypeAlias = Callable[[Value], tuple[Value, Value]]
+RoutedExperts: TypeAlias = Callable[[Value, Value, Value], Value]
 Activation: TypeAlias = Literal["identity", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu"]
 # The logprob and the rank of one token, then the likeliest tokens and their logprobs.
 RowLogprobs: TypeAlias = tuple[float, int, list[int], list[float]]
@@ -127,11 +129,21 @@ class PagedAttention(ABC):
         """Make an empty cache."""
 
     @abstractmethod
-    def __call__(self, qkv: Value, angles: Value, batch: Batch) -> Value:
-        """Rotate the queries and keys, write the whole batch to the cache, and then attend.
+    def write(self, qkv: Value, angles: Value, batch: Batch) -> Value:
+        """Rotate the queries and keys, write the batch's keys and values to the cache, and return the queries.
 
         `qkv` is [tokens, (query heads + 2 * KV heads) * head size].
         """
+
+    @abstractmethod
+    def attend(self, queries: Value, batch: Batch) -> Value:
+        """Attend over the cache, which must already hold the batch. Gives [tokens, query heads * head size].
+
+        The queries come from `write`, or from `Ops.rotate_queries` in a later layer that reads this cache.
+        """
+
+    def __call__(self, qkv: Value, angles: Value, batch: Batch) -> Value:
+        return self.attend(self.write(qkv, angles, batch), batch)
 
 
 class Ops(ABC):
@@ -187,12 +199,17 @@ class Ops(ABC):
         """x -> activation(gate(x)) * up(x)"""
 
     @abstractmethod
-    def experts(
-        self, experts: Sequence[Expert], activation: Activation, top_count: int, normalizes: bool
-    ) -> Callable[[Value, Value], Value]:
-        """x, router logits -> the sum of each token's best experts, weighted by the router's softmax
+    def router(self, expert_count: int, top_count: int, normalizes: bool) -> Router:
+        """router logits -> the indices of each token's best experts, and their weights from the softmax
 
-        With `normalizes`, the weights of the chosen ones add up to 1.
+        Both are [tokens, top_count]. With `normalizes`, a token's weights add up to 1.
+        """
+
+    @abstractmethod
+    def experts(self, experts: Sequence[Expert], activation: Activation) -> RoutedExperts:
+        """x, indices, weights -> the weighted sum of each token's experts
+
+        A token names an expert at most once. The weights may be any numbers.
         """
 
     @abstractmethod
@@ -220,6 +237,10 @@ class Ops(ABC):
     @abstractmethod
     def paged_attention(self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = ()) -> PagedAttention:
         """`head_norms` may hold a norm for each query head and one for each key head, to apply before the rotation."""
+
+    @abstractmethod
+    def rotate_queries(self, spec: AttentionSpec, norm: Norm | None = None) -> Callable[[Value, Value], Value]:
+        """queries, angles -> the queries as `PagedAttention.write` gives them, for a layer that writes no cache"""
 
     @abstractmethod
     def packed_attention(self, spec: AttentionSpec) -> Callable[[Value, Value, Value], Value]:
@@ -254,11 +275,12 @@ class Ops(ABC):
     def program(self, forward: Callable[..., Value], input_count: int) -> Callable[..., Value]:
         """Prepare a function over values to be run many times.
 
-        The program takes values or arrays of int32. Its result is good until its next call.
+        The program takes values or arrays of int32. It returns what `forward` returns, which is one value or a
+        tuple of values. They are valid until its next call.
         """
 
     def step_program(self, forward: Callable[..., Value], extra_count: int, limits: StepLimits) -> Callable[..., Value]:
-        """Like `program`, for a function of a `Batch` and further inputs. Its result may end in spare rows."""
+        """Like `program`, for a function of a `Batch` and further inputs. Results may end in padding rows."""
         size = len(Batch._fields)
         program = self.program(lambda *inputs: forward(Batch(*inputs[:size]), *inputs[size:]), size + extra_count)
         return lambda batch, *extras: program(*batch, *extras)

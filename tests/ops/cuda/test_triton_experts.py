@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 import torch
 
-from octavo.ops.cuda.triton_experts import triton_experts
+from octavo.ops.cuda.triton_experts import triton_experts, triton_router
 from octavo.ops.interface import Projection
 from octavo.ops.reference.backend import ReferenceOps
 from tests.support.cuda import make_target
@@ -21,14 +21,23 @@ def random_experts(target, count, form="float", hidden=24, width=20, has_bias=Fa
     return [(projection(width, hidden), projection(width, hidden), projection(hidden, width)) for _ in range(count)]
 
 
-def build(target, experts, *options):
-    return triton_experts(target, [tuple(on_device(target, part) for part in expert) for expert in experts], *options)
+def build(target, experts, activation, top_count, normalizes):
+    route = triton_router(len(experts), top_count, normalizes)
+    mix = triton_experts(target, [tuple(on_device(target, part) for part in expert) for expert in experts], activation)
+    return lambda x, logits: mix(x, *route(logits))
+
+
+def reference(experts, activation, top_count, normalizes):
+    ops = ReferenceOps()
+    return lambda x, logits: ops.experts(experts, activation)(
+        x, *ops.router(len(experts), top_count, normalizes)(logits)
+    )
 
 
 def check(target, experts, logits, top_count=2, normalizes=True, activation="silu"):
     x = random_table(target, len(logits), experts[0][0].matrix.shape[1])
     result = build(target, experts, activation, top_count, normalizes)(x, logits.to(target.device))
-    expected = ReferenceOps().experts(experts, activation, top_count, normalizes)(x.float().cpu(), logits)
+    expected = reference(experts, activation, top_count, normalizes)(x.float().cpu(), logits)
     assert_close(target, result, expected, layers=2)
 
 
@@ -53,6 +62,14 @@ def test_quantized_experts_read_their_own_tensors(form, columns):
     check(target, experts, torch.randn(5, 3))
 
 
+def test_experts_take_any_routes(target):
+    experts, x = random_experts(target, 4), random_table(target, 5, 24)
+    indices, weights = torch.rand(5, 4).argsort(1).int()[:, :3], torch.randn(5, 3)
+    mix = triton_experts(target, [tuple(on_device(target, part) for part in expert) for expert in experts], "silu")
+    expected = ReferenceOps().experts(experts, "silu")(x.cpu(), indices, weights)
+    assert_close(target, mix(x, indices.to(target.device), weights.to(target.device)), expected, layers=2)
+
+
 def test_one_token_of_many_experts(target):
     check(target, random_experts(target, 40), torch.randn(1, 40), top_count=3)
 
@@ -74,19 +91,19 @@ def test_the_routes_that_need_the_most_tiles(target):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_logits_that_are_not_finite_spoil_their_own_token_alone(target):
+def test_logits_that_are_not_finite_affect_only_their_own_token(target):
     experts, x, logits = random_experts(target, 3), random_table(target, 4, 24), torch.randn(4, 3)
     logits[0], logits[1, 2], logits[2] = torch.nan, torch.inf, -torch.inf
     result = build(target, experts, "silu", 2, True)(x, logits.to(target.device))
     assert result[:3].isnan().all()
-    assert_close(target, result[3:], ReferenceOps().experts(experts, "silu", 2, True)(x[3:].cpu(), logits[3:]), 2)
+    assert_close(target, result[3:], reference(experts, "silu", 2, True)(x[3:].cpu(), logits[3:]), 2)
 
 
 def test_the_weights_are_not_copied(target):
     experts = [tuple(on_device(target, part) for part in expert) for expert in random_experts(target, 2, "int4")]
-    mix = triton_experts(target, experts, "silu", 1, True)
+    mix = triton_experts(target, experts, "silu")
     experts[1][2].matrix.codes.fill_(0x88)
-    result = mix(random_table(target, 2, 24), torch.eye(2, device=target.device))
+    result = mix(random_table(target, 2, 24), *triton_router(2, 1, True)(torch.eye(2, device=target.device)))
     assert result.any(1).tolist() == [True, False]
 
 

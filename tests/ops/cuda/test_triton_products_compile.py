@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from octavo.ops.cuda.triton_experts import triton_experts
+from octavo.ops.cuda.triton_experts import triton_experts, triton_router
 from octavo.ops.cuda.triton_linear import triton_projector
 from octavo.ops.cuda.triton_rowwise import triton_add_norm, triton_gated_activation, triton_norm
 from octavo.ops.interface import Norm, Projection
@@ -43,7 +43,9 @@ def launch_all(capability):
         triton_gated_activation(target, activation)(x, x)
 
     expert = (Projection(random_weight("int4, zero points", 256, 256, columns=256)),) * 3
-    triton_experts(target, [expert] * 60, "silu", 4, True)(table(target, 4, 256), table(target, 4, 60))
+    triton_experts(target, [expert] * 60, "silu")(
+        table(target, 4, 256), *triton_router(60, 4, True)(table(target, 4, 60))
+    )
 
 
 @pytest.mark.parametrize("capability", [80, 89, 90])
@@ -51,6 +53,6 @@ def test_every_kernel_compiles_within_shared_memory(capability):
     kernels = compile_launches("tests.ops.cuda.test_triton_products_compile:launch_all", capability)
     assert {kernel.name for kernel in kernels} == {
         *("multiply", "add_splits", "order_inputs", "_normalize", "_gate"),
-        *("_choose_experts", "_sort_rows", "_add_shards"),
+        *("_choose_experts", "_sort_rows", "_sum_experts"),
     }
     assert max(kernel.shared_bytes for kernel in kernels) <= SHARED_MEMORY[capability]

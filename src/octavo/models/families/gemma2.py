@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from octavo.models.attention import with_attention
 from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import DecoderSpec
 from octavo.models.families import llama
@@ -22,7 +23,7 @@ _DEFAULTS = {
     "final_logit_softcapping": 30.0,
 }
 _NAMES = Names(
-    norm_after_attention="post_attention_layernorm",
+    norm_after_mixer="post_attention_layernorm",
     mlp_norm="pre_feedforward_layernorm",
     norm_after_mlp="post_feedforward_layernorm",
 )
@@ -36,8 +37,9 @@ def describe(config: ConfigReader, is_windowed: Callable[[int], bool] = lambda l
         config.positive("query_pre_attn_scalar", 256) ** -0.5,
         config.number("attn_logit_softcapping", 0) or None,
     )
-    spec = llama.describe_layers(config).with_blocks(
-        lambda layer, block: replace(block, attention=replace(block.attention, scale=scale, soft_cap=cap))
+    spec = with_attention(
+        llama.describe_layers(config),
+        lambda layer, own: replace(own, heads=replace(own.heads, scale=scale, soft_cap=cap)),
     )
     return replace(
         with_windows(spec, config, is_windowed),

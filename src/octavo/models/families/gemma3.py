@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from octavo.models.attention import Attention, with_attention
 from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import DecoderSpec
 from octavo.models.families import gemma2, llama
@@ -29,12 +30,15 @@ def describe(config: ConfigReader) -> DecoderSpec:
     spec = gemma2.describe(full.with_values(attn_logit_softcapping=None), lambda layer: (layer + 1) % period != 0)
     # The length in the config already counts the scaling.
     length = config.size("max_position_embeddings")
-    full_rope = replace(spec.blocks[0].rope, context_length=length)
-    windowed_rope = read_rope(windowed, spec.attention[0].head_size, length)
-    spec = spec.with_blocks(
-        lambda layer, block: replace(block, rope=windowed_rope if block.attention.window else full_rope)
-    )
-    return replace(spec, names=replace(spec.names, head_norms=("q_norm", "k_norm")))
+    first = spec.blocks[0].mixer
+    assert isinstance(first, Attention)
+    full_rope = replace(first.rope, context_length=length)
+    windowed_rope = read_rope(windowed, first.heads.head_size, length)
+
+    def complete(layer: int, own: Attention) -> Attention:
+        return replace(own, rope=windowed_rope if own.heads.window else full_rope, head_norms=("q_norm", "k_norm"))
+
+    return with_attention(spec, complete)
 
 
 def describe_text_part(config: ConfigReader) -> DecoderSpec:

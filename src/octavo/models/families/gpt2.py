@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from octavo.errors import ConfigurationError
+from octavo.models.attention import Attention
 from octavo.models.builder import NormSpec
 from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import BlockSpec, DecoderSpec
@@ -28,13 +29,10 @@ _NAMES = Names(
     position_embedding="wpe",
     layers="h",
     final_norm="ln_f",
-    attention_norm="ln_1",
-    attention="attn",
+    mixer_norm="ln_1",
     mlp_norm="ln_2",
     # Stored causal masks.
     ignored_in_layer=("attn.bias", "attn.masked_bias"),
-    qkv=("c_attn",),
-    output="c_proj",
 )
 
 
@@ -53,18 +51,20 @@ def describe(config: ConfigReader) -> DecoderSpec:
     )
     scale = (width // heads) ** -0.5 if config.flag("scale_attn_weights", True) else 1.0
     shrinks = config.flag("scale_attn_by_inverse_layer_idx", False)
-    blocks = (
-        BlockSpec(AttentionSpec(heads, heads, width // heads, scale / (layer + 1) if shrinks else scale), no_rope, mlp)
-        for layer in range(config.size("n_layer", 12))
-    )
+
+    def block(layer: int) -> BlockSpec:
+        own = AttentionSpec(heads, heads, width // heads, scale / (layer + 1) if shrinks else scale)
+        attention = Attention(
+            own, no_rope, qkv_bias=True, output_bias=True, module="attn", qkv=("c_attn",), output="c_proj"
+        )
+        return BlockSpec(attention, mlp)
+
     spec = DecoderSpec(
         vocabulary_size=config.size("vocab_size", 50_257),
         hidden_size=width,
-        blocks=tuple(blocks),
+        blocks=tuple(map(block, range(config.size("n_layer", 12)))),
         norm=NormSpec(config.number("layer_norm_epsilon", 1e-5), centers=True, bias=True),
         ties_embedding=config.flag("tie_word_embeddings", True),
         names=_NAMES,
-        qkv_bias=True,
-        output_bias=True,
     )
     return without_windows(spec, config)

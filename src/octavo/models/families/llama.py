@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from octavo.models.attention import Attention
 from octavo.models.builder import NormSpec
 from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import BlockSpec, DecoderSpec
@@ -23,9 +24,14 @@ def describe_layers(config: ConfigReader, rope: RopeRules = PLAIN_ROPE) -> Decod
     if heads % kv_heads:
         raise config.fault("num_key_value_heads", f"a divisor of the {heads} attention heads")
     head_size = config.size("head_dim", hidden_size // heads)
-    block = BlockSpec(
+    attention = Attention(
         AttentionSpec(heads, kv_heads, head_size, head_size**-0.5),
         read_rope(config, head_size, config.size("max_position_embeddings", 2048), rope),
+        qkv_bias=config.flag("attention_bias", False),
+        output_bias=config.flag("attention_bias", False),
+    )
+    block = BlockSpec(
+        attention,
         GatedMlp(
             config.size("intermediate_size"), config.activation("hidden_act", "silu"), config.flag("mlp_bias", False)
         ),
@@ -36,8 +42,6 @@ def describe_layers(config: ConfigReader, rope: RopeRules = PLAIN_ROPE) -> Decod
         blocks=(block,) * config.size("num_hidden_layers"),
         norm=NormSpec(config.number("rms_norm_eps", 1e-6)),
         ties_embedding=config.flag("tie_word_embeddings", False),
-        qkv_bias=config.flag("attention_bias", False),
-        output_bias=config.flag("attention_bias", False),
     )
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from octavo.models.attention import with_attention
 from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import DecoderSpec
 from octavo.models.families import llama
 from octavo.models.feed_forward import GatedMlp
-from octavo.models.names import Names
 from octavo.models.rope import RopeRules
 from octavo.models.windows import with_one_window
 
@@ -23,4 +23,4 @@ def describe(config: ConfigReader) -> DecoderSpec:
     names = ("gate_up_proj", "gate_up_proj", "down_proj")
     mlp = GatedMlp(config.size("intermediate_size"), config.activation("hidden_act", "silu"), names=names)
     spec = llama.describe_layers(config, _ROPE).with_blocks(lambda layer, block: replace(block, mlp=mlp))
-    return replace(with_one_window(spec, config), names=Names(qkv=("qkv_proj",)))
+    return with_attention(with_one_window(spec, config), lambda layer, own: replace(own, qkv=("qkv_proj",)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from octavo.models.attention import with_attention
 from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import DecoderSpec
 from octavo.models.families import llama
@@ -12,7 +13,8 @@ from octavo.models.windows import with_windows
 
 
 def describe(config: ConfigReader, rope: RopeRules = PLAIN_ROPE) -> DecoderSpec:
-    return replace(describe_unbiased(config, rope), qkv_bias=True, output_bias=False)
+    spec = describe_unbiased(config, rope)
+    return with_attention(spec, lambda layer, own: replace(own, qkv_bias=True, output_bias=False))
 
 
 def describe_unbiased(config: ConfigReader, rope: RopeRules = PLAIN_ROPE) -> DecoderSpec:

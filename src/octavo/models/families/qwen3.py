@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from octavo.models.attention import with_attention
 from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import DecoderSpec
 from octavo.models.families import qwen2
-from octavo.models.names import Names
 
 
 def describe(config: ConfigReader) -> DecoderSpec:
     spec = qwen2.describe_unbiased(config.with_defaults(head_dim=128))
-    return replace(spec, names=Names(head_norms=("q_norm", "k_norm")))
+    return with_attention(spec, lambda layer, own: replace(own, head_norms=("q_norm", "k_norm")))

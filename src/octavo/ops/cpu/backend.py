@@ -26,6 +26,8 @@ from octavo.ops.interface import (
     Ops,
     PagedAttention,
     Projection,
+    RoutedExperts,
+    Router,
     RowLogprobs,
     Value,
 )
@@ -61,8 +63,10 @@ class NativeAttention(PagedAttention):
     def allocate(self, block_count: int) -> None:
         self._cache.allocate(block_count)
 
-    def __call__(self, qkv: Value, angles: Value, batch: Batch) -> Value:
-        queries = self._rope_and_cache(qkv, angles, batch.slots)
+    def write(self, qkv: Value, angles: Value, batch: Batch) -> Value:
+        return self._rope_and_cache(qkv, angles, batch.slots)
+
+    def attend(self, queries: Value, batch: Batch) -> Value:
         return self._attend(queries, batch.query_starts, batch.sequence_lengths, batch.block_starts, batch.block_ids)
 
 
@@ -138,11 +142,12 @@ class CpuOps(Ops):
     def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Layer:
         return self._layer(_native.gated_linear(_projection(gate), _projection(up), _native.Activation[activation]))
 
-    def experts(
-        self, experts: Sequence[Expert], activation: Activation, top_count: int, normalizes: bool
-    ) -> Callable[[Value, Value], Value]:
+    def router(self, expert_count: int, top_count: int, normalizes: bool) -> Router:
+        return self._layer(_native.router(expert_count, top_count, normalizes))
+
+    def experts(self, experts: Sequence[Expert], activation: Activation) -> RoutedExperts:
         parts = [(_projection(gate), _projection(up), _projection(down)) for gate, up, down in experts]
-        return self._layer(_native.experts(parts, _native.Activation[activation], top_count, normalizes))
+        return self._layer(_native.experts(parts, _native.Activation[activation]))
 
     def norm(self, norm: Norm) -> Layer:
         return self._layer(_native.norm(_norm(norm), False))
@@ -162,6 +167,10 @@ class CpuOps(Ops):
 
     def paged_attention(self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = ()) -> PagedAttention:
         return NativeAttention(self.context, spec, cache, head_norms)
+
+    def rotate_queries(self, spec: AttentionSpec, norm: Norm | None = None) -> Callable[[Value, Value], Value]:
+        native_norm = None if norm is None else _norm(norm)
+        return self._layer(_native.rotate_queries(spec.query_heads, spec.head_size, native_norm))
 
     def packed_attention(self, spec: AttentionSpec) -> Callable[[Value, Value, Value], Value]:
         fresh = _kv_cache(spec, CacheSpec(torch.float32, 16))

@@ -42,24 +42,28 @@ class Recording:
         return outputs
 
 
-def record(forward: Callable[..., Value], input_count: int) -> tuple[_native.Tape, _native.Buffer]:
-    """The tape, and the buffer in which each run leaves the result."""
+def record(
+    forward: Callable[..., Value], input_count: int
+) -> tuple[_native.Tape, _native.Buffer | tuple[_native.Buffer, ...]]:
+    """The tape, and the buffer in which each run leaves the result. A tuple of results gets a tuple of buffers."""
     recording = Recording()
     inputs = [Symbol(recording) for _ in range(input_count)]
     result = forward(*inputs)
     # The symbols point back at the recording. That cycle would hold the ops, and so the weights.
     entries, recording.entries = recording.entries, []
-    slots = _assign_slots(entries, inputs, result)
+    results = result if isinstance(result, tuple) else (result,)
+    slots = _assign_slots(entries, inputs, results)
     tape = _native.Tape(input_count, max(slots.values()) + 1)
     for op, reads, writes in entries:
         tape.append(op, [slots[symbol] for symbol in reads], [slots[symbol] for symbol in writes])
-    return tape, tape.slot(slots[result])
+    buffers = tuple(tape.slot(slots[symbol]) for symbol in results)
+    return tape, buffers if isinstance(result, tuple) else buffers[0]
 
 
-def _assign_slots(entries: list[_Entry], inputs: list[Symbol], result: Symbol) -> dict[Symbol, int]:
+def _assign_slots(entries: list[_Entry], inputs: list[Symbol], results: Sequence[Symbol]) -> dict[Symbol, int]:
     """A slot is used again once its value is dead, so a whole model works in a handful of warm buffers."""
     last_use = {symbol: index for index, (_, reads, writes) in enumerate(entries) for symbol in (*reads, *writes)}
-    for symbol in (*inputs, result):
+    for symbol in (*inputs, *results):
         last_use.pop(symbol, None)
     slots = {symbol: slot for slot, symbol in enumerate(inputs)}
     slot_count = len(inputs)

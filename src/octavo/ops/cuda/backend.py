@@ -29,6 +29,8 @@ from octavo.ops.interface import (
     Norm,
     PagedAttention,
     Projection,
+    RoutedExperts,
+    Router,
     RowLogprobs,
     StepLimits,
     Value,
@@ -96,23 +98,38 @@ class CudaOps(ReferenceOps):
         project = self.linear([gate, up])
         return lambda x: combine(*project(x).chunk(2, dim=1))
 
-    def experts(
-        self, experts: Sequence[Expert], activation: Activation, top_count: int, normalizes: bool
-    ) -> Callable[[Value, Value], Value]:
-        def make(kernel: Kernel) -> Callable[[Value, Value], Value]:
+    def router(self, expert_count: int, top_count: int, normalizes: bool) -> Router:
+        def make(kernel: Kernel) -> Router:
             if kernel == "torch":
-                return ReferenceOps.experts(self, experts, activation, top_count, normalizes)
-            from octavo.ops.cuda.triton_experts import triton_experts
+                return self._reference.router(expert_count, top_count, normalizes)
+            from octavo.ops.cuda.triton_experts import triton_router
 
-            return triton_experts(self._target, experts, activation, top_count, normalizes)
+            return triton_router(expert_count, top_count, normalizes)
 
         def trial(kernel: Kernel) -> None:
-            layer, reference = make(kernel), self._reference.experts(experts, activation, top_count, normalizes)
+            logits = self._noise(max(_TRIAL_ROWS), expert_count)
+            (indices, weights), (expected_indices, expected_weights) = make(kernel)(logits), make("torch")(logits)
+            require_close(weights, expected_weights)
+            # In 16 bits, two of many logits may tie, and either expert is then right.
+            require_close(logits.gather(1, indices.long()), logits.gather(1, expected_indices.long()).float())
+
+        shape = (expert_count, top_count, normalizes)
+        return make(self._checks.first_that_works("router", shape, self._choice.products, trial))
+
+    def experts(self, experts: Sequence[Expert], activation: Activation) -> RoutedExperts:
+        def make(kernel: Kernel) -> RoutedExperts:
+            if kernel == "torch":
+                return ReferenceOps.experts(self, experts, activation)
+            from octavo.ops.cuda.triton_experts import triton_experts
+
+            return triton_experts(self._target, experts, activation)
+
+        def trial(kernel: Kernel) -> None:
+            layer, reference = make(kernel), self._reference.experts(experts, activation)
+            route = self._reference.router(len(experts), min(2, len(experts)), True)
             for rows in _TRIAL_ROWS:
-                x = self._noise(rows, experts[0][0].matrix.shape[1])
-                # Ranks, so that no two logits tie in any type.
-                logits = self._noise(rows, len(experts)).argsort(1).to(self.dtype) / 4
-                require_close(layer(x, logits), reference(x.float(), logits))
+                x, routes = self._noise(rows, experts[0][0].matrix.shape[1]), route(self._noise(rows, len(experts)))
+                require_close(layer(x, *routes), reference(x.float(), *routes))
 
         forms = frozenset(tuple(map(products.form_of, expert)) for expert in experts)
         return make(self._checks.first_that_works("experts", (forms, activation), self._choice.products, trial))

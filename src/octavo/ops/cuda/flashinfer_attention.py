@@ -140,12 +140,13 @@ class _FlashInferAttention(PagedAttention):
     def allocate(self, block_count: int) -> None:
         self._cache.allocate(block_count)
 
-    def __call__(self, qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
-        parts, pages = self._plans.parts(batch), self._cache.pages
+    def write(self, qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
         if self._rope is None:
-            queries = self._cache.write(qkv, angles, batch.slots).contiguous()
-        else:
-            queries = self._rope.rotate_into_cache(qkv, angles, batch.slots, *pages, self._cache_spec)
+            return self._cache.write(qkv, angles, batch.slots).contiguous()
+        return self._rope.rotate_into_cache(qkv, angles, batch.slots, *self._cache.pages, self._cache_spec)
+
+    def attend(self, queries: Tensor, batch: Batch) -> Tensor:
+        parts, pages = self._plans.parts(batch), self._cache.pages
         output = torch.empty_like(queries)
         for wrapper, rows in parts:
             wrapper.run(queries[rows], pages, self._cache_spec, output[rows])

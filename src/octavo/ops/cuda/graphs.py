@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -19,10 +19,12 @@ LARGEST_GRAPH = 512
 _ALIGNMENT = 4
 _MOST_POSITION_AXES = 3
 
+Results: TypeAlias = Tensor | tuple[Tensor, ...]
+
 
 class Recorder(Protocol):
-    def record(self, run: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
-        """A function that does again all that `run` does on the card, and the tensor that it fills."""
+    def record(self, run: Callable[[], Results]) -> tuple[Callable[[], None], Results]:
+        """A function that does again all that `run` does on the card, and the tensors that it fills."""
 
 
 class CudaGraphRecorder:
@@ -32,7 +34,7 @@ class CudaGraphRecorder:
         # PyTorch's default one belongs to whichever card recorded first in the process.
         self._stream = torch.cuda.Stream(device)
 
-    def record(self, run: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+    def record(self, run: Callable[[], Results]) -> tuple[Callable[[], None], Results]:
         graph = torch.cuda.CUDAGraph()
         # The user's other threads may be using the card.
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
@@ -48,7 +50,7 @@ def graph_sizes(limits: StepLimits) -> list[int]:
 @dataclass(frozen=True)
 class _Graph:
     replay: Callable[[], None]
-    result: Tensor
+    result: Results
     # The graph reads the further inputs from here.
     extras: list[Tensor]
 
@@ -98,7 +100,7 @@ class StepProgram:
             return None
         return next(size for size in self._sizes if size >= count)
 
-    def _replay(self, size: int, batch: Batch, extras: Sequence[Value]) -> Tensor:
+    def _replay(self, size: int, batch: Batch, extras: Sequence[Value]) -> Results:
         padded = _pad(batch, size)
         flat, spans = _flatten([*padded._replace(block_ids=padded.output_rows), padded.block_ids])
         self._lists[: len(flat)].copy_(torch.from_numpy(flat), non_blocking=True)
@@ -116,13 +118,13 @@ class StepProgram:
         graph.replay()
         return graph.result
 
-    def _record(self, key: tuple[object, ...], batch: Batch, extras: Sequence[Value]) -> Tensor:
+    def _record(self, key: tuple[object, ...], batch: Batch, extras: Sequence[Value]) -> Results:
         assert self._recorder is not None
         fixed = [torch.as_tensor(extra, device=self._device) for extra in extras]
         spare_rows = (0, 0, 0, len(batch.token_ids) - max(map(len, fixed), default=0))
         fixed = [torch.nn.functional.pad(extra, spare_rows) if len(extra) else extra for extra in fixed]
         # Recording runs nothing, and must not be the call that compiles a kernel.
-        result: Tensor = self._forward(batch, *fixed)
+        result: Results = self._forward(batch, *fixed)
         if self._has_failed:
             return result
         try:

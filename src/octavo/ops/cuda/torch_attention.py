@@ -87,14 +87,16 @@ class TorchAttention(PagedAttention):
     def allocate(self, block_count: int) -> None:
         self._cache.allocate(block_count)
 
-    def __call__(self, qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
+    def write(self, qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
+        return self._cache.write(qkv, angles, batch.slots)
+
+    def attend(self, queries: Tensor, batch: Batch) -> Tensor:
         spec, cache = self._spec, self._cache_spec
         step = _read_step(self, batch.sequence_lengths, batch.query_starts, batch.block_starts)
         groups = step.plan(
             (spec, cache.block_size),
             lambda: [_locate(spans, batch.block_ids, cache.block_size) for spans in _group(spec, *step.lists)],
         )
-        queries = self._cache.write(qkv, angles, batch.slots)
         output = torch.zeros_like(queries)
         with sdpa_kernel(_KERNELS):
             for group in groups:

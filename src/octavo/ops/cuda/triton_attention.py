@@ -47,12 +47,14 @@ class TritonAttention(PagedAttention):
         self._keys = self._values = self._make_table(0)
         self._keys, self._values = self._make_table(block_count), self._make_table(block_count)
 
-    def __call__(self, qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
-        spec, token_count, sequence_count = self._spec, qkv.shape[0], batch.sequence_lengths.shape[0]
-        output = qkv.new_empty((token_count, spec.query_heads * spec.head_size))
+    def write(self, qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
+        return self._rope.rotate_into_cache(qkv, angles, batch.slots, self._keys, self._values, self._cache_spec)
+
+    def attend(self, queries: Tensor, batch: Batch) -> Tensor:
+        spec, token_count, sequence_count = self._spec, queries.shape[0], batch.sequence_lengths.shape[0]
+        output = queries.new_empty((token_count, spec.query_heads * spec.head_size))
         if not token_count:
             return output
-        queries = self._rope.rotate_into_cache(qkv, angles, batch.slots, self._keys, self._values, self._cache_spec)
         tables = queries, as_storage(self._keys), as_storage(self._values), output
         lists = batch.query_starts, batch.sequence_lengths, batch.block_starts, batch.block_ids
         # Every sequence has a token. Those with only one get small tiles and splits of their own, even beside a prompt.

@@ -6,7 +6,7 @@ expert, and the products read each expert's weights where they lie.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -16,58 +16,61 @@ from torch import Tensor
 from octavo.ops.cuda.target import Target
 from octavo.ops.cuda.triton_linear import Product, Routes
 from octavo.ops.cuda.triton_rowwise import ceil_divide, power_of_two, row_tile, triton_gated_activation
-from octavo.ops.interface import Activation, Expert
+from octavo.ops.interface import Activation, Expert, RoutedExperts, Router
 
 _LOGITS_PER_PROGRAM = 256
 _SORT_BLOCK = 1024
 
 
-def triton_experts(
-    target: Target, experts: Sequence[Expert], activation: Activation, top_count: int, normalizes: bool
-) -> Callable[[Tensor, Tensor], Tensor]:
+def triton_router(expert_count: int, top_count: int, normalizes: bool) -> Router:
+    if not 1 <= top_count <= expert_count:
+        raise ValueError(f"a token cannot choose {top_count} of {expert_count} experts")
+    padded = power_of_two(expert_count)
+    height = max(1, _LOGITS_PER_PROGRAM // padded)
+
+    def route(logits: Tensor) -> tuple[Tensor, Tensor]:
+        tokens, count = logits.shape
+        if count != expert_count:
+            raise ValueError(f"the router's logits have {count} columns, and not {expert_count}")
+        indices = logits.new_empty((tokens, top_count), dtype=torch.int32)
+        weights = logits.new_empty((tokens, top_count), dtype=torch.float32)
+        if tokens:
+            _choose_experts[(ceil_divide(tokens, height),)](
+                logits, indices, weights, logits.stride(0), tokens, count, padded, top_count, normalizes, height,
+                num_warps=1,
+            )  # fmt: skip
+        return indices, weights
+
+    return route
+
+
+def triton_experts(target: Target, experts: Sequence[Expert], activation: Activation) -> RoutedExperts:
     """Raises NotImplementedError unless all the gates have one form, and likewise the ups and the downs."""
     count = len(experts)
-    if not 1 <= top_count <= count:
-        raise ValueError(f"a token cannot choose {top_count} of {count} experts")
     gate, up, down = (Product(target, projections) for projections in zip(*experts, strict=True))
     gated_activation = triton_gated_activation(target, activation)
 
-    def mix(x: Tensor, logits: Tensor) -> Tensor:
-        tokens = x.shape[0]
-        if logits.shape != (tokens, count):
-            raise ValueError(f"the router's logits have the shape {list(logits.shape)}, and not {[tokens, count]}")
+    def mix(x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+        (tokens, top_count), rows = weights.shape, indices.numel()
+        if tokens != x.shape[0] or rows != tokens * top_count:
+            raise ValueError("each token needs weights, and an expert for each weight")
         result = x.new_empty(x.shape)
         if tokens:
-            routes, shares = _route(logits, top_count, normalizes)
+            routes = Routes(indices.contiguous().view(rows), indices.new_empty(rows), indices.new_empty(count + 1))
+            _sort_rows[(count,)](*routes, rows, _SORT_BLOCK)
             parts = down(gated_activation(gate(x, routes), up(x, routes)), routes)
             grid, height, block = row_tile(*result.shape)
-            _add_shards[grid](parts, shares, result, *result.shape, top_count, height, block)
+            _sum_experts[grid](parts, weights.contiguous(), result, *result.shape, top_count, height, block)
         return result
 
     return mix
-
-
-def _route(logits: Tensor, top_count: int, normalizes: bool) -> tuple[Routes, Tensor]:
-    """The routes, and each row's share of its token's result."""
-    tokens, count = logits.shape
-    rows = tokens * top_count
-    routes = Routes(*(logits.new_empty(size, dtype=torch.int32) for size in (rows, rows, count + 1)))
-    shares = logits.new_empty(rows, dtype=torch.float32)
-    padded = power_of_two(count)
-    height = max(1, _LOGITS_PER_PROGRAM // padded)
-    _choose_experts[(ceil_divide(tokens, height),)](
-        logits, routes.experts, shares, logits.stride(0), tokens, count, padded, top_count, normalizes, height,
-        num_warps=1,
-    )  # fmt: skip
-    _sort_rows[(count,)](*routes, rows, _SORT_BLOCK)
-    return routes, shares
 
 
 @triton.jit(do_not_specialize=["token_count"])
 def _choose_experts(
     logits,
     row_experts,
-    shares,
+    weights,
     logits_stride,
     token_count,
     EXPERTS: tl.constexpr,
@@ -94,7 +97,7 @@ def _choose_experts(
     rows = tokens * TOP_COUNT + ranks
     is_chosen = (ranks >= 0) & (tokens < token_count)
     tl.store(row_experts + rows, experts, mask=is_chosen)
-    tl.store(shares + rows, masses / tl.sum(masses, 1)[:, None], mask=is_chosen)
+    tl.store(weights + rows, masses / tl.sum(masses, 1)[:, None], mask=is_chosen)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -117,8 +120,8 @@ def _sort_rows(row_experts, sorted_rows, starts, row_count, BLOCK: tl.constexpr)
 
 
 @triton.jit(do_not_specialize=["token_count"])
-def _add_shards(
-    parts, shares, result, token_count, width, TOP_COUNT: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr
+def _sum_experts(
+    parts, weights, result, token_count, width, TOP_COUNT: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr
 ):
     tokens = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
     columns = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
@@ -127,5 +130,5 @@ def _add_shards(
     for rank in tl.static_range(TOP_COUNT):
         rows = tokens * TOP_COUNT + rank
         part = tl.load(parts + rows * width + columns, mask=is_inside, other=0.0).to(tl.float32)
-        sums += part * tl.load(shares + rows, mask=tokens < token_count, other=0.0)
+        sums += part * tl.load(weights + rows, mask=tokens < token_count, other=0.0)
     tl.store(result + tokens * width + columns, sums.to(result.dtype.element_ty), mask=is_inside)

@@ -23,12 +23,14 @@ from octavo.ops.interface import (
     Ops,
     PagedAttention,
     Projection,
+    RoutedExperts,
+    Router,
     RowLogprobs,
     Value,
 )
 from octavo.ops.reference import sampler
 from octavo.ops.reference.adapters import ReferenceAdapterRows, ReferenceUpdates
-from octavo.ops.reference.attention import ReferenceAttention, attend_packed, block_bytes
+from octavo.ops.reference.attention import ReferenceAttention, attend_packed, block_bytes, rotate
 from octavo.ops.reference.norm import normalizer
 from octavo.ops.sample_request import SampleRequest
 from octavo.weights.forms import Weight
@@ -97,20 +99,23 @@ class ReferenceOps(Ops):
         project_gate, project_up = self._projector(gate), self._projector(up)
         return lambda x: ACTIVATIONS[activation](project_gate(x)) * project_up(x)
 
-    def experts(
-        self, experts: Sequence[Expert], activation: Activation, top_count: int, normalizes: bool
-    ) -> Callable[[Value, Value], Value]:
+    def router(self, expert_count: int, top_count: int, normalizes: bool) -> Router:
+        def route(logits: Tensor) -> tuple[Tensor, Tensor]:
+            weights, indices = logits.float().softmax(1).topk(top_count)
+            return indices.int(), weights / weights.sum(1, keepdim=True) if normalizes else weights
+
+        return route
+
+    def experts(self, experts: Sequence[Expert], activation: Activation) -> RoutedExperts:
         layers = [(self.gated_linear(gate, up, activation), self._projector(down)) for gate, up, down in experts]
 
-        def mix(x: Tensor, logits: Tensor) -> Tensor:
-            weights, chosen = logits.float().softmax(1).topk(top_count)
-            if normalizes:
-                weights = weights / weights.sum(1, keepdim=True)
+        def mix(x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+            chosen = indices.view(weights.shape)
             output = torch.zeros_like(x, dtype=torch.float32)
             for expert in chosen.unique().tolist():
-                rows, places = torch.where(chosen == expert)
+                rows, columns = torch.where(chosen == expert)
                 inner, outer = layers[expert]
-                output[rows] += outer(inner(x[rows])) * weights[rows, places, None]
+                output[rows] += outer(inner(x[rows])) * weights[rows, columns, None]
             return output.to(x.dtype)
 
         return mix
@@ -146,6 +151,11 @@ class ReferenceOps(Ops):
 
     def paged_attention(self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = ()) -> PagedAttention:
         return ReferenceAttention(spec, cache, head_norms, self.device, self._advance)
+
+    def rotate_queries(self, spec: AttentionSpec, norm: Norm | None = None) -> Callable[[Value, Value], Value]:
+        normalize = (lambda heads: heads) if norm is None else normalizer(norm, self.device)
+        shape = (spec.query_heads, spec.head_size)
+        return lambda queries, angles: rotate(normalize(queries.float().unflatten(1, shape)), angles).to(queries.dtype)
 
     def packed_attention(self, spec: AttentionSpec) -> Callable[[Value, Value, Value], Value]:
         return partial(attend_packed, spec, advance=self._advance)
