@@ -9,7 +9,7 @@ from octavo.config.cache_size import GIB
 from octavo.errors import ConfigurationError
 from octavo.ops.cuda import triton_attention, triton_linear
 from octavo.ops.cuda.backend import CudaOps
-from tests.support.flashinfer_stand_in import flashinfer_stand_in
+from tests.support.fake_flashinfer import flashinfer_stand_in
 from tests.support.image_prompts import all_token_ids, greedy, image_prompt, largest_error, noise, reference_logprobs
 from tests.support.logits import assert_matches_transformers, random_token_ids
 from tests.support.quantized_models import save_quantized

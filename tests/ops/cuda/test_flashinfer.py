@@ -19,7 +19,7 @@ from octavo.ops.interface import AttentionSpec, CacheSpec, Norm
 from octavo.ops.reference.backend import ReferenceOps
 from octavo.ops.sample_request import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, Bias, SampleRequest
 from tests.support.cuda import HAS_GPU, make_target
-from tests.support.flashinfer_stand_in import flashinfer_stand_in
+from tests.support.fake_flashinfer import flashinfer_stand_in
 from tests.support.logits import random_token_ids
 from tests.support.paged_steps import MIXED_STEPS, ComparedLayer, Sequences, on_device, padded
 from tests.support.tiny_models import save_tiny_model

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from octavo.models.builder import LayerBuilder, are_equal
-from octavo.models.fallback.stand_in import StandIn, owner, parameter_groups, set_tensor
+from octavo.models.fallback.proxy_tensor import StandIn, owner, parameter_groups, set_tensor
 from octavo.models.fallback.stored_names import StoredNames
 from octavo.ops.interface import Layer, Projection
 from octavo.weights.forms import FloatWeight, Weight

@@ -17,8 +17,8 @@ from transformers import PreTrainedModel
 
 from octavo.models.fallback.architecture import ObstacleError
 from octavo.models.fallback.attention import AttentionCall, MaskRule, connect
+from octavo.models.fallback.proxy_tensor import StandIn, owner, parameter_groups, set_tensor
 from octavo.models.fallback.stages import Stages
-from octavo.models.fallback.stand_in import StandIn, owner, parameter_groups, set_tensor
 from octavo.ops.interface import AttentionSpec
 
 _TOKEN_IDS = (11, 23, 7, 31, 17, 29)
