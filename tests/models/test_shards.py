@@ -123,10 +123,10 @@ def test_cuts_keep_groups_whole():
 
 def test_heads_that_do_not_divide():
     def counts(query_heads, kv_heads, size):
-        shares = [
+        shards = [
             shard_heads(AttentionSpec(query_heads, kv_heads, 64, 1), ParallelRank(rank, size)) for rank in range(size)
         ]
-        return [(share.spec.query_heads, share.spec.kv_heads, share.keys.start // 64) for share in shares]
+        return [(shard.spec.query_heads, shard.spec.kv_heads, shard.keys.start // 64) for shard in shards]
 
     assert counts(9, 3, 2) == [(6, 2, 0), (3, 1, 2)]
     assert counts(9, 3, 4) == [(2, 1, 0), (1, 1, 0), (3, 1, 1), (3, 1, 2)]

@@ -239,7 +239,7 @@ def test_which_code_a_gpu_runs(built, capability, runs):
         ({"cuda_version": None}, "(Tesla T4), but torch 2.9.0+cu128 is built without CUDA", True),
         ({"cuda_error": "The driver is too old"}, "cannot reach Tesla T4 (The driver is too old)", True),
         ({"visible_devices": "7"}, "CUDA_VISIBLE_DEVICES, which is '7'", True),
-        ({"visible_devices": ""}, "hides every card", False),
+        ({"visible_devices": ""}, "hides every GPU", False),
     ],
 )
 def test_a_gpu_that_torch_cannot_reach(changes, reason, warns):

@@ -52,7 +52,7 @@ def test_what_torch_says_of_a_broken_driver_is_kept(cuda_build, monkeypatch):
     assert read_environment().cuda_error == "The driver is too old"
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="the stand-in for nvidia-smi is a shell script")
+@pytest.mark.skipif(sys.platform == "win32", reason="the fake nvidia-smi is a shell script")
 @pytest.mark.parametrize(("script", "names"), [("echo 'Tesla T4'", ("Tesla T4",)), ("echo 'No devices'; exit 6", ())])
 def test_the_driver_is_asked_where_torch_has_no_gpu(monkeypatch, tmp_path, script, names):
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")

@@ -129,7 +129,7 @@ def test_extreme_inputs_are_exact(cpu, bits, group_size):
         assert torch.equal(run(cpu, linear(weight), inputs.float()), (inputs @ (weights - zero_point).T).float())
 
 
-def test_rounding_is_as_fine_as_int8_allows_and_an_outlier_spoils_only_its_unit(cpu):
+def test_rounding_is_as_fine_as_int8_allows_and_an_outlier_affects_only_its_unit(cpu):
     weight = FORMS["int8"](960, inputs=960)
     weight.scales[0].values[:, 3] = 0
     inputs = torch.randn(20, 960)

@@ -20,15 +20,15 @@ def test_the_distribution_is_that_of_transformers(cpu, settings):
     for name, warper in (("min_p", MinPLogitsWarper), ("top_k", TopKLogitsWarper), ("top_p", TopPLogitsWarper)):
         if name in settings:
             scores = warper(settings[name])(None, scores)
-    # Evenly spaced points give each token its share to within one draw.
+    # Evenly spaced points give each token its expected count to within one sample.
     sample_requests = [SampleRequest(0, 0.8, uniform=(index + 0.5) / count, **settings) for index in range(count)]
-    drawn = torch.bincount(torch.tensor(sample(cpu, logits, sample_requests)), minlength=1031)
-    assert (drawn - scores.softmax(1)[0] * count).abs().max() < 1.01
-    assert not drawn[scores[0].isinf()].any()
+    sampled = torch.bincount(torch.tensor(sample(cpu, logits, sample_requests)), minlength=1031)
+    assert (sampled - scores.softmax(1)[0] * count).abs().max() < 1.01
+    assert not sampled[scores[0].isinf()].any()
 
 
 @pytest.mark.parametrize("size", [1, 5, 33, 5003])
-def test_draws_match_the_reference(cpu, size):
+def test_samples_match_the_reference(cpu, size):
     rng = np.random.default_rng(size)
     # Whole numbers in the last row, so that there are many ties.
     logits = torch.cat([torch.randn(3, size) * 3, torch.randn(1, size).round()])

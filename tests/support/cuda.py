@@ -1,4 +1,4 @@
-"""The tests of the cuda back end run on a card if there is one, and else under Triton's interpreter."""
+"""The tests of the cuda back end run on a GPU if there is one, and else under Triton's interpreter."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch
 from octavo.ops.cuda.target import Target
 
 HAS_GPU = torch.cuda.is_available()
-needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA card")
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
 # The most that a block may use, by compute capability.
 SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
 

@@ -1,4 +1,4 @@
-"""Runs the installed FlashInfer without a card.
+"""Runs the installed FlashInfer without a GPU.
 
 Its own Python runs: the signatures, the checks, the defaults and the buffers of its graph mode. Only the compiled
 kernels are replaced, by PyTorch that works from nothing but the arguments that would reach them.
@@ -25,8 +25,8 @@ from tests.support.cuda import HAS_GPU
 
 
 @contextmanager
-def flashinfer_stand_in(capability=80):
-    """Within it, engines may choose FlashInfer. With a card, its real kernels run.
+def fake_flashinfer(capability=80):
+    """Within it, engines may choose FlashInfer. With a GPU, its real kernels run.
 
     Gives the count of calls to "prefill", "decode", "graph" (decode in graph mode) and "sample".
     """
@@ -47,7 +47,7 @@ def flashinfer_stand_in(capability=80):
 
 @cache
 def _import_flashinfer():
-    # Its import starts a log in the home folder, where a card's compiled kernels are worth keeping too.
+    # Its import starts a log in the home folder, where a GPU's compiled kernels are worth keeping too.
     with tempfile.TemporaryDirectory() as folder:
         with nullcontext() if HAS_GPU else mock.patch.dict(os.environ, FLASHINFER_WORKSPACE_BASE=folder):
             import flashinfer
@@ -80,7 +80,7 @@ def _watch_calls(patch, flashinfer, calls):
 def _replace_kernels(patch, flashinfer, capability):
     names = _kernel_parameters(flashinfer.prefill.get_batch_prefill_module)
     for module in (flashinfer.prefill, flashinfer.decode):
-        patch.setattr(module, "torch", _TorchWithoutCard())
+        patch.setattr(module, "torch", _TorchWithoutGpu())
         patch.setattr(module, "get_batch_prefill_module", lambda *build: _AttentionKernel(names, capability, *build))
         patch.setattr(module, "get_compute_capability", lambda device: divmod(capability, 10))
         patch.setattr(module, "device_support_pdl", lambda device: False)
@@ -96,7 +96,7 @@ def _kernel_parameters(builder):
     return [parameter.arg for parameter in function.args.args]
 
 
-class _TorchWithoutCard:
+class _TorchWithoutGpu:
     """There is no pinned memory, and nothing to wait for."""
 
     cuda = SimpleNamespace(
@@ -131,7 +131,7 @@ class _AttentionKernel:
         assert all(part.dtype == torch.int32 for part in (query_starts, page_starts, lengths))
         assert count > 0 and workspace.dtype == torch.uint8
         if is_graph:
-            # As scheduler.cuh lays it out, on a card with 256 multiprocessors.
+            # As scheduler.cuh lays it out, on a GPU with 256 multiprocessors.
             tiles = max(2 * 256 // kv_heads, count * -(-query_heads // kv_heads // 16))
             assert min(schedule.nbytes, pinned.nbytes) >= 13 * tiles + 8 * (count + 1) + 128
         return SimpleNamespace(

@@ -1,4 +1,4 @@
-"""Compiles Triton kernels for a card that need not be there."""
+"""Compiles Triton kernels for a GPU that need not be there."""
 
 import importlib
 import json
@@ -20,7 +20,7 @@ def compile_launches(function, capability):
     """Calls "module:function" with the capability, and returns a `Compiled` for each launch that it made.
 
     Each launch is compiled with its real arguments, and is not run. That takes another process, since Triton
-    decides whether to interpret as a kernel is defined. The process sees no card, so `make_target` gives the CPU.
+    decides whether to interpret as a kernel is defined. The process sees no GPU, so `make_target` gives the CPU.
     """
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     process = subprocess.run(

@@ -59,10 +59,10 @@ def test_any_cut_of_an_input_order(cpu, form):
 def test_cuts_on_the_unit_add_nothing(form, unit):
     whole = random_weight(form, 4, 3420)
     assert cut_unit(whole) == unit
-    shares = [select_columns(whole, slice(*ends)) for ends in pairwise([0, 3 * unit, 10 * unit, 3420])]
-    assert all(getattr(share, "input_order", None) is None for share in shares)
-    # Each share has its own copy of a row's scale.
-    assert sum(map(held_bytes, shares)) == held_bytes(whole) + (2 * 4 * 4 if "by row" in form else 0)
+    shards = [select_columns(whole, slice(*ends)) for ends in pairwise([0, 3 * unit, 10 * unit, 3420])]
+    assert all(getattr(shard, "input_order", None) is None for shard in shards)
+    # Each shard has its own copy of a row's scale.
+    assert sum(map(held_bytes, shards)) == held_bytes(whole) + (2 * 4 * 4 if "by row" in form else 0)
 
 
 def test_a_cut_inside_a_group_adds_less_than_a_group():
@@ -71,12 +71,12 @@ def test_a_cut_inside_a_group_adds_less_than_a_group():
 
 @pytest.mark.parametrize(("ranks", "most"), [(2, 0.76), (4, 0.46), (8, 0.28)])
 def test_shares_of_shuffled_inputs_are_small_and_alike(ranks, most):
-    """A card compiles its kernels for each form, and wants all experts in one."""
+    """A GPU compiles its kernels for each form, and wants all experts in one."""
     torch.manual_seed(0)
     wholes = [shuffled("int4, zero points", 14336) for _ in range(12)]
-    shares = [select_columns(whole, slice(14336 // ranks, 2 * 14336 // ranks)) for whole in wholes]
-    assert len({form_of(Projection(share)) for share in shares}) == 1
-    assert held_bytes(shares[0]) < most * held_bytes(wholes[0])
+    shards = [select_columns(whole, slice(14336 // ranks, 2 * 14336 // ranks)) for whole in wholes]
+    assert len({form_of(Projection(shard)) for shard in shards}) == 1
+    assert held_bytes(shards[0]) < most * held_bytes(wholes[0])
 
 
 def test_an_order_that_wastes_the_most(cpu):
@@ -105,6 +105,6 @@ def test_triton_multiplies_by_cuts(form):
 
     target = make_target(torch.float32)
     for whole in (random_weight(form, 8, 700), shuffled(form, 700)):
-        inputs, share = random_table(target, 2, 207), select_columns(whole, slice(301, 508))
-        product = triton_projector(target, on_device(target, Projection(share)))(inputs)
+        inputs, shard = random_table(target, 2, 207), select_columns(whole, slice(301, 508))
+        product = triton_projector(target, on_device(target, Projection(shard)))(inputs)
         assert_close(target, product, inputs.cpu() @ whole.dequantize()[:, 301:508].T)

@@ -33,7 +33,7 @@ class AdapterBank:
     def add_site(
         self, key: str, shape: tuple[int, int], rows: slice, columns: slice, *, sees_output_rows: bool
     ) -> Updates:
-        """A share of the inputs needs nothing more: the sum over the ranks adds up the updates too."""
+        """A shard of the inputs needs nothing more: the sum over the ranks adds up the updates too."""
         source = self._output_rows if sees_output_rows else self._tokens
         updates = source.updates(len(range(shape[0])[rows]), len(range(shape[1])[columns]))
         self._sites.append(_Site(key, shape, rows, columns, updates))

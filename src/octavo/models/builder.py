@@ -46,9 +46,9 @@ class NormSpec:
 
 
 class LayerBuilder:
-    """In a tensor group, a rank has a share of the heads, of each MLP's width and of the vocabulary.
+    """In a tensor group, a rank has a shard of the heads, of each MLP's width and of the vocabulary.
 
-    The layers that end such a share add up the ranks' results, so that all go on from the same values.
+    The layer that reads a shard sums the ranks' results, so that every rank continues from the same values.
     """
 
     def __init__(
@@ -104,10 +104,10 @@ class LayerBuilder:
 
     def qkv(self, modules: Sequence[str], spec: AttentionSpec, inputs: int, *, bias: bool) -> Layer:
         """There are three modules, or one that holds the rows of all three."""
-        share = shard_heads(spec, self.parallel_rank)
+        shard = shard_heads(spec, self.parallel_rank)
         queries, keys = spec.query_heads * spec.head_size, spec.kv_heads * spec.head_size
-        parts = [(queries, share.queries), (keys, share.keys), (keys, share.keys)]
-        return self.ops.linear(self._side_by_side(modules, parts, inputs, bias))
+        parts = [(queries, shard.queries), (keys, shard.keys), (keys, shard.keys)]
+        return self.ops.linear(self._column_parallel(modules, parts, inputs, bias))
 
     def queries(self, module: str, spec: AttentionSpec, inputs: int, *, bias: bool) -> Layer:
         rows = shard_heads(spec, self.parallel_rank).queries
@@ -129,15 +129,15 @@ class LayerBuilder:
         return self.ops.packed_attention(shard_heads(spec, self.parallel_rank).spec)
 
     def attention_output(self, module: str, spec: AttentionSpec, outputs: int, *, bias: bool) -> Layer:
-        inputs, share = spec.query_heads * spec.head_size, shard_heads(spec, self.parallel_rank).queries
-        return self._summed(self.ops.linear([self._closing(module, outputs, inputs, bias, share)]))
+        inputs, shard = spec.query_heads * spec.head_size, shard_heads(spec, self.parallel_rank).queries
+        return self._summed(self.ops.linear([self._row_parallel(module, outputs, inputs, bias, shard)]))
 
     def mlp(
         self, inner: Sequence[str], outer: str, sizes: tuple[int, int, int], activation: Activation, *, bias: bool
     ) -> Layer:
         """`inner` names one projection, or the gate and up ones. `sizes` are the inputs, the width and the outputs."""
-        share = self._shard_width(outer, *sizes[1:])
-        *first, last = self._mlp_projections(inner, outer, sizes, bias, share)
+        shard = self._shard_width(outer, *sizes[1:])
+        *first, last = self._mlp_projections(inner, outer, sizes, bias, shard)
         widen = (
             self.ops.gated_linear(first[0], first[1], activation) if first[1:] else self.ops.linear(first, activation)
         )
@@ -152,9 +152,9 @@ class LayerBuilder:
         self, modules: Sequence[Sequence[str]], width: int, hidden: int, activation: Activation
     ) -> RoutedExperts:
         """`modules` names each expert's gate, up and down."""
-        share, sizes = self._shard_width(modules[0][2], width, hidden), (hidden, width, hidden)
+        shard, sizes = self._shard_width(modules[0][2], width, hidden), (hidden, width, hidden)
         plain = self._adapting(None)
-        parts = [plain._mlp_projections(inner, outer, sizes, False, share) for *inner, outer in modules]
+        parts = [plain._mlp_projections(inner, outer, sizes, False, shard) for *inner, outer in modules]
         experts = [(gate, up, down) for gate, up, down in parts]
         return self._summed(self.ops.experts(experts, activation))
 
@@ -177,7 +177,7 @@ class LayerBuilder:
     ) -> tuple[Layer | None, Layer | None]:
         """Only the first stage has the one, and only the last the other.
 
-        A tied pair shares one matrix, under either name. As in Transformers, two that differ are not tied.
+        A tied pair uses one matrix, under either name. As in Transformers, two that differ are not tied.
         """
         parallel_rank, modules = self.parallel_rank, [embedding, head]
         if tied:
@@ -186,8 +186,8 @@ class LayerBuilder:
             for module in modules:
                 self.ignore(f"{module}.")
             modules = modules[:1] * parallel_rank.is_first_stage + modules[-1:] * parallel_rank.is_last_stage
-        shares = cut(rows, parallel_rank.tensor_size, UNIT)
-        own = shares[parallel_rank.tensor_rank]
+        shards = cut(rows, parallel_rank.tensor_size, UNIT)
+        own = shards[parallel_rank.tensor_rank]
         weights = [self.checkpoint.matrix(module, rows, width, rows=own) for module in modules]
         if tied and weights and are_equal(weights[0], weights[-1]):
             del weights[1:]
@@ -201,7 +201,7 @@ class LayerBuilder:
         if parallel_rank.is_last_stage:
             logits = self.ops.linear([Projection(matrices[-1])])
             if self._group is not None:
-                logits = _then(logits, self.ops.join_columns(self._group, list(map(length, shares))))
+                logits = _then(logits, self.ops.join_columns(self._group, list(map(length, shards))))
         return look_up, logits
 
     def _adapting(self, layer: AdaptedLayer | None) -> LayerBuilder:
@@ -222,28 +222,28 @@ class LayerBuilder:
         return cut(width, self.parallel_rank.tensor_size, cut_unit(sample))[self.parallel_rank.tensor_rank]
 
     def _mlp_projections(
-        self, inner: Sequence[str], outer: str, sizes: tuple[int, int, int], bias: bool, share: slice
+        self, inner: Sequence[str], outer: str, sizes: tuple[int, int, int], bias: bool, shard: slice
     ) -> list[Projection]:
         inputs, width, outputs = sizes
-        first = self._side_by_side(list(dict.fromkeys(inner)), [(width, share)] * len(inner), inputs, bias)
-        return [*first, self._closing(outer, outputs, width, bias, share)]
+        first = self._column_parallel(list(dict.fromkeys(inner)), [(width, shard)] * len(inner), inputs, bias)
+        return [*first, self._row_parallel(outer, outputs, width, bias, shard)]
 
-    def _side_by_side(
+    def _column_parallel(
         self, modules: Sequence[str], parts: Sequence[tuple[int, slice]], inputs: int, bias: bool
     ) -> list[Projection]:
-        """A part is a count of outputs, and this rank's share of them. Each has a module, or all lie in one."""
+        """A part is a count of outputs, and this rank's shard of them. Each has a module, or all lie in one."""
         if len(modules) == len(parts):
             pairs = zip(modules, parts, strict=True)
-            return [self._projection(module, outputs, inputs, bias, share) for module, (outputs, share) in pairs]
+            return [self._projection(module, outputs, inputs, bias, shard) for module, (outputs, shard) in pairs]
         projections, start, total = [], 0, sum(outputs for outputs, _ in parts)
-        for outputs, share in parts:
-            rows = slice(start + share.start, start + share.stop)
+        for outputs, shard in parts:
+            rows = slice(start + shard.start, start + shard.stop)
             projections.append(self._projection(modules[0], total, inputs, bias, rows))
             start += outputs
         return projections
 
-    def _closing(self, module: str, outputs: int, inputs: int, bias: bool, columns: slice) -> Projection:
-        """Takes this rank's share of the inputs. The sum over the ranks must hold the bias once."""
+    def _row_parallel(self, module: str, outputs: int, inputs: int, bias: bool, columns: slice) -> Projection:
+        """Takes this rank's shard of the inputs. The sum over the ranks must hold the bias once."""
         if length(columns) == inputs:
             weight = self._weight(module, outputs, inputs, _ALL)
         elif self.conversion.asked_scheme:

@@ -30,7 +30,7 @@ class ConfigReader:
         self.max_model_len = max_model_len
 
     def with_defaults(self, **defaults: Any) -> ConfigReader:
-        """These stand in for missing keys, and not for null ones."""
+        """The defaults apply to missing keys, and not to null ones."""
         return ConfigReader({**defaults, **self.values}, self.max_model_len)
 
     def with_values(self, **values: Any) -> ConfigReader:

@@ -19,7 +19,7 @@ class Model(Protocol):
 
 @runtime_checkable
 class Stage(Protocol):
-    """A model whose layers can be shared out along a pipeline."""
+    """A model whose layers can be divided among pipeline stages."""
 
     hidden_size: int
     # The numbers in a token's position.

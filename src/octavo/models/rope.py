@@ -47,12 +47,12 @@ def read_rope(config: ConfigReader, head_size: int, context_length: int, rules: 
     if settings.values.get("rope_type") in rules.longrope_names:
         settings = settings.with_values(rope_type="longrope")
     scaling = settings.choice("rope_type", "default", _SCALINGS)
-    share = settings.number("partial_rotary_factor", 1.0)
-    if share != 1 and not rules.is_partial:
+    fraction = settings.number("partial_rotary_factor", 1.0)
+    if fraction != 1 and not rules.is_partial:
         if scaling is not _unscaled:
             raise settings.fault("partial_rotary_factor", "1 beside a rope scaling in this family")
-        share = 1
-    dimensions = int(head_size * share)
+        fraction = 1
+    dimensions = int(head_size * fraction)
     if dimensions % 2 or not 0 < dimensions <= head_size:
         raise config.fault("head_dim", f"even where it is rotated ({dimensions} of {head_size} dimensions)")
     exponents = torch.arange(0, dimensions, 2, dtype=torch.float32) / dimensions
@@ -120,7 +120,7 @@ def _linear(rope: Rope, settings: ConfigReader) -> Rope:
 
 
 def _blend(rope: Rope, factor: float, kept: torch.Tensor) -> Rope:
-    """Slow each frequency by `factor`, except for its share in `kept`."""
+    """Slow each frequency by `factor`, except for its fraction in `kept`."""
     return replace(rope, frequencies=torch.lerp(rope.frequencies / factor, rope.frequencies, kept.clamp(0, 1)))
 
 

@@ -1,4 +1,4 @@
-"""How widths, heads and layers are shared out among ranks. Shares may be unequal."""
+"""How widths, heads and layers are divided among ranks. Shards may be unequal."""
 
 from __future__ import annotations
 

@@ -50,7 +50,7 @@ class Choice:
     backend: Literal["cpu", "reference", "cuda"]
     # The usable ones. The first is the one to run on.
     gpus: tuple[Gpu, ...]
-    # The cuda back end on the CPU, under Triton's interpreter, with a made-up card.
+    # The cuda back end on the CPU, under Triton's interpreter, with a made-up GPU.
     is_interpreted: bool
     instruction_set: str | None
     # Of activations.

@@ -1,4 +1,4 @@
-"""Which cards can be used, and why the others cannot."""
+"""Which GPUs can be used, and why the others cannot."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from octavo.errors import ConfigurationError
 from octavo.ops.hardware import Environment, Gpu
 from octavo.ops.notes import Note
 
-# Older cards have no arithmetic in float16.
+# Older GPUs have no arithmetic in float16.
 OLDEST_CAPABILITY = 60
 _TORCH_BUILDS = "https://pytorch.org/get-started/locally/"
 _ARCHITECTURE = re.compile(r"(sm|compute)_(\d+)([af]?)")
@@ -55,12 +55,12 @@ def gpu_obstacle(gpu: Gpu, environment: Environment) -> str | None:
 def _runs_on(architecture: str, capability: int) -> bool:
     match = _ARCHITECTURE.fullmatch(architecture)
     if match is None:
-        # A name from the future is no reason to give up a card.
+        # An unknown architecture name is no reason to reject a GPU.
         return True
     kind, built, suffix = match[1], int(match[2]), match[3]
     if suffix == "a":
         return capability == built
-    # The driver compiles PTX for any later card. Machine code runs within its own generation.
+    # The driver compiles PTX for any later GPU. Machine code runs within its own generation.
     return capability >= built and ((kind == "compute" and not suffix) or capability // 10 == built // 10)
 
 
@@ -71,13 +71,13 @@ def _hides_all(environment: Environment) -> bool:
 def _why_no_gpus(environment: Environment) -> str:
     names = ", ".join(dict.fromkeys(environment.unreachable_gpus))
     if _hides_all(environment):
-        return "CUDA_VISIBLE_DEVICES hides every card"
+        return "CUDA_VISIBLE_DEVICES hides every GPU"
     if environment.cuda_version is None:
-        found = f"this machine has an NVIDIA card ({names}), but " if names else ""
+        found = f"this machine has an NVIDIA GPU ({names}), but " if names else ""
         remedy = f"Install a CUDA build, from {_TORCH_BUILDS}"
         return f"{found}torch {environment.torch_version} is built without CUDA. {remedy}"
     if not (names or environment.cuda_error):
-        return "torch finds no NVIDIA card. Check the driver with nvidia-smi, and give a container --gpus all"
+        return "torch finds no NVIDIA GPU. Check the driver with nvidia-smi, and give a container --gpus all"
     said = f" ({environment.cuda_error})" if environment.cuda_error else ""
     remedy = f"that the NVIDIA driver supports CUDA {environment.cuda_version}"
     if environment.visible_devices is not None:

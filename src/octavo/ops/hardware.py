@@ -1,4 +1,4 @@
-"""Reads, as plain data, all that the choice of kernels depends on: cards, packages and variables."""
+"""Reads, as plain data, all that the choice of kernels depends on: GPUs, packages and variables."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Environment:
     # What torch was compiled for, such as sm_80 and compute_90.
     torch_architectures: tuple[str, ...] = ()
     gpus: tuple[Gpu, ...] = ()
-    # Only where torch has no card: what it said, and the names of the cards that the driver has all the same.
+    # Only where torch has no GPU: what it said, and the names of the GPUs that the driver has all the same.
     cuda_error: str | None = None
     unreachable_gpus: tuple[str, ...] = ()
 
@@ -77,7 +77,7 @@ class Environment:
 
 
 def read_environment() -> Environment:
-    """Imports neither Triton nor FlashInfer, and allocates nothing on a card."""
+    """Imports neither Triton nor FlashInfer, and allocates nothing on a GPU."""
     gpus, cuda_error = _read_gpus()
     environment = Environment(
         platform=sys.platform,
@@ -108,10 +108,10 @@ def read_environment() -> Environment:
 
 
 def _read_gpus() -> tuple[tuple[Gpu, ...], str | None]:
-    # A ROCm build answers for AMD's cards under the name cuda too.
+    # A ROCm build answers for AMD's GPUs under the name cuda too.
     if torch.version.cuda is None:
         return (), None
-    # torch tells of an old driver, or of a card that it has no kernels for, in a warning.
+    # torch tells of an old driver, or of a GPU that it has no kernels for, in a warning.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -150,8 +150,8 @@ def _ask_driver() -> tuple[str, ...]:
 
 def _has_nvcc() -> bool:
     home = _variable("CUDA_HOME") or _variable("CUDA_PATH")
-    places = [os.path.join(home, "bin", "nvcc")] if home else ["nvcc", "/usr/local/cuda/bin/nvcc"]
-    return any(map(shutil.which, places))
+    candidates = [os.path.join(home, "bin", "nvcc")] if home else ["nvcc", "/usr/local/cuda/bin/nvcc"]
+    return any(map(shutil.which, candidates))
 
 
 def _is_installed(module: str) -> bool:

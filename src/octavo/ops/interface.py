@@ -168,7 +168,7 @@ class Ops(ABC):
         return nullcontext()
 
     def gpu_memory(self) -> tuple[int, int] | None:
-        """The free and the total bytes of the card. None where tensors are in the machine's own memory."""
+        """The free and the total bytes of the GPU. None where tensors are in the machine's own memory."""
         return None
 
     def seconds_by_op(self) -> dict[str, float]:
@@ -306,7 +306,7 @@ class Ops(ABC):
 
     @abstractmethod
     def sample(self, logits: Value, sample_requests: Sequence[SampleRequest]) -> list[int]:
-        """A token for each draw, or a negative code from `sample_requests`. The logits are left as they are."""
+        """A token for each request, or a negative code from `sample_request.py`. The logits are left as they are."""
 
     @abstractmethod
     def logprobs(self, logits: Value, queries: Sequence[tuple[int, int, int]]) -> list[RowLogprobs]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-# What a draw gives instead of a token.
+# What a sample request gives instead of a token.
 LOGITS_NOT_FINITE = -1
 NO_TOKEN_ALLOWED = -2
 

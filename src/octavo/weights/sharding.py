@@ -26,7 +26,7 @@ _RUN_COST = 8
 
 
 def cut_unit(weight: Weight) -> int:
-    """Cuts at multiples of this land on the boundaries of every level's groups."""
+    """Cuts at multiples of this fall on the boundaries of every level's groups."""
     if not isinstance(weight, QuantizedWeight):
         return UNIT
     return math.lcm(UNIT, *(level.size for level in weight.all_groups() if level.size < weight.columns))
@@ -106,17 +106,17 @@ def _regroup(input_order: Tensor, columns: slice, group_size: int) -> Selection:
     counts = groups.bincount(minlength=group_count)
     run, run_count = _choose_runs(counts, group_size) if group_count > 1 else (max(1, len(kept)), 1)
     padding = -counts % run
-    places = torch.arange(len(kept)) + (padding.cumsum(0) - padding)[groups]
+    targets = torch.arange(len(kept)) + (padding.cumsum(0) - padding)[groups]
     stored = torch.zeros(run * run_count, dtype=torch.int64)
     order = torch.full((run * run_count,), -1, dtype=torch.int32)
-    stored[places], order[places] = kept, (input_order[kept] - columns.start).int()
+    stored[targets], order[targets] = kept, (input_order[kept] - columns.start).int()
     return Selection(stored, order, run)
 
 
 def _choose_runs(counts: Tensor, group_size: int) -> tuple[int, int]:
     """The cheapest length of the runs, and their number, for groups that keep those counts of columns.
 
-    Runs shorter than a group get a number that follows from the shapes, and not from the order. A card's kernels are
+    Runs shorter than a group get a number that follows from the shapes, and not from the order. A GPU's kernels are
     compiled for each width, and want all of a layer's experts alike.
     """
     kept, groups = int(counts.sum()), len(counts)

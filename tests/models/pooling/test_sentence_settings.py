@@ -17,12 +17,12 @@ PROMPT = {"prompts": {"query": "Look this up: ", "document": "Text: "}, "default
 MODEL, MODULE = "config_sentence_transformers.json", "sentence_bert_config.json"
 MEAN = ("Pooling", {"pooling_mode": "mean"})
 POOLS = {
-    "cls": lambda x, places: x[0],
-    "max": lambda x, places: x.amax(0),
-    "mean": lambda x, places: x.mean(0),
-    "mean_sqrt_len_tokens": lambda x, places: x.sum(0) / len(x) ** 0.5,
-    "weightedmean": lambda x, places: places @ x / places.sum(),
-    "lasttoken": lambda x, places: x[-1],
+    "cls": lambda x, positions: x[0],
+    "max": lambda x, positions: x.amax(0),
+    "mean": lambda x, positions: x.mean(0),
+    "mean_sqrt_len_tokens": lambda x, positions: x.sum(0) / len(x) ** 0.5,
+    "weightedmean": lambda x, positions: positions @ x / positions.sum(),
+    "lasttoken": lambda x, positions: x[-1],
 }
 
 
@@ -36,8 +36,8 @@ def expected(model, folder, texts, modes=("mean",), skipped=0):
     tokenizer, vectors = AutoTokenizer.from_pretrained(folder), []
     for text in texts:
         x = model(torch.tensor([tokenizer.encode(text)])).last_hidden_state[0]
-        places = torch.arange(1.0, len(x) + 1)
-        vectors.append(torch.cat([POOLS[mode](x[skipped:], places[skipped:]) for mode in modes]))
+        positions = torch.arange(1.0, len(x) + 1)
+        vectors.append(torch.cat([POOLS[mode](x[skipped:], positions[skipped:]) for mode in modes]))
     return torch.stack(vectors)
 
 

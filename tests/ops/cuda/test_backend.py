@@ -1,4 +1,4 @@
-"""Whole models through the cuda back end: on a card if there is one, and else under Triton's interpreter."""
+"""Whole models through the cuda back end: on a GPU if there is one, and else under Triton's interpreter."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from octavo.config.cache_size import GIB
 from octavo.errors import ConfigurationError
 from octavo.ops.cuda import triton_attention, triton_linear
 from octavo.ops.cuda.backend import CudaOps
-from tests.support.fake_flashinfer import flashinfer_stand_in
+from tests.support.fake_flashinfer import fake_flashinfer
 from tests.support.image_prompts import all_token_ids, greedy, image_prompt, largest_error, noise, reference_logprobs
 from tests.support.logits import assert_matches_transformers, random_token_ids
 from tests.support.quantized_models import save_quantized
@@ -39,7 +39,7 @@ def assert_generates_as_transformers(model, oracle=None, tolerance=2e-3, **argum
 
 @pytest.fixture
 def replays(monkeypatch):
-    """Without a card, a graph is its function run again over the same buffers, with no help from the new batch."""
+    """Without a GPU, a graph is its function run again over the same buffers, with no help from the new batch."""
     counts = []
 
     class Recorder:
@@ -75,7 +75,7 @@ def test_gemma2_through_flashinfer(tmp_path, replays, monkeypatch, caplog):
     monkeypatch.setenv("VLLM_ATTENTION_BACKEND", "FLASHINFER")
     monkeypatch.setenv("VLLM_USE_FLASHINFER_SAMPLER", "1")
     settings = {"head_dim": 64, "sliding_window": 8, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64}
-    with flashinfer_stand_in() as calls:
+    with fake_flashinfer() as calls:
         monkeypatch.setattr("octavo.ops.kernel_choice.flashinfer_obstacle", lambda *arguments: None)
         model = save_tiny_model(tmp_path, "gemma2", **settings)
         assert_generates_as_transformers(model, tolerance=0.03, dtype="float16")
@@ -145,7 +145,7 @@ def test_the_cache_takes_what_the_largest_step_leaves(tiny_llama, monkeypatch):
     monkeypatch.setattr(CudaOps, "sample", sample_and_take_memory)
     settings = {**SETTINGS, "attention_backend": "TORCH_SDPA", "enforce_eager": True}
     with LLM(tiny_llama, gpu_memory_utilization=0.25, **settings) as llm:
-        # A quarter of the card, less the step and the reserve, is 1 MiB. A block has two layers of two heads of 12.
+        # A quarter of the GPU, less the step and the reserve, is 1 MiB. A block has two layers of two heads of 12.
         assert llm.llm_engine.cache_config.num_gpu_blocks == 2**20 // (2 * 2 * 2 * 12 * 16 * 4)
     with pytest.raises(ConfigurationError, match=r"The weights need .* raise --gpu-memory-utilization"):
         LLM(tiny_llama, gpu_memory_utilization=0.1, **settings)

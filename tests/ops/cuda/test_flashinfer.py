@@ -19,7 +19,7 @@ from octavo.ops.interface import AttentionSpec, CacheSpec, Norm
 from octavo.ops.reference.backend import ReferenceOps
 from octavo.ops.sample_request import LOGITS_NOT_FINITE, NO_TOKEN_ALLOWED, Bias, SampleRequest
 from tests.support.cuda import HAS_GPU, make_target
-from tests.support.fake_flashinfer import flashinfer_stand_in
+from tests.support.fake_flashinfer import fake_flashinfer
 from tests.support.logits import random_token_ids
 from tests.support.paged_steps import MIXED_STEPS, ComparedLayer, Sequences, on_device, padded
 from tests.support.tiny_models import save_tiny_model
@@ -38,7 +38,7 @@ def target():
 
 @pytest.fixture
 def calls():
-    with flashinfer_stand_in() as calls:
+    with fake_flashinfer() as calls:
         yield calls
 
 
@@ -69,7 +69,7 @@ def check_steps(steps, layers, sequences, all_spans=MIXED_STEPS):
 )
 def test_prefill_decode_and_mixed_steps(target, calls, spec, dtype, cache, tolerance):
     if dtype == torch.bfloat16 and target.capability < 80:
-        pytest.skip("the card has no bfloat16")
+        pytest.skip("the GPU has no bfloat16")
     target = replace(target, dtype=dtype)
     steps = FlashInferSteps(target)
     check_steps(steps, [compared(steps, target, spec, cache, tolerance=tolerance)], Sequences(cache.block_size))
@@ -153,9 +153,9 @@ def test_the_samplers_distribution_is_that_of_transformers(target, calls, settin
         scores = warper(settings[name])(None, scores) if name in settings else scores
     sample_requests = [SampleRequest(0, 0.8, uniform=0.3, **settings)] * count
     tokens = DeviceSampler(target, uses_flashinfer=True).sample(logits.to(target.device), sample_requests)
-    drawn, expected = torch.bincount(torch.tensor(tokens), minlength=50), scores.softmax(1)[0] * count
+    sampled, expected = torch.bincount(torch.tensor(tokens), minlength=50), scores.softmax(1)[0] * count
     # Five standard deviations, and so none at all of a token that is ruled out.
-    assert ((drawn - expected).abs() <= 5 * expected.sqrt()).all()
+    assert ((sampled - expected).abs() <= 5 * expected.sqrt()).all()
     assert calls["sample"] == 1
 
 
@@ -175,7 +175,7 @@ def test_gemma2_generates_in_float16_with_flashinfers_attention_and_sampler(tmp_
     model, prompt = save_tiny_model(tmp_path, "gemma2", **settings), random_token_ids(13)
     monkeypatch.setenv("VLLM_USE_FLASHINFER_SAMPLER", "1")
     arguments = {"backend": "cuda", "dtype": "float16", "attention_backend": "FLASHINFER", "max_model_len": 32}
-    with flashinfer_stand_in(75) as calls, LLM(model, max_num_seqs=2, num_gpu_blocks_override=8, **arguments) as llm:
+    with fake_flashinfer(75) as calls, LLM(model, max_num_seqs=2, num_gpu_blocks_override=8, **arguments) as llm:
 
         def generate(**params):
             params = SamplingParams(max_tokens=3, ignore_eos=True, logprobs=0, top_k=20, **params)

@@ -15,7 +15,7 @@ def sampler(target, monkeypatch):
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(1, torch.float32), (33, torch.bfloat16), (5003, torch.float32)])
-def test_draws_match_the_reference(target, sampler, size, dtype):
+def test_samples_match_the_reference(target, sampler, size, dtype):
     rng = np.random.default_rng(size)
     # Whole numbers in the last row, so that there are many ties.
     logits = torch.cat([torch.randn(3, size) * 3, torch.randn(1, size).round()]).to(target.device, dtype)

@@ -53,7 +53,7 @@ def launch_everything(capability):
     qkv = torch.empty(5, 48 * 80, dtype=target.dtype)
     triton_packed_attention(target, TOWER)(qkv, torch.empty(5, 80), torch.empty(2, dtype=torch.int32))
 
-    # The largest elements, on the card with the least room.
+    # The largest elements, on the GPU with the least shared memory.
     if capability == 89:
         target = make_target(torch.float32, capability)
         step(TritonAttention(target, GEMMA, CacheSpec(torch.float32, 16)), target, GEMMA, 2, 1, 1)

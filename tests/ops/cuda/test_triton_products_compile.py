@@ -1,4 +1,4 @@
-"""The products, norms, activations and experts compile for each card, within its shared memory."""
+"""The products, norms, activations and experts compile for each GPU, within its shared memory."""
 
 import pytest
 import torch
@@ -25,7 +25,7 @@ PRODUCTS = [
 
 
 def launch_all(capability):
-    """An input that is on the meta device has no values, so this also shows that no call waits for the card."""
+    """An input that is on the meta device has no values, so this also shows that no call waits for the GPU."""
 
     def table(target, rows, width):
         return torch.empty(rows, width, dtype=target.dtype, device="meta")

@@ -189,6 +189,6 @@ def _check_config(architecture: Architecture) -> None:
     if getattr(text, "num_kv_shared_layers", 0):
         raise ObstacleError("some of its layers share the keys and values of others")
     if getattr(text, "attn_temperature_tuning", False):
-        raise ObstacleError("it scales its queries by their place in the step (attn_temperature_tuning)")
+        raise ObstacleError("it scales its queries by their position in the step (attn_temperature_tuning)")
     if not model_class._can_set_attn_implementation():
         raise ObstacleError(_OWN_ATTENTION)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from octavo.models.builder import LayerBuilder, are_equal
-from octavo.models.fallback.proxy_tensor import StandIn, owner, parameter_groups, set_tensor
+from octavo.models.fallback.proxy_tensor import ProxyTensor, owner, parameter_groups, set_tensor
 from octavo.models.fallback.stored_names import StoredNames
 from octavo.ops.interface import Layer, Projection
 from octavo.weights.forms import FloatWeight, Weight
@@ -109,21 +109,19 @@ class Loader:
         matrix = self._ops.matrix(weight)
         return self._bind(shape, self._ops.linear([Projection(matrix)]), self._ops.embedding(matrix))
 
-    def _bind(self, shape: torch.Size, linear: Layer, embedding: Layer | None = None) -> StandIn:
-        ops, stand_in, (outputs, inputs) = self._ops, _empty(shape, self._ops.device), shape
+    def _bind(self, shape: torch.Size, linear: Layer, embedding: Layer | None = None) -> ProxyTensor:
+        ops, proxy, (outputs, inputs) = self._ops, _empty(shape, self._ops.device), shape
 
         def project(x: Tensor) -> Tensor:
             if not x.numel():
                 return x.new_empty(*x.shape[:-1], outputs)
             return ops.to_tensor(linear(ops.from_tensor(x.reshape(-1, inputs)))).view(*x.shape[:-1], outputs)
 
-        stand_in.project = project
+        proxy.project = project
         if embedding is not None:
             select = ops.program(embedding, 1)
-            stand_in.look_up = lambda rows: ops.to_tensor(select(rows.flatten().int().cpu().numpy())).view(
-                *rows.shape, -1
-            )
-        return stand_in
+            proxy.look_up = lambda rows: ops.to_tensor(select(rows.flatten().int().cpu().numpy())).view(*rows.shape, -1)
+        return proxy
 
     def _ignore(self, prefix: str) -> None:
         self._builder.ignore(prefix)
@@ -143,8 +141,8 @@ class Loader:
             self._builder.ignore(f"model.layers.{config.num_hidden_layers + draft}.")
 
 
-def _empty(shape: torch.Size, device: torch.device) -> StandIn:
+def _empty(shape: torch.Size, device: torch.device) -> ProxyTensor:
     def refuse() -> NoReturn:
         raise RuntimeError("The Transformers module reads the values of a packed matrix, as it did not when probed.")
 
-    return StandIn.over(torch.zeros((), device=device).expand(shape), refuse)
+    return ProxyTensor.over(torch.zeros((), device=device).expand(shape), refuse)

@@ -17,13 +17,13 @@ from transformers import PreTrainedModel
 
 from octavo.models.fallback.architecture import ObstacleError
 from octavo.models.fallback.attention import AttentionCall, MaskRule, connect
-from octavo.models.fallback.proxy_tensor import StandIn, owner, parameter_groups, set_tensor
+from octavo.models.fallback.proxy_tensor import ProxyTensor, owner, parameter_groups, set_tensor
 from octavo.models.fallback.stages import Stages
 from octavo.ops.interface import AttentionSpec
 
 _TOKEN_IDS = (11, 23, 7, 31, 17, 29)
 _SHUFFLE = (3, 5, 0, 4, 2, 1)
-# As a share of the largest value. Rounding gives about a hundredth of it.
+# As a fraction of the largest value. Rounding gives about a hundredth of it.
 _TOLERANCE = 1e-3
 _HARMLESS_TENSORS = ("position_ids", "cache_position")
 _BIASES = "it adds a bias, such as ALiBi, or a mask of its own to the attention scores"
@@ -158,8 +158,8 @@ def _invent_weights(model: nn.Module) -> set[str]:
     return packable
 
 
-def _invent_matrix(values: Tensor, noise: Tensor, on_read: partial[None]) -> StandIn:
-    matrix = StandIn.over(values, on_read)
+def _invent_matrix(values: Tensor, noise: Tensor, on_read: partial[None]) -> ProxyTensor:
+    matrix = ProxyTensor.over(values, on_read)
     if values.ndim == 3:
         matrix.experts = [_invent_matrix(part, noise[index:], on_read) for index, part in enumerate(values)]
         return matrix

@@ -1,4 +1,4 @@
-"""A tensor that takes a matrix's place in a Transformers module, and sends its products to a function."""
+"""A tensor that replaces a matrix in a Transformers module, and sends its products to a function."""
 
 from __future__ import annotations
 
@@ -15,23 +15,23 @@ _TRANSPOSES = (Tensor.t, Tensor.T.__get__)  # type: ignore[attr-defined]
 _CASTS = (Tensor.to, Tensor.float, Tensor.type, Tensor.type_as)
 
 
-class StandIn(Tensor):
+class ProxyTensor(Tensor):
     """It works at the level of `linear` and `embedding`, so a subclass of their modules keeps its own forward."""
 
     project: Callable[[Tensor], Tensor]
     look_up: Callable[[Tensor], Tensor]
     # For a stack of matrices.
-    experts: Sequence[StandIn] = ()
+    experts: Sequence[ProxyTensor] = ()
     # For the transpose of a matrix: that matrix.
-    original: StandIn | None = None
+    original: ProxyTensor | None = None
     # Called when the model reads the tensor's own values.
     on_read: Callable[[], None]
 
     @classmethod
-    def over(cls, values: Tensor, on_read: Callable[[], None]) -> StandIn:
-        stand_in = values.as_subclass(cls)
-        stand_in.on_read = on_read
-        return stand_in
+    def over(cls, values: Tensor, on_read: Callable[[], None]) -> ProxyTensor:
+        proxy = values.as_subclass(cls)
+        proxy.on_read = on_read
+        return proxy
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -105,8 +105,8 @@ def _reduce(mode: PoolingMode, table: torch.Tensor, offsets: torch.Tensor, first
         return torch.segment_reduce(table, "max", offsets=segments)[1::2]
     divisors = (ends - firsts).float()
     if mode == "weightedmean":
-        places = torch.arange(1, len(table) + 1, device=table.device) - starts.repeat_interleave(offsets.diff())
-        table, divisors = table * places[:, None], divisors * (places[firsts] + places[ends - 1]) / 2
+        positions = torch.arange(1, len(table) + 1, device=table.device) - starts.repeat_interleave(offsets.diff())
+        table, divisors = table * positions[:, None], divisors * (positions[firsts] + positions[ends - 1]) / 2
     elif mode == "mean_sqrt_len_tokens":
         divisors = divisors.sqrt()
     return torch.segment_reduce(table, "sum", offsets=segments)[1::2] / divisors[:, None]

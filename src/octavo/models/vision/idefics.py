@@ -39,7 +39,9 @@ class IdeficsTower:
         self._spec, self._ops = spec, builder.ops
         name, width, merged = "model.vision_model", spec.encoder.width, spec.merge_size**2
         self._embed = builder.flattened_linear(f"{name}.embeddings.patch_embedding", width, spec.patch_shape, bias=True)
-        self._places = builder.embedding(f"{name}.embeddings.position_embedding", spec.position_side**2, width)
+        self._position_embedding = builder.embedding(
+            f"{name}.embeddings.position_embedding", spec.position_side**2, width
+        )
         self._no_angles = self._ops.rotary_angles(torch.empty(0), 1.0)
         self._encoder = Encoder(builder, spec.encoder, f"{name}.encoder.layers", f"{name}.post_layernorm")
         self._join = self._ops.join_rows(merged)
@@ -61,20 +63,20 @@ class IdeficsTower:
 
     def encode(self, image: ImageInput, piece: int) -> torch.Tensor:
         (tiles, rows, columns), merge = image.grid, self._spec.merge_size
-        places = self._nearest_places(rows)[:, None] * self._spec.position_side + self._nearest_places(columns)
+        positions = self._nearest_positions(rows)[:, None] * self._spec.position_side + self._nearest_positions(columns)
         # The pixel shuffle: each token's patches are brought together.
         order = np.arange(rows * columns).reshape(rows // merge, merge, columns // merge, merge).swapaxes(1, 2)
-        lists = [values.astype(np.int32).ravel() for values in (places, np.array([0, rows * columns]), order)]
+        lists = [values.astype(np.int32).ravel() for values in (positions, np.array([0, rows * columns]), order)]
         patches = torch.from_numpy(image.patches.reshape(tiles, rows * columns, -1)[piece])
         return self._ops.to_tensor(self._program(self._ops.from_tensor(patches), *lists))
 
-    def _nearest_places(self, count: int) -> Integers:
+    def _nearest_positions(self, count: int) -> Integers:
         """In float32 as Transformers has it, since the rounding decides for a patch that lies on a boundary."""
         step = 1 / self._spec.position_side
         fractions = torch.arange(count, dtype=torch.float32) * (1 / torch.tensor(count, dtype=torch.float32))
         return torch.bucketize(fractions, torch.arange(step, 1.0, step), right=True, out_int32=True).numpy()
 
-    def _forward(self, patches: Value, places: Value, whole: Value, order: Value) -> Value:
-        embedded = self._ops.add(self._embed(patches), self._places(places))
-        x = self._encoder(embedded, self._no_angles(places), [whole] * self._spec.encoder.depth)
+    def _forward(self, patches: Value, positions: Value, whole: Value, order: Value) -> Value:
+        embedded = self._ops.add(self._embed(patches), self._position_embedding(positions))
+        x = self._encoder(embedded, self._no_angles(positions), [whole] * self._spec.encoder.depth)
         return self._project(self._join(self._ops.select_rows(x, order)))

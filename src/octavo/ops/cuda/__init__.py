@@ -1,1 +1,1 @@
-"""The back end for NVIDIA cards: Triton kernels, FlashInfer, and PyTorch wherever neither can serve."""
+"""The back end for NVIDIA GPUs: Triton kernels, FlashInfer, and PyTorch wherever neither can serve."""

@@ -1,7 +1,7 @@
-"""Low-rank updates on a card: every row meets every slot in two dense products, and a mask keeps its own.
+"""Low-rank updates on a GPU: every row meets every slot in two dense products, and a mask keeps its own.
 
 No shape or address depends on which adapters run, so a graph stays right, and nothing waits for the host. The slots
-take their full size at start-up, before the cache gets the rest of the card.
+take their full size at start-up, before the cache gets the rest of the GPU.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ class GpuUpdates(Updates):
         down, up = self._down[start : start + size].zero_(), self._up[start : start + size].zero_()
         if update is not None:
             rank = len(update.down)
-            # An infinity in `up` would spoil other adapters' rows too, since it meets their zeros. So `down` takes the
+            # An infinity in `up` would reach other adapters' rows too, since it meets their zeros. So `down` takes the
             # power of two by which `up` is too large.
             excess = max(0, math.frexp(float(np.abs(update.up).max()) / torch.finfo(up.dtype).max)[1])
             down[:rank] = upload(update.down, np.float32, down.device) * 2.0**excess

@@ -268,7 +268,7 @@ class CudaOps(ReferenceOps):
             ]
             tokens = torch.tensor(DeviceSampler(self._target, uses_flashinfer=True).sample(logits, sample_requests))
             if (logits.gather(1, tokens[:, None].to(self.device)) < logits.topk(3).values[:, -1:]).any():
-                raise ArithmeticError("it drew a token that top_k rules out")
+                raise ArithmeticError("it sampled a token that top_k rules out")
 
         kernel = self._checks.first_that_works("sampler", vocabulary_size, self._choice.sampler, trial)
         if kernel not in self._samplers:

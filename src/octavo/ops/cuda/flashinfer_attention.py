@@ -110,11 +110,11 @@ class _Plans:
         size, lengths = self._kind.block_size, host.sequence_lengths[start:end]
         counts = -(-lengths // size)
         page_starts = np.append(0, counts.cumsum())
-        places = np.arange(page_starts[-1]) + np.repeat(host.block_starts[start:end] - page_starts[:-1], counts)
+        indices = np.arange(page_starts[-1]) + np.repeat(host.block_starts[start:end] - page_starts[:-1], counts)
         return PageTable(
             torch.tensor(host.query_starts[start : end + 1] - host.query_starts[start], dtype=torch.int32),
             torch.tensor(page_starts, dtype=torch.int32),
-            upload(host.block_ids[places], np.int32, self._workspace.device),
+            upload(host.block_ids[indices], np.int32, self._workspace.device),
             torch.tensor(lengths - np.maximum(counts - 1, 0) * size, dtype=torch.int32),
         )
 

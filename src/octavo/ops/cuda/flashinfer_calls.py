@@ -11,7 +11,7 @@ from torch import Tensor
 
 from octavo.ops.interface import AttentionSpec, CacheSpec
 
-# FlashInfer's own kernels, which run on every card from sm_75. "auto" may turn to cuDNN, or compile others mid-run.
+# FlashInfer's own kernels, which run on every GPU from sm_75. "auto" may turn to cuDNN, or compile others mid-run.
 _BACKEND = "fa2"
 # Pages are [tokens, heads, head size].
 _LAYOUT = "NHD"
@@ -29,11 +29,11 @@ class LayerKind:
 
 
 class PageTable(NamedTuple):
-    """In int32. What the planner reads is on the host, so that planning never waits for the card."""
+    """In int32. What the planner reads is on the host, so that planning never waits for the GPU."""
 
     query_starts: Tensor
     page_starts: Tensor
-    # On the card. Only pages that hold tokens, since FlashInfer takes a sequence's length from their count.
+    # On the GPU. Only pages that hold tokens, since FlashInfer takes a sequence's length from their count.
     page_ids: Tensor
     # From 1 to the block size, or 0 for a sequence with no pages.
     last_page_lengths: Tensor
@@ -109,7 +109,7 @@ class Decode(Wrapper):
             **buffers,
         )
         if graph is not None:
-            # The default is 8 MiB for each graph, on the card and pinned. A schedule takes 13 bytes for each tile, of
+            # The default is 8 MiB for each graph, on the GPU and pinned. A schedule takes 13 bytes for each tile, of
             # which there are two a multiprocessor or a few a sequence, and 8 bytes for each sequence.
             schedule = torch.zeros((64 << 10) + 256 * graph[0], dtype=torch.uint8, device=device)
             wrapper.reset_workspace_buffer(workspace, schedule)

@@ -1,4 +1,4 @@
-"""Runs a step's forward pass on a card: one upload, and then a recorded graph if every sequence decodes."""
+"""Runs a step's forward pass on a GPU: one upload, and then a recorded graph if every sequence decodes."""
 
 from __future__ import annotations
 
@@ -24,19 +24,19 @@ Results: TypeAlias = Tensor | tuple[Tensor, ...]
 
 class Recorder(Protocol):
     def record(self, run: Callable[[], Results]) -> tuple[Callable[[], None], Results]:
-        """A function that does again all that `run` does on the card, and the tensors that it fills."""
+        """A function that does again all that `run` does on the GPU, and the tensors that it fills."""
 
 
 class CudaGraphRecorder:
     def __init__(self, device: torch.device) -> None:
         # Graphs run one at a time, so they share their working memory.
         self._pool = torch.cuda.graph_pool_handle()
-        # PyTorch's default one belongs to whichever card recorded first in the process.
+        # PyTorch's default one belongs to whichever GPU recorded first in the process.
         self._stream = torch.cuda.Stream(device)
 
     def record(self, run: Callable[[], Results]) -> tuple[Callable[[], None], Results]:
         graph = torch.cuda.CUDAGraph()
-        # The user's other threads may be using the card.
+        # The user's other threads may be using the GPU.
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             result = run()
         return graph.replay, result
@@ -56,7 +56,7 @@ class _Graph:
 
 
 class StepProgram:
-    """`plan` hears of each batch first, with the size of its graph if it has one."""
+    """`plan` is called first with each batch, and with the size of its graph if it has one."""
 
     def __init__(
         self,
@@ -76,9 +76,11 @@ class StepProgram:
         self._graphs: dict[tuple[object, ...], _Graph] = {}
         self._blocks_per_sequence = limits.max_blocks_per_sequence
         fields = len(Batch._fields)
-        room = self._sizes[-1] * (fields + _MOST_POSITION_AXES + self._blocks_per_sequence) + 2 * fields * _ALIGNMENT
+        capacity = (
+            self._sizes[-1] * (fields + _MOST_POSITION_AXES + self._blocks_per_sequence) + 2 * fields * _ALIGNMENT
+        )
         # Every graph reads its batch from here.
-        self._lists = torch.zeros(room if recorder else 0, dtype=torch.int32, device=device)
+        self._lists = torch.zeros(capacity if recorder else 0, dtype=torch.int32, device=device)
 
     def __call__(self, batch: Batch, *extras: Value) -> Value:
         size = self._graph_size(batch, extras)
@@ -136,7 +138,7 @@ class StepProgram:
 
 
 def _pad(batch: Batch, size: int) -> Batch:
-    """Spare sequences have a token that is written nowhere, and attends to nothing."""
+    """Padding sequences have a token that is written nowhere, and attends to nothing."""
     count = len(batch.sequence_lengths)
 
     def extend(values: Integers, length: int, filler: int = 0) -> Integers:

@@ -1,4 +1,4 @@
-"""Applies the biases, penalties and masks of many draws at once, on the logits' device."""
+"""Applies the biases, penalties and masks of many requests at once, on the logits' device."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from octavo.ops.sample_request import Bias, Penalties, SampleRequest
 
 
 def check_token_ids(token_ids: ArrayLike, vocabulary_size: int) -> None:
-    """On a card, an index out of range would end the whole CUDA context."""
+    """On a GPU, an index out of range would end the whole CUDA context."""
     ids = np.asarray(token_ids)
     if len(outside := ids[(ids < 0) | (ids >= vocabulary_size)]):
         raise ValueError(f"Token {outside[0]} is outside the vocabulary of {vocabulary_size} tokens.")
 
 
 def edit_logits(logits: Tensor, sample_requests: Sequence[SampleRequest]) -> None:
-    """In place. Row i of `logits`, which is contiguous float32, belongs to draw i."""
+    """In place. Row i of `logits`, which is contiguous float32, belongs to request i."""
     device, flat = logits.device, logits.view(-1)
     if biases := {
         row: sample_request.bias
@@ -34,12 +34,12 @@ def edit_logits(logits: Tensor, sample_requests: Sequence[SampleRequest]) -> Non
         for row, sample_request in enumerate(sample_requests)
         if sample_request.penalties is not None
     }:
-        places, values = _entries(logits, penalties)
+        indices, values = _entries(logits, penalties)
         tables = penalties.values()
         factors = np.repeat([table.repetition for table in tables], [len(table.token_ids) for table in tables])
-        before, factor, limit = flat[places], upload(factors, np.float32, device), torch.finfo(torch.float32).max
+        before, factor, limit = flat[indices], upload(factors, np.float32, device), torch.finfo(torch.float32).max
         after = torch.where(before > 0, before / factor, before * factor) - values
-        flat[places] = torch.where(before == -torch.inf, before, after.clamp(-limit, limit))
+        flat[indices] = torch.where(before == -torch.inf, before, after.clamp(-limit, limit))
     if masks := {
         row: sample_request.allowed_bits
         for row, sample_request in enumerate(sample_requests)
@@ -53,7 +53,7 @@ def edit_logits(logits: Tensor, sample_requests: Sequence[SampleRequest]) -> Non
 
 
 def _entries(logits: Tensor, edits: dict[int, Bias] | dict[int, Penalties]) -> tuple[Tensor, Tensor]:
-    """The places in the flattened logits, and the value for each."""
+    """The indices in the flattened logits, and the value for each."""
     size = logits.shape[1]
     token_ids = np.concatenate([edit.token_ids for edit in edits.values()])
     check_token_ids(token_ids, size)

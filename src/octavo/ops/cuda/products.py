@@ -1,4 +1,4 @@
-"""Matrix products on a card: cuBLAS for floats, and Triton or PyTorch for packed weights."""
+"""Matrix products on a GPU: cuBLAS for floats, and Triton or PyTorch for packed weights."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from octavo.weights.forms import FloatWeight, IntegerWeight, QuantizedWeight, We
 from octavo.weights.fusing import stack_rows
 from octavo.weights.rows import row_slices
 
-# Large enough that launches do not dominate, and small beside a card's memory.
+# Large enough that launches do not dominate, and small beside a GPU's memory.
 _VALUES_AT_ONCE = 1 << 24
 
 

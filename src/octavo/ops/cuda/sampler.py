@@ -26,7 +26,7 @@ _WEIGHT_OF_BEST = 2.0**40
 _SELECTED_LIMIT = 1024
 _FLOAT32 = torch.finfo(torch.float32)
 
-# Edited logits, of which each row has a finite one, and their draws -> tokens
+# Edited logits, of which each row has a finite one, and their sample requests -> tokens
 _Method: TypeAlias = Callable[[Tensor, Sequence[SampleRequest]], Tensor]
 
 
@@ -46,10 +46,10 @@ class DeviceSampler:
             for first in range(0, len(indices), stride):
                 chosen = indices[first : first + stride]
                 own_sample_requests = [sample_requests[index] for index in chosen]
-                places, rows = upload(
+                indices, rows = upload(
                     [chosen, [sample_request.row for sample_request in own_sample_requests]], np.int64, self._device
                 )
-                tokens[places] = _sample_rows(method, logits[rows].float().contiguous(), own_sample_requests)
+                tokens[indices] = _sample_rows(method, logits[rows].float().contiguous(), own_sample_requests)
         return tokens.tolist()
 
     def _method(self, sample_request: SampleRequest, size: int) -> _Method:
@@ -57,11 +57,11 @@ class DeviceSampler:
             return _take_best
         top_k = _top_k(sample_request, size)
         if top_k == size and sample_request.top_p >= 1:
-            return _draw_from_all
-        # FlashInfer's random numbers depend on a row's place in the batch, so a seed would not repeat.
+            return _sample_from_all
+        # FlashInfer's random numbers depend on a row's index in the batch, so a seed would not repeat.
         if self._uses_flashinfer and not sample_request.is_seeded:
-            return _draw_by_rejection
-        return _draw_from_selected if top_k <= _SELECTED_LIMIT else _draw_from_sorted
+            return _sample_by_rejection
+        return _sample_from_selected if top_k <= _SELECTED_LIMIT else _sample_from_sorted
 
     def logprobs(self, logits: Tensor, queries: Sequence[tuple[int, int, int]]) -> list[RowLogprobs]:
         if not queries:
@@ -104,7 +104,7 @@ def _top_k(sample_request: SampleRequest, size: int) -> int:
 
 
 class _Settings:
-    """Each is a column, with a row for each draw."""
+    """Each is a column, with a row for each sample request."""
 
     def __init__(self, logits: Tensor, sample_requests: Sequence[SampleRequest]) -> None:
         size = logits.shape[1]
@@ -142,24 +142,24 @@ def _take_best(logits: Tensor, sample_requests: Sequence[SampleRequest]) -> Tens
     return logits.argmax(1)
 
 
-def _draw_from_all(logits: Tensor, sample_requests: Sequence[SampleRequest]) -> Tensor:
+def _sample_from_all(logits: Tensor, sample_requests: Sequence[SampleRequest]) -> Tensor:
     settings = _Settings(logits, sample_requests)
     return settings.pick(settings.whole_weights(logits))
 
 
-def _draw_from_selected(logits: Tensor, sample_requests: Sequence[SampleRequest]) -> Tensor:
-    return _draw_from_ranked(
+def _sample_from_selected(logits: Tensor, sample_requests: Sequence[SampleRequest]) -> Tensor:
+    return _sample_from_ranked(
         logits,
         sample_requests,
         logits.topk(max(_top_k(sample_request, logits.shape[1]) for sample_request in sample_requests)).values,
     )
 
 
-def _draw_from_sorted(logits: Tensor, sample_requests: Sequence[SampleRequest]) -> Tensor:
-    return _draw_from_ranked(logits, sample_requests, logits.sort(descending=True).values)
+def _sample_from_sorted(logits: Tensor, sample_requests: Sequence[SampleRequest]) -> Tensor:
+    return _sample_from_ranked(logits, sample_requests, logits.sort(descending=True).values)
 
 
-def _draw_from_ranked(logits: Tensor, sample_requests: Sequence[SampleRequest], ranked: Tensor) -> Tensor:
+def _sample_from_ranked(logits: Tensor, sample_requests: Sequence[SampleRequest], ranked: Tensor) -> Tensor:
     """`ranked` holds each row's best logits in order, as far as its top_k at least."""
     settings = _Settings(logits, sample_requests)
     last = settings.top_k - 1
@@ -170,7 +170,7 @@ def _draw_from_ranked(logits: Tensor, sample_requests: Sequence[SampleRequest], 
     return settings.pick(weights.masked_fill_(logits < ranked.gather(1, last), 0))
 
 
-def _draw_by_rejection(logits: Tensor, sample_requests: Sequence[SampleRequest]) -> Tensor:
+def _sample_by_rejection(logits: Tensor, sample_requests: Sequence[SampleRequest]) -> Tensor:
     settings = _Settings(logits, sample_requests)
     weights = settings.weights(logits)
     has_top_k = any(_top_k(sample_request, logits.shape[1]) < logits.shape[1] for sample_request in sample_requests)

@@ -1,4 +1,4 @@
-"""What a kernel must know of the card that it runs on."""
+"""What a kernel must know of the GPU that it runs on."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Attention by PyTorch's own kernels, for any card and any shape. It reads lengths back, so no graph holds it."""
+"""Attention by PyTorch's own kernels, for any GPU and any shape. It reads lengths back, so no graph holds it."""
 
 from __future__ import annotations
 
@@ -139,9 +139,9 @@ def _group(
             yield [span]
     decoding.sort(key=lambda span: -span.key_count)
     while decoding:
-        room = max(1, _KEYS_AT_ONCE // (decoding[0].key_count * spec.kv_heads * spec.head_size))
-        yield decoding[:room]
-        del decoding[:room]
+        group_size = max(1, _KEYS_AT_ONCE // (decoding[0].key_count * spec.kv_heads * spec.head_size))
+        yield decoding[:group_size]
+        del decoding[:group_size]
 
 
 def _locate(spans: list[_Span], block_ids: Tensor, block_size: int) -> _Group:
@@ -178,9 +178,9 @@ def _equal_segments(spec: AttentionSpec, borders: list[int]) -> Iterator[tuple[i
     for length, run in groupby(pairwise(borders), lambda segment: segment[1] - segment[0]):
         if length:
             starts = [start for start, _ in run]
-            room = max(1, _KEYS_AT_ONCE // (length * spec.kv_heads * spec.head_size))
-            for index in range(0, len(starts), room):
-                yield starts[index], min(room, len(starts) - index), length
+            group_size = max(1, _KEYS_AT_ONCE // (length * spec.kv_heads * spec.head_size))
+            for index in range(0, len(starts), group_size):
+                yield starts[index], min(group_size, len(starts) - index), length
 
 
 def _is_fused(spec: AttentionSpec) -> bool:

@@ -1,4 +1,4 @@
-"""Rope and a paged cache in plain PyTorch. Nothing here waits for the card, so a CUDA graph can hold it."""
+"""Rope and a paged cache in plain PyTorch. Nothing here waits for the GPU, so a CUDA graph can hold it."""
 
 from __future__ import annotations
 

@@ -186,7 +186,7 @@ class _Launcher:
             )
 
     def _count_splits(self, program_count: int, block_count: int) -> int:
-        """Enough to fill the card. Lengths are on the device, but no sequence has more blocks than the batch."""
+        """Enough to fill the GPU. Lengths are on the device, but no sequence has more blocks than the batch."""
         assert self._cache_spec is not None
         most_keys = min(block_count * self._cache_spec.block_size, self._spec.window or 2**31)
         wanted = self._target.multiprocessor_count * (_DECODE_PROGRAMS_PER_MULTIPROCESSOR if self._is_decode else 1)

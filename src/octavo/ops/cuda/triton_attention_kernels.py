@@ -100,14 +100,14 @@ def attend(
     total = tl.full([ROWS], 0.0, tl.float32)
     mixed = tl.full([ROWS, WIDTH], 0.0, tl.float32)
     for first_key in range(start, end, KEYS):
-        places = first_key + tl.arange(0, KEYS)
+        key_positions = first_key + tl.arange(0, KEYS)
         # What lies past the end is never read, since it may be NaN, which a weight of zero would not hide.
-        is_key = places < end
+        is_key = key_positions < end
         if block_ids is None:
-            slots = (query_start + places).to(tl.int64)
+            slots = (query_start + key_positions).to(tl.int64)
         else:
-            slots = tl.load(blocks + places // BLOCK_SIZE, is_key, other=0).to(tl.int64) * BLOCK_SIZE
-            slots += places % BLOCK_SIZE
+            slots = tl.load(blocks + key_positions // BLOCK_SIZE, is_key, other=0).to(tl.int64) * BLOCK_SIZE
+            slots += key_positions % BLOCK_SIZE
         key = tl.load(keys + slots[:, None] * key_stride + columns, is_key[:, None] & is_column, other=0)
         value = tl.load(values + slots[:, None] * value_stride + columns, is_key[:, None] & is_column, other=0)
         if STORAGE != "float":
@@ -123,9 +123,9 @@ def attend(
             is_visible = is_key[None, :]
         else:
             # Spans are whole tiles, so a real row cannot see past `end`.
-            is_visible = places[None, :] <= positions
+            is_visible = key_positions[None, :] <= positions
             if WINDOW is not None:
-                is_visible = is_visible & (places[None, :] > positions - WINDOW)
+                is_visible = is_visible & (key_positions[None, :] > positions - WINDOW)
         scores = tl.where(is_visible, scores, float("-inf"))
 
         new_highest = tl.maximum(highest, tl.max(scores, 1))

@@ -52,17 +52,17 @@ def multiply(
 ):
     # Programs that run together share 8 tiles of rows and a few of weights, so that both stay in L2.
     band_size = 8 * tl.cdiv(output_count, OUTPUTS)
-    band, place = tl.program_id(0) // band_size, tl.program_id(0) % band_size
+    band, in_band = tl.program_id(0) // band_size, tl.program_id(0) % band_size
     band_height = tl.minimum(row_tiles - band * 8, 8)
-    row_tile, output_tile = band * 8 + place % band_height, place // band_height
+    row_tile, output_tile = band * 8 + in_band % band_height, in_band // band_height
 
     if EXPERTS > 0:
         expert, first, end = _find_tile(expert_starts, row_tile, EXPERTS, PADDED_EXPERTS, ROWS)
         if expert >= EXPERTS:
             return
-        places = first + tl.arange(0, ROWS)
-        is_row = places < end
-        rows = tl.load(sorted_rows + tl.minimum(places, end - 1))
+        indices = first + tl.arange(0, ROWS)
+        is_row = indices < end
+        rows = tl.load(sorted_rows + tl.minimum(indices, end - 1))
         x_rows = x + (rows // rows_per_input).to(tl.int64) * COLUMNS
         own = displacements + expert * 8
         codes = _displace(codes, own)
@@ -148,7 +148,7 @@ def _displace(pointer, displacement):
 
 @triton.jit
 def _find_tile(expert_starts, tile, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, ROWS: tl.constexpr):
-    """Each expert's rows fill tiles of their own. -> that tile's expert, its first place, and the expert's end"""
+    """Each expert's rows fill tiles of their own. -> that tile's expert, its first index, and the expert's end"""
     experts = tl.arange(0, PADDED_EXPERTS)
     starts = tl.load(expert_starts + experts, mask=experts < EXPERTS, other=0)
     ends = tl.load(expert_starts + experts + 1, mask=experts < EXPERTS, other=0)
@@ -162,13 +162,13 @@ def _find_tile(expert_starts, tile, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.co
 @triton.jit(do_not_specialize=["split_count"])
 def add_splits(splits, result, size, split_count, BLOCK: tl.constexpr):
     """In a fixed order, which atomic additions would not keep."""
-    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    pointers = splits + places
+    indices = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    pointers = splits + indices
     sums = tl.zeros((BLOCK,), tl.float32)
     for _ in range(split_count):
-        sums += tl.load(pointers, mask=places < size, other=0.0)
+        sums += tl.load(pointers, mask=indices < size, other=0.0)
         pointers += size
-    tl.store(result + places, sums.to(result.dtype.element_ty), mask=places < size)
+    tl.store(result + indices, sums.to(result.dtype.element_ty), mask=indices < size)
 
 
 @triton.jit(do_not_specialize=["row_count", "rows_per_input"])

@@ -152,11 +152,11 @@ def _rope(
         tokens = (rows // KV_HEADS).to(tl.int64)
         sources = qkv + tokens * qkv_stride + (QUERY_HEADS + rows % KV_HEADS) * HEAD_SIZE
         is_kept = tokens < token_count
-        places = tokens
+        target_rows = tokens
         if slots is not None:
-            places = tl.load(slots + tokens, is_kept, other=-1).to(tl.int64)
-            is_kept = places >= 0
-        offsets = (places * KV_HEADS + rows % KV_HEADS) * HEAD_SIZE
+            target_rows = tl.load(slots + tokens, is_kept, other=-1).to(tl.int64)
+            is_kept = target_rows >= 0
+        offsets = (target_rows * KV_HEADS + rows % KV_HEADS) * HEAD_SIZE
         _move_heads(
             sources, keys + offsets, is_kept,
             angles, tokens * angle_stride, key_norm, key_epsilon, key_scale,
@@ -237,7 +237,7 @@ def _store(pointers, x, mask, scale, LIMIT: tl.constexpr, MANTISSA: tl.constexpr
 
 @triton.jit
 def _float8_bits(x, MANTISSA: tl.constexpr):
-    """Round to the nearest, and ties to even, on any card. `x` is within the type's range."""
+    """Round to the nearest, and ties to even, on any GPU. `x` is within the type's range."""
     BIAS: tl.constexpr = (1 << (6 - MANTISSA)) - 1
     DROPPED: tl.constexpr = 23 - MANTISSA
     bits = x.to(tl.int32, bitcast=True)

@@ -130,8 +130,8 @@ def load_values(
         WORDS: tl.constexpr = (COLUMNS + 31) // 32 * 4
         words = load_columns(codes + outputs * WORDS, step * (DEPTH // 8), WORDS, DEPTH // 8)
         # Not joined like the integers, whose layout would send a tile of pointers through shared memory.
-        places = tl.arange(0, 8)[None, None, :]
-        numbers = (words[:, :, None] >> (places % 4 * 8 + places // 4 * 4)) & 15
+        nibbles = tl.arange(0, 8)[None, None, :]
+        numbers = (words[:, :, None] >> (nibbles % 4 * 8 + nibbles // 4 * 4)) & 15
         values = tl.load(table + tl.reshape(numbers, (outputs.shape[0], DEPTH)))
     else:
         quartets = _load_quartets(codes, outputs, step, BITS, COLUMNS, DEPTH)
@@ -161,9 +161,9 @@ def _load_quartets(codes, outputs, step, BITS: tl.constexpr, COLUMNS: tl.constex
             words = tl.arange(0, DEPTH // 8)[None, :]
             units = rows[:, None] + tl.minimum(step * (DEPTH // 32) + words // 4, UNITS - 1) * BITS
             # Counting the bits above the nibbles along one byte of each of their words.
-            place = words % 4 * (2 * EXTRA)
+            first_bit = words % 4 * (2 * EXTRA)
             low = tl.load(units + words % 4)
-            high = tl.load(units + 4 + place // 8) >> (place % 8)
+            high = tl.load(units + 4 + first_bit // 8) >> (first_bit % 8)
             first = (low & 0x0F0F0F0F) | ((high & FIELD) << 4)
             second = ((low >> 4) & 0x0F0F0F0F) | (((high >> EXTRA) & FIELD) << 4)
         quartets = tl.reshape(tl.join(first, second), (outputs.shape[0], DEPTH // 4))

@@ -1,4 +1,4 @@
-"""Copies small lists to the card."""
+"""Copies small lists to the GPU."""
 
 from __future__ import annotations
 
@@ -9,6 +9,6 @@ from torch import Tensor
 
 
 def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
-    """Queues the copy behind the card's work, where a plain one would wait for that work."""
+    """Queues the copy behind the GPU's work, where a plain one would wait for that work."""
     tensor = torch.from_numpy(np.array(values, dtype))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
