@@ -10,7 +10,7 @@ from octavo.errors import ConfigurationError
 from octavo.models.decoder import BlockSpec, DecoderSpec
 from octavo.models.mixer import BuildContext, ForwardContext
 from octavo.models.rope import Rope
-from octavo.ops.interface import AttentionSpec, PagedAttention, Value
+from octavo.ops.interface import AttentionSpec, Batch, PagedAttention, Value
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,8 @@ class Attention:
 
 class AttentionMixer:
     cache: PagedAttention
+    # x, angles, batch -> the rotated queries. A layer with its own cache also writes its keys and values.
+    _queries: Callable[[Value, Value, Batch], Value]
 
     def __init__(self, spec: Attention, context: BuildContext) -> None:
         builder, heads, width, rope = context.builder, spec.heads, context.hidden_size, spec.rope
