@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
-from octavo.compat.request_metrics import OldRequestMetrics
+from octavo.compat.outputs import OldPoolingOutput, OldRequestMetrics
 
 FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
 
@@ -98,14 +98,9 @@ class ScoringOutput:
 
 
 @dataclass(eq=False)
-class PoolingOutput:
+class PoolingOutput(OldPoolingOutput):
     # A float32 tensor on the CPU.
     data: Any
-
-    @property
-    def embedding(self) -> list[float]:
-        """The name under which vLLM 0.5 and 0.6 gave the vector."""
-        return list(self.data.tolist())
 
 
 _Pooled = TypeVar("_Pooled")

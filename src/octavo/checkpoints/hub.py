@@ -15,8 +15,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_download, hf_hub_url
-from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id  # type: ignore[attr-defined]
 
 from octavo.checkpoints.damage import HubError, MissingFileError
 from octavo.checkpoints.folder import Folder
@@ -41,11 +40,11 @@ class HubRepository:
         _switch_off_telemetry()
         self._name, self._revision, self._token = name, revision, token
         try:
-            self._root = Path(cache or constants.HF_HUB_CACHE).expanduser() / repo_folder_name(
-                repo_id=name, repo_type="model"
-            )
+            validate_repo_id(name)
         except errors.HFValidationError as error:
             raise CheckpointError(f"{name!r} is neither a folder nor a Hugging Face name: {error}") from None
+        # The Hub's guide to its cache documents this layout.
+        self._root = Path(cache or constants.HF_HUB_CACHE).expanduser() / f"models--{name.replace('/', '--')}"
         self._cached = self._cached_snapshot()
         self._question = self._ask()
         self._is_from_cache = False

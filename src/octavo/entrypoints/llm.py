@@ -26,7 +26,7 @@ from octavo.engine.input_processor import Request
 from octavo.engine.output_queue import raise_if_failed
 from octavo.engine.startup import start_engine
 from octavo.entrypoints.beam_search import BeamSearch
-from octavo.entrypoints.llm_arguments import as_batch, one_for_each
+from octavo.entrypoints.llm_arguments import as_batch, one_for_each, progress_bar
 from octavo.entrypoints.llm_pooling import PoolingCalls
 from octavo.errors import InvalidRequestError
 from octavo.inputs import ChatMessage, PromptType
@@ -273,9 +273,7 @@ class LLM(PoolingCalls):
         return requests
 
     def _run_all(self, requests: list[Request], use_tqdm: bool | Callable[..., Any]) -> list[RequestOutput]:
-        make_bar = use_tqdm if callable(use_tqdm) else tqdm
-        options: dict[str, Any] = {} if use_tqdm and requests else {"disable": True}
-        bar = make_bar(total=len(requests), desc="Generating", unit="prompt", dynamic_ncols=True, **options)
+        bar = progress_bar(use_tqdm, len(requests), "Generating")
         results: dict[str, RequestOutput] = {}
         token_count, start = 0, time.perf_counter()
         with closing(bar), closing(self._thread.stream(requests)) as outputs:

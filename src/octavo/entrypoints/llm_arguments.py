@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+
+from tqdm import tqdm
 
 from octavo.errors import InvalidRequestError
 
@@ -28,3 +30,9 @@ def one_for_each(value: Any, count: int, name: str) -> Sequence[Any]:
             f"There are {count} prompts but {len(value)} {name}. Give one for all, or one for each.", name
         )
     return value
+
+
+def progress_bar(use_tqdm: bool | Callable[..., Any], total: int, title: str) -> Any:
+    make_bar = use_tqdm if callable(use_tqdm) else tqdm
+    options: dict[str, Any] = {} if use_tqdm and total else {"disable": True}
+    return make_bar(total=total, desc=title, unit="prompt", dynamic_ncols=True, **options)

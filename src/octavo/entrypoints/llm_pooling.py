@@ -8,14 +8,13 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any, TypeVar
 
-from tqdm import tqdm
-
 from octavo.common import checks
 from octavo.engine.call_options import read_call_options, refuse_unsupported
 from octavo.engine.engine_thread import EngineThread
 from octavo.engine.input_processor import InputProcessor
 from octavo.engine.pooling import PoolingJob, PoolingJobs, Texts
 from octavo.engine.pooling_requests import PoolingOptions
+from octavo.entrypoints.llm_arguments import as_batch, one_for_each, progress_bar
 from octavo.errors import InvalidRequestError
 from octavo.inputs import PromptType
 from octavo.outputs import (
@@ -56,13 +55,12 @@ class PoolingCalls:
         """
         refuse_unsupported(lora_request=lora_request)
         batch = _read_prompts(prompts, "prompts")
-        if not isinstance(pooling_params, list | tuple):
-            params = [_read_params(pooling_params)] * len(batch)
-        elif len(params := list(map(_read_params, pooling_params))) != len(batch):
-            raise InvalidRequestError(
-                f"There are {len(batch)} prompts but {len(params)} pooling_params. Give one for all, or one for each.",
-                "pooling_params",
-            )
+        given = (
+            list(map(_read_params, pooling_params))
+            if isinstance(pooling_params, list | tuple)
+            else _read_params(pooling_params)
+        )
+        params = one_for_each(given, len(batch), "pooling_params")
         options = _read_options(truncate_prompt_tokens, tokenization_kwargs)
         return self._run_job(self._pooling.embed(batch, params, options, "prompts"), "Embedding", use_tqdm)
 
@@ -116,9 +114,7 @@ class PoolingCalls:
         return PoolingJobs(self._builder)
 
     def _run_job(self, job: PoolingJob[_Result], title: str, use_tqdm: bool | Callable[..., Any]) -> list[_Result]:
-        make_bar = use_tqdm if callable(use_tqdm) else tqdm
-        options: dict[str, Any] = {} if use_tqdm and job.requests else {"disable": True}
-        bar = make_bar(total=len(job.requests), desc=title, unit="prompt", dynamic_ncols=True, **options)
+        bar = progress_bar(use_tqdm, len(job.requests), title)
 
         def counted(outputs: Iterable[RequestOutput]) -> Iterator[RequestOutput]:
             for output in outputs:
@@ -151,12 +147,7 @@ def _read_texts(value: object, field: str) -> Texts:
 
 
 def _read_prompts(value: Any, field: str) -> list[str | list[int]]:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    is_one = isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable)
-    items = [value] if is_one else list(value)
-    if items and not is_one and isinstance(items[0], Integral):
-        items = [items]
-    return [item if isinstance(item, str) else _read_prompt(item, field) for item in items]
+    return [item if isinstance(item, str) else _read_prompt(item, field) for item in as_batch(value, Integral)]
 
 
 def _read_prompt(prompt: Any, field: str) -> str | list[int]:

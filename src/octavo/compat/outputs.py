@@ -1,6 +1,8 @@
-"""The time fields of vLLM's old `RequestMetrics`."""
+"""The attributes that vLLM's outputs used to have."""
 
 from __future__ import annotations
+
+from typing import Any
 
 
 class OldRequestMetrics:
@@ -31,3 +33,12 @@ class OldRequestMetrics:
 
     def _wall_time(self, moment: float) -> float | None:
         return self.arrival_time + self.first_token_latency + (moment - self.first_token_ts) if moment else None
+
+
+class OldPoolingOutput:
+    data: Any
+
+    @property
+    def embedding(self) -> list[float]:
+        """The name under which vLLM 0.5 and 0.6 gave the vector."""
+        return list(self.data.tolist())
