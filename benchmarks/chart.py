@@ -18,10 +18,10 @@ def main() -> None:
     page = (DOCS / "performance.md").read_text("utf-8")
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "octavo", "font.family": "sans-serif"})
     figure, axes = plt.subplots(figsize=(7, 3), layout="constrained")
-    for place, (weights, color) in enumerate(COLORS.items()):
+    for offset, (weights, color) in enumerate(COLORS.items()):
         row = next(line for line in page.splitlines() if line.startswith(f"| {weights} |"))
         ratios = [float(ratio) for ratio in re.findall(r"\(([\d.]+)x\)", row)][: len(LOADS)]
-        centers = [index + (place - 1) * 0.28 for index in range(len(LOADS))]
+        centers = [index + (offset - 1) * 0.28 for index in range(len(LOADS))]
         axes.bar_label(axes.bar(centers, ratios, 0.26, color=color, label=weights), fmt="%.1fx")
     axes.axhline(1, color="#555555", linewidth=1, linestyle="--", label="llama.cpp")
     axes.set_xticks(range(len(LOADS)), LOADS)

@@ -1,4 +1,4 @@
-"""Two ranks against one process on the same cores, and the share of the weights that each rank holds.
+"""Two ranks against one process on the same cores, and the fraction of the weights that each rank holds.
 
 python -m benchmarks.distributed speed|memory [MODEL]
 """

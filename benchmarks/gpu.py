@@ -1,4 +1,4 @@
-"""Tokens a second on a GPU, as a ratio to Transformers' `generate` on the same card.
+"""Tokens a second on a GPU, as a ratio to Transformers' `generate` on the same GPU.
 
 Run as `python -m benchmarks.gpu [engine flags]`.
 """
@@ -30,7 +30,7 @@ def seconds(run: Callable[[], object]) -> float:
 
 def main() -> None:
     if not torch.cuda.is_available():
-        print("Skipped: this benchmark needs an NVIDIA card.", file=sys.stderr)
+        print("Skipped: this benchmark needs an NVIDIA GPU.", file=sys.stderr)
         return
     parser = argparse.ArgumentParser(description=__doc__)
     parser.set_defaults(model="HuggingFaceTB/SmolLM2-360M-Instruct", device="cuda", gpu_memory_utilization=0.4)

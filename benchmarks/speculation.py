@@ -1,4 +1,4 @@
-"""Decoding with and without guesses, on a task that copies a text with small changes.
+"""Decoding with and without speculation, on a task that copies a text with small changes.
 
 python -m benchmarks.speculation [--model MODEL] [--draft MODEL] [--batch]
 """
@@ -41,7 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--batch", action="store_true", help="Run the batch load instead, where guesses rarely pay.")
+    parser.add_argument("--batch", action="store_true", help="Run the batch load instead, where drafts rarely pay.")
     options = parser.parse_args()
     configs = {"off": None, "n-gram": {"method": "ngram"}, "draft model": {"model": options.draft}}
     start = partial(LLM, options.model, max_num_seqs=CLIENTS)

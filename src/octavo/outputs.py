@@ -12,7 +12,7 @@ FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
 
 @dataclass(slots=True)
 class Logprob:
-    """One token's place in the model's own distribution, before any penalty or temperature."""
+    """One token's logprob and rank in the model's own distribution, before any penalty or temperature."""
 
     logprob: float
     # 1 for the likeliest token.
@@ -73,7 +73,7 @@ class RequestOutput:
     prompt_token_ids: list[int]
     # None for the first token. In a stream of deltas, only the first output has them.
     prompt_logprobs: PromptLogprobs | None
-    # In order of index. A delta holds only the completions that have news.
+    # In order of index. A delta holds only the completions that have changed.
     outputs: list[CompletionOutput]
     finished: bool
     metrics: RequestStateStats | None = None

@@ -1,4 +1,4 @@
-"""A part of a matrix has the values that the whole has there, and costs only its share."""
+"""A part of a matrix has the values that the whole has there, and costs only in proportion to its size."""
 
 from contextlib import contextmanager
 

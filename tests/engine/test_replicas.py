@@ -36,7 +36,7 @@ class Rig:
         assert not any(executor.admissions for executor in self.executors)
         return [output for _, output in sorted(outputs.items())]
 
-    def places(self):
+    def assignments(self):
         """The replica of each sequence that ran."""
         found = {
             admission.sequence_id: number
@@ -77,7 +77,7 @@ def test_replicas_give_the_answers_of_one():
         rig = Rig(count)
         rig.add(*(f"{'shared ' * (number % 9)}{number}" for number in range(30)), n=2, max_tokens=9)
         outputs = rig.finish()
-        assert set(rig.places()) == set(range(count))
+        assert set(rig.assignments()) == set(range(count))
         return [[completion.text for completion in output.outputs] for output in outputs]
 
     assert answers(3) == answers(1)
@@ -88,14 +88,14 @@ def test_unrelated_requests_are_shared_out_and_their_sequences_stay_together():
     rig.add("a", n=3)
     rig.add("b", "c", "d", "e", "f")
     rig.finish()
-    assert rig.places() == [0, 0, 0, 1, 1, 1, 0, 1]
+    assert rig.assignments() == [0, 0, 0, 1, 1, 1, 0, 1]
 
 
 def test_a_prompt_that_is_still_to_be_computed_counts_as_load():
     rig = Rig()
     rig.add("a" * 250, "b", "c", "d")
     rig.finish()
-    assert rig.places() == [0, 1, 1, 1]
+    assert rig.assignments() == [0, 1, 1, 1]
 
 
 def test_the_next_turn_goes_where_its_history_is_until_that_is_forgotten():
@@ -103,26 +103,26 @@ def test_the_next_turn_goes_where_its_history_is_until_that_is_forgotten():
     for prompt in ("a" * 40, "b" * 40, "b" * 50, "b" * 60, "a" * 50):
         rig.add(prompt)
         (output,) = rig.finish()
-    assert (rig.places(), output.num_cached_tokens) == ([0, 1, 1, 1, 0], 32)
+    assert (rig.assignments(), output.num_cached_tokens) == ([0, 1, 1, 1, 0], 32)
     rig.engine.reset_prefix_cache()
     rig.add("b" * 70, "a" * 70)
     assert [output.num_cached_tokens for output in rig.finish()] == [0, 0]
-    assert rig.places()[5:] == [0, 1]
+    assert rig.assignments()[5:] == [0, 1]
 
 
-@pytest.mark.parametrize(("caching", "places"), [(True, [0, 1, 1, 0]), (False, [0, 1, 0, 1])])
-def test_requests_that_arrive_together_follow_each_other_s_prefixes(caching, places):
+@pytest.mark.parametrize(("caching", "assignments"), [(True, [0, 1, 1, 0]), (False, [0, 1, 0, 1])])
+def test_requests_that_arrive_together_follow_each_other_s_prefixes(caching, assignments):
     rig = Rig(enable_prefix_caching=caching)
     rig.add("a" * 100, "b" * 100, "b" * 100, "a" * 100)
     cached = [output.num_cached_tokens for output in rig.finish()]
-    assert (rig.places(), cached) == (places, [0, 0, 96 * caching, 96 * caching])
+    assert (rig.assignments(), cached) == (assignments, [0, 0, 96 * caching, 96 * caching])
 
 
 def test_a_popular_prefix_spreads_to_every_replica():
     rig = Rig()
     rig.add(*("a" * 200 + str(number) for number in range(10, 30)))
     rig.finish()
-    assert rig.places().count(0) == 10
+    assert rig.assignments().count(0) == 10
 
 
 def test_aborted_and_refused_requests_leave_no_trace_in_the_routing():
@@ -135,7 +135,7 @@ def test_aborted_and_refused_requests_leave_no_trace_in_the_routing():
         rig.engine.add_request(too_long)
     rig.add("b", "c", "a" * 200)
     rig.finish()
-    assert rig.places() == [1, 0, 1]
+    assert rig.assignments() == [1, 0, 1]
 
 
 def test_stats_add_up():

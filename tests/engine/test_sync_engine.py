@@ -135,8 +135,8 @@ def test_a_call_of_many_prompts_takes_turns_with_later_calls():
     order = []
 
     def call(name, count):
-        for place in range(count):
-            engine.add_request(builder.from_prompt("hi", SamplingParams(max_tokens=1), f"{name}{place}"), place)
+        for index in range(count):
+            engine.add_request(builder.from_prompt("hi", SamplingParams(max_tokens=1), f"{name}{index}"), index)
 
     def step():
         order.extend(output.request_id for output in engine.step())
@@ -150,15 +150,15 @@ def test_a_call_of_many_prompts_takes_turns_with_later_calls():
         step()
     assert order.index("small0") < 230
     assert order.index("first250") < order.index("second99") < order.index("first350")
-    assert [name for name in order if name.startswith("first")] == [f"first{place}" for place in range(400)]
+    assert [name for name in order if name.startswith("first")] == [f"first{index}" for index in range(400)]
 
 
 @pytest.mark.parametrize(("prompt_count", "n"), [(1, 100), (100, 1), (4, 4)])
 def test_a_call_of_many_long_answers_does_not_stall_a_later_call(prompt_count, n):
     builder, engine, _ = fake_parts()
     params = SamplingParams(n=n, temperature=1, max_tokens=100)
-    for place in range(prompt_count):
-        engine.add_request(builder.from_prompt("hi", params, f"large{place}"), place)
+    for index in range(prompt_count):
+        engine.add_request(builder.from_prompt("hi", params, f"large{index}"), index)
     for _ in range(5):
         engine.step()
     for name in "ab":

@@ -32,7 +32,7 @@ needs_signals = pytest.mark.skipif(sys.platform != "linux", reason="needs SIGSTO
 
 
 @pytest.fixture(autouse=True)
-def short_patience(monkeypatch):
+def short_timeouts(monkeypatch):
     monkeypatch.setattr(sync_engine, "_STALL_SECONDS", STALL_SECONDS)
 
 

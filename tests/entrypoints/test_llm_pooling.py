@@ -140,8 +140,8 @@ def test_a_cross_encoder_does_not_embed(reranker):
 
 
 def test_a_failure_is_raised_and_the_engine_goes_on(embedder, monkeypatch):
-    def fail(self, order, model_output):
-        return [ChunkResult(error="out of luck") for _ in process_outputs(self, order, model_output)]
+    def fail(self, prepared, model_output):
+        return [ChunkResult(error="out of luck") for _ in process_outputs(self, prepared, model_output)]
 
     process_outputs = PoolingProcessor.process_outputs
     monkeypatch.setattr(PoolingProcessor, "process_outputs", fail)

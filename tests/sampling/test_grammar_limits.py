@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from octavo import SamplingParams
-from octavo.common import limited_subprocess as confinement
+from octavo.common import limited_subprocess
 from octavo.errors import GenerationError, InvalidRequestError
 from octavo.sampling import grammar
 from octavo.sampling_params import StructuredOutputsParams
@@ -80,7 +80,7 @@ def test_what_overflows_the_stack_is_refused(tokenizer):
     ids=["memory", "time"],
 )
 def test_what_takes_too_much_to_compile_is_refused(compiler, monkeypatch, constraint):
-    monkeypatch.setattr(confinement, "CPU_SECONDS", 0.5)
+    monkeypatch.setattr(limited_subprocess, "CPU_SECONDS", 0.5)
     with pytest.raises(InvalidRequestError, match="needs more than"):
         compiler.compile(StructuredOutputsParams(**constraint))
 

@@ -79,7 +79,7 @@ def hub(hub, repositories, monkeypatch):
     hub.repositories |= repositories
     # So that a start which waits for the Hub's own time limit never ends.
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 3600)
-    monkeypatch.setattr(client, "_CACHED_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(client, "_CACHED_TIMEOUT_SECONDS", 0.05)
     return hub
 
 
@@ -108,7 +108,7 @@ def test_a_hub_that_fails_or_a_name_server_that_hangs_is_passed_over(hub, monkey
     try:
         assert generate("a/llama") == expected
         # The first silence has told enough.
-        monkeypatch.setattr(client, "_CACHED_PATIENCE_SECONDS", 3600)
+        monkeypatch.setattr(client, "_CACHED_TIMEOUT_SECONDS", 3600)
         assert generate("a/llama") == expected
     finally:
         released.set()
@@ -124,7 +124,7 @@ def test_a_slow_hub_is_awaited_for_what_the_cache_lacks(hub, monkeypatch):
 
 
 def test_a_new_commit_replaces_the_cached_one_only_once_it_is_whole(hub, refusal, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(client, "_CACHED_PATIENCE_SECONDS", PATIENCE_SECONDS)
+    monkeypatch.setattr(client, "_CACHED_TIMEOUT_SECONDS", PATIENCE_SECONDS)
     old = generate("a/llama")
     hub.repositories["a/llama"], hub.commit = save_tiny_model(tmp_path / "new", seed=1), "d" * 40
     hub.fail(401, "GatedRepo", on="/resolve/")
@@ -142,7 +142,7 @@ def test_a_new_commit_replaces_the_cached_one_only_once_it_is_whole(hub, refusal
 
 
 def test_a_read_only_cache_keeps_to_its_commit(hub, monkeypatch, caplog):
-    monkeypatch.setattr(client, "_CACHED_PATIENCE_SECONDS", PATIENCE_SECONDS)
+    monkeypatch.setattr(client, "_CACHED_TIMEOUT_SECONDS", PATIENCE_SECONDS)
     expected = generate("a/gguf:Q8_0")
     hub.commit = "d" * 40
     monkeypatch.setattr(os, "access", lambda path, mode, **options: not mode & os.W_OK)

@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face Hub, on loopback."""
+"""A mock of the Hugging Face Hub, on loopback."""
 
 import hashlib
 import json

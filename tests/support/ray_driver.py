@@ -24,7 +24,7 @@ deaths = queue.SimpleQueue()
 
 
 class Probe:
-    """Stands in for `Rank`, which would load torch."""
+    """A fake `Rank`. The real one would load torch."""
 
     def __init__(self):
         self.seen = []

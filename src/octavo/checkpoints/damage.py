@@ -45,7 +45,7 @@ def unreadable(path: Path, error: OSError) -> CheckpointError:
 
 
 def download_again(file: str | Path) -> str:
-    """The Hub's cache trusts what it holds, so there it takes a command."""
+    """The remedy for a damaged file. The Hub's cache never checks its files, so there it takes a command."""
     path = Path(file)
     for snapshot in path.parents:
         root = snapshot.parent.parent

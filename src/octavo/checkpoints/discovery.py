@@ -1,4 +1,4 @@
-"""Leads from the user's name for a model to the reader of its format."""
+"""Finds a model by the user's name for it, and picks the reader of its format."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A repository on the Hugging Face Hub, for which the cache stands in when the Hub fails."""
+"""A repository on the Hugging Face Hub, with the cache as a fallback when the Hub fails."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ from octavo.common.logs import logger
 from octavo.errors import CheckpointError
 
 # After this long without an answer, a cached model starts without the Hub.
-_CACHED_PATIENCE_SECONDS = 3.0
+_CACHED_TIMEOUT_SECONDS = 3.0
 # On Windows, Ctrl-C cannot interrupt a wait that has no time limit.
 _WAIT_SECONDS = 0.2
 _WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin")
 
 # A commit and its files.
 _Listing = tuple[str, list[str]]
-# By endpoint, the last question that was given up on. While it stays open, no cached repository waits for another.
+# By endpoint, the last request that timed out. While it is still pending, no cached repository waits for another.
 _overdue: dict[str, Future[_Listing]] = {}
 
 
@@ -46,17 +46,17 @@ class HubRepository:
         # The Hub's guide to its cache documents this layout.
         self._root = Path(cache or constants.HF_HUB_CACHE).expanduser() / f"models--{name.replace('/', '--')}"
         self._cached = self._cached_snapshot()
-        self._question = self._ask()
+        self._listing = self._request_listing()
         self._is_from_cache = False
         self.files: Sequence[str]
         try:
-            self._follow_hub(self._patience())
+            self._use_hub(self._timeout())
             if self._cached != self.folder and self._has_cached_weights() and not os.access(self._root, os.W_OK):
                 raise self._explain(PermissionError(errno.EACCES, "Permission denied", str(self._root)))
         except HubError as error:
             if self._cached is None:
                 raise
-            self._follow_cache(self._cached, error)
+            self._use_cache(self._cached, error)
 
     @property
     def folder(self) -> Path:
@@ -91,53 +91,53 @@ class HubRepository:
         return Folder(self.folder).fetch(files)
 
     def recover(self, error: MissingFileError | HubError) -> bool:
-        """Turns from the cache to the Hub, or the other way, if that may get past the error."""
+        """Switches from the cache to the Hub, or the other way, if that may get past the error."""
         if self._is_from_cache:
-            self._follow_hub(constants.HF_HUB_ETAG_TIMEOUT)
+            self._use_hub(constants.HF_HUB_ETAG_TIMEOUT)
             return True
         if isinstance(error, HubError) and self._cached and self._cached != self.folder and self._has_cached_weights():
-            self._follow_cache(self._cached, error)
+            self._use_cache(self._cached, error)
             return True
         return False
 
-    def _ask(self) -> Future[_Listing]:
+    def _request_listing(self) -> Future[_Listing]:
         """On a thread, because a client's time limit covers neither name look-ups nor the sum of its attempts."""
-        question: Future[_Listing] = Future()
+        listing: Future[_Listing] = Future()
 
-        def ask() -> None:
+        def request() -> None:
             try:
                 info = HfApi().model_info(
                     self._name, revision=self._revision, token=self._token, timeout=constants.HF_HUB_ETAG_TIMEOUT
                 )
                 if not (info.sha and info.sha.isalnum()):
                     raise ValueError("the reply names no commit")
-                question.set_result((info.sha, [sibling.rfilename for sibling in info.siblings or ()]))
+                listing.set_result((info.sha, [sibling.rfilename for sibling in info.siblings or ()]))
             except Exception as error:
-                question.set_exception(error)
+                listing.set_exception(error)
 
-        threading.Thread(target=ask, name="octavo-hub", daemon=True).start()
-        return question
+        threading.Thread(target=request, name="octavo-hub", daemon=True).start()
+        return listing
 
-    def _patience(self) -> float:
+    def _timeout(self) -> float:
         if self._cached is None:
             return constants.HF_HUB_ETAG_TIMEOUT
         earlier = _overdue.get(constants.ENDPOINT)
-        return _CACHED_PATIENCE_SECONDS if earlier is None or earlier.done() else 0.0
+        return _CACHED_TIMEOUT_SECONDS if earlier is None or earlier.done() else 0.0
 
-    def _follow_hub(self, seconds: float) -> None:
+    def _use_hub(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while not self._question.done():
+        while not self._listing.done():
             if (left := deadline - time.monotonic()) <= 0:
                 if seconds:
-                    _overdue[constants.ENDPOINT] = self._question
+                    _overdue[constants.ENDPOINT] = self._listing
                 raise self._explain(TimeoutError("timed out"))
-            wait([self._question], min(left, _WAIT_SECONDS))
-        if error := self._question.exception():
+            wait([self._listing], min(left, _WAIT_SECONDS))
+        if error := self._listing.exception():
             raise self._explain(error) from error
-        self._commit, self.files = self._question.result()
+        self._commit, self.files = self._listing.result()
         self._is_from_cache = False
 
-    def _follow_cache(self, snapshot: Path, error: HubError) -> None:
+    def _use_cache(self, snapshot: Path, error: HubError) -> None:
         if not constants.HF_HUB_OFFLINE:
             logger.warning("using the cached files of %s, because %s", self._name, error.cause)
         self._commit, self.files = snapshot.name, Folder(snapshot).files
@@ -186,14 +186,14 @@ class HubRepository:
         """Other processes may be reading the file. A cache that cannot be written still serves this start."""
         if self._revision == self._commit:
             return
-        draft = self._root / f"reference-{secrets.token_hex(8)}"
+        temporary = self._root / f"reference-{secrets.token_hex(8)}"
         with suppress(OSError):
             try:
                 self._reference.parent.mkdir(parents=True, exist_ok=True)
-                draft.write_text(self._commit, "utf-8")
-                draft.replace(self._reference)
+                temporary.write_text(self._commit, "utf-8")
+                temporary.replace(self._reference)
             finally:
-                draft.unlink(missing_ok=True)
+                temporary.unlink(missing_ok=True)
 
     def _explain(self, error: BaseException) -> HubError:
         return explain(error, self._name, self._revision, self._root.parent)

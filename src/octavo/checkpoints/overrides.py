@@ -1,4 +1,4 @@
-"""Lays `hf_overrides` over a config, so that each value reaches the place where that config's layout keeps it."""
+"""Applies `hf_overrides` to a config. Each value goes under the key that this config's layout uses for it."""
 
 from __future__ import annotations
 

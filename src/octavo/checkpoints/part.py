@@ -14,7 +14,7 @@ class Part:
     # Of the whole matrix.
     outputs: int
     inputs: int
-    # Each has both its ends.
+    # Each slice has an explicit start and stop.
     rows: slice
     columns: slice
 
@@ -41,6 +41,6 @@ def covering(part: slice, size: int) -> slice:
 
 
 def widened(part: slice, size: int) -> slice:
-    """Out to multiples of `size`."""
+    """The range, extended to multiples of `size`."""
     runs = covering(part, size)
     return slice(runs.start * size, runs.stop * size)

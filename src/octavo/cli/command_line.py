@@ -45,7 +45,7 @@ class Options:
     command: str
     values: dict[str, Any]
     # Where the config file sets a value that is in force.
-    places: dict[str, str]
+    locations: dict[str, str]
 
     def given(self, kind: type[Any]) -> dict[str, Any]:
         return {field.name: self.values[field.name] for field in dataclasses.fields(kind) if field.name in self.values}
@@ -56,7 +56,7 @@ class Options:
         try:
             return kind(**self.given(kind))
         except ConfigurationError as error:
-            raise _with_place(error, self.places) from None
+            raise _with_location(error, self.locations) from None
 
 
 class CommandParser(argparse.ArgumentParser):
@@ -87,21 +87,21 @@ class CommandParser(argparse.ArgumentParser):
         plain, dotted = _split_dotted(arguments)
         typed = self._read_plain(plain)
         values: dict[str, Any] = {}
-        places: dict[str, str] = {}
+        locations: dict[str, str] = {}
         for setting in read_settings(typed["config"]) if "config" in typed else ():
             try:
-                places[self._apply_setting(values, setting)] = setting.place
+                locations[self._apply_setting(values, setting)] = setting.location
             except UsageError as error:
-                raise ConfigurationError(f"{setting.place}: {error}") from None
+                raise ConfigurationError(f"{setting.location}: {error}") from None
         values |= typed
         for flag, path, value in dotted:
             self._apply_dotted(values, flag, path, value)
-        places = {name: place for name, place in places.items() if name not in typed}
+        locations = {name: location for name, location in locations.items() if name not in typed}
         _set_log_level(values.get("log_level"))
         try:
-            return Options(self._command, resolve(values, self._names), places)
+            return Options(self._command, resolve(values, self._names), locations)
         except ConfigurationError as error:
-            raise _with_place(error, places) from None
+            raise _with_location(error, locations) from None
 
     def _read_plain(self, arguments: Sequence[str]) -> dict[str, Any]:
         namespace, unknown = self.parse_known_args(with_dashes(arguments))
@@ -190,11 +190,11 @@ def _split_dotted(arguments: Sequence[str]) -> tuple[list[str], list[tuple[str, 
     return plain, dotted
 
 
-def _with_place(error: ConfigurationError, places: Mapping[str, str]) -> ConfigurationError:
+def _with_location(error: ConfigurationError, locations: Mapping[str, str]) -> ConfigurationError:
     """Points to the config file, if that set the option which the error names first."""
     for word in re.findall(r"\w+", str(error).replace("--", "").replace("-", "_")):
-        if word in places:
-            return ConfigurationError(f"{places[word]}: {error}")
+        if word in locations:
+            return ConfigurationError(f"{locations[word]}: {error}")
     return error
 
 

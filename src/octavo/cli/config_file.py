@@ -15,7 +15,7 @@ from octavo.errors import ConfigurationError
 class Setting(NamedTuple):
     key: str
     # The file, line and key, for errors.
-    place: str
+    location: str
     # As YAML reads it.
     value: Any
     # A scalar or a list of them as it was typed, since YAML makes 1.1 of the revision 1.10, and 8 of the key 010.
@@ -63,9 +63,9 @@ def _settings(path: str, loader: _Loader) -> Iterator[Setting]:
         line = key_node.start_mark.line + 1
         name, dot, rest = str(key_node.value).lstrip("-").partition(".")
         key = name.replace("_", "-") + dot + rest
-        place = f"{path}, line {line}, key `{key_node.value}`"
+        location = f"{path}, line {line}, key `{key_node.value}`"
         if key in lines:
-            raise ConfigurationError(f"{place}: line {lines[key]} sets it too. Keep one.")
+            raise ConfigurationError(f"{location}: line {lines[key]} sets it too. Keep one.")
         lines[key] = line
         members = node.value if isinstance(node, yaml.SequenceNode) else [node]
         is_flat = all(isinstance(member, yaml.ScalarNode) for member in members)
@@ -73,5 +73,5 @@ def _settings(path: str, loader: _Loader) -> Iterator[Setting]:
         value = loader.construct_object(node, deep=True)
         # A template that was not filled in must not open the server.
         if key == "api-key" and value is None:
-            raise ConfigurationError(f"{place} is empty. Give a key, or remove the line to admit everyone.")
-        yield Setting(key, place, value, words)
+            raise ConfigurationError(f"{location} is empty. Give a key, or remove the line to admit everyone.")
+        yield Setting(key, location, value, words)

@@ -43,15 +43,15 @@ class LimitedSubprocesses:
 
     def __init__(self, start: Callable[..., Callable[..., Any]], *arguments: Any) -> None:
         """Each process calls `start(*arguments)`, from a module that imports little, for the function to run."""
-        self._greeting = [start.__module__, start.__qualname__, arguments]
-        self._turns = threading.Semaphore(_PROCESSES_AT_ONCE)
+        self._start_message = [start.__module__, start.__qualname__, arguments]
+        self._slots = threading.Semaphore(_PROCESSES_AT_ONCE)
         self._idle: list[subprocess.Popen[bytes]] = []
         weakref.finalize(self, _end_all, self._idle)
-        _every.add(self)
+        _instances.add(self)
 
     def run(self, *arguments: Any) -> Any:
         """The arguments and the result are JSON data. Raises `TooCostlyError`."""
-        with self._turns:
+        with self._slots:
             process = self._take_process()
             is_reusable = False
             try:
@@ -80,18 +80,20 @@ class LimitedSubprocesses:
             # A last message could quote the client's text.
             stderr=subprocess.DEVNULL,
         )
-        if _ask(process, self._greeting, _START_SECONDS) is None:
+        if _ask(process, self._start_message, _START_SECONDS) is None:
             _end(process)
-            raise RuntimeError(f"{sys.executable} could not start {self._greeting[0]}: status {process.returncode}.")
+            raise RuntimeError(
+                f"{sys.executable} could not start {self._start_message[0]}: status {process.returncode}."
+            )
         return process
 
 
-_every: weakref.WeakSet[LimitedSubprocesses] = weakref.WeakSet()
+_instances: weakref.WeakSet[LimitedSubprocesses] = weakref.WeakSet()
 
 
 def _leave_processes_to_parent() -> None:
     """A fork that shared their pipes would swap replies with its parent."""
-    for jobs in _every:
+    for jobs in _instances:
         # They are not the fork's children, so this only closes its ends of the pipes.
         _end_all(jobs._idle)
         jobs._idle.clear()
@@ -101,10 +103,10 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_leave_processes_to_parent)
 
 
-def _ask(process: subprocess.Popen[bytes], message: object, patience: float) -> Any:
+def _ask(process: subprocess.Popen[bytes], message: object, timeout: float) -> Any:
     """The reply, or None if the process has ended."""
     assert process.stdin is not None and process.stdout is not None
-    alarm = threading.Timer(patience, process.kill)
+    alarm = threading.Timer(timeout, process.kill)
     alarm.daemon = True
     alarm.start()
     try:

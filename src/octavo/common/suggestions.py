@@ -10,7 +10,7 @@ _LONG_NAME = 11
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence, with a space before it, that offers the nearest known name. Empty if none is near."""
+    """A sentence, with a space before it, that suggests the nearest known name. Empty if none is near."""
     # A name may come from a request, and comparing takes time in proportion to its length.
     nearest = difflib.get_close_matches(name[:100].lower(), list(known), n=1, cutoff=0.7)
     return f" Did you mean {nearest[0]}?" if nearest else ""

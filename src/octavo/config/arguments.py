@@ -91,20 +91,21 @@ class EngineArgs:
     enforce_eager: bool = option(
         False, "Call the kernels one by one, with no CUDA graphs. On a CPU the results are the same."
     )
-    profile_ops: bool = option(False, "Log each op's share of a step, on the cpu back end.")
+    profile_ops: bool = option(False, "Log the time that each op takes in a step, on the cpu back end.")
 
-    tensor_parallel_size: int = option(1, "Cut each layer among this many GPUs or processes.", 1, ("-tp",))
-    pipeline_parallel_size: int = option(1, "Share the layers out among this many stages.", 1, ("-pp",))
+    tensor_parallel_size: int = option(1, "Shard each layer across this many GPUs or processes.", 1, ("-tp",))
+    pipeline_parallel_size: int = option(1, "Divide the layers among this many pipeline stages.", 1, ("-pp",))
     data_parallel_size: int = option(1, "Run this many replicas of the model, each split as above.", 1, ("-dp",))
     distributed_executor_backend: Literal["uni", "mp", "ray"] | None = option(
         None,
         "Where ranks run: mp is this machine, and ray a cluster. Default: mp for several, and else uni, this process.",
     )
 
-    gpu_memory_utilization: float | None = option(None, "The share of a GPU's memory to use. Default: 0.9.")
+    gpu_memory_utilization: float | None = option(None, "The fraction of a GPU's memory to use. Default: 0.9.")
     kv_cache_memory_bytes: int | None = option(
         None,
-        "The KV cache's limit. Default: a GPU's share; on a CPU, VLLM_CPU_KVCACHE_SPACE, or half of the memory left.",
+        "The KV cache's limit. Default: what gpu_memory_utilization leaves on a GPU. "
+        "On a CPU, VLLM_CPU_KVCACHE_SPACE or half of the memory left.",
         minimum=1,
     )
     num_gpu_blocks_override: int | None = option(None, "The KV cache's limit in blocks, on any device.", minimum=1)
@@ -151,7 +152,7 @@ class EngineArgs:
     max_lora_rank: int = option(64, "The highest rank of an adapter.", minimum=1)
     max_cpu_loras: int | None = option(None, "The most adapters kept in memory. Default: 4 times max_loras.", minimum=1)
     speculative_config: dict[str, Any] | None = option(
-        None, 'How to guess tokens ahead: {"method": "ngram"}, or {"model": NAME} for a draft model.', aliases=("-sc",)
+        None, 'Speculative decoding: {"method": "ngram"}, or {"model": NAME} for a draft model.', aliases=("-sc",)
     )
     runner: Literal["auto", "generate", "pooling"] = option(
         "auto", "The model's job: pooling embeds or scores. auto tells by its files."
@@ -235,7 +236,7 @@ class EngineArgs:
 
     @classmethod
     def from_cli_args(cls: type[Arguments], args: argparse.Namespace) -> Arguments:
-        """The engine's share of a namespace. A script's own flags are passed over."""
+        """Takes the engine's arguments from a namespace, and ignores a script's own flags."""
         names = {entry.name for entry in fields(cls)} | ENGINE_NAMES
         return cls(**{name: value for name, value in vars(args).items() if name in names})
 

@@ -39,10 +39,10 @@ def available_memory(root: Path = Path("/")) -> int:
     zfs = _read_counts(root / "proc/spl/kstat/zfs/arcstats")
     available: int = psutil.virtual_memory().available + max(0, zfs.get("size", 0) - zfs.get("c_min", 0))
     for folder in _cgroup_folders(root, "memory"):
-        room = _room(folder, "memory.max", "memory.current")
-        room = _room(folder, "memory.limit_in_bytes", "memory.usage_in_bytes") if room is None else room
-        if room is not None:
-            available = min(available, max(0, room + _reclaimable(folder)))
+        headroom = _headroom(folder, "memory.max", "memory.current")
+        headroom = _headroom(folder, "memory.limit_in_bytes", "memory.usage_in_bytes") if headroom is None else headroom
+        if headroom is not None:
+            available = min(available, max(0, headroom + _reclaimable(folder)))
     return available
 
 
@@ -57,11 +57,11 @@ def obtainable_memory(root: Path = Path("/")) -> int:
         swap += psutil.virtual_memory().total - psutil.virtual_memory().available
     limits = []
     for folder in _cgroup_folders(root, "memory"):
-        if (room := _room(folder, "memory.swap.max", "memory.swap.current")) is not None:
-            swap = min(swap, max(0, room))
+        if (headroom := _headroom(folder, "memory.swap.max", "memory.swap.current")) is not None:
+            swap = min(swap, max(0, headroom))
         # Version 1 limits the sum of the two.
-        if (room := _room(folder, "memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes")) is not None:
-            limits.append(max(0, room + _reclaimable(folder)))
+        if (headroom := _headroom(folder, "memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes")) is not None:
+            limits.append(max(0, headroom + _reclaimable(folder)))
     return min([available_memory(root) + swap, *limits])
 
 
@@ -98,7 +98,7 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
                 yield root / "sys/fs/cgroup" / (controller if controllers else "") / part
 
 
-def _room(folder: Path, limit_file: str, usage_file: str) -> int | None:
+def _headroom(folder: Path, limit_file: str, usage_file: str) -> int | None:
     limit, usage = _read(folder / limit_file), _read(folder / usage_file)
     return int(limit) - int(usage) if limit.isdigit() and usage.isdigit() else None
 

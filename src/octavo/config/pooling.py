@@ -17,7 +17,7 @@ _MODES: dict[str, PoolingMode] = {"CLS": "cls", "MEAN": "mean", "MAX": "max", "L
 
 @dataclass(frozen=True)
 class PoolerOverrides:
-    """None leaves it to the model's files."""
+    """None leaves a setting to the model's files."""
 
     mode: PoolingMode | None
     normalizes: bool | None

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class ParallelRank:
-    # Each layer is cut among the ranks of a tensor group.
+    # Each layer is sharded across the ranks of a tensor-parallel group.
     tensor_rank: int = 0
     tensor_size: int = 1
-    # The layers are shared out among the stages of a pipeline.
+    # The layers are divided among the stages of a pipeline.
     stage: int = 0
     stage_count: int = 1
 
@@ -28,7 +28,7 @@ class ParallelRank:
 
 
 def parallel_ranks(tensor_size: int, stage_count: int) -> list[ParallelRank]:
-    """Of one replica's ranks, in their order."""
+    """The ranks of one replica, in order."""
     return [
         ParallelRank(rank, tensor_size, stage, stage_count)
         for stage in range(stage_count)

@@ -21,11 +21,11 @@ class Speculation:
     """The fields are the keys of `speculative_config`."""
 
     method: str = option("ngram", "ngram or draft_model.")
-    num_speculative_tokens: int = option(16, "The most tokens that a sequence guesses in a step.", minimum=1)
-    disable_by_batch_size: int | None = option(None, "Guess nothing in a step of more sequences.", minimum=1)
-    max_model_len: int | None = option(None, "Guess nothing past this length.", minimum=2)
-    prompt_lookup_min: int = option(1, "The shortest ending to look up.", minimum=1)
-    prompt_lookup_max: int = option(4, "The longest ending to look up.", minimum=1)
+    num_speculative_tokens: int = option(16, "The most draft tokens for a sequence in a step.", minimum=1)
+    disable_by_batch_size: int | None = option(None, "Draft nothing in a step of more sequences.", minimum=1)
+    max_model_len: int | None = option(None, "Draft nothing past this length.", minimum=2)
+    prompt_lookup_min: int = option(1, "The shortest n-gram to look up.", minimum=1)
+    prompt_lookup_max: int = option(4, "The longest n-gram to look up.", minimum=1)
     model: str | None = option(None, "The draft model.")
     revision: str | None = option(None, "Its branch, tag or commit.")
     quantization: str | None = option(None, "Quantise it while loading.")
@@ -33,7 +33,7 @@ class Speculation:
 
 
 def read_speculation(arguments: EngineArgs) -> Speculation | None:
-    """None if the engine does not guess."""
+    """None if the engine does not speculate."""
     if not arguments.speculative_config:
         return None
     try:

@@ -25,20 +25,20 @@ _CLOSED = "The engine has been closed. Start a new one to go on."
 _STOPPED = "The engine has stopped, and must be started again"
 # On Windows, Ctrl-C cannot interrupt a wait that has no time limit.
 _WAIT_SECONDS = 0.2
-# The collector may run on a thread that the engine is waiting for, so it must not wait for ever.
+# The garbage collector may run on a thread that the engine is waiting for, so it must not wait for ever.
 _COLLECTOR_WAIT_SECONDS = 2.0
-# After this long without work, scratch memory goes back. Requests that come more often never have to map it again.
+# After this long without work, scratch memory is released. Requests that come more often never have to map it again.
 _IDLE_SECONDS = 5.0
 
 
 class EngineThread:
-    """Callers queue commands, which the thread carries out between steps or as it waits for one. Idle, it sleeps."""
+    """Callers queue commands, which the thread runs between steps or while it waits for one. It sleeps when idle."""
 
     def __init__(self, engine: SyncEngine) -> None:
         self._engine = engine
         # `put` is safe even in a finaliser, which is where an abandoned stream is aborted.
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        # Guards the next two, so that no mailbox can be opened after the last ones were failed.
+        # Guards the next two, so that no output queue can be opened after the last ones were failed.
         self._lock = threading.Lock()
         self._stop_message: str | None = None
         self._open_output_queues: weakref.WeakSet[OutputQueue] = weakref.WeakSet()
@@ -62,30 +62,30 @@ class EngineThread:
 
     def stream(self, requests: Sequence[Request]) -> Generator[RequestOutput, None, None]:
         """Run requests together and yield their outputs. Leaving early aborts them."""
-        has_news = threading.Event()
-        output_queue = OutputQueue(requests, has_news.set)
+        has_output = threading.Event()
+        output_queue = OutputQueue(requests, has_output.set)
         try:
             self._open(output_queue)
             while output_queue.unfinished_count:
-                has_news.clear()
+                has_output.clear()
                 outputs = output_queue.take()
                 if not outputs:
-                    has_news.wait(_WAIT_SECONDS)
+                    has_output.wait(_WAIT_SECONDS)
                 yield from outputs
         finally:
             self._abandon(output_queue)
 
     async def stream_async(self, requests: Sequence[Request]) -> AsyncGenerator[RequestOutput, None]:
         """Like `stream`, on the running event loop."""
-        has_news = asyncio.Event()
-        output_queue = OutputQueue(requests, has_news.set, asyncio.get_running_loop())
+        has_output = asyncio.Event()
+        output_queue = OutputQueue(requests, has_output.set, asyncio.get_running_loop())
         try:
             self._open(output_queue)
             while output_queue.unfinished_count:
-                has_news.clear()
+                has_output.clear()
                 outputs = output_queue.take()
                 if not outputs:
-                    await has_news.wait()
+                    await has_output.wait()
                 for output in outputs:
                     yield output
         finally:
@@ -117,7 +117,7 @@ class EngineThread:
         self._watchdog.check()
 
     def release_when_idle(self) -> None:
-        """For work that has taken memory, and may not have reached the engine."""
+        """Restarts the idle timer, after work that took memory and may not have reached the engine."""
         self._commands.put(lambda: None)
 
     def close(self, timeout: float | None = None) -> None:
@@ -162,7 +162,7 @@ class EngineThread:
         message = _CLOSED
         try:
             while not self._is_closing:
-                self._turn()
+                self._iterate()
         except EngineDeadError as error:
             message = f"{_STOPPED}: {error}"
             logger.error("%s", message)
@@ -181,11 +181,11 @@ class EngineThread:
         self._watchdog.close()
         self._engine.close()
 
-    def _turn(self) -> None:
+    def _iterate(self) -> None:
         if not self._engine.has_work:
             self._wait_for_command()()
-        self._watchdog.note_turn()
-        # Only those that are here now, so that a flood of commands cannot hold up the steps.
+        self._watchdog.count_iteration()
+        # Only the commands that are queued now, so that a flood of commands cannot hold up the steps.
         for _ in range(self._commands.qsize()):
             self._commands.get()()
         # An abort or a refusal must not wait for a slow step.
@@ -207,8 +207,8 @@ class EngineThread:
 
     def _add(self, output_queue: OutputQueue) -> None:
         try:
-            for place, request in enumerate(output_queue.requests):
-                self._engine.add_request(request, place)
+            for index, request in enumerate(output_queue.requests):
+                self._engine.add_request(request, index)
                 self._output_queue_of[request.request_id] = output_queue
         except Exception as error:
             self._drop(output_queue)
@@ -253,7 +253,7 @@ class EngineThread:
 
 
 def _report_death(commands: SimpleQueue[Callable[[], None]], message: str) -> None:
-    """Ends a thread that sleeps. One that waits for a step hears of the death there."""
+    """Stops the engine's thread if it is idle. If it is waiting for a step, that step raises the error."""
 
     def die() -> None:
         raise EngineDeadError(message)

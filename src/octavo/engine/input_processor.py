@@ -51,9 +51,9 @@ class Request:
     images: tuple[ImageInput, ...] = ()
     adapter: Adapter | None = None
     second_text_start: int | None = None
-    # What named the adapter, for the outputs.
+    # The caller's request for the adapter, which the outputs report.
     lora_request: LoRARequest | None = None
-    # Told of each step's tokens, on the engine's thread. An `OctavoError` from it ends the request.
+    # Called with each step's token count, on the engine's thread. An `OctavoError` from it ends the request.
     on_tokens: Callable[[int], None] | None = None
 
 
@@ -68,7 +68,7 @@ class RequestOptions:
     # The side from which `truncate_prompt_tokens` cuts.
     truncation_side: Literal["left", "right"] = "left"
     reasoning: ReasoningSpan | None = None
-    # A prompt's own are laid over these.
+    # A prompt's own settings override these.
     mm_processor_kwargs: Mapping[str, Any] | None = None
     # The argument that a refusal of the prompt names.
     prompt_field: str = "prompt"
@@ -154,7 +154,7 @@ class InputProcessor:
         sibling, context = options.sibling, self.config.max_model_len
         params = self._snapshot(params) if sibling is None else sibling.params
         field, keep = options.prompt_field, _kept_count(params, context)
-        room = PromptBudget(context, field, keep, cuts_left=keep is not None and options.truncation_side == "left")
+        budget = PromptBudget(context, field, keep, cuts_left=keep is not None and options.truncation_side == "left")
         if token_ids is None:
             if text is None:
                 raise InvalidRequestError(f"A prompt must be {_PROMPT_FORMS}.", "prompt")
@@ -165,7 +165,7 @@ class InputProcessor:
                 side = options.truncation_side
                 token_ids = self.long_texts.encode_prompt(text, options.add_special_tokens, field, keep, side)
         changes = _read_processor_kwargs(options.mm_processor_kwargs)
-        token_ids, images = self.images.expand(token_ids, sources, changes, room)
+        token_ids, images = self.images.expand(token_ids, sources, changes, budget)
         if not token_ids:
             raise InvalidRequestError("The prompt is empty. It needs at least one token.", field)
         if len(token_ids) + (params.max_tokens != 0) > context:

@@ -68,7 +68,7 @@ class LLMEngine(EngineDescription):
         return request_id
 
     def step(self) -> list[RequestOutput]:
-        """Run one step, and return an output for each request that has news."""
+        """Run one step, and return an output for each request that advanced."""
         self.check_health()
         outputs = self._engine.step() if self._engine.has_work else []
         self._unfinished.difference_update(output.request_id for output in outputs if output.finished)

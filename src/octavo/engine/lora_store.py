@@ -39,12 +39,12 @@ class _Entry:
     files: AdapterFiles
     stamps: dict[str, tuple[int, ...]]
     # Whether any later write is sure to change the stamps.
-    is_settled: bool
+    has_reliable_stamps: bool
 
     def is_current(self) -> bool:
         stamps = self.files.stamps()
         # Trainers load an adapter from a temporary folder, and then delete that.
-        return not stamps or (self.is_settled and stamps == self.stamps)
+        return not stamps or (self.has_reliable_stamps and stamps == self.stamps)
 
 
 class AdapterStore:
@@ -113,8 +113,8 @@ def _read(request: LoRARequest, old: _Entry | None, arguments: EngineArgs, model
         if config.base_name is not None and _last_part(config.base_name) != _last_part(arguments.model):
             # A copy or a quantised form of the base has another name too, so this is no proof.
             logger.warning("the adapter %.200r fits the model, but was trained on %.200r", name, config.base_name)
-    is_settled = all(abs(now - stamp[0]) > _TICK_NANOSECONDS for stamp in stamps.values())
-    return _Entry(adapter, files, stamps, is_settled)
+    has_reliable_stamps = all(abs(now - stamp[0]) > _TICK_NANOSECONDS for stamp in stamps.values())
+    return _Entry(adapter, files, stamps, has_reliable_stamps)
 
 
 def _read_path(request: LoRARequest) -> str:

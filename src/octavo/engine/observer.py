@@ -11,7 +11,7 @@ from octavo.outputs import FinishReason, RequestStateStats
 
 @dataclass(slots=True)
 class StepRecord:
-    # Of the requests whose first token came in this step; the cached ones are among them.
+    # These count the requests whose first token came in this step. `prompt_tokens` includes the cached tokens.
     prompt_tokens: int = 0
     cached_prompt_tokens: int = 0
     generated_tokens: int = 0
@@ -19,7 +19,7 @@ class StepRecord:
     first_token_latencies: list[float] = field(default_factory=list)
     # Seconds since its last token, for each other sequence that advanced.
     token_gaps: list[float] = field(default_factory=list)
-    # For each sequence that guessed: how many tokens, and how many of them were right.
+    # For each sequence that had draft tokens: how many it had, and how many were accepted.
     drafts: list[tuple[int, int]] = field(default_factory=list)
 
 

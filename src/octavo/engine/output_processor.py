@@ -82,7 +82,7 @@ class Completion:
             self.finish(update.finish_reason, None)
 
     def finish(self, reason: FinishReason, stop_reason: int | str | None) -> None:
-        # A request that is cut short keeps its held-back text to itself: it may be half of a stop string.
+        # A request that is cut short drops its held-back text, which may be half of a stop string.
         if self._output_text is not None and reason in ("stop", "length"):
             self._output_text.finish()
             self._text_parts.append(self._output_text.take())
@@ -146,7 +146,7 @@ class RequestProgress:
         self._metrics = RequestStateStats(arrival_time=request.arrival_time, queued_ts=time.monotonic())
         self._is_scoring_prompt = request.params.prompt_logprobs is not None
         self._scores: PromptLogprobs = [None]
-        # The same, once they are whole and until they are reported.
+        # The prompt logprobs, from when they are complete until they are reported.
         self._prompt_logprobs: PromptLogprobs | None = None
 
     @property
@@ -247,7 +247,7 @@ class RequestProgress:
         return [self.completions[index].report() for index in indices]
 
     def _describe_scores(self) -> None:
-        """Those that have landed, since a long prompt's at once would hold up the streams.
+        """Converts the prompt logprobs computed so far. Doing a long prompt all at once would delay the streams.
 
         The first sequence scores the prompt for all.
         """

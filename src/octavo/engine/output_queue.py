@@ -13,14 +13,14 @@ from octavo.engine.output_processor import FailedOutput
 from octavo.outputs import CompletionOutput, RequestOutput
 from octavo.sampling_params import RequestOutputKind
 
-# A delta is hundreds of bytes of objects around one token.
+# A delta takes hundreds of bytes for one token, so unread deltas are merged.
 _DELTAS_MERGED_AT_ONCE = 64
 
 
 class OutputQueue:
     """Collects the outputs of requests that were submitted together. A slow reader gets them merged.
 
-    `wake` is called when there is news: on `loop` if there is one, and else on the engine's thread.
+    `wake` is called when there is new output: on `loop` if there is one, and else on the engine's thread.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class OutputQueue:
         self._lock = threading.Lock()
         self._unread: dict[str, list[RequestOutput]] = {}
         # How many of a request's unread deltas, at the end, are still unmerged.
-        self._loose_counts: dict[str, int] = {}
+        self._unmerged_counts: dict[str, int] = {}
         self._error: Exception | None = None
 
     def put(self, output: RequestOutput) -> None:
@@ -46,21 +46,21 @@ class OutputQueue:
         with self._lock:
             if request_id in self._delta_ids and (deltas := self._unread.get(request_id)):
                 deltas.append(output)
-                self._loose_counts[request_id] = count = self._loose_counts[request_id] + 1
-                # In runs, since merging each into the whole would copy the text again for every token.
+                self._unmerged_counts[request_id] = count = self._unmerged_counts[request_id] + 1
+                # Merging in groups avoids copying the whole text again for every token.
                 if count == _DELTAS_MERGED_AT_ONCE:
                     deltas[-count:] = [_merge(deltas[-count:])]
-                    self._loose_counts[request_id] = 0
+                    self._unmerged_counts[request_id] = 0
             else:
                 self._unread[request_id] = [output]
-                self._loose_counts[request_id] = 1
+                self._unmerged_counts[request_id] = 1
 
     def fail(self, error: Exception) -> None:
         with self._lock:
             self._error = error
 
     def take(self) -> list[RequestOutput]:
-        """One output for each request that has news. Raises the error, if any, once all else is read."""
+        """One output for each request that advanced. Raises the error, if any, once all else is read."""
         with self._lock:
             unread, self._unread = self._unread, {}
             if not unread and self._error is not None:

@@ -85,7 +85,7 @@ class PoolingJobs:
     def score(
         self, queries: Texts, documents: Texts, params: PoolingParams, options: PoolingOptions
     ) -> PoolingJob[ScoringRequestOutput]:
-        """One query meets every document; several meet one each."""
+        """A single query is paired with every document. Several queries are paired with one document each."""
         require_task(self._config, "score")
         self._check_last_step(params)
         if len(queries.texts) not in (1, len(documents.texts)):
@@ -144,7 +144,7 @@ class PoolingJobs:
         return PoolingJob(self._requests.build(inputs, options), assemble)
 
     def _check_last_step(self, params: PoolingParams) -> None:
-        """The engine has taken that step, or left it out, before a request's vector comes here."""
+        """The engine applies the activation or the normalisation to every vector, so a request cannot change it."""
         engine = read_pooler_config(self._config.arguments.pooler_config)
         if params.use_activation not in (None, engine.activates is not False):
             name, value = "use_activation", params.use_activation

@@ -28,7 +28,7 @@ _request_numbers = itertools.count()
 class PoolingInput(NamedTuple):
     content: str | tuple[str, str] | list[int]
     params: PoolingParams
-    # The caller's argument that holds it, and its place there.
+    # The caller's argument that holds it, and its index there.
     field: str
     position: int
     # The most tokens of its first and its second text.
@@ -45,7 +45,7 @@ class PoolingOptions:
     truncate_prompt_tokens: int | None = None
     priority: int = 0
     cache_salt: str | None = None
-    # Hears of each request as it is made, and may raise to end the work.
+    # Called with each request as it is made, and may raise to end the work.
     on_request: Callable[[Request], None] | None = None
 
 
@@ -114,7 +114,7 @@ class PoolingRequests:
 
     def _batches(self, inputs: Sequence[PoolingInput], options: PoolingOptions) -> Iterator[list[PoolingInput]]:
         """The inputs with their texts cleaned, and shortened as far as truncation would drop their tokens."""
-        # One query meets many documents.
+        # One query is paired with many documents, so it is processed only once.
         clean, shorten = lru_cache(2)(self._clean), lru_cache(2)(self._long_texts.shortened)
         batch: list[PoolingInput] = []
         size = 0
@@ -122,12 +122,12 @@ class PoolingRequests:
             if not isinstance(item.content, list):
                 given = item.content if isinstance(item.content, tuple) else (item.content,)
                 texts = [clean(text, item.field, "" if at else self._texts.prompt) for at, text in enumerate(given)]
-                for place, count in enumerate(self._needed_counts(item, texts, options)):
+                for index, count in enumerate(self._needed_counts(item, texts, options)):
                     if count is not None:
-                        texts[place] = shorten(texts[place], count, options.truncation_side)
-                    elif self._long_texts.cannot_fit(texts[place]):
-                        raise _refusal(item, self._too_long(f"far more, in {len(texts[place]):,} characters"))
-                    self._long_texts.check_size(texts[place], item.field)
+                        texts[index] = shorten(texts[index], count, options.truncation_side)
+                    elif self._long_texts.cannot_fit(texts[index]):
+                        raise _refusal(item, self._too_long(f"far more, in {len(texts[index]):,} characters"))
+                    self._long_texts.check_size(texts[index], item.field)
                 size += sum(map(len, texts))
                 item = item._replace(content=texts[0] if len(texts) == 1 else (texts[0], texts[1]))
             batch.append(item)

@@ -26,9 +26,9 @@ from octavo.scheduler.sequence import Sequence, SequenceUpdate
 from octavo.scheduler.step import Executor, NewSequence
 from octavo.text.tokenizer import Tokenizer
 
-# Answers to one prompt share its blocks, so a usual `n` stays together.
-_ANSWERS_A_TURN = 16
-# A card shows progress only between steps, and may have to compile a kernel first.
+# A prompt's completions share its blocks, so this many of them are queued together.
+_COMPLETIONS_PER_TURN = 16
+# A GPU shows progress only between steps, and may have to compile a kernel first.
 _STALL_SECONDS, _STALL_SECONDS_ON_GPU = 30.0, 300.0
 
 
@@ -44,7 +44,7 @@ class SyncEngine:
         self.max_stall_seconds = config.arguments.max_stall_seconds or (
             _STALL_SECONDS_ON_GPU if self._cores[0].executor.is_on_gpu else _STALL_SECONDS
         )
-        # What is to be given back with the model.
+        # Callbacks that release resources when the engine closes.
         self.on_close = ExitStack()
         self.on_close.callback(self._replicas.close)
         self.observers: list[EngineObserver] = []
@@ -92,8 +92,8 @@ class SyncEngine:
         """Make the present or the next `step` return without waiting. Safe in a finaliser."""
         self._replicas.interrupt()
 
-    def add_request(self, request: Request, place: int = 0) -> None:
-        """`place` is its index in its call. It queues as if it had come that many calls later, so calls take turns."""
+    def add_request(self, request: Request, index_in_call: int = 0) -> None:
+        """A request queues as if it had arrived `index_in_call` calls later, so that calls take turns."""
         if request.request_id in self._requests:
             raise InvalidRequestError(
                 f"A request with the id {request.request_id!r} is still running. Give each its own id.",
@@ -116,13 +116,13 @@ class SyncEngine:
             later_params = copy.copy(params)
             later_params.prompt_logprobs = None
         max_length = max(request.max_length, len(prompt_token_ids) + 1)
-        if not place:
+        if not index_in_call:
             self._call_turn = max(self._call_turn + 1, self._served_turn)
         sequences = []
         for index in range(count):
             own_params = later_params if index else params
             sequence_id = next(self._sequence_ids)
-            admission = NewSequence(
+            new_sequence = NewSequence(
                 sequence_id,
                 prompt_token_ids,
                 own_params,
@@ -133,9 +133,9 @@ class SyncEngine:
                 request.adapter,
                 request.second_text_start,
             )
-            turn = self._call_turn + place + index // _ANSWERS_A_TURN
+            turn = self._call_turn + index_in_call + index // _COMPLETIONS_PER_TURN
             sequences.append(
-                Sequence(admission, max_length, request.cache_salt, request.priority, turn, self._call_turn)
+                Sequence(new_sequence, max_length, request.cache_salt, request.priority, turn, self._call_turn)
             )
             sequences[-1].share_prompt_hashes(sequences[0])
         progress = RequestProgress(request, sequences, self._tokenizer)
@@ -199,7 +199,7 @@ class SyncEngine:
 
     def _forget(self, completion: Completion) -> None:
         self._completions.pop(completion.sequence.sequence_id, None)
-        # It knows nothing of stop strings.
+        # The scheduler does not see stop strings, so it may still be running the sequence.
         self._replicas.abort(completion.sequence.sequence_id)
 
     def _report(self, advanced: Iterable[RequestProgress]) -> list[RequestOutput]:

@@ -12,14 +12,14 @@ from torch import Tensor
 from octavo.ops.interface import Integers
 
 SENDER, RECEIVER = 0, 1
-TABLE_TAG, _POSITIONS_TAG = 0, 1
+HIDDEN_TAG, _POSITIONS_TAG = 0, 1
 
 
 @dataclass(frozen=True)
 class StagePair:
-    """Between two stages. Positions are wanted on the host, and go by gloo even if tables go from GPU to GPU."""
+    """The process groups between two stages. Positions are needed on the host, so they always go by gloo."""
 
-    tables: Any
+    hidden_states: Any
     positions: Any
 
 
@@ -34,11 +34,11 @@ class StageLink:
         # A send that is dropped before it ends is cancelled.
         self._sends: deque[list[Any]] = deque()
 
-    def send(self, table: Tensor, positions: Integers) -> None:
-        """To the same tensor rank of the next stage. It waits only if that lags by more steps than there are stages."""
+    def send(self, hidden: Tensor, positions: Integers) -> None:
+        """Sends to the same tensor rank of the next stage. Blocks only if that lags by more steps than stages."""
         assert self._after is not None
         messages = [
-            (self._after.tables, table.clone(memory_format=torch.contiguous_format), TABLE_TAG),
+            (self._after.hidden_states, hidden.clone(memory_format=torch.contiguous_format), HIDDEN_TAG),
             (self._after.positions, torch.tensor(positions, dtype=torch.int32), _POSITIONS_TAG),
         ]
         self._sends.append([backend.send([data], RECEIVER, tag) for backend, data, tag in messages if data.numel()])
@@ -48,9 +48,12 @@ class StageLink:
 
     def receive(self, rows: int, width: int, position_count: int, dtype: torch.dtype) -> tuple[Tensor, Integers]:
         assert self._before is not None
-        table = torch.empty((rows, width), dtype=dtype, device=self._device)
+        hidden = torch.empty((rows, width), dtype=dtype, device=self._device)
         positions = torch.empty(position_count, dtype=torch.int32)
-        messages = [(self._before.tables, table, TABLE_TAG), (self._before.positions, positions, _POSITIONS_TAG)]
+        messages = [
+            (self._before.hidden_states, hidden, HIDDEN_TAG),
+            (self._before.positions, positions, _POSITIONS_TAG),
+        ]
         for transfer in [backend.recv([data], SENDER, tag) for backend, data, tag in messages if data.numel()]:
             transfer.wait()
-        return table, positions.numpy()
+        return hidden, positions.numpy()

@@ -30,8 +30,8 @@ _TOKENS_IN_RESERVE = 50
 _COMPILED_AT_ONCE = 4
 
 
-class _TimeAccount:
-    """What the sequences of one request may still take of the engine's thread.
+class _TimeBudget:
+    """The time that the sequences of one request may still take on the engine's thread.
 
     llguidance's own limits let an ambiguous grammar take longer for each token than for the last, without end.
     """
@@ -65,13 +65,13 @@ class _Compiled:
 
 
 class Grammar:
-    """A compiled constraint, at some place in an output."""
+    """A compiled constraint, at some position in an output."""
 
-    def __init__(self, start: _Compiled, word_count: int, account: _TimeAccount) -> None:
+    def __init__(self, start: _Compiled, word_count: int, account: _TimeBudget) -> None:
         self._start = start
         self._word_count = word_count
         self._account = account
-        # Those that the output still fits. Copied at their first use, so that a request which waits holds no copy.
+        # The matchers that the output still fits. They are copied at first use, so a waiting request holds no copy.
         self._own_matchers: list[LLMatcher] = []
 
     def copy(self) -> Grammar:
@@ -84,7 +84,7 @@ class Grammar:
 
     @property
     def byte_count(self) -> int:
-        """The memory that its compiled form took in the trial."""
+        """The memory that its compiled form took in the trial compilation."""
         return self._start.byte_count
 
     @property
@@ -130,7 +130,7 @@ class _Index(NamedTuple):
         token_ids = self.vocabulary.tokenize_str(text, parse_special=True)
         return token_ids[0] if len(token_ids) == 1 and self.vocabulary.is_special_token(token_ids[0]) else None
 
-    def confined(self, step: str, text: str | list[str], verb: str) -> Any:
+    def run_trial(self, step: str, text: str | list[str], verb: str) -> Any:
         try:
             result, problem = self.trials.run(step, text)
         except TooCostlyError as error:
@@ -139,7 +139,7 @@ class _Index(NamedTuple):
         return result
 
     def compile(self, source: str, is_lenient: bool = False) -> _Compiled:
-        byte_count = self.confined("compile_leniently" if is_lenient else "compile", source, "enforced")
+        byte_count = self.run_trial("compile_leniently" if is_lenient else "compile", source, "enforced")
         matcher, problem = start_matcher(self.vocabulary, source, is_lenient)
         _refuse("enforced", problem)
         return _Compiled([matcher], byte_count)
@@ -198,12 +198,12 @@ class GrammarCompiler:
         if compiled is None:
             with self._turns:
                 compiled = self._in_use[key] = self._in_use.get(key) or self._compile(constraint, reasoning)
-        return Grammar(compiled, -(-self._vocabulary_size // 32), _TimeAccount(self._token_ms))
+        return Grammar(compiled, -(-self._vocabulary_size // 32), _TimeBudget(self._token_ms))
 
     def _compile(self, constraint: StructuredOutputsParams, reasoning: ReasoningSpan | None) -> _Compiled:
         index = self.index_vocabulary()
         _refuse("enforced", find_mistake(constraint.json or {}))
-        lark = None if constraint.grammar is None else index.confined("translate", constraint.grammar, "read")
+        lark = None if constraint.grammar is None else index.run_trial("translate", constraint.grammar, "read")
         try:
             source = write_grammar(constraint, lark, reasoning, index.find_special_token)
         except (ValueError, RecursionError) as error:
@@ -215,7 +215,7 @@ class GrammarCompiler:
         return _Compiled(answer.matchers + calls.matchers, answer.byte_count + calls.byte_count)
 
     def _compile_calls(self, index: _Index, calls: CallGrammar, reasoning: ReasoningSpan | None) -> _Compiled:
-        """A schema that cannot be enforced gives way to its stand-in, and all do if together they cost too much."""
+        """A schema that cannot be enforced is replaced by its fallback, as all are if together they cost too much."""
 
         def attempt(are_kept: list[bool]) -> _Compiled:
             schemas = (pair[not is_kept] for pair, is_kept in zip(calls.schemas, are_kept, strict=True))
@@ -226,7 +226,7 @@ class GrammarCompiler:
         with suppress(InvalidRequestError):
             return attempt(are_shallow)
         with suppress(InvalidRequestError):
-            compiles = index.confined("screen", list(map(write_arguments_grammar, schemas)), "enforced")
+            compiles = index.run_trial("screen", list(map(write_arguments_grammar, schemas)), "enforced")
             return attempt(list(map(all, zip(are_shallow, compiles, strict=True))))
         return attempt([False] * len(schemas))
 

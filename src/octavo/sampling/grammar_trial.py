@@ -1,6 +1,6 @@
-"""Compiles a grammar for a trial, in a confined process.
+"""Compiles a grammar in a limited subprocess first, to find out whether it is safe to compile in the server.
 
-llguidance follows references by recursion, and its limits leave some grammars minutes and gigabytes.
+llguidance follows references by recursion, and some grammars take minutes and gigabytes in spite of its limits.
 """
 
 from __future__ import annotations

@@ -19,7 +19,7 @@ class PenaltyTable:
         self._repetition = max(params.repetition_penalty, 1e-30)
         # Only the repetition penalty looks at the prompt.
         seen = dict.fromkeys(prompt_token_ids) if self._repetition != 1 else {}
-        self._places = {token_id: place for place, token_id in enumerate(seen)}
+        self._indices = {token_id: index for index, token_id in enumerate(seen)}
         self._counts: dict[int, int] = {}
         self._token_ids = np.array([*seen, 0], np.int32)
         self._values = np.zeros(len(self._token_ids), np.float32)
@@ -30,19 +30,19 @@ class PenaltyTable:
 
     def copy(self) -> PenaltyTable:
         other = copy.copy(self)
-        other._places, other._counts = self._places.copy(), self._counts.copy()
+        other._indices, other._counts = self._indices.copy(), self._counts.copy()
         other._token_ids, other._values = self._token_ids.copy(), self._values.copy()
         return other
 
     def add(self, token_id: int) -> None:
-        place = self._places.setdefault(token_id, len(self._places))
-        if place == len(self._token_ids):
-            self._token_ids = np.resize(self._token_ids, 2 * place)
-            self._values = np.resize(self._values, 2 * place)
+        index = self._indices.setdefault(token_id, len(self._indices))
+        if index == len(self._token_ids):
+            self._token_ids = np.resize(self._token_ids, 2 * index)
+            self._values = np.resize(self._values, 2 * index)
         self._counts[token_id] = count = self._counts.get(token_id, 0) + 1
-        self._token_ids[place] = token_id
-        self._values[place] = self._presence + self._frequency * count
+        self._token_ids[index] = token_id
+        self._values[index] = self._presence + self._frequency * count
 
     def current(self) -> Penalties:
-        size = len(self._places)
+        size = len(self._indices)
         return Penalties(self._token_ids[:size], self._values[:size], self._repetition)

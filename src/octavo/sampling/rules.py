@@ -18,35 +18,35 @@ class EndingBans:
     """The tokens that each ending of an output bans. A look-up costs about the length of one ending."""
 
     def __init__(self, banned_after: Mapping[tuple[int, ...], Iterable[int]]) -> None:
-        # Backwards and sorted, so that whatever an output ends with is, or begins, the entry before its place.
+        # Reversed and sorted. Any ending that an output has is then a prefix of the entry found by bisection.
         self._endings = sorted(ending[::-1] for ending in banned_after)
         self._banned = [np.fromiter(banned_after[ending[::-1]], np.int32) for ending in self._endings]
         self._longest = max(map(len, self._endings))
-        # For each, the place of the longest other entry that begins it, or -1.
+        # For each entry, the index of the longest other entry that is a prefix of it, or -1.
         self._shorter: list[int] = []
-        for place, ending in enumerate(self._endings):
-            other = place - 1
+        for index, ending in enumerate(self._endings):
+            other = index - 1
             while other >= 0 and ending[: len(self._endings[other])] != self._endings[other]:
                 other = self._shorter[other]
             self._shorter.append(other)
 
     def after(self, output: list[int]) -> Iterator[NDArray[np.int32]]:
         backwards = tuple(output[: -self._longest - 1 : -1])
-        place = bisect_right(self._endings, backwards) - 1
+        index = bisect_right(self._endings, backwards) - 1
         shared = 0
-        for own, other in zip(backwards, self._endings[place], strict=False):
+        for own, other in zip(backwards, self._endings[index], strict=False):
             if own != other:
                 break
             shared += 1
-        while place >= 0:
-            if len(self._endings[place]) <= shared:
-                yield self._banned[place]
-            place = self._shorter[place]
+        while index >= 0:
+            if len(self._endings[index]) <= shared:
+                yield self._banned[index]
+            index = self._shorter[index]
 
 
 @dataclass(frozen=True)
 class TokenRules:
-    """Its sequences share these, and change none."""
+    """A request's sequences share these rules, and never change them."""
 
     bias: Bias | None = None
     allowed_bits: NDArray[np.int32] | None = None

@@ -18,7 +18,7 @@ from octavo.sampling.random_stream import uniform
 from octavo.sampling.rules import TokenRules, pack_bits
 from octavo.sampling_params import SamplingParams
 
-# What a processor's infinity becomes: it beats any logit, and still leaves room to divide by a temperature.
+# What a processor's infinity becomes: it beats any logit, and stays finite when divided by a temperature.
 _FORCED_LOGIT = 1e30
 
 
@@ -67,32 +67,32 @@ class SequenceSampler:
         other._grammar = self._grammar and self._grammar.copy()
         return other
 
-    def sample_requests_after(self, first: SampleRequest, guesses: Iterable[int], row: int) -> list[SampleRequest]:
-        """The draw that would follow each guess, if `first` and the draws after it gave those. Nothing changes here.
+    def sample_requests_after(self, first: SampleRequest, draft_tokens: Iterable[int], row: int) -> list[SampleRequest]:
+        """The sample request that follows each draft token, if that token is accepted. This sampler is unchanged.
 
-        The list ends before a guess that the mask forbids, or that would end the sequence.
+        The list ends before a draft token that the mask forbids, or that would end the sequence.
         """
         ahead = self.fork()
         sample_requests: list[SampleRequest] = []
         sample_request = first
-        for guess in guesses:
+        for token in draft_tokens:
             bits = sample_request.allowed_bits
-            if guess in self._end_token_ids or (bits is not None and not int(bits[guess // 32]) >> guess % 32 & 1):
+            if token in self._end_token_ids or (bits is not None and not int(bits[token // 32]) >> token % 32 & 1):
                 break
-            ahead.accept(guess)
+            ahead.accept(token)
             try:
                 sample_request = ahead.next_sample_request(row + len(sample_requests))
             except GenerationError:
-                # If the sequence does get there, its own draw will fail.
+                # If the sequence does get there, its own sample request will fail.
                 break
             if sample_request.penalties is not None:
-                # The next guess changes the table's values in place.
+                # The next draft token changes the table's values in place.
                 sample_request.penalties.values = sample_request.penalties.values.copy()
             sample_requests.append(sample_request)
         return sample_requests
 
     def process(self, logits: torch.Tensor, sample_request: SampleRequest) -> torch.Tensor:
-        """Run the logits processors on one row. The sampler takes finite logits, so bans move to the draw's mask."""
+        """Run the logits processors on one row. The sampler takes finite logits, so bans move to the token mask."""
         processors = self.params.logits_processors or ()
         logits = apply_processors(processors, self.prompt_token_ids, self.output_token_ids, logits)
         sample_request.allowed_bits = _both(

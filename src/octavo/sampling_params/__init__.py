@@ -66,8 +66,8 @@ class SamplingParams(OldSamplingAttributes):
         temperature: 0 to 2. 0 takes the likeliest token; other values below 0.01 count as 0.01.
         top_p: Keep the likeliest tokens whose probabilities add up to this.
         top_k: Keep this many of the likeliest tokens; 0 or -1 keeps all.
-        min_p: Drop the tokens that are less likely than this share of the likeliest one.
-        seed: Makes the result repeatable; None or -1 draws one from the engine's seed.
+        min_p: Drop the tokens that are less likely than this fraction of the likeliest one.
+        seed: Makes the result repeatable; None or -1 derives one from the engine's seed.
         stop: Strings that end the output. Always a list after construction.
         stop_token_ids: Tokens that end the output. Always a list after construction.
         ignore_eos: Go on past the model's end tokens. `stop_token_ids` still apply.

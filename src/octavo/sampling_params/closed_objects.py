@@ -97,11 +97,11 @@ class _References:
         """What its `$ref` names, if it has one that can be found."""
         if "$ref" not in node:
             return None
-        document, _, place = str(node["$ref"]).partition("#")
-        if place[:1] not in ("", "/"):
-            return self._named.get(f"#{place}")
+        document, _, fragment = str(node["$ref"]).partition("#")
+        if fragment[:1] not in ("", "/"):
+            return self._named.get(f"#{fragment}")
         target: Any = self._named.get(document)
-        for step in unquote(place).split("/")[1:]:
+        for step in unquote(fragment).split("/")[1:]:
             try:
                 target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
             except (LookupError, TypeError, ValueError):

@@ -32,7 +32,7 @@ _KEYWORDS = _DEMANDS | {
     *("description", "default", "examples", "deprecated", "readOnly", "writeOnly", "contentEncoding"),
     *("contentMediaType", "contentSchema", "example", "nullable", "discriminator"),
 }
-# A `note` is no slip for `not`, nor a `when` for `then`.
+# `note` is not a misspelling of `not`, nor `when` of `then`.
 _WORTH_SUGGESTING = sorted(_DEMANDS - {"if", "then", "else", "not"})
 # Pydantic leaves these untranslated on a union, and after a validator.
 _PYDANTIC_BOUNDS = {
@@ -94,7 +94,7 @@ def find_mistake(schema: Schema) -> str | None:
 
 
 def subschemas(schema: Schema) -> Iterator[tuple[str, Schema]]:
-    """Those directly within it, each with its keyword."""
+    """The schemas directly within it, each with its keyword."""
     for keyword, value in schema.items():
         if keyword in SCHEMA_MAPS and isinstance(value, dict):
             entries = list(value.values())

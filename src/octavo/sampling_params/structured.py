@@ -82,7 +82,7 @@ class CallGrammar:
     # It names the markers `marker_N`, since each may be a special token, and the schemas `@schema_N`.
     lark: str
     markers: Sequence[str]
-    # Each with the one that takes its place if it cannot be enforced.
+    # Each schema is paired with a fallback, for when it cannot be enforced.
     schemas: Sequence[tuple[Schema, Schema]]
 
 

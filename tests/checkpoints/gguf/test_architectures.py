@@ -53,7 +53,7 @@ def test_mixtral_with_a_tensor_for_each_expert(path):
     def unstack(tensors):
         for name in [name for name in tensors if "_exps" in name]:
             stack, kind = tensors.pop(name)
-            tensors.update({name.replace("_exps", f".{place}"): (data, kind) for place, data in enumerate(stack)})
+            tensors.update({name.replace("_exps", f".{expert}"): (data, kind) for expert, data in enumerate(stack)})
 
     expected = save_gguf(path, family_model("mixtral"), edit=unstack)
     assert_matches_transformers(path, expected_model=expected, **EXACT)

@@ -62,14 +62,14 @@ def shift_zero_point(codes):
     return np.minimum((codes & 15) + 1, 15) | np.minimum((codes >> 4) + 1, 15) << 4
 
 
-@pytest.mark.parametrize("spoil", [swap_nibbles, shift_zero_point])
+@pytest.mark.parametrize("corrupt", [swap_nibbles, shift_zero_point])
 @pytest.mark.parametrize(("type_name", "first_code"), [("Q4_0", 2), ("Q4_K", 16)])
-def test_a_misread_file_would_fail(tmp_path, type_name, first_code, spoil):
+def test_a_misread_file_would_fail(tmp_path, type_name, first_code, corrupt):
     def edit(tensors):
         for data, kind in tensors.values():
             if kind == type_name:
                 blocks = data.reshape(-1, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1])
-                blocks[:, first_code:] = spoil(blocks[:, first_code:])
+                blocks[:, first_code:] = corrupt(blocks[:, first_code:])
 
     expected = save_gguf(tmp_path / "model.gguf", wide_qwen2(), type_name, edit=edit)
     assert divergence(tmp_path / "model.gguf", expected, random_token_ids(256), "cpu") > 0.05

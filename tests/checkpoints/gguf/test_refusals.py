@@ -54,7 +54,7 @@ def test_bad_metadata_is_refused_before_the_weights_are_read(path, keys, message
         plan_model(EngineArgs(path))
 
 
-def spoil_scale(tensors):
+def corrupt_scale(tensors):
     tensors["blk.0.attn_v.weight"][0][5, :2] = 0xFF
 
 
@@ -70,7 +70,7 @@ def adding(name, size):
         (adding("blk.2.attn_norm.weight", 96), r"blk\.2\.attn_norm\.weight is not part of the model"),
         (adding("blk.0.attn_k.weight", (96, 32)), r"blk\.0\.attn_k\.weight has the shape \[96, 32\].*\[32, 96\]"),
         (adding("rope_freqs.weight", 16), r"rope_freqs\.weight has the shape \[16\].*\[8\]"),
-        (spoil_scale, r"blk\.0\.attn_v\.weight has a scale that is not a finite number"),
+        (corrupt_scale, r"blk\.0\.attn_v\.weight has a scale that is not a finite number"),
     ],
 )
 def test_loading_is_strict(path, edit, message):

@@ -68,7 +68,7 @@ def raise_zero_points(words):
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 @pytest.mark.parametrize(
-    ("scheme", "suffix", "spoil"),
+    ("scheme", "suffix", "corrupt"),
     [
         ("awq", "qweight", swap_nibbles),
         ("gptq-int4", "qweight", swap_nibbles),
@@ -80,8 +80,8 @@ def raise_zero_points(words):
         ("gptq-int4-desc-act", "g_idx", lambda groups: groups.sort().values),
     ],
 )
-def test_controls_fail(qwen2, tmp_path, scheme, suffix, spoil, backend):
+def test_controls_fail(qwen2, tmp_path, scheme, suffix, corrupt, backend):
     expected = save_quantized(qwen2, tmp_path, scheme)
     tensors = load_file(tmp_path / "model.safetensors")
-    edit_tensors(tmp_path, {name: spoil(tensor) for name, tensor in tensors.items() if name.endswith(suffix)})
+    edit_tensors(tmp_path, {name: corrupt(tensor) for name, tensor in tensors.items() if name.endswith(suffix)})
     assert divergence(tmp_path, expected, random_token_ids(64), backend) > LIMIT

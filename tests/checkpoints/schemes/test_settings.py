@@ -221,7 +221,7 @@ def test_each_cut_or_missing_tensor_is_named(tmp_path, scheme):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "suffix", "spoil", "message"),
+    ("scheme", "suffix", "corrupt", "message"),
     [
         ("awq", "qweight", lambda words: words.float(), "holds torch.float32, but the config implies torch.int32"),
         ("awq", "scales", lambda scales: scales.index_fill(1, torch.tensor(5), torch.nan), "not finite"),
@@ -234,9 +234,9 @@ def test_each_cut_or_missing_tensor_is_named(tmp_path, scheme):
         ("w4a16", "weight_shape", lambda shape: shape - 1, r"\[255, 383\].*\[256, 384\]"),
     ],
 )
-def test_damage_is_named(qwen2, tmp_path, scheme, suffix, spoil, message):
+def test_damage_is_named(qwen2, tmp_path, scheme, suffix, corrupt, message):
     save_quantized(qwen2, tmp_path, scheme, dequantized=False)
     name = f"{DOWN}.{suffix}"
-    edit_tensors(tmp_path, {name: spoil(load_file(tmp_path / "model.safetensors").get(name))})
+    edit_tensors(tmp_path, {name: corrupt(load_file(tmp_path / "model.safetensors").get(name))})
     with pytest.raises(CheckpointError, match=rf"model\.safetensors.*{DOWN}.*{message}"):
         LLM(tmp_path, backend="reference")

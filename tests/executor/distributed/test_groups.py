@@ -100,8 +100,8 @@ def test_one_rank_out_of_reach_puts_all_on_the_network(tmp_path, monkeypatch, ca
 
 
 @linux_only
-def test_a_strangers_file_is_not_taken_for_the_offered_memory(tmp_path):
-    with shared_memory.offer(128) as address, open(tmp_path / "other", "w+b") as other:
+def test_a_strangers_file_is_not_taken_for_the_shared_memory(tmp_path):
+    with shared_memory.create(128) as address, open(tmp_path / "other", "w+b") as other:
         name = address.split()[0]
         other.write(name.encode().ljust(4096, b"\0"))
         other.flush()
@@ -112,7 +112,7 @@ def test_a_strangers_file_is_not_taken_for_the_offered_memory(tmp_path):
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has a way of its own")
 def test_memory_is_shared_without_memfd_too(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
-    with shared_memory.offer(128) as address:
+    with shared_memory.create(128) as address:
         first, second = shared_memory.attach(address, 128), shared_memory.attach(address, 128)
     first[127] = 7
     assert second[127] == 7

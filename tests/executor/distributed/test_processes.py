@@ -80,7 +80,7 @@ def test_what_cannot_be_pickled_fails_one_call(rank):
     assert ask(rank, "echo", 1) == 1
 
 
-def test_prints_reach_the_log_and_spoil_no_message(tmp_path, monkeypatch, capsys):
+def test_prints_reach_the_log_and_corrupt_no_message(tmp_path, monkeypatch, capsys):
     (tmp_path / "sitecustomize.py").write_text("import sys\nsys.stdout.write('from start-up')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with running(1) as (cluster, deaths):

@@ -87,20 +87,20 @@ class Architecture:
     norm_offset: float = 0.0
 
     def locate(self, name: str) -> tuple[str, int | None]:
-        """GGUF's name for a weight or a bias, and its place in that tensor if the tensor is a stack."""
+        """GGUF's name for a weight or a bias, and its index in that tensor if the tensor is a stack."""
         module, _, kind = name.rpartition(".")
         pattern, numbers = self.modules.get(_NUMBER.sub("{}", module)), _NUMBER.findall(module)
         if pattern is None:
             return name, None
         return f"{pattern.format(*numbers)}.{kind}", int(numbers[-1]) if len(numbers) > pattern.count("{}") else None
 
-    def original_name(self, stored_name: str, place: int | None = None) -> str | None:
+    def original_name(self, stored_name: str, expert: int | None = None) -> str | None:
         """The inverse of `locate`. None for a tensor that this architecture does not have."""
         pattern, _, kind = _NUMBER.sub("{}", stored_name).rpartition(".")
         numbers = _NUMBER.findall(stored_name)
         for module, stored in self.modules.items():
             if stored == pattern and len(numbers) == stored.count("{}"):
-                return f"{module.format(*numbers, place)}.{kind}"
+                return f"{module.format(*numbers, expert)}.{kind}"
         return None
 
 

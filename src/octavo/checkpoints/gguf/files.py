@@ -77,12 +77,12 @@ class GgufFiles:
             files._check_extents(name, (folder / name).stat().st_size)
         return files
 
-    def read(self, name: str, place: int | None = None, rows: slice = ALL, columns: slice = ALL) -> Weight:
-        """A vector comes as a matrix of one row. `place` picks one matrix of a stack, and only that is read."""
+    def read(self, name: str, expert: int | None = None, rows: slice = ALL, columns: slice = ALL) -> Weight:
+        """A vector comes as a matrix of one row. `expert` picks one matrix of a stack, and only that is read."""
         tensor = self.tensors[name]
-        kind, shape = TYPES[tensor.type_id], tensor.shape if place is None else tensor.shape[1:]
+        kind, shape = TYPES[tensor.type_id], tensor.shape if expert is None else tensor.shape[1:]
         part, row_bytes = Part.of(math.prod(shape[:-1]), shape[-1], rows, columns), kind.stored_bytes(shape[-1:])
-        start = tensor.offset + ((place or 0) * part.outputs + part.rows.start) * row_bytes
+        start = tensor.offset + ((expert or 0) * part.outputs + part.rows.start) * row_bytes
         try:
             with self._repository.open(self._file_of[name], start, part.height * row_bytes) as file:
                 return kind.read(file, part)
@@ -124,12 +124,12 @@ class GgufFiles:
         tensors.sort(key=lambda tensor: tensor.offset)
         for index, tensor in enumerate(tensors, 1):
             end = min(file_size, tensors[index].offset) if index < len(tensors) else file_size
-            needed, room = _stored_bytes(tensor), max(0, end - tensor.offset)
-            if needed > room:
+            needed, available = _stored_bytes(tensor), max(0, end - tensor.offset)
+            if needed > available:
                 raise self._damaged(
                     tensor.name,
                     f"needs {needed:,} bytes for {list(tensor.shape)} of {TYPES[tensor.type_id].name}, "
-                    f"but the file has {room:,} for it",
+                    f"but the file has {available:,} for it",
                 )
 
     def _damaged(self, name: str, problem: str) -> CheckpointError:

@@ -77,11 +77,11 @@ class GgufCheckpoint:
         self.files, self._architecture = files, architecture
         self._head_size: int = config["head_dim"]
         self._expert_count: int = config.get("num_local_experts", config.get("num_experts", 0))
-        # Each is a tensor's name, and a place in it if it is a stack.
+        # Each is a tensor's name, and an index in it if it is a stack.
         self._unread: set[tuple[str, int | None]] = set()
         for name in files.tensors.keys() - ROPE_TENSORS:
             shape = files.tensors[name].shape
-            self._unread.update((name, place) for place in (range(shape[0]) if len(shape) == 3 else [None]))
+            self._unread.update((name, expert) for expert in (range(shape[0]) if len(shape) == 3 else [None]))
         self.stored_bytes = files.stored_bytes
 
     def has_matrix(self, module: str) -> bool:
@@ -125,20 +125,20 @@ class GgufCheckpoint:
 
     def finish(self) -> None:
         if self._unread:
-            name, place = min(self._unread)
-            raise self.files.fault(name, _UNEXPECTED if place is None else f"has an expert that {_UNEXPECTED}")
+            name, expert = min(self._unread)
+            raise self.files.fault(name, _UNEXPECTED if expert is None else f"has an expert that {_UNEXPECTED}")
 
     def _read(self, name: str, shape: tuple[int, ...], rows: slice = ALL, columns: slice = ALL) -> Weight:
-        name, place = self._architecture.locate(name)
+        name, expert = self._architecture.locate(name)
         stored = self.files.tensors.get(name)
         if stored is None:
             raise self.files.fault(name, "is missing")
-        if place is not None:
-            shape = (max(self._expert_count, place + 1), *shape)
+        if expert is not None:
+            shape = (max(self._expert_count, expert + 1), *shape)
         if stored.shape != shape:
             raise self.files.fault(name, f"has the shape {list(stored.shape)}, but the config implies {list(shape)}")
-        self._unread.discard((name, place))
-        return self.files.read(name, place, rows, columns)
+        self._unread.discard((name, expert))
+        return self.files.read(name, expert, rows, columns)
 
     def _is_interleaved(self, module: str) -> bool:
         return self._architecture.interleaves_rotary_pairs and module.endswith(_ROTATED)

@@ -29,7 +29,7 @@ _NEUTRAL: dict[str, Sequence[Any]] = {
     "rope.scaling.yarn_ext_factor": [1, -1],
     "rope.scaling.yarn_log_multiplier": [0],
 }
-# Of weights that are stored rotated, and of tokens that may never be drawn.
+# These keys mean that weights are stored rotated, or that some tokens must never be sampled.
 _NEUTRAL_FOR_THE_FILE: dict[str, Sequence[Any]] = {"prism.hadamard.version": [], "tokenizer.ggml.suppress_tokens": []}
 
 

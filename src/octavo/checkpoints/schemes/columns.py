@@ -1,4 +1,4 @@
-"""Leads from a part's inputs to the columns that a file stores for them."""
+"""Maps a part's inputs to the columns that a file stores for them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Columns:
     selection: Selection
     # The inputs to read. The first starts a word of codes.
     window: slice
-    # For each stored column, its place in the window. None stores the window as it is.
+    # For each stored column, its index in the window. None stores the window as it is.
     sources: Tensor | None
 
     def arrange(self, codes: Tensor) -> Tensor:

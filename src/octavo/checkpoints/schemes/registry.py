@@ -1,4 +1,4 @@
-"""Leads from a model's small files to the reader of its quantisation scheme, or to a refusal."""
+"""Picks the reader of a model's quantisation scheme from its config files, or refuses the scheme."""
 
 from __future__ import annotations
 

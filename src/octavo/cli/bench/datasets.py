@@ -106,13 +106,13 @@ def _custom_samples(options: DatasetOptions, tokenizer: Tokenizer, form: Form, s
     for number, line in enumerate(_read(path).split("\n"), 1):
         if not line.strip():
             continue
-        place, remedy = f"Line {number} of {path}", 'Write each as {"prompt": "...", "output_tokens": 64}.'
-        record = _parse(line, place, remedy)
+        location, remedy = f"Line {number} of {path}", 'Write each as {"prompt": "...", "output_tokens": 64}.'
+        record = _parse(line, location, remedy)
         if not (isinstance(record, dict) and isinstance(record.get("prompt"), str) and record["prompt"]):
-            raise ConfigurationError(f"{place} has no `prompt`. {remedy}")
+            raise ConfigurationError(f"{location} has no `prompt`. {remedy}")
         output_len = options.chosen_output_len or record.get("output_tokens", 256)
         if type(output_len) is not int or output_len < 1:
-            raise ConfigurationError(f"{place}: `output_tokens` must be a whole number above 0.")
+            raise ConfigurationError(f"{location}: `output_tokens` must be a whole number above 0.")
         entries.append((record["prompt"], output_len))
     random.Random(seed).shuffle(entries)
     if form == "message" or options.skip_chat_template:
@@ -133,8 +133,8 @@ def _read(path: str) -> str:
         raise ConfigurationError(f"Cannot read {path}: {error.strerror}. Check --dataset-path.") from None
 
 
-def _parse(text: str, place: str, remedy: str) -> Any:
+def _parse(text: str, location: str, remedy: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ConfigurationError(f"{place} is not JSON: {error}. {remedy}") from None
+        raise ConfigurationError(f"{location} is not JSON: {error}. {remedy}") from None

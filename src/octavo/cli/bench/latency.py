@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
-from octavo.cli.bench.offline import OfflineOptions, engine_tokenizer, require_room, time_samples
+from octavo.cli.bench.offline import OfflineOptions, engine_tokenizer, require_context_length, time_samples
 from octavo.cli.bench.options import DatasetOptions, SamplingOptions
 from octavo.cli.bench.report import JsonFile, print_row
 from octavo.cli.command_line import Options
@@ -45,7 +45,7 @@ def run(options: Options) -> None:
         for _ in trange(own.num_iters_warmup + own.num_iters, desc="Batches", disable=own.disable_tqdm):
             # New prompts each time, so that the prefix cache has nothing to give.
             batch = list(itertools.islice(samples, own.batch_size))
-            require_room(llm, tokenizer, batch)
+            require_context_length(llm, tokenizer, batch)
             timings.append(time_samples(llm, batch, params))
     timings = timings[own.num_iters_warmup :]
     latencies = [timing.seconds for timing in timings]

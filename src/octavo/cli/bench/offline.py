@@ -49,7 +49,7 @@ def engine_tokenizer(arguments: EngineArgs) -> Tokenizer:
     return Tokenizer.load(find_model(arguments).source.tokenizer, arguments.trust_remote_code)
 
 
-def require_room(llm: LLM, tokenizer: Tokenizer, samples: Sequence[Sample]) -> None:
+def require_context_length(llm: LLM, tokenizer: Tokenizer, samples: Sequence[Sample]) -> None:
     """The engine would cut such an output short, and the result would be of another load."""
     limit = llm.model_config.max_model_len
     for sample in samples:

@@ -42,7 +42,7 @@ class DatasetOptions:
     random_input_len: int | None = option(None, "Tokens in a prompt, after the prefix. Default: 1024.", minimum=1)
     random_output_len: int | None = option(None, "Tokens to generate. Default: 128.", minimum=1)
     random_range_ratio: str | None = option(
-        None, 'Lengths vary evenly by this share both ways: 0.5, or {"input": 0.5, "output": 0.25}. Default: 0.'
+        None, 'Lengths vary evenly by this fraction both ways: 0.5, or {"input": 0.5, "output": 0.25}. Default: 0.'
     )
     random_prefix_len: int | None = option(
         None, "Tokens in front of each prompt, the same for all. Default: 0.", minimum=0, aliases=("--prefix-len",)
@@ -94,7 +94,7 @@ class SamplingOptions:
     temperature: float | None = option(None, "0 is greedy.")
     top_p: float | None = option(None, "Sample among the likeliest tokens that hold this much probability.")
     top_k: int | None = option(None, "Sample among this many tokens.")
-    min_p: float | None = option(None, "Drop tokens below this share of the likeliest one's probability.")
+    min_p: float | None = option(None, "Drop tokens below this fraction of the likeliest one's probability.")
     frequency_penalty: float | None = option(None, "As in a request.")
     presence_penalty: float | None = option(None, "As in a request.")
     repetition_penalty: float | None = option(None, "As in a request.")

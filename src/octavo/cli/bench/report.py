@@ -29,7 +29,7 @@ class JsonFile:
         """Finds out before a long run whether the file can be written, and changes nothing in it."""
         self._path = None if name is None else Path(name).expanduser()
         self._mode = "a" if append else "w"
-        # To open and close a pipe would tell its reader that all is said.
+        # Opening and closing a pipe would give its reader an end of file.
         if self._path is not None and not self._path.is_fifo():
             with self._write_errors():
                 existed = os.path.lexists(self._path)

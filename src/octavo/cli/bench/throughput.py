@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from octavo.cli.bench.offline import OfflineOptions, engine_tokenizer, require_room, time_samples
+from octavo.cli.bench.offline import OfflineOptions, engine_tokenizer, require_context_length, time_samples
 from octavo.cli.bench.options import DatasetOptions, SamplingOptions
 from octavo.cli.bench.report import JsonFile, print_rows
 from octavo.cli.command_line import Options
@@ -32,7 +32,7 @@ def run(options: Options) -> None:
     tokenizer = engine_tokenizer(arguments)
     warmups, samples = make_samples(dataset, tokenizer, "ids", arguments.seed)
     with LLM.from_engine_args(arguments) as llm:
-        require_room(llm, tokenizer, [*warmups, *samples])
+        require_context_length(llm, tokenizer, [*warmups, *samples])
         if warmups:
             time_samples(llm, warmups, params)
         seconds, input_tokens, output_tokens = time_samples(llm, samples, params, not own.disable_tqdm)

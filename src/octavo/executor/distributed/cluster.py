@@ -1,4 +1,4 @@
-"""What the driver asks of the processes that hold its ranks, whoever starts them."""
+"""The interface between the driver and its ranks' processes, under `mp` and under Ray."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ class RankAssignment:
     # The logical processors that the rank is bound to, if it is.
     cores: tuple[int, ...] | None
     thread_count: int
-    # The ranks on this machine, which share its memory.
-    sharers: int
+    # The number of ranks on this machine, which share its memory.
+    local_rank_count: int
 
 
 class RankHandle(Protocol):

@@ -1,4 +1,4 @@
-"""Shares a machine's cores out among the ranks on it."""
+"""Divides a machine's cores among the ranks on it."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ _Core = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class CoreShare:
+class CoreAllocation:
     # Logical processors. None leaves the rank to the system's scheduler.
     cores: tuple[int, ...] | None
     thread_count: int
 
 
-def share_cores(rank_count: int, thread_count: int | None, root: Path = Path("/")) -> list[CoreShare]:
-    """One share of this process's cores for each rank. `thread_count` is what the user asked for each.
+def allocate_cores(rank_count: int, thread_count: int | None, root: Path = Path("/")) -> list[CoreAllocation]:
+    """Divides this process's cores among the ranks. `thread_count` is what the user asked for each.
 
     Every core is given out even if fewer threads will run, so that two engines do not crowd onto the first few.
     """
@@ -38,14 +38,16 @@ def share_cores(rank_count: int, thread_count: int | None, root: Path = Path("/"
     nodes = _cores_by_node(root)
     cores = [core for node in nodes for core in node]
     if rank_count * least > len(cores):
-        return [CoreShare(None, thread_count or max(1, usable // rank_count))] * rank_count
-    shares = _cut_within_nodes(nodes, rank_count)
-    if rank_count < len(nodes) or min(map(len, shares)) < least:
-        shares = _cut(cores, rank_count)
+        return [CoreAllocation(None, thread_count or max(1, usable // rank_count))] * rank_count
+    allocations = _cut_within_nodes(nodes, rank_count)
+    if rank_count < len(nodes) or min(map(len, allocations)) < least:
+        allocations = _cut(cores, rank_count)
     return [
         # A cgroup's quota may pay for fewer cores than there are.
-        CoreShare(tuple(sorted(sum(share, ()))), thread_count or max(1, len(share) * usable // len(cores)))
-        for share in shares
+        CoreAllocation(
+            tuple(sorted(sum(allocation, ()))), thread_count or max(1, len(allocation) * usable // len(cores))
+        )
+        for allocation in allocations
     ]
 
 
@@ -77,9 +79,9 @@ def _cut_within_nodes(nodes: list[list[_Core]], rank_count: int) -> list[list[_C
     """No rank straddles two NUMA nodes, so the weights that it touches first stay near it."""
     counts = [0] * len(nodes)
     for _ in range(rank_count):
-        roomiest = max(range(len(nodes)), key=lambda node: (len(nodes[node]) / (counts[node] + 1), -counts[node]))
-        counts[roomiest] += 1
-    return [share for node, count in zip(nodes, counts, strict=True) for share in _cut(node, count)]
+        emptiest = max(range(len(nodes)), key=lambda node: (len(nodes[node]) / (counts[node] + 1), -counts[node]))
+        counts[emptiest] += 1
+    return [allocation for node, count in zip(nodes, counts, strict=True) for allocation in _cut(node, count)]
 
 
 def _cut(cores: list[_Core], count: int) -> list[list[_Core]]:

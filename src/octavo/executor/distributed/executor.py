@@ -22,12 +22,12 @@ from octavo.scheduler.step import ChunkResult, Step
 
 # On Windows, Ctrl-C cannot interrupt a wait that has no time limit.
 _WAIT_SECONDS = 0.2
-# When a rank dies, its peers' collectives fail too. This is the time that the true cause has to come in.
+# When a rank dies, its peers' collectives fail too. The true cause has this long to arrive.
 _CAUSE_SECONDS = 1.0
 
 
 class Ranks:
-    """All the processes of an engine. They stand and fall together: a rank that skips a collective hangs its peers."""
+    """All the processes of an engine. If one fails, all do: a rank that skips a collective hangs its peers."""
 
     def __init__(self, plan: ModelPlan, count: int) -> None:
         self._lock = threading.Lock()
@@ -52,7 +52,7 @@ class Ranks:
         for watcher in watchers:
             watcher(message)
 
-    def blame(self, number: int, error: BaseException) -> EngineDeadError:
+    def fail_step(self, number: int, error: BaseException) -> EngineDeadError:
         if isinstance(error, EngineDeadError):
             self.fail(str(error))
         elif not self._has_failed.wait(_CAUSE_SECONDS):
@@ -61,7 +61,7 @@ class Ranks:
 
 
 class DistributedExecutor:
-    """The next draw of a sequence is made here from its last token, so no step runs ahead of that token."""
+    """A sequence's next sample request is built here from its last token, so no step runs ahead of that token."""
 
     runs_ahead = False
 
@@ -98,9 +98,9 @@ class DistributedExecutor:
             raise EngineDeadError(self._ranks.failure)
         prepared = self._processor.prepare_inputs(step, self._processor.pack(step))
         # Images are large, and only the first stage reads them.
-        later_work = replace(prepared.model_input, admitted=[])
+        later_input = replace(prepared.model_input, admitted=[])
         replies = {
-            number: handle.call("run", prepared.model_input if number in self._first_stage else later_work)
+            number: handle.call("run", prepared.model_input if number in self._first_stage else later_input)
             for number, handle in self._handles.items()
         }
         return self._collect(prepared, replies)
@@ -117,10 +117,10 @@ class DistributedExecutor:
         model_output, missing = ModelOutput(), set(replies)
 
         def take(number: int, reply: Future[ModelOutput]) -> None:
-            # Several ranks may fail, and only the first is heard.
+            # Several ranks may fail, and only the first failure is reported.
             with suppress(InvalidStateError):
                 if error := reply.exception():
-                    results.set_exception(self._ranks.blame(number, error))
+                    results.set_exception(self._ranks.fail_step(number, error))
                     return
                 with self._lock:
                     model_output.add(reply.result())
@@ -128,11 +128,11 @@ class DistributedExecutor:
                     if missing:
                         return
                     try:
-                        settled = self._processor.process_outputs(prepared, model_output)
+                        chunk_results = self._processor.process_outputs(prepared, model_output)
                     except Exception as error:
                         results.set_exception(error)
                         return
-                results.set_result(settled)
+                results.set_result(chunk_results)
 
         for number, reply in replies.items():
             reply.add_done_callback(lambda done, number=number: take(number, done))  # type: ignore[misc]
@@ -150,8 +150,8 @@ def start_ranks(plan: ModelPlan) -> tuple[WorkerReport, list[DistributedExecutor
         rendezvous_list = _wait(
             [handle.call("open_rendezvous", ranks.cluster.folder) for handle in handles[:: len(layout)]]
         )
-        seated = zip(handles, layout * arguments.data_parallel_size, strict=True)
-        _wait([handle.call("plan", arguments, parallel_rank, handle.assignment) for handle, parallel_rank in seated])
+        members = zip(handles, layout * arguments.data_parallel_size, strict=True)
+        _wait([handle.call("plan", arguments, parallel_rank, handle.assignment) for handle, parallel_rank in members])
         reports: list[WorkerReport] = _wait(
             [handle.call("load", rendezvous_list[number // len(layout)]) for number, handle in enumerate(handles)]
         )

@@ -19,7 +19,7 @@ from octavo.config.rank import ParallelRank
 from octavo.errors import ConfigurationError
 from octavo.executor.distributed import shared_memory
 from octavo.executor.distributed.rendezvous import Connector, Rendezvous, open_rendezvous
-from octavo.executor.stage_link import RECEIVER, SENDER, TABLE_TAG, StageLink, StagePair
+from octavo.executor.stage_link import HIDDEN_TAG, RECEIVER, SENDER, StageLink, StagePair
 from octavo.ops.collectives import TensorGroup
 
 __all__ = ["Links", "Rendezvous", "join", "open_rendezvous"]
@@ -54,7 +54,7 @@ class _Group:
 
 
 class GpuGroup(_Group):
-    """Over NCCL, where `wait` holds up the card's stream and not the host. So a CUDA graph can record these."""
+    """Uses NCCL, where `wait` blocks the GPU's stream and not the host. So a CUDA graph can record these."""
 
     def sum(self, table: Tensor) -> Tensor:
         table = table.contiguous()
@@ -64,7 +64,7 @@ class GpuGroup(_Group):
 
 
 class HostGroup(_Group):
-    """Over gloo, whose own sum has an order that depends on where a number lies in the table."""
+    """Uses gloo. It sums in rank order, because gloo's all-reduce adds in an order that depends on position."""
 
     def sum(self, table: Tensor) -> Tensor:
         first, *others = self._gather(table)
@@ -81,7 +81,7 @@ class Links:
 
 
 def join(rendezvous: Rendezvous, parallel_rank: ParallelRank, device: torch.device) -> Links:
-    """Returns once this rank's neighbours have joined too. A card must be the thread's current one."""
+    """Returns once this rank's neighbours have joined too. A GPU must be the thread's current device."""
     if parallel_rank.is_alone:
         return Links(None, None)
     connector = Connector(rendezvous)
@@ -113,17 +113,17 @@ def _may_share_memory() -> bool:
     return text != "0"
 
 
-def _share_memory(group: TensorGroup, store: Any, is_willing: bool) -> NDArray[np.uint8] | None:
+def _share_memory(group: TensorGroup, store: Any, may_share: bool) -> NDArray[np.uint8] | None:
     """The ranks share a machine if they can all attach to the first one's memory. Host names prove nothing."""
     size = group.size * _SHARED_BYTES_PER_RANK
     with ExitStack() as stack:
         if group.rank == 0:
             address = ""
             with suppress(OSError):
-                address = stack.enter_context(shared_memory.offer(size))
+                address = stack.enter_context(shared_memory.create(size))
             store.set("memory", address)
         address = store.get("memory").decode()
-        memory = shared_memory.attach(address, size) if address and is_willing else None
+        memory = shared_memory.attach(address, size) if address and may_share else None
         absent = group.sum(torch.full((1, 1), float(memory is None)))
     return None if absent else memory
 
@@ -136,7 +136,7 @@ def _join_stages(connector: Connector, parallel_rank: ParallelRank, device: torc
             return StagePair(host, host)
         gpus = connector.nccl(name, role, 2)
         # NCCL connects at first use, and would make the first send wait for the next stage.
-        (gpus.send if role == SENDER else gpus.recv)([torch.zeros(1, device=device)], 1 - role, TABLE_TAG).wait()
+        (gpus.send if role == SENDER else gpus.recv)([torch.zeros(1, device=device)], 1 - role, HIDDEN_TAG).wait()
         return StagePair(gpus, host)
 
     before = None if parallel_rank.is_first_stage else pair(parallel_rank.stage, RECEIVER)

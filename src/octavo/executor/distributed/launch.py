@@ -9,7 +9,7 @@ from octavo.executor.distributed.cluster import Cluster
 
 
 def launch(arguments: EngineArgs, count: int, on_death: Callable[[str], None]) -> Cluster:
-    """`on_death` hears which rank died first, where and why. It is called once at most, and never for `close`."""
+    """`on_death` is told which rank died first, where and why. It is called once at most, and never for `close`."""
     if arguments.distributed_executor_backend == "ray":
         from octavo.executor.distributed.ray_actors import launch_on_ray
 

@@ -7,7 +7,7 @@ from typing import IO, cast
 
 # Ends the line with which a rank takes over its standard output. Before it, Python's start-up may print anything.
 GREETING = b"<octavo rank>\n"
-# What a rank sends between its replies, to say that it has got on.
+# What a rank sends between its replies, to say that it has made progress.
 PROGRESS = b""
 
 

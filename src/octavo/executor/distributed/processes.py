@@ -12,23 +12,23 @@ from collections.abc import Callable, Sequence
 from octavo.config.arguments import EngineArgs
 from octavo.config.machine import usable_cores
 from octavo.executor.distributed.cluster import RankAssignment
-from octavo.executor.distributed.cores import share_cores
+from octavo.executor.distributed.cores import allocate_cores
 from octavo.executor.distributed.rank_process import RankProcess
 
 _RANK_MODULE = "octavo.executor.distributed.rank"
 _CLOSED = "The ranks have been stopped."
-# A killed process can take a while to give a card's memory back.
+# A killed process can take a while to give a GPU's memory back.
 _EXIT_SECONDS = 10.0
 
 
 def launch_processes(arguments: EngineArgs, count: int, on_death: Callable[[str], None]) -> Processes:
     if _runs_on_gpus(arguments):
-        # Unbound, because NCCL moves its threads to the cores nearest to each card.
+        # Unbound, because NCCL moves its threads to the cores nearest to each GPU.
         assignments = [RankAssignment(number, None, max(1, usable_cores() // count), count) for number in range(count)]
     else:
         assignments = [
-            RankAssignment(None, share.cores, share.thread_count, count)
-            for share in share_cores(count, arguments.num_threads)
+            RankAssignment(None, allocation.cores, allocation.thread_count, count)
+            for allocation in allocate_cores(count, arguments.num_threads)
         ]
     return Processes(assignments, on_death)
 
@@ -44,7 +44,7 @@ def _runs_on_gpus(arguments: EngineArgs) -> bool:
 
 
 class Processes:
-    """The first death ends them all, for a rank that has lost a peer would wait for it for ever."""
+    """When one rank dies all are stopped, because a rank that has lost a peer would wait for it for ever."""
 
     def __init__(
         self, assignments: Sequence[RankAssignment], on_death: Callable[[str], None], module: str = _RANK_MODULE
@@ -52,14 +52,14 @@ class Processes:
         """Each process makes the `Rank` of `module`."""
         self._on_death = on_death
         self._owner_id = os.getpid()
-        # Taken for good by the first death or the first `close`.
+        # Acquired, and never released, by the first death or the first `close`.
         self._first_end = threading.Lock()
         self.folder = tempfile.mkdtemp(prefix="octavo-")
         self.ranks: list[RankProcess] = []
         self._is_launched = threading.Event()
         try:
             for number, assignment in enumerate(assignments):
-                self.ranks.append(RankProcess(number, assignment, module, self.folder, self._hear_of_exit))
+                self.ranks.append(RankProcess(number, assignment, module, self.folder, self._on_rank_exit))
         except BaseException:
             self.close()
             raise
@@ -72,7 +72,7 @@ class Processes:
             self._first_end.acquire(blocking=False)
             self._end(_CLOSED)
 
-    def _hear_of_exit(self, rank: RankProcess) -> None:
+    def _on_rank_exit(self, rank: RankProcess) -> None:
         if not self._first_end.acquire(blocking=False):
             return
         self._is_launched.wait()

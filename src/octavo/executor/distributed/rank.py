@@ -33,10 +33,10 @@ class Rank:
         return groups.open_rendezvous(folder)
 
     def plan(self, arguments: EngineArgs, parallel_rank: ParallelRank, assignment: RankAssignment) -> None:
-        """Apart from `load`, so that no rank measures the memory while another is taking some."""
+        """Separate from `load`, so that no rank measures the memory while another is taking some."""
         with explaining_shortages():
             self._plan = _plan_rank(arguments, parallel_rank, assignment)
-        self._host = HostBudget.measure(assignment.sharers)
+        self._host = HostBudget.measure(assignment.local_rank_count)
 
     def load(self, rendezvous: groups.Rendezvous) -> WorkerReport:
         with explaining_shortages():
@@ -66,7 +66,7 @@ class Rank:
 
 
 def _plan_rank(arguments: EngineArgs, parallel_rank: ParallelRank, assignment: RankAssignment) -> ModelPlan:
-    # The driver has said all that planning has to say.
+    # The driver has already logged the messages of planning.
     logger.setLevel(logging.ERROR)
     plan = plan_model(replace(arguments, num_threads=None), parallel_rank)
     logger.setLevel(logging.INFO if arguments.profile_ops else logging.WARNING)

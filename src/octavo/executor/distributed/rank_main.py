@@ -94,7 +94,7 @@ def _take_pipes() -> tuple[IO[bytes], IO[bytes]]:
 
 
 def _ignore_the_terminal() -> None:
-    """What a signal means is for the driver to say. In a group of its own, a rank also takes its compilers with it."""
+    """The driver handles signals. A rank has its own process group, so that its compilers are killed with it."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # systemd sends it to every process of a service, whose running requests still need this one.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -128,7 +128,7 @@ def _follow_driver(driver_id: int, folder: str) -> None:
 
 
 def _sleep_until_exit(parent_id: int) -> None:
-    """Where the kernel can tell, which spares an idle rank the polling."""
+    """Blocks until the parent exits, where the kernel supports that, so that an idle rank need not poll."""
     if sys.platform == "linux":
         with suppress(AttributeError, OSError):
             handle = select.poll()

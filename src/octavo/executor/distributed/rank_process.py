@@ -29,7 +29,7 @@ _START = (
 )
 _KEPT_LINES, _KEPT_LINE_LENGTH, _LONGEST_LINE = 12, 300, 1 << 16
 _LAST_LINES_SECONDS = 0.3
-# A death breaks the peers' collectives. Their errors wait this long, so that the cause is heard first.
+# A death breaks the peers' collectives. Their errors wait this long, so that the cause is reported first.
 _CAUSE_SECONDS = 0.5
 
 
@@ -80,7 +80,7 @@ class RankProcess:
         return reply
 
     def refuse_calls(self, reason: str) -> None:
-        """The first reason stands."""
+        """The first reason is kept."""
         with self._lock:
             self._refusal = self._refusal or reason
         self._is_refusing.set()
@@ -94,7 +94,7 @@ class RankProcess:
             reply.set_exception(EngineDeadError(self._refusal))
 
     def kill(self) -> None:
-        """A rank holds nothing that needs putting away, and may be stuck in a collective."""
+        """A rank holds nothing that needs cleaning up, and may be stuck in a collective."""
         with suppress(OSError):
             self._process.kill()
 
@@ -126,7 +126,7 @@ class RankProcess:
             self.kill()
         process.wait()
         if sys.platform != "win32":
-            # Whatever the rank had started.
+            # This kills any processes that the rank had started.
             with suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
         self._outbox.put(None)

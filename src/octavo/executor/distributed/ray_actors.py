@@ -51,9 +51,9 @@ def launch_on_ray(arguments: EngineArgs, count: int, on_death: Callable[[str], N
                 ray.util.remove_placement_group(group)
 
     try:
-        places = _wait_for_places(group, layout)
-        actors.extend(_start_actor(number, layout, group, bundle) for number, (bundle, _) in enumerate(places))
-        nodes = [node for _, node in places]
+        placements = _wait_for_placement(group, layout)
+        actors.extend(_start_actor(number, layout, group, bundle) for number, (bundle, _) in enumerate(placements))
+        nodes = [node for _, node in placements]
         hosts = [f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})" for node in nodes]
         names = [f"Rank {number} on {host}" for number, host in enumerate(hosts)]
         _check_versions(actors, names)
@@ -70,7 +70,7 @@ def launch_on_ray(arguments: EngineArgs, count: int, on_death: Callable[[str], N
     return cluster
 
 
-def _wait_for_places(group: Any, layout: Layout) -> list[tuple[int, dict[str, Any]]]:
+def _wait_for_placement(group: Any, layout: Layout) -> list[tuple[int, dict[str, Any]]]:
     """Each rank's bundle and node. A node's ranks are neighbours, and those of the driver's node come first."""
     # In short waits, which Ctrl-C can come between.
     if not any(group.wait(1) for _ in range(_PLACEMENT_SECONDS)):
@@ -96,7 +96,7 @@ def _start_actor(number: int, layout: Layout, group: Any, bundle: int) -> Any:
     }
     is_on_gpu = layout.resource == "GPU"
     if not is_on_gpu:
-        # A card that Ray has not handed to this rank is someone else's.
+        # A GPU that Ray has not handed to this rank is someone else's.
         variables["CUDA_VISIBLE_DEVICES"] = ""
     folder = None
     with suppress(OSError):

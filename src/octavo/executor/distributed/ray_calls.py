@@ -109,7 +109,7 @@ class RayCluster:
                     self._end(describe_death(rank.name, failure))
                     return
                 if isinstance(error, RankError):
-                    # It may be a collective that lost its peer. Ray is slower to say so, and the peer is to blame.
+                    # It may be a collective that lost its peer. Ray is slower to say so, and the peer is the cause.
                     self._ping_all()
                 if self._has_ended.is_set():
                     return

@@ -68,7 +68,7 @@ def _hold_connection(address: str, connected: Future[None]) -> None:
 
 @contextmanager
 def _without_dashboard_process() -> Iterator[None]:
-    """With the dashboard and the statistics off, Ray still starts that process, which asks the clouds where it runs."""
+    """With the dashboard and the statistics off, Ray still starts that process, which queries cloud metadata."""
     start = Node.start_api_server
     Node.start_api_server = lambda *arguments, **options: None  # type: ignore[method-assign]
     try:

@@ -29,7 +29,7 @@ def lay_out(arguments: EngineArgs, count: int, total: Nodes, free: Nodes) -> Lay
     resource = _choose_resource(arguments, total)
     for nodes in (free, total):
         sizes = [int(node.get(resource, 0)) for node in nodes]
-        # With no --num-threads, CPU ranks take equal shares that are as large as will fit.
+        # With no --num-threads, CPU ranks get equal numbers of CPUs, as many as will fit.
         fixed = 1 if resource == "GPU" else arguments.num_threads
         amounts = [fixed] if fixed else range(max(sizes, default=0), 0, -1)
         for together in (arguments.tensor_parallel_size, 1):
@@ -48,7 +48,7 @@ def _choose_resource(arguments: EngineArgs, nodes: Nodes) -> str:
     if ":" in arguments.device:
         raise ConfigurationError(
             f"Ray hands out the GPUs, so the device cannot be {arguments.device}. Pass --device cuda, and choose the "
-            "cards with CUDA_VISIBLE_DEVICES where Ray starts."
+            "GPUs with CUDA_VISIBLE_DEVICES where Ray starts."
         )
     if arguments.device == "cpu" or arguments.backend in ("cpu", "reference"):
         return "CPU"

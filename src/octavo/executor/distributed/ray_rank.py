@@ -14,7 +14,7 @@ import ray
 from octavo.common.version import __version__
 from octavo.config.machine import usable_cores
 from octavo.executor.distributed.cluster import RankAssignment, portable_error
-from octavo.executor.distributed.cores import bind_to, share_cores
+from octavo.executor.distributed.cores import allocate_cores, bind_to
 
 if TYPE_CHECKING:
     from octavo.executor.distributed.rank import Rank
@@ -35,16 +35,16 @@ class RankActor:
     def version(self) -> str:
         return __version__
 
-    def assign(self, position: int, sharers: int, cpu_count: int, thread_count: int | None) -> RankAssignment:
-        """This rank is one of `sharers` on its node, and each holds `cpu_count` of Ray's CPUs, or none on a GPU."""
+    def assign(self, position: int, local_rank_count: int, cpu_count: int, thread_count: int | None) -> RankAssignment:
+        """Each of the node's ranks holds `cpu_count` of Ray's CPUs, or none if it runs on a GPU."""
         processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
-        if cpu_count * sharers >= processors:
-            share = share_cores(sharers, thread_count)[position]
-            bind_to(share.cores)
-            return RankAssignment(None, share.cores, share.thread_count, sharers)
-        # Ray counts processors and does not name them, so ranks bound to a part of a node might meet its other tenants.
-        cores = max(1, usable_cores() // sharers)
-        return RankAssignment(None, None, thread_count or min(cpu_count or cores, cores), sharers)
+        if cpu_count * local_rank_count >= processors:
+            allocation = allocate_cores(local_rank_count, thread_count)[position]
+            bind_to(allocation.cores)
+            return RankAssignment(None, allocation.cores, allocation.thread_count, local_rank_count)
+        # Ray does not say which CPUs it has reserved, so the rank stays unbound: other jobs may be using the rest.
+        cores = max(1, usable_cores() // local_rank_count)
+        return RankAssignment(None, None, thread_count or min(cpu_count or cores, cores), local_rank_count)
 
     def call(self, request: bytes) -> bytes:
         """Bytes both ways, because Ray would make arrays read-only and wrap errors in classes of its own."""

@@ -16,7 +16,7 @@ from octavo.common.logs import logger
 from octavo.errors import ConfigurationError
 
 # A slow rank is no fault, and the driver sees a dead one. Some of PyTorch's waits count milliseconds in 31 bits.
-PATIENCE = timedelta(days=20)
+_TIMEOUT = timedelta(days=20)
 # The store is open before anyone is told of it, so only a wrong address or a firewall takes this long.
 _CONNECT_TIME = timedelta(seconds=60)
 _ADDRESS_VARIABLE = "VLLM_HOST_IP"
@@ -45,7 +45,7 @@ def open_rendezvous(folder: str | None) -> Rendezvous:
     if folder is not None:
         for variable in filter(os.environ.get, (_GLOO_VARIABLE, _NCCL_VARIABLE)):
             logger.warning("%s has no effect, because ranks on one machine listen on loopback only", variable)
-        return Rendezvous(os.path.join(folder, f"meeting-{secrets.token_hex(8)}"))
+        return Rendezvous(os.path.join(folder, f"rendezvous-{secrets.token_hex(8)}"))
     host = _node_address()
     # Left to itself, the store would listen on every interface. PyTorch 2.5's libuv server cannot adopt a socket.
     listener = _listen(host)
@@ -67,7 +67,7 @@ class Connector:
         # A wrong address gets a clear error here, and an obscure one from gloo.
         _listen(self._address).close()
         self._store = _open_store(rendezvous)
-        self._store.set_timeout(PATIENCE)
+        self._store.set_timeout(_TIMEOUT)
 
     def store(self, name: str) -> Any:
         return _distributed.PrefixStore(name, self._store)
@@ -80,21 +80,21 @@ class Connector:
         options._devices = [
             gloo.create_device(interface=interface) if interface else gloo.create_device(hostname=self._address)
         ]
-        options._threads, options._timeout = 1, PATIENCE
+        options._threads, options._timeout = 1, _TIMEOUT
         return gloo(self.store(f"gloo/{name}"), rank, size, options)
 
     def nccl(self, name: str, rank: int, size: int) -> Any:
-        """It connects at its first use, on the card of the tensor that it is given."""
+        """It connects at its first use, on the GPU of the tensor that it is given."""
         if not _distributed.is_nccl_available():
             raise ConfigurationError(
-                "This PyTorch has no NCCL, which a model split across cards needs. Use Linux or WSL, or --device cpu."
+                "This PyTorch has no NCCL, which a model split across GPUs needs. Use Linux or WSL, or --device cpu."
             )
         if (self.is_local or not os.environ.get(_NCCL_VARIABLE)) and (interface := _interface_of(self._address)):
             # Without the sign, it is a prefix.
             os.environ[_NCCL_VARIABLE] = f"={interface}"
         nccl = _distributed.ProcessGroupNCCL
         options = nccl.Options()
-        options._timeout = PATIENCE
+        options._timeout = _TIMEOUT
         return nccl(self.store(f"nccl/{name}"), rank, size, options)
 
 

@@ -13,12 +13,12 @@ from contextlib import contextmanager, suppress
 import numpy as np
 from numpy.typing import NDArray
 
-# The memory starts with its name, which proves that it is the one that was offered. The rest stays aligned.
+# The memory starts with its name, which proves that it is the right memory. The rest stays aligned.
 _LABEL_BYTES = 64
 
 
 @contextmanager
-def offer(size: int) -> Iterator[str]:
+def create(size: int) -> Iterator[str]:
     """An address for `attach`, good inside the block. The memory is zeroed, and lasts while anyone is attached."""
     name, size = f"octavo-{secrets.token_hex(16)}", _LABEL_BYTES + size
     if sys.platform == "win32":
