@@ -46,10 +46,10 @@ class DeviceSampler:
             for first in range(0, len(indices), stride):
                 chosen = indices[first : first + stride]
                 own_sample_requests = [sample_requests[index] for index in chosen]
-                indices, rows = upload(
+                targets, rows = upload(
                     [chosen, [sample_request.row for sample_request in own_sample_requests]], np.int64, self._device
                 )
-                tokens[indices] = _sample_rows(method, logits[rows].float().contiguous(), own_sample_requests)
+                tokens[targets] = _sample_rows(method, logits[rows].float().contiguous(), own_sample_requests)
         return tokens.tolist()
 
     def _method(self, sample_request: SampleRequest, size: int) -> _Method:
