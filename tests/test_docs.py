@@ -58,3 +58,8 @@ def test_troubleshooting_quotes_messages_that_the_source_has():
 )
 def test_only_snippets_that_need_nothing_outside_are_run(is_python, text, may_run):
     assert (find_obstacle(Snippet("page.md:1", is_python, text)) is None) == may_run
+
+
+def test_the_family_that_the_docs_show_is_the_real_one():
+    (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text("utf-8"), flags=re.DOTALL)
+    assert snippet in (ROOT / "src/octavo/models/families/qwen3.py").read_text("utf-8")
