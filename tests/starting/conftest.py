@@ -26,11 +26,11 @@ def refusal(capfd, monkeypatch):
 
     @contextmanager
     def never_serving(*arguments):
-        with loading.running_engine(*arguments):
+        with loading.running_models(*arguments):
             pytest.fail("The model has started.")
             yield
 
-    monkeypatch.setattr(serve, "running_engine", never_serving)
+    monkeypatch.setattr(serve, "running_models", never_serving)
 
     def run(*arguments):
         capfd.readouterr()
