@@ -175,14 +175,15 @@ class PagedAttention : public Op {
 
   void run(Context& context, const Inputs& inputs, const Outputs& outputs) const override {
     const Buffer& queries = *inputs[0];
-    const size_t sequences = inputs[2]->size();
+    const size_t sequences = inputs[2]->size(), first_start = cache_->group * sequences;
     require(queries.width() == options_.query_heads * cache_->layout.head_size, "the queries do not match the heads");
-    require(inputs[1]->size() == sequences + 1 && inputs[3]->size() == sequences + 1,
+    require(inputs[1]->size() == sequences + 1 && inputs[3]->size() > first_start + sequences,
             "each sequence needs a start and an end");
     const int32_t* query_starts = inputs[1]->indices(queries.rows() + 1, "a query start is out of range");
     const int32_t* lengths = inputs[2]->integers();
-    const int32_t* block_starts = inputs[3]->indices(inputs[4]->size() + 1, "a block start is out of range");
-    const int32_t* blocks = inputs[4]->indices(cache_->block_count(), "a block is outside the cache");
+    const int32_t* block_starts =
+        inputs[3]->indices(inputs[4]->size() + 1, "a block start is out of range") + first_start;
+    const int32_t* blocks = inputs[4]->integers();
     require(query_starts[0] == 0 && query_starts[sequences] == queries.rows(), "each query needs a sequence");
 
     AttentionRun run(context, *cache_, options_, queries.floats(),
@@ -192,6 +193,10 @@ class PagedAttention : public Op {
       require(query_count >= 0 && query_count <= lengths[i], "a sequence has more queries than tokens");
       require(int64_t(block_starts[i + 1] - block_starts[i]) * cache_->block_size >= lengths[i],
               "a sequence has too few blocks");
+      // Only this group's blocks are checked, so that a layer's cost does not grow with the number of groups.
+      const auto is_inside = [&](int32_t block) { return block >= 0 && block < cache_->block_count(); };
+      require(std::all_of(blocks + block_starts[i], blocks + block_starts[i + 1], is_inside),
+              "a block is outside the cache");
       run.add_sequence(query_starts[i], query_count, lengths[i], blocks + block_starts[i]);
     }
     run.run();

@@ -27,13 +27,14 @@ class RopeAndCache : public Op {
     const KvCache& cache = *cache_;
     const int rows = inputs[0]->rows(), head_size = cache.layout.head_size, pairs = inputs[1]->width() / 2;
     const int width = (query_heads_ + 2 * cache.heads) * head_size, group = query_heads_ / cache.heads;
+    const size_t first_slot = size_t(cache.group) * rows;
     require(inputs[0]->width() == width, "the input's width does not match the heads");
-    require(inputs[1]->rows() == rows && int(inputs[2]->size()) == rows, "each token needs angles and a slot");
+    require(inputs[1]->rows() == rows && inputs[2]->size() >= first_slot + rows, "each token needs angles and a slot");
     require(2 * pairs == inputs[1]->width() && 2 * pairs <= head_size, "the angles do not fit a head");
     const float* input = inputs[0]->floats();
     const float* all_angles = inputs[1]->floats();
     const int32_t* slots =
-        inputs[2]->indices(int64_t(cache.block_count()) * cache.block_size, "a slot is outside the cache");
+        inputs[2]->indices(int64_t(cache.block_count()) * cache.block_size, "a slot is outside the cache") + first_slot;
     float* queries = outputs[0]->resize_floats(rows, query_heads_ * head_size);
 
     // A page's keys share cache lines, so one task takes a run of tokens for one head.
@@ -98,8 +99,13 @@ class RotateQueries : public Op {
 
 }  // namespace
 
-KvCache::KvCache(CacheType type, int heads, int head_size, int block_size, float key_scale, float value_scale)
-    : heads(heads), block_size(block_size), layout(lay_out_page(type, head_size, key_scale, value_scale)) {
+KvCache::KvCache(CacheType type, int heads, int head_size, int block_size, float key_scale, float value_scale,
+                 int group)
+    : heads(heads),
+      block_size(block_size),
+      group(group),
+      layout(lay_out_page(type, head_size, key_scale, value_scale)) {
+  require(group >= 0, "a cache group cannot be negative");
   require(key_scale > 0 && value_scale > 0, "a cache's scales must be positive");
   require(heads > 0 && head_size > 0 && head_size <= kMaxHeadSize, "unsupported head count or size");
   require(block_size > 0 && block_size % kPageTokens == 0, "the block size must be a multiple of 16");
@@ -110,6 +116,12 @@ void KvCache::allocate(int block_count) {
   require(block_count > 0, "a cache needs at least one block");
   memory_ = reserve_pages(block_bytes() * block_count, /*starts_small=*/true);
   block_count_ = block_count;
+}
+
+void KvCache::share_memory(const KvCache& owner) {
+  require(owner.block_bytes() == block_bytes(), "layers that share memory need blocks of one size");
+  memory_ = owner.memory_;
+  block_count_ = owner.block_count_;
 }
 
 std::shared_ptr<Op> make_rope_and_cache(std::shared_ptr<KvCache> cache, int query_heads, std::vector<Norm> head_norms) {

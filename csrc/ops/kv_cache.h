@@ -10,9 +10,11 @@ namespace octavo {
 // One layer's keys and values, as [block][head][page]. Memory is committed as blocks are first written.
 class KvCache {
  public:
-  KvCache(CacheType type, int heads, int head_size, int block_size, float key_scale, float value_scale);
+  KvCache(CacheType type, int heads, int head_size, int block_size, float key_scale, float value_scale, int group = 0);
 
   void allocate(int block_count);
+  // Uses the blocks of a layer that has the same shape and is in another cache group.
+  void share_memory(const KvCache& owner);
   // Leaves it with no blocks.
   void release() {
     memory_.reset();
@@ -30,6 +32,8 @@ class KvCache {
   }
 
   const int heads, block_size;
+  // The slots and the block starts of a step have a part for each cache group. This layer reads that one.
+  const int group;
   const PageLayout layout;
 
  private:

@@ -272,10 +272,11 @@ void bind_ops(nb::module_& module) {
       .value("float8_e5m2", CacheType::kFloat8E5m2);
 
   nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<CacheType, int, int, int, float, float>(), "type"_a, "heads"_a, "head_size"_a, "block_size"_a,
-           "key_scale"_a, "value_scale"_a)
+      .def(nb::init<CacheType, int, int, int, float, float, int>(), "type"_a, "heads"_a, "head_size"_a, "block_size"_a,
+           "key_scale"_a, "value_scale"_a, "group"_a)
       .def_prop_ro("block_bytes", &KvCache::block_bytes)
       .def("allocate", &KvCache::allocate)
+      .def("share_memory", &KvCache::share_memory)
       .def("release", &KvCache::release);
   module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
 

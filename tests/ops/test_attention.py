@@ -9,7 +9,7 @@ import torch
 from octavo.executor.batch import pack_batch
 from octavo.ops.interface import AttentionSpec, Batch, CacheSpec
 from octavo.ops.reference.backend import ReferenceOps
-from octavo.scheduler.step import Chunk
+from octavo.scheduler.step import NO_BLOCK, Chunk
 from tests.support.ops import assert_matches_reference
 
 BLOCKS = 120
@@ -28,7 +28,7 @@ class Layer:
     def __init__(self, ops, spec, cache):
         self.ops, self.cache, self.tables = ops, cache, {}
         self.free = random.Random(0).sample(range(BLOCKS), BLOCKS)
-        attention = ops.paged_attention(spec, cache)
+        self.attention = attention = ops.paged_attention(spec, cache)
         attention.allocate(BLOCKS)
         # Rotates all but the last two dimensions.
         angles = ops.rotary_angles(100 ** -torch.linspace(0, 1, spec.head_size // 2 - 1), 1.0)
@@ -126,6 +126,29 @@ def test_an_8_bit_cache_with_scales(cpu, dtype):
     ours, reference = Layer(cpu, spec, cache), Layer(ReferenceOps(), spec, cache)
     for spans in ({0: (0, 299)}, {0: (299, 300)}):
         torch.testing.assert_close(ours.step(sequences, spans), reference.step(sequences, spans), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("is_native", [True, False])
+def test_groups_share_memory_and_a_freed_block_changes_no_bit(cpu, is_native, dtype):
+    ops, spec = cpu if is_native else ReferenceOps(), SPECS[2]
+    [qkv] = random_sequences(spec, 246)
+    alone = Layer(ops, spec, CacheSpec(dtype, 16))
+    expected = [alone.step([qkv], {0: span}) for span in ((0, 218), (218, 246))]
+    first, second = (Layer(ops, spec, CacheSpec(dtype, 16, group=group)) for group in range(2))
+    second.attention.share_memory(first.attention)
+
+    def step(layer, rows, start, table):
+        batch = pack_batch([Chunk(0, start, [0] * len(rows), array("i", table), False)], [], 16, 2)
+        return ops.to_tensor(layer.program(ops.from_tensor(rows), *batch))
+
+    table = list(range(32))
+    assert torch.equal(step(second, qkv[:218], 0, table), expected[0])
+    # The window now starts at position 179. The first group takes over the second's 11 blocks before it.
+    step(first, torch.full_like(qkv[:176], torch.nan), 0, [block for block in table[1:22:2] for _ in range(2)])
+    step(first, torch.full_like(qkv[:16], torch.nan), 0, [0, 0])
+    assert torch.equal(step(second, qkv[218:], 218, [NO_BLOCK] * 22 + table[22:]), expected[1])
+    assert step(second, qkv[:1], 20, table).isnan().all(), "the first group has written to the same memory"
 
 
 @pytest.mark.parametrize(

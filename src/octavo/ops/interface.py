@@ -39,16 +39,27 @@ class Batch(NamedTuple):
 
     token_ids: Value
     positions: Value
-    # Where each token goes in the cache: block * block size + offset.
+    # Where each token goes in the cache: block * block size + offset. One cache group's follow another's.
     slots: Value
-    # Sequence i owns the tokens from query_starts[i] to query_starts[i + 1], and likewise the blocks.
+    # Sequence i owns the tokens from query_starts[i] to query_starts[i + 1].
     query_starts: Value
     # Counting the tokens of this step.
     sequence_lengths: Value
+    # With n sequences, the blocks of sequence i in cache group g start at block_starts[g * n + i].
     block_starts: Value
+    # Blocks that lie wholly before a window may be anyone's, and must not affect the result.
     block_ids: Value
     # The tokens whose hidden states are wanted.
     output_rows: Value
+
+    def group_slots(self, group: int, token_count: int) -> Value:
+        """One cache group's part of `slots`, in a back end whose lists can be sliced."""
+        return self.slots[group * token_count : (group + 1) * token_count]
+
+    def group_block_starts(self, group: int) -> Value:
+        """One cache group's part of `block_starts`, with the end of its last sequence."""
+        count = len(self.sequence_lengths)
+        return self.block_starts[group * count : (group + 1) * count + 1]
 
 
 class Updates(ABC):
@@ -113,12 +124,16 @@ class CacheSpec:
     # The cache holds keys and values divided by these.
     key_scale: float = 1.0
     value_scale: float = 1.0
+    # The cache group whose slots and blocks the layer takes from a batch.
+    group: int = 0
 
 
 @dataclass(frozen=True)
 class StepLimits:
     max_sequences: int
+    # In each cache group.
     max_blocks_per_sequence: int
+    group_count: int = 1
 
 
 class PagedAttention(ABC):
@@ -127,6 +142,10 @@ class PagedAttention(ABC):
     @abstractmethod
     def allocate(self, block_count: int) -> None:
         """Make an empty cache."""
+
+    @abstractmethod
+    def share_memory(self, owner: PagedAttention) -> None:
+        """Use the blocks that `owner` has allocated. It is a layer of the same shape in another cache group."""
 
     @abstractmethod
     def write(self, qkv: Value, angles: Value, batch: Batch) -> Value:

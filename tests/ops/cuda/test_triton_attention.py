@@ -42,7 +42,7 @@ class Layers:
         self.reference = ReferenceOps().paged_attention(spec, cache, head_norms)
         for layer in (self.ours, self.reference):
             layer.allocate(BLOCKS)
-        self.stored = self.ours._keys.view(torch.uint8), self.ours._values.view(torch.uint8)
+        self.stored = [table.view(torch.uint8) for table in self.ours._cache.pages]
         for table in self.stored:
             table.fill_(255)
         self.free, self.tables = random.Random(0).sample(range(BLOCKS), BLOCKS), {}

@@ -134,11 +134,19 @@ class AttentionOptions:
 
 class KvCache:
     def __init__(
-        self, type: CacheType, heads: int, head_size: int, block_size: int, key_scale: float, value_scale: float
+        self,
+        type: CacheType,
+        heads: int,
+        head_size: int,
+        block_size: int,
+        key_scale: float,
+        value_scale: float,
+        group: int,
     ) -> None: ...
     @property
     def block_bytes(self) -> int: ...
     def allocate(self, block_count: int, /) -> None: ...
+    def share_memory(self, owner: KvCache, /) -> None: ...
     def release(self) -> None: ...
 
 class Exchange:

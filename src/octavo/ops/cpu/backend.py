@@ -63,6 +63,10 @@ class NativeAttention(PagedAttention):
     def allocate(self, block_count: int) -> None:
         self._cache.allocate(block_count)
 
+    def share_memory(self, owner: PagedAttention) -> None:
+        assert isinstance(owner, NativeAttention)
+        self._cache.share_memory(owner._cache)
+
     def write(self, qkv: Value, angles: Value, batch: Batch) -> Value:
         return self._rope_and_cache(qkv, angles, batch.slots)
 
@@ -258,5 +262,5 @@ def _options(spec: AttentionSpec, *, is_causal: bool) -> _native.AttentionOption
 def _kv_cache(spec: AttentionSpec, cache: CacheSpec) -> _native.KvCache:
     cache_type = _native.CacheType[dtype_name(cache.dtype)]
     return _native.KvCache(
-        cache_type, spec.kv_heads, spec.head_size, cache.block_size, cache.key_scale, cache.value_scale
+        cache_type, spec.kv_heads, spec.head_size, cache.block_size, cache.key_scale, cache.value_scale, cache.group
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -149,7 +150,7 @@ class CudaOps(ReferenceOps):
         return triton_add_norm(self._target, norm)
 
     def paged_attention(self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = ()) -> PagedAttention:
-        def make(kernel: Kernel, steps: FlashInferSteps | None) -> PagedAttention:
+        def make(kernel: Kernel, cache: CacheSpec, steps: FlashInferSteps | None) -> PagedAttention:
             if steps is not None:
                 uses_triton = "triton" in self._choice.rowwise and not self._checks.has_failed("triton")
                 return steps.attention(spec, cache, head_norms, uses_triton=uses_triton)
@@ -161,7 +162,8 @@ class CudaOps(ReferenceOps):
 
         def trial(kernel: Kernel) -> None:
             steps = self._new_flashinfer() if kernel == "flashinfer" else None
-            layer, reference = make(kernel, steps), self._reference.paged_attention(spec, cache, head_norms)
+            alone = replace(cache, group=0)
+            layer, reference = make(kernel, alone, steps), self._reference.paged_attention(spec, alone, head_norms)
             plan = steps.plan if steps else lambda batch: None
             try_paged_attention(layer, reference, plan, spec, cache, self.device, self.dtype)
 
@@ -169,7 +171,7 @@ class CudaOps(ReferenceOps):
         kernel = self._checks.first_that_works("attention", shape, self._choice.attention[spec], trial)
         if kernel == "flashinfer":
             self._flashinfer = self._flashinfer or self._new_flashinfer()
-        return make(kernel, self._flashinfer if kernel == "flashinfer" else None)
+        return make(kernel, cache, self._flashinfer if kernel == "flashinfer" else None)
 
     def packed_attention(self, spec: AttentionSpec) -> Callable[[Value, Value, Value], Value]:
         def make(kernel: Kernel) -> Callable[[Value, Value, Value], Value]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from octavo.ops.cuda.flashinfer_calls import Decode, LayerKind, PageTable, Prefill, Wrapper, workspace_bytes
 from octavo.ops.cuda.target import Target
-from octavo.ops.cuda.torch_cache import TorchCache
+from octavo.ops.cuda.torch_cache import CudaAttention
 from octavo.ops.cuda.upload import upload
 from octavo.ops.interface import AttentionSpec, Batch, CacheSpec, Norm, PagedAttention
 
@@ -31,7 +31,7 @@ class FlashInferSteps:
         self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = (), *, uses_triton: bool
     ) -> PagedAttention:
         """`uses_triton` says whose kernels rotate the heads and write the cache: Triton's or PyTorch's."""
-        kind = LayerKind(spec, self._target.dtype, cache.dtype, cache.block_size)
+        kind = LayerKind(spec, self._target.dtype, cache.dtype, cache.block_size, cache.group)
         if kind not in self._plans:
             size = workspace_bytes(spec, self._target.multiprocessor_count, _LARGEST_GRAPH)
             if size > len(self._workspace):
@@ -87,15 +87,15 @@ class _Plans:
             self._first_of_its_size = self._table(host, 0, count)
         self._token_count = token_count
 
-    def parts(self, batch: Batch) -> list[tuple[Wrapper, slice]]:
-        """The planned wrappers, each with its tokens."""
-        size = len(batch.slots)
+    def parts(self, batch: Batch, size: int) -> list[tuple[Wrapper, slice]]:
+        """The planned wrappers, each with its part of the batch's `size` tokens."""
         if size != self._token_count:
             raise RuntimeError(f"A step of {size} tokens ran on a plan for {self._token_count}. Call `plan` first.")
         if self._first_of_its_size is not None:
             # Only the graph's own buffer tells how many pages a later batch may have.
-            if len(self._graph_page_ids) < len(batch.block_ids):
-                self._graph_page_ids = torch.zeros_like(batch.block_ids)
+            group_count = (len(batch.block_starts) - 1) // size
+            if len(self._graph_page_ids) < (page_count := len(batch.block_ids) // group_count):
+                self._graph_page_ids = batch.block_ids.new_zeros(page_count)
             self._graphs[size] = Decode(self._workspace, self._kind, (size, self._graph_page_ids))
             self._add_part(self._graphs[size], self._first_of_its_size, 0)
             self._first_of_its_size = None
@@ -106,11 +106,19 @@ class _Plans:
         self._parts.append((wrapper, slice(first_row, first_row + int(table.query_starts[-1]))))
 
     def _table(self, host: Batch, start: int, end: int) -> PageTable:
-        """For those sequences, without the blocks that they hold in advance."""
-        size, lengths = self._kind.block_size, host.sequence_lengths[start:end]
+        """For those sequences, without the blocks that they hold in advance or that their window has left behind.
+
+        FlashInfer masks keys before the window but may read their values, and a NaN there would reach the result.
+        """
+        size, window, lengths = self._kind.block_size, self._kind.spec.window, host.sequence_lengths[start:end]
+        first_blocks = host.group_block_starts(self._kind.cache_group)[start:end]
+        if window:
+            first_queries = lengths - np.diff(host.query_starts[start : end + 1])
+            skipped = np.maximum(first_queries + 1 - window, 0) // size
+            first_blocks, lengths = first_blocks + skipped, lengths - skipped * size
         counts = -(-lengths // size)
         page_starts = np.append(0, counts.cumsum())
-        indices = np.arange(page_starts[-1]) + np.repeat(host.block_starts[start:end] - page_starts[:-1], counts)
+        indices = np.arange(page_starts[-1]) + np.repeat(first_blocks - page_starts[:-1], counts)
         return PageTable(
             torch.tensor(host.query_starts[start : end + 1] - host.query_starts[start], dtype=torch.int32),
             torch.tensor(page_starts, dtype=torch.int32),
@@ -119,7 +127,7 @@ class _Plans:
         )
 
 
-class _FlashInferAttention(PagedAttention):
+class _FlashInferAttention(CudaAttention):
     def __init__(
         self,
         target: Target,
@@ -129,24 +137,22 @@ class _FlashInferAttention(PagedAttention):
         plans: _Plans,
         uses_triton: bool,
     ) -> None:
-        self._cache_spec, self._plans = cache, plans
-        self._cache = TorchCache(target, spec, cache, head_norms)
+        super().__init__(target, spec, cache, head_norms)
+        self._plans = plans
         self._rope = None
         if uses_triton:
             from octavo.ops.cuda.triton_rope import TritonRope
 
             self._rope = TritonRope(target, spec, head_norms)
 
-    def allocate(self, block_count: int) -> None:
-        self._cache.allocate(block_count)
-
     def write(self, qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
+        slots = batch.group_slots(self._cache_spec.group, len(qkv))
         if self._rope is None:
-            return self._cache.write(qkv, angles, batch.slots).contiguous()
-        return self._rope.rotate_into_cache(qkv, angles, batch.slots, *self._cache.pages, self._cache_spec)
+            return self._cache.write(qkv, angles, slots).contiguous()
+        return self._rope.rotate_into_cache(qkv, angles, slots, *self._cache.pages, self._cache_spec)
 
     def attend(self, queries: Tensor, batch: Batch) -> Tensor:
-        parts, pages = self._plans.parts(batch), self._cache.pages
+        parts, pages = self._plans.parts(batch, len(queries)), self._cache.pages
         output = torch.empty_like(queries)
         for wrapper, rows in parts:
             wrapper.run(queries[rows], pages, self._cache_spec, output[rows])

@@ -26,6 +26,7 @@ class LayerKind:
     query_dtype: torch.dtype
     cache_dtype: torch.dtype
     block_size: int
+    cache_group: int
 
 
 class PageTable(NamedTuple):

@@ -74,8 +74,9 @@ class StepProgram:
         self._has_failed = False
         self._sizes = graph_sizes(limits)
         self._graphs: dict[tuple[object, ...], _Graph] = {}
-        self._blocks_per_sequence = limits.max_blocks_per_sequence
-        fields = len(Batch._fields)
+        self._blocks_per_sequence = limits.max_blocks_per_sequence * limits.group_count
+        # Each further cache group adds a slot and a block start for each sequence.
+        fields = len(Batch._fields) + 2 * (limits.group_count - 1)
         capacity = (
             self._sizes[-1] * (fields + _MOST_POSITION_AXES + self._blocks_per_sequence) + 2 * fields * _ALIGNMENT
         )
@@ -141,18 +142,22 @@ def _pad(batch: Batch, size: int) -> Batch:
     """Padding sequences have a token that is written nowhere, and attends to nothing."""
     count = len(batch.sequence_lengths)
 
-    def extend(values: Integers, length: int, filler: int = 0) -> Integers:
-        extended = np.full(length, filler, np.int32)
+    def extend(values: Integers, length: int) -> Integers:
+        extended = np.zeros(length, np.int32)
         extended[: len(values)] = values
         return extended
 
+    slots = np.full((len(batch.slots) // count, size), -1, np.int32)
+    slots[:, :count] = batch.slots.reshape(-1, count)
+    # In each cache group, the blocks of the padding sequences start and end where those of the last real one end.
+    block_ends = batch.block_starts[1:].reshape(-1, count)[:, np.minimum(np.arange(size), count - 1)]
     return Batch(
         token_ids=extend(batch.token_ids, size),
         positions=extend(batch.positions, len(batch.positions) // count * size),
-        slots=extend(batch.slots, size, -1),
+        slots=slots.ravel(),
         query_starts=np.arange(size + 1, dtype=np.int32),
         sequence_lengths=extend(batch.sequence_lengths, size),
-        block_starts=extend(batch.block_starts, size + 1, batch.block_starts[-1]),
+        block_starts=np.append(batch.block_starts[:1], block_ends),
         block_ids=batch.block_ids,
         output_rows=extend(batch.output_rows, size),
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple, TypeVar, cast
@@ -14,8 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from octavo.ops.cuda.target import Target
-from octavo.ops.cuda.torch_cache import TorchCache
-from octavo.ops.interface import AttentionSpec, Batch, CacheSpec, Norm, PagedAttention
+from octavo.ops.cuda.torch_cache import CudaAttention
+from octavo.ops.interface import AttentionSpec, Batch
 from octavo.ops.reference.attention import split_and_rotate
 
 # Bound a table of scores or a mask, and the keys that are gathered for several sequences, in elements.
@@ -79,23 +79,18 @@ class _Group(NamedTuple):
     own_keys: Tensor
 
 
-class TorchAttention(PagedAttention):
-    def __init__(self, target: Target, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = ()) -> None:
-        self._spec, self._cache_spec = spec, cache
-        self._cache = TorchCache(target, spec, cache, head_norms)
-
-    def allocate(self, block_count: int) -> None:
-        self._cache.allocate(block_count)
-
+class TorchAttention(CudaAttention):
     def write(self, qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
-        return self._cache.write(qkv, angles, batch.slots)
+        return self._cache.write(qkv, angles, batch.group_slots(self._cache_spec.group, len(qkv)))
 
     def attend(self, queries: Tensor, batch: Batch) -> Tensor:
         spec, cache = self._spec, self._cache_spec
         step = _read_step(self, batch.sequence_lengths, batch.query_starts, batch.block_starts)
+        lengths, query_starts, block_starts = step.lists
+        spans = _group(spec, lengths, query_starts, block_starts[cache.group * len(lengths) :])
         groups = step.plan(
-            (spec, cache.block_size),
-            lambda: [_locate(spans, batch.block_ids, cache.block_size) for spans in _group(spec, *step.lists)],
+            (spec, cache.block_size, cache.group),
+            lambda: [_locate(each, batch.block_ids, cache.block_size) for each in spans],
         )
         output = torch.zeros_like(queries)
         with sdpa_kernel(_KERNELS):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from octavo.ops.cuda.target import Target
-from octavo.ops.interface import AttentionSpec, CacheSpec, Norm
+from octavo.ops.interface import AttentionSpec, CacheSpec, Norm, PagedAttention
 from octavo.ops.reference.attention import saturation_limit, split_and_rotate
 from octavo.ops.reference.norm import normalizer
 
@@ -22,18 +22,19 @@ class TorchCache:
     def allocate(self, block_count: int) -> None:
         # The old cache goes first: both may not fit.
         self._bytes = torch.empty(0)
+        self.pages = (self._bytes, self._bytes)
         spec, cache = self._spec, self._cache_spec
         # A spare block at the end takes the writes of padding, whose slot is -1.
         slot_count = (block_count + 1) * cache.block_size
         # As bytes, because not every release of PyTorch can index float8.
         shape = (2, slot_count, spec.kv_heads, spec.head_size * cache.dtype.itemsize)
         self._bytes = torch.zeros(shape, dtype=torch.uint8, device=self._target.device)
+        # Each is [blocks, block size, KV heads, head size].
+        keys, values = self._bytes.view(cache.dtype).unflatten(1, (-1, cache.block_size))
+        self.pages = (keys, values)
 
-    @property
-    def pages(self) -> tuple[Tensor, Tensor]:
-        """The keys and the values, each [blocks, block size, KV heads, head size]."""
-        keys, values = self._bytes.view(self._cache_spec.dtype).unflatten(1, (-1, self._cache_spec.block_size))
-        return keys, values
+    def share_memory(self, owner: TorchCache) -> None:
+        self._bytes, self.pages = owner._bytes, owner.pages
 
     def write(self, qkv: Tensor, angles: Tensor, slots: Tensor) -> Tensor:
         """Rotates, stores the keys and the values, and gives the queries as [tokens, heads, head size]."""
@@ -56,3 +57,18 @@ class TorchCache:
 
     def _words(self) -> Tensor:
         return self._bytes.view(self._word_type)
+
+
+class CudaAttention(PagedAttention):
+    """Every kernel keeps its blocks in a `TorchCache`, so layers can share memory whichever kernels they use."""
+
+    def __init__(self, target: Target, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = ()) -> None:
+        self._spec, self._cache_spec = spec, cache
+        self._cache = TorchCache(target, spec, cache, head_norms)
+
+    def allocate(self, block_count: int) -> None:
+        self._cache.allocate(block_count)
+
+    def share_memory(self, owner: PagedAttention) -> None:
+        assert isinstance(owner, CudaAttention)
+        self._cache.share_memory(owner._cache)

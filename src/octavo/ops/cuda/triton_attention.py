@@ -15,9 +15,10 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo.ops.cuda.target import Target
+from octavo.ops.cuda.torch_cache import CudaAttention
 from octavo.ops.cuda.triton_attention_kernels import attend, merge
 from octavo.ops.cuda.triton_rope import TritonRope, as_storage
-from octavo.ops.interface import AttentionSpec, Batch, CacheSpec, Norm, PagedAttention
+from octavo.ops.interface import AttentionSpec, Batch, CacheSpec, Norm
 
 _LARGEST_HEAD = 256
 # The least that a matrix product may have along any side.
@@ -32,41 +33,36 @@ _PRODUCT_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.
 _IS_INTERPRETED = not isinstance(attend, triton.JITFunction)
 
 
-class TritonAttention(PagedAttention):
+class TritonAttention(CudaAttention):
     def __init__(self, target: Target, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = ()) -> None:
-        self._target = target
-        self._spec = spec
-        self._cache_spec = cache
+        super().__init__(target, spec, cache)
         self._rope = TritonRope(target, spec, head_norms)
         self._prefill = _Launcher(target, spec, cache, is_decode=False)
         self._decode = _Launcher(target, spec, cache, is_decode=True)
-        self._keys = self._values = self._make_table(0)
-
-    def allocate(self, block_count: int) -> None:
-        # The old cache goes first, because both may not fit.
-        self._keys = self._values = self._make_table(0)
-        self._keys, self._values = self._make_table(block_count), self._make_table(block_count)
 
     def write(self, qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
-        return self._rope.rotate_into_cache(qkv, angles, batch.slots, self._keys, self._values, self._cache_spec)
+        slots = batch.group_slots(self._cache_spec.group, len(qkv))
+        return self._rope.rotate_into_cache(qkv, angles, slots, *self._cache.pages, self._cache_spec)
 
     def attend(self, queries: Tensor, batch: Batch) -> Tensor:
         spec, token_count, sequence_count = self._spec, queries.shape[0], batch.sequence_lengths.shape[0]
         output = queries.new_empty((token_count, spec.query_heads * spec.head_size))
         if not token_count:
             return output
-        tables = queries, as_storage(self._keys), as_storage(self._values), output
-        lists = batch.query_starts, batch.sequence_lengths, batch.block_starts, batch.block_ids
+        keys, values = self._cache.pages
+        tables = queries, as_storage(keys), as_storage(values), output
+        lists = (
+            batch.query_starts,
+            batch.sequence_lengths,
+            batch.group_block_starts(self._cache_spec.group),
+            batch.block_ids,
+        )
         # Every sequence has a token. Those with only one get small tiles and splits of their own, even beside a prompt.
         if token_count > sequence_count:
             self._prefill(*tables, *lists)
         if token_count == sequence_count or sequence_count > 1:
             self._decode(*tables, *lists)
         return output
-
-    def _make_table(self, block_count: int) -> Tensor:
-        shape = (block_count, self._cache_spec.block_size, self._spec.kv_heads, self._spec.head_size)
-        return torch.empty(shape, dtype=self._cache_spec.dtype, device=self._target.device)
 
 
 def triton_packed_attention(target: Target, spec: AttentionSpec) -> Callable[[Tensor, Tensor, Tensor], Tensor]:

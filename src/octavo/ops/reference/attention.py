@@ -91,20 +91,28 @@ class ReferenceAttention(PagedAttention):
         if cache.dtype == torch.float16:
             self._token_scales = cache.new_empty((*shape[:-1], 1), dtype=torch.bfloat16)
 
+    def share_memory(self, owner: PagedAttention) -> None:
+        assert isinstance(owner, ReferenceAttention)
+        self._cache, self._token_scales = owner._cache, owner._token_scales
+
     def write(self, qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
         spec, dtype = self._spec, self._cache_spec.dtype
         queries, keys, values = split_and_rotate(spec, qkv, angles, self._head_norms)
+        slots = batch.group_slots(self._cache_spec.group, len(qkv)).long()
         entries, limit = torch.stack([keys, values], dim=1) / self._scales, saturation_limit(dtype)
         if self._token_scales is not None:
             scales = choose_token_scales(entries)
-            self._token_scales[batch.slots.long()] = scales.bfloat16()
+            self._token_scales[slots] = scales.bfloat16()
             entries /= scales
-        self._cache[batch.slots.long()] = entries.clamp(-limit, limit).to(dtype).view(torch.uint8)
+        self._cache[slots] = entries.clamp(-limit, limit).to(dtype).view(torch.uint8)
         return queries
 
     def attend(self, queries: Tensor, batch: Batch) -> Tensor:
         spec, block_size, dtype = self._spec, self._cache_spec.block_size, self._cache_spec.dtype
-        query_starts, block_starts = batch.query_starts.tolist(), batch.block_starts.tolist()
+        query_starts, block_starts = (
+            batch.query_starts.tolist(),
+            batch.group_block_starts(self._cache_spec.group).tolist(),
+        )
         output = torch.empty_like(queries)
         for index, length in enumerate(batch.sequence_lengths.tolist()):
             rows = slice(query_starts[index], query_starts[index + 1])
