@@ -82,21 +82,22 @@ def _indented_size(text: object, width: object = 4, *_: object, **__: object) ->
     return (str(text).count("\n") + 1) * (_whole(width) or _size(width))
 
 
-def _expanded_size(text: str, tabsize: object = 8) -> int:
+def _expanded_size(text: str, tabsize: object = 8, **_: object) -> int:
     return text.count("\t") * _whole(tabsize)
 
 
-def _replaced_size(text: object, old: object, new: object, count: int | None = None) -> int:
+def _replaced_size(text: object, old: object, new: object, count: int | None = None, **_: object) -> int:
     found = str(text).count(str(old))
     return (found if count is None or count < 0 else min(found, count)) * len(str(new))
 
 
-def _joined_size(separator: object, items: object) -> int:
+def _joined_size(separator: object, items: object, **_: object) -> int:
     items = items if isinstance(items, Sized) and isinstance(items, Iterable) else ()
     return len(items) * _size(separator) + sum(map(_size, items))
 
 
-# What makes much from little, with the size that it would make.
+# Methods and filters whose result can be far larger than their input, each with a function that predicts its size.
+# Those functions ignore unknown keywords, since Jinja adds its own to a call inside a loop.
 _STRING_METHODS: dict[str, Callable[..., int]] = {
     **dict.fromkeys(("center", "ljust", "rjust", "zfill"), _padded_size),
     "expandtabs": _expanded_size,
@@ -117,13 +118,12 @@ def _listed(value: Any) -> Any:
 
 
 def _sized_filter(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    # Some filters get Jinja's context before their value.
-    first = int(hasattr(original, "jinja_pass_arg"))
-
     @functools.wraps(original)
     def checked(*values: Any, **keywords: Any) -> Any:
         if name == "join":
             values = tuple(map(_listed, values))
+        # Some filters get Jinja's evaluation context before their value.
+        first = int(isinstance(values[0], nodes.EvalContext))
         check_size(_FILTERS[name](*values[first:], **keywords))
         return original(*values, **keywords)
 
@@ -189,7 +189,5 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
         owner = getattr(function, "__self__", None)
         if isinstance(owner, str) and (size := _STRING_METHODS.get(function.__name__)):
             values = tuple(map(_listed, values))
-            # Jinja passes a loop's variables along under these names.
-            own = {name: value for name, value in keywords.items() if name not in ("_loop_vars", "_block_vars")}
-            check_size(size(owner, *values, **own))
+            check_size(size(owner, *values, **keywords))
         return super().call(context, function, *values, **keywords)
