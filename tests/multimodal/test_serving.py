@@ -88,7 +88,7 @@ def test_slow_fetches_hold_up_no_other_request(served, monkeypatch):
             write(reply(encoded(PICTURE)))
 
         web.pages["/a"] = page
-        slow = [clients.submit(chat, served, question("http://images.test/a"), **SMALL) for _ in range(count)]
+        slow = [clients.submit(chat, served, question(web.url("/a")), **SMALL) for _ in range(count)]
         assert all(arrived.acquire(timeout=PATIENCE_SECONDS) for _ in slow)
         chat(served, question())
         wanted = chat(served, question(data_url(PICTURE)), **SMALL).choices[0].token_ids

@@ -1,4 +1,4 @@
-"""A web of one loopback server. No name is looked up, and every connection goes to that server."""
+"""A web of one loopback server. Every name leads to it, and no look-up leaves the process."""
 
 import socket
 import threading
@@ -6,10 +6,7 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
-from octavo.multimodal import fetching
-
-# Only the fake resolver's answer. Nothing connects to it.
-PUBLIC = "93.184.216.34"
+from octavo.multimodal import hosts
 
 
 def reply(body=b"", status=200, **headers):
@@ -19,8 +16,11 @@ def reply(body=b"", status=200, **headers):
 
 @contextmanager
 def fake_web(monkeypatch, tls=None):
-    """`pages` holds, by path, a reply's bytes or a function that writes them."""
-    web = SimpleNamespace(pages={}, hosts={}, lookups=[], connections=[], requests=[], closing=threading.Event())
+    """`pages` holds, by path, a reply's bytes or a function that writes them.
+
+    The server's address passes for public, except when it was looked up under a name that starts with "inner".
+    """
+    web = SimpleNamespace(pages={}, lookups=[], requests=[], on_lookup=lambda: None, closing=threading.Event())
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -32,22 +32,18 @@ def fake_web(monkeypatch, tls=None):
     class Server(ThreadingHTTPServer):
         request_queue_size = 128
 
-    def resolve(host, port):
+    def getaddrinfo(host, *arguments, **keywords):
         web.lookups.append(host)
-        found = web.hosts.get(host, [PUBLIC])
-        return found() if callable(found) else found
-
-    def connect(address, port, timeout):
-        web.connections.append((address, port))
-        stream = socket.socket()
-        stream.connect(server.server_address)
-        return stream
+        web.on_lookup()
+        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", ("127.0.0.1", 0))]
 
     with Server(("127.0.0.1", 0), Handler) as server:
         if tls is not None:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
-        monkeypatch.setattr(fetching, "resolve", resolve)
-        monkeypatch.setattr(fetching, "connect", connect)
+        web.port = server.server_address[1]
+        web.url = lambda path, host="images.test": f"{'https' if tls else 'http'}://{host}:{web.port}{path}"
+        monkeypatch.setattr(hosts, "socket", SimpleNamespace(getaddrinfo=getaddrinfo, SOCK_STREAM=socket.SOCK_STREAM))
+        monkeypatch.setattr(hosts, "is_public", lambda address: not web.lookups[-1].startswith("inner"))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield web

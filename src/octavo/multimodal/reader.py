@@ -21,10 +21,9 @@ from octavo.errors import CheckpointError, ConfigurationError, InvalidRequestErr
 from octavo.multimodal.cache import ImageCache, PreparedImage
 from octavo.multimodal.decoding import open_image, upright_rgb
 from octavo.multimodal.errors import ImageError
-from octavo.multimodal.fetching import FetchTime
 from octavo.multimodal.processors import PROCESSORS, Processor, Settings
 from octavo.multimodal.prompts import PromptBudget
-from octavo.multimodal.sources import ImageSource, UrlReader
+from octavo.multimodal.sources import FetchTime, ImageSource, UrlReader
 from octavo.text.tokenizer import Tokenizer
 
 # Decoding one photograph can take hundreds of megabytes. Of those with more than their share of

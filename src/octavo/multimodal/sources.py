@@ -6,6 +6,7 @@ import base64
 import os
 import re
 import reprlib
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -17,8 +18,8 @@ from urllib.request import url2pathname
 from octavo.common.logs import logger
 from octavo.config.arguments import EngineArgs
 from octavo.errors import ConfigurationError, InvalidRequestError
-from octavo.multimodal.errors import ImageError
-from octavo.multimodal.fetching import Fetcher, FetchTime, too_many_bytes
+from octavo.multimodal.errors import ImageError, too_many_bytes
+from octavo.multimodal.hosts import AllowedHosts
 
 _PART_TYPES = ("image_url", "image_pil", "image")
 _SCHEME = re.compile(r"(data|file|https?):", re.IGNORECASE)
@@ -93,12 +94,20 @@ def read_multi_modal_data(data: object) -> list[ImageSource]:
     return [item if isinstance(item, ImageSource) else ImageSource(item, "multi_modal_data") for item in items]
 
 
+@dataclass
+class FetchTime:
+    """What is left of the time for all fetches of one prompt."""
+
+    seconds: float
+
+
 class UrlReader:
     """Safe to share between threads."""
 
     def __init__(self, arguments: EngineArgs) -> None:
         self._max_bytes = arguments.max_image_bytes
-        self._fetcher = Fetcher(arguments.allowed_media_domains or (), self._max_bytes, arguments.max_image_redirects)
+        self._max_redirects = arguments.max_image_redirects
+        self._hosts = AllowedHosts(arguments.allowed_media_domains or ())
         self._folder = None
         if given := arguments.allowed_local_media_path:
             self._folder = Path(given).expanduser().resolve()
@@ -115,10 +124,20 @@ class UrlReader:
             case "file":
                 content = self._read_file(url)
             case _:
-                content = self._fetcher.fetch(url, time_left)
+                content = self._fetch(url, time_left)
         if len(content) > self._max_bytes:
             raise too_many_bytes(self._max_bytes)
         return content
+
+    def _fetch(self, url: str, time_left: FetchTime) -> bytes:
+        # Imported here because aiohttp would slow the start of every vision model.
+        from octavo.multimodal.fetching import fetch
+
+        start = time.monotonic()
+        try:
+            return fetch(url, self._hosts, time_left.seconds, self._max_bytes, self._max_redirects)
+        finally:
+            time_left.seconds -= time.monotonic() - start
 
     def _read_data(self, url: str) -> bytes:
         # Base64 takes 4 characters for 3 bytes. The rest is room for line breaks and escapes.
