@@ -16,7 +16,7 @@ from benchmarks.lora import save_random_adapter
 from benchmarks.soak.answers import digests, read_answer
 from benchmarks.soak.faults import make_fault
 from benchmarks.soak.questions import ADAPTERS, CONTEXT, MODEL, make_question
-from benchmarks.soak.visits import STAGES, Asking, Leaving, Offending, Visit
+from benchmarks.soak.scenarios import STAGES, Asking, Leaving, Offending, Visit
 from benchmarks.soak.vitals import end_and_read_log
 from benchmarks.soak.wire import Connection, http_request
 from tests.support.server import PATIENCE_SECONDS, running_server

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from benchmarks.soak.faults import MAX_BODY_BYTES, MAX_JSON_VALUES
 from benchmarks.soak.plan import Plan
 from benchmarks.soak.questions import COMPLETIONS
-from benchmarks.soak.visits import STAGES, Client, Visit
+from benchmarks.soak.scenarios import STAGES, Client, Visit
 from benchmarks.soak.vitals import Vitals, end_and_read_log, read_vitals, settle, slope
 from benchmarks.soak.wire import Connection, http_request
 from tests.support.server import PATIENCE_SECONDS, running_server
