@@ -11,7 +11,7 @@ from benchmarks.soak.run import soak
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The soak reads /proc.")
 
 REQUESTS, CLIENTS = 400, 50
-# Python runs this as it starts. It spoils the server alone, and not the processes that the server starts.
+# Python runs this as it starts. It breaks only the server, and not the processes that the server starts.
 FAULTS = """
 import itertools, sys
 
@@ -52,7 +52,7 @@ def test_a_short_soak(plan):
 def test_the_soak_notices_wrong_tokens_a_lost_block_and_a_leak(plan, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(FAULTS)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    failures = "\n".join(soak(plan, CLIENTS, settle_seconds=0).failures)
+    failures = "\n".join(soak(plan, CLIENTS, cleanup_seconds=0).failures)
     assert "differs from the one that it gets alone" in failures
     assert "of the cache is still held" in failures
     assert "The server's memory grows" in failures

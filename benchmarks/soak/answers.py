@@ -1,4 +1,4 @@
-"""What of a reply must not depend on the load, in one form for streams and whole bodies."""
+"""Extracts the parts of a reply that must not depend on the load, in one form for streams and whole bodies."""
 
 from __future__ import annotations
 
@@ -49,9 +49,9 @@ def _read_choices(chunks: list[dict[str, Any]]) -> Answer:
             extend(f"token_ids {index}", choice.get("token_ids"))
             for name, values in (choice["logprobs"] or {}).items():
                 extend(f"logprobs.{name} {index}", values)
-            for place, call in enumerate(message.get("tool_calls") or ()):
+            for position, call in enumerate(message.get("tool_calls") or ()):
                 for name, text in call["function"].items():
-                    extend(f"call {call.get('index', place)} {name} {index}", text)
+                    extend(f"call {call.get('index', position)} {name} {index}", text)
             if choice["finish_reason"]:
                 answer[f"finish {index}"] = choice["finish_reason"], choice["stop_reason"]
             # Completions have these on the choice, and chats on the body.

@@ -31,7 +31,7 @@ def make_fault(random: Random, turn: int) -> Fault:
     path, good = question.path, json.dumps(question.body).encode()
     hello = [{"role": "user", "content": unique}]
 
-    def spoiled(**fields: Any) -> tuple[str, Any]:
+    def invalid(**fields: Any) -> tuple[str, Any]:
         return path, question.body | fields
 
     def completion(**fields: Any) -> tuple[str, Any]:
@@ -50,17 +50,17 @@ def make_fault(random: Random, turn: int) -> Fault:
         "a list for a body": (path, [unique]),
         "no fields": (path, {}),
         "deep JSON": (path, b'{"metadata":' + b"[" * 5000 + b"]" * 5000 + b"}"),
-        "too many values": spoiled(metadata=[[]] * MAX_JSON_VALUES),
+        "too many values": invalid(metadata=[[]] * MAX_JSON_VALUES),
         "a huge number": (path, good[:-1] + b',"top_k":' + b"9" * 5000 + b"}"),
-        "a wrong type": spoiled(temperature=unique),
-        "NaN": spoiled(temperature=float("nan")),
-        "a value out of range": spoiled(top_p=-random.random()),
-        "a bias outside the vocabulary": spoiled(logit_bias={"-1": 1}),
-        "a stop token outside the vocabulary": spoiled(stop_token_ids=[VOCABULARY_SIZE], min_tokens=1),
-        "a broken regex": spoiled(structured_outputs={"regex": f"({unique}"}),
-        "a broken grammar": spoiled(structured_outputs={"grammar": f"root ::= {unique}"}),
-        "a broken schema": spoiled(structured_outputs={"json": {"$ref": f"#/$defs/{unique}"}}),
-        "a deep schema": spoiled(structured_outputs={"json": json.dumps(deep_schema)}),
+        "a wrong type": invalid(temperature=unique),
+        "NaN": invalid(temperature=float("nan")),
+        "a value out of range": invalid(top_p=-random.random()),
+        "a bias outside the vocabulary": invalid(logit_bias={"-1": 1}),
+        "a stop token outside the vocabulary": invalid(stop_token_ids=[VOCABULARY_SIZE], min_tokens=1),
+        "a broken regex": invalid(structured_outputs={"regex": f"({unique}"}),
+        "a broken grammar": invalid(structured_outputs={"grammar": f"root ::= {unique}"}),
+        "a broken schema": invalid(structured_outputs={"json": {"$ref": f"#/$defs/{unique}"}}),
+        "a deep schema": invalid(structured_outputs={"json": json.dumps(deep_schema)}),
         "an empty prompt": completion(prompt=random.choice(["", [], [[]]])),
         "a token outside the vocabulary": completion(prompt=[5, VOCABULARY_SIZE]),
         "a bad prompt among good ones": completion(prompt=[unique, "", unique]),
@@ -89,7 +89,7 @@ def make_fault(random: Random, turn: int) -> Fault:
         "too large a body in chunks": (http_request(path, too_large, chunked=True), 413),
         "too long a header": (http_request(path, good, content_type=unique * 9000), 431),
         "not HTTP": (f"{unique} \0\r\n\r\n".encode(), 400),
-        "an unknown model": (http_request(*spoiled(model=unique)), 404),
+        "an unknown model": (http_request(*invalid(model=unique)), 404),
         "an unknown route": (http_request(f"/v1/{unique}", good), 404),
         "a wrong method": (http_request(path, method="GET"), 405),
         "a wrong content type": (http_request(path, good, content_type=f"text/{unique}"), 400),

@@ -117,8 +117,8 @@ def _chat_fields(random: Random, body: dict[str, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     if random.random() < 0.5:
         fields |= {"logprobs": True, "top_logprobs": random.randint(0, 5)}
-    has_room = len(str(body["messages"])) < 200
-    if has_room and not body.keys() & {"structured_outputs", "ignore_eos"} and random.random() < 0.1:
+    is_short = len(str(body["messages"])) < 200
+    if is_short and not body.keys() & {"structured_outputs", "ignore_eos"} and random.random() < 0.1:
         tool = {"type": "function", "function": {"name": word(random), "parameters": _schema(random)}}
         fields |= {"tools": [tool], "tool_choice": "required", "max_tokens": 100}
     return fields

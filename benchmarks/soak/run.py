@@ -1,4 +1,4 @@
-"""Sends a plan's visits to a server whose cache is far too small, and judges what is left of the server."""
+"""Runs a plan's scenarios against a server whose cache is far too small, and then checks it for leaks."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from benchmarks.soak.faults import MAX_BODY_BYTES, MAX_JSON_VALUES
 from benchmarks.soak.plan import Plan
 from benchmarks.soak.questions import COMPLETIONS
-from benchmarks.soak.scenarios import STAGES, Client, Visit
-from benchmarks.soak.vitals import Vitals, end_and_read_log, read_vitals, settle, slope
+from benchmarks.soak.scenarios import STAGES, Client, Scenario
+from benchmarks.soak.vitals import Vitals, end_and_read_log, poll_vitals, read_vitals, slope
 from benchmarks.soak.wire import Connection, http_request
 from tests.support.server import PATIENCE_SECONDS, running_server
 
@@ -48,25 +48,25 @@ class Report:
 
 
 def soak(
-    plan: Plan, client_count: int, tell: Callable[[str], object] = print, settle_seconds: float = PATIENCE_SECONDS
+    plan: Plan, client_count: int, tell: Callable[[str], object] = print, cleanup_seconds: float = PATIENCE_SECONDS
 ) -> Report:
-    report, numbered = Report(), list(enumerate(plan.visits))
+    report, numbered = Report(), list(enumerate(plan.scenarios))
     round_count = max(_FEWEST_ROUNDS, len(numbered) // max(_ROUND_REQUESTS, 2 * client_count))
     # Requests with several choices fill it now and then.
-    places = client_count
+    queue_size = client_count
     # The free memory in the threads' own heaps comes and goes by more than the leak that must be caught.
     environment = {"MALLOC_ARENA_MAX": "1", **os.environ}
     with running_server(
-        *plan.arguments, *_CROWDED, f"--max-num-queued-reqs={places}", environment=environment
+        *plan.arguments, *_CROWDED, f"--max-num-queued-reqs={queue_size}", environment=environment
     ) as server:
         server.client.close()
         started, history = time.monotonic(), [read_vitals(server)]
         try:
             for index in range(round_count):
-                visits = numbered[index * len(numbered) // round_count : (index + 1) * len(numbered) // round_count]
-                asyncio.run(_run_clients(server.url, client_count, iter(visits), report))
-                history.append(settle(server, lambda now: now.sequence_count == 0, PATIENCE_SECONDS))
-                tell(f"{visits[-1][0] + 1:6} requests: {history[-1]}")
+                scenarios = numbered[index * len(numbered) // round_count : (index + 1) * len(numbered) // round_count]
+                asyncio.run(_run_clients(server.url, client_count, iter(scenarios), report))
+                history.append(poll_vitals(server, lambda now: now.sequence_count == 0, PATIENCE_SECONDS))
+                tell(f"{scenarios[-1][0] + 1:6} requests: {history[-1]}")
                 if len(report.failures) >= _MOST_FAILURES or history[-1].sequence_count:
                     report.failures.append(f"The run was cut short, with {history[-1]}.")
                     break
@@ -74,38 +74,38 @@ def soak(
                 report.figures.append(
                     f"{len(numbered):,} requests from {client_count} clients in {time.monotonic() - started:.0f} s"
                 )
-                last = settle(server, lambda now: not _leftovers(history[0], now), settle_seconds)
+                last = poll_vitals(server, lambda now: not _leftovers(history[0], now), cleanup_seconds)
                 _judge_traffic(report, plan, last)
-                _judge_remains(report, [*history[:-1], last], len(numbered) / round_count)
-                asyncio.run(_fill_queue(server.url, places, report))
+                _check_for_leaks(report, [*history[:-1], last], len(numbered) / round_count)
+                asyncio.run(_fill_queue(server.url, queue_size, report))
         except OSError as error:
             report.failures.append(f"The server no longer answers ({error}). Its exit code is {server.process.poll()}.")
         _judge_log(report, end_and_read_log(server))
     return report
 
 
-async def _run_clients(url: str, count: int, visits: Iterator[tuple[int, Visit]], report: Report) -> None:
+async def _run_clients(url: str, count: int, scenarios: Iterator[tuple[int, Scenario]], report: Report) -> None:
     async def run_client() -> None:
         with closing(Connection(url)) as connection:
-            for number, visit in visits:
+            for number, scenario in scenarios:
                 if len(report.failures) >= _MOST_FAILURES:
                     return
                 try:
-                    await asyncio.wait_for(visit.run(Client(url, connection, report.counts)), PATIENCE_SECONDS)
+                    await asyncio.wait_for(scenario.run(Client(url, connection, report.counts)), PATIENCE_SECONDS)
                 except Exception as error:
-                    report.failures.append(f"Request {number}: {type(error).__name__}: {error}\n  {visit}")
+                    report.failures.append(f"Request {number}: {type(error).__name__}: {error}\n  {scenario}")
                     connection.close()
 
     await asyncio.gather(*(run_client() for _ in range(count)))
 
 
-async def _fill_queue(url: str, places: int, report: Report) -> None:
-    """Takes every place at once, which fails if any was not given back."""
-    request = http_request(COMPLETIONS, {"prompt": "a", "n": places, "temperature": 1, "max_tokens": 1})
+async def _fill_queue(url: str, queue_size: int, report: Report) -> None:
+    """Fills the whole queue with one request, which fails if an earlier one left a reservation behind."""
+    request = http_request(COMPLETIONS, {"prompt": "a", "n": queue_size, "temperature": 1, "max_tokens": 1})
     with closing(Connection(url)) as connection:
         reply = await asyncio.wait_for(connection.exchange(request), PATIENCE_SECONDS)
     if reply.status != 200:
-        report.failures.append(f"The idle server has no room for {places} sequences: {reply}")
+        report.failures.append(f"The idle server cannot admit {queue_size} sequences: {reply}")
 
 
 def _judge_traffic(report: Report, plan: Plan, last: Vitals) -> None:
@@ -122,7 +122,7 @@ def _judge_traffic(report: Report, plan: Plan, last: Vitals) -> None:
         f"{counts['answered']:,} got the answer that they get alone "
         f"({counts['streamed']:,} streamed, {counts['read slowly']:,} read slowly)",
         f"{counts['refused']:,} bad ones got their 4xx",
-        f"{counts['turned away']:,} times one met a full queue, and came back after Retry-After",
+        f"{counts['queue full']:,} times one met a full queue, and came back after Retry-After",
         f"{counts['left']:,} left ({stages}), {counts['reset']:,} of them with a reset",
         *(f"{count:,.0f} {name}" for name, count in stress.items()),
     ]
@@ -140,7 +140,7 @@ def _leftovers(first: Vitals, last: Vitals) -> list[str]:
     return [message for message, is_left in checks.items() if is_left]
 
 
-def _judge_remains(report: Report, history: list[Vitals], round_requests: float) -> None:
+def _check_for_leaks(report: Report, history: list[Vitals], round_requests: float) -> None:
     """`history` has the idle server at the start and after each round."""
     # Caches, pools of threads and the allocator fill during the first two fifths.
     warm_history = history[-(-2 * (len(history) - 1) // 5) :]

@@ -1,4 +1,4 @@
-"""The ways in which a client behaves. Each visit raises if the server does not."""
+"""The ways in which a client behaves. Each scenario raises if the server responds wrongly."""
 
 from __future__ import annotations
 
@@ -19,24 +19,24 @@ STAGES = ("in the headers", "in the body", "at once", "while waiting", "in the s
 @dataclass
 class Client:
     url: str
-    # Kept alive from one visit to the next.
+    # Kept alive from one scenario to the next.
     connection: Connection
     counts: Counter[str]
 
-    async def insist(self, connection: Connection, request: bytes, pauses: tuple[float, ...] = ()) -> Reply:
+    async def send_with_retries(self, connection: Connection, request: bytes, pauses: tuple[float, ...] = ()) -> Reply:
         """Asks again for as long as the queue is full."""
-        while _is_turned_away(reply := await connection.exchange(request, pauses)):
-            self.counts["turned away"] += 1
+        while _is_queue_full(reply := await connection.exchange(request, pauses)):
+            self.counts["queue full"] += 1
             await asyncio.sleep(int(reply.headers["retry-after"]))
         return reply
 
 
 @dataclass
-class Asking:
+class GoodRequest:
     question: Question
     stream: bool
     chunked: bool
-    # A slow reader's rests between its reads.
+    # A slow reader's pauses between its reads.
     pauses: tuple[float, ...]
     # The digests of the answer that it gets alone.
     expected: dict[str, bytes] = field(default_factory=dict, repr=False)
@@ -45,7 +45,7 @@ class Asking:
         question = self.question.streamed() if self.stream else self.question
         request = http_request(question.path, question.body, chunked=self.chunked)
         with closing(Connection(client.url, is_slow=True)) as slow:
-            reply = await client.insist(slow if self.pauses else client.connection, request, self.pauses)
+            reply = await client.send_with_retries(slow if self.pauses else client.connection, request, self.pauses)
         answer = read_answer(question, reply)
         found = digests(answer)
         if wrong := sorted(name for name in found | self.expected if found.get(name) != self.expected.get(name)):
@@ -56,14 +56,14 @@ class Asking:
 
 
 @dataclass
-class Offending:
+class BadRequest:
     fault: Fault
 
     def __repr__(self) -> str:
         return f"{self.fault.name}: {self.fault.request[:400]!r}"
 
     async def run(self, client: Client) -> None:
-        reply = await client.insist(client.connection, self.fault.request)
+        reply = await client.send_with_retries(client.connection, self.fault.request)
         is_json = "json" in reply.headers.get("content-type", "")
         message = json.loads(reply.body)["error"]["message"] if is_json else reply.body
         if reply.status != self.fault.status or not message:
@@ -72,7 +72,7 @@ class Offending:
 
 
 @dataclass
-class Leaving:
+class Disconnect:
     question: Question
     stage: str
     # How far into the stage, from 0 to 1.
@@ -89,7 +89,7 @@ class Leaving:
             if self.stage == "in the stream":
                 while reply.body.count(b"data: ") <= 20 * self.progress and not reply.is_complete:
                     await connection.read_more(reply)
-                if reply.status != 200 and not _is_turned_away(reply):
+                if reply.status != 200 and not _is_queue_full(reply):
                     raise ValueError(f"The reply is {reply}")
             elif self.stage != "at once":
                 # Under load a request is queued for a second or two, and then runs.
@@ -101,8 +101,8 @@ class Leaving:
         client.counts["reset"] += self.resets
 
 
-def _is_turned_away(reply: Reply) -> bool:
+def _is_queue_full(reply: Reply) -> bool:
     return reply.status == 503 and "retry-after" in reply.headers
 
 
-Visit = Asking | Offending | Leaving
+Scenario = GoodRequest | BadRequest | Disconnect

@@ -77,10 +77,10 @@ def _count_sockets(process: psutil.Process) -> int:
     return count
 
 
-def settle(server: Server, is_settled: Callable[[Vitals], bool], seconds: float) -> Vitals:
-    """The first reading that is settled, or else the last."""
+def poll_vitals(server: Server, is_done: Callable[[Vitals], bool], seconds: float) -> Vitals:
+    """Returns the first reading that passes the check, or the last one when the time is up."""
     deadline = time.monotonic() + seconds
-    while not is_settled(vitals := read_vitals(server)) and time.monotonic() < deadline:
+    while not is_done(vitals := read_vitals(server)) and time.monotonic() < deadline:
         pass
     return vitals
 

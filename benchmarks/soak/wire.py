@@ -1,4 +1,4 @@
-"""HTTP on a bare socket, so that a client can be as slow or as rude as it likes."""
+"""HTTP on a bare socket, so that a client can read slowly or disconnect at any point."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ class Connection:
         reply.feed(data)
 
     async def exchange(self, request: bytes, pauses: tuple[float, ...] = ()) -> Reply:
-        """Rests for one of the `pauses` after each read, while they last."""
+        """Sleeps for the next of the `pauses` after each read, until they run out."""
         await self.send(request)
         reply, rests = Reply(), list(pauses)
         while not reply.is_complete:

@@ -86,7 +86,7 @@ def test_files_saved_another_way_hold_the_same_requests(files, encoding):
         echo_run(source, target)
 
 
-def test_no_run_spoils_a_file(files):
+def test_no_run_corrupts_a_file(files):
     source, target = files
     source.write_text(request("a"))
     target.hardlink_to(source)

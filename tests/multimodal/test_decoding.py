@@ -64,10 +64,10 @@ def test_the_pixel_limit_needs_only_the_header():
 
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from(["PNG", "JPEG", "WEBP"]), st.integers(0, 700), st.binary(max_size=4))
-def test_a_damaged_file_is_read_or_refused(kind, place, damage):
+def test_a_damaged_file_is_read_or_refused(kind, position, damage):
     content = encoded(noise(16, 16), kind)
     try:
-        image = decode(content[:place] + damage + content[place + 4 :])
+        image = decode(content[:position] + damage + content[position + 4 :])
     except ImageError:
         return
     assert image.mode == "RGB"

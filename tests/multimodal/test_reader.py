@@ -61,7 +61,7 @@ def test_qwen_equals_transformers(vision_folder, kind, settings):
     assert request.prompt_token_ids == wanted["input_ids"][0].tolist()
     assert np.array_equal(np.concatenate([image.patches for image in request.images]), wanted["pixel_values"])
     assert [list(image.grid) for image in request.images] == wanted["image_grid_thw"].tolist()
-    spans = [place for image in request.images for place in range(image.start, image.end)]
+    spans = [position for image in request.images for position in range(image.start, image.end)]
     assert spans == np.flatnonzero(wanted["input_ids"][0] == theirs.image_token_id).tolist()
 
 

@@ -113,8 +113,8 @@ def damaged(draw, body):
     """With up to two of its parts, at any depth, left out or replaced."""
     body = copy.deepcopy(body)
     for _ in range(draw(st.integers(0, 2))):
-        if places := list(_places(body)):
-            owner, key = places[draw(st.integers(0, len(places) - 1))]
+        if locations := list(_locations(body)):
+            owner, key = locations[draw(st.integers(0, len(locations) - 1))]
             if draw(st.integers(0, 4)) == 4:
                 del owner[key]
             else:
@@ -122,7 +122,7 @@ def damaged(draw, body):
     return body
 
 
-def _places(value):
+def _locations(value):
     for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
         yield value, key
-        yield from _places(value[key])
+        yield from _locations(value[key])

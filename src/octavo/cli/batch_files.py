@@ -25,10 +25,10 @@ from octavo.server.http.json_shape import Shape, measure
 _MAX_DEPTH = 400
 _ID_PREFIX = "octavo-"
 _RESULT_START = f'{{"id": "{_ID_PREFIX}'
-# Of the output's lines. Those of version 1 state none, and have no fingerprint.
+# The version of the output's lines. Lines of version 1 state no version, and have no fingerprint.
 _VERSION = 2
 
-# From a request's body, a digest of each other thing that its result depends on.
+# Takes a request's body, and gives a digest of each other thing that its result depends on.
 Fingerprint = Callable[[dict[str, Any]], dict[str, str]]
 
 
@@ -116,7 +116,7 @@ class ResultFile:
     """It grows by whole lines or is replaced in one step, so a kill can only cut its last line."""
 
     def __init__(self, name: str, input_name: str, entries: Sequence[Entry]) -> None:
-        """Changes nothing in the file, but refuses one that a run could not write or would spoil."""
+        """Changes nothing in the file, but refuses one that a run could not write or would corrupt."""
         self._name = name
         self._entries = entries
         self._path = Path(name).expanduser()
@@ -138,7 +138,7 @@ class ResultFile:
         if self._is_stream:
             yield
             return
-        # A file of its own, because the output is replaced. It stays: deleting it could admit two runs.
+        # The lock is a separate file, since the output is replaced. Deleting it could let two runs start.
         lock = filelock.FileLock(self._path.with_name(f".{self._path.name}.lock"))
         with _file_errors("lock", self._name):
             try:

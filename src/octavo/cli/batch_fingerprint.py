@@ -20,7 +20,7 @@ from octavo.server.serving.options import ServerOptions
 from octavo.text.templates.chat_template import ChatTemplate
 from octavo.text.tokenizer import Tokenizer
 
-# Limits and the choice of hardware are left out, so that a run that they stopped can go on with others.
+# Limits and the choice of hardware are left out, so that a run which hit a limit can resume with a higher one.
 # Overrides show in the configs.
 _ENGINE_SETTINGS = (
     *("dtype", "quantization", "kv_cache_dtype", "trust_remote_code"),
@@ -43,7 +43,7 @@ class Fingerprints:
         self._arguments, self._serving = arguments, serving
 
     def of(self, body: dict[str, Any]) -> dict[str, str]:
-        """The keys are words for a message."""
+        """The keys are the names that an error message uses for each part."""
         parts = dict(self._shared)
         # So that a template can be supplied for the lines that lacked one, and an adapter be added.
         if "messages" not in body:
@@ -111,7 +111,7 @@ def _dense_layers(model: FoundModel) -> Iterator[bytes]:
 
 
 def _changed(options: object, *names: str) -> dict[str, Any]:
-    """Defaults are left out, so that a new setting spoils no older file."""
+    """Defaults are left out, so that a new setting does not invalidate older files."""
     return {name: getattr(options, name) for name in names if getattr(options, name) != getattr(type(options), name)}
 
 

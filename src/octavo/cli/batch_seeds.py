@@ -17,16 +17,16 @@ entry_id: ContextVar[str] = ContextVar("entry_id")
 
 
 class SeedingEngine(AsyncLLM):
-    """The plain engine deals its seeds in order of arrival, so a resumed run would get the first run's again."""
+    """`AsyncLLM` assigns seeds in order of arrival, so a resumed run would reuse the seeds of the first run."""
 
     def run(self, requests: Sequence[Request]) -> AsyncGenerator[RequestOutput, None]:
-        return super().run([self._seeded(request, place) for place, request in enumerate(requests)])
+        return super().run([self._seeded(request, position) for position, request in enumerate(requests)])
 
-    def _seeded(self, request: Request, place: int) -> Request:
+    def _seeded(self, request: Request, position: int) -> Request:
         """A `seed` in the line's body would not do: all of its prompts would share it."""
         if request.params.seed is not None:
             return request
-        digest = hashlib.sha256(f"{self.config.arguments.seed} {entry_id.get()} {place}".encode()).digest()
+        digest = hashlib.sha256(f"{self.config.arguments.seed} {entry_id.get()} {position}".encode()).digest()
         params = copy.copy(request.params)
         params.seed = int.from_bytes(digest[:7], "little")
         return replace(request, params=params)

@@ -86,7 +86,7 @@ def _complete(
                 failed += status != 200
                 bar.update()
 
-            # Twice what the engine runs, so that a request is ready for each place that comes free.
+            # Twice what the engine runs, so that a request is ready whenever another finishes.
             asyncio.run(answer_all(pending, ask, record, 2 * arguments.max_num_seqs * arguments.data_parallel_size))
     return failed
 

@@ -31,13 +31,13 @@ GROUPS = {"HTTP": ListenOptions, "limits": Limits, "replies": ServerOptions, "en
 _EXIT_SECONDS = 3.0
 
 
-class _Ending:
+class _Shutdown:
     """What a signal does at each stage, and the exit status that follows."""
 
     def __init__(self) -> None:
         self.server: HttpServer | None = None
         self.socket_path: str | None = None
-        self.patience = 0.0
+        self.grace_seconds = 0.0
         self.status = 0
 
     def on_signal(self, is_interrupt: bool) -> None:
@@ -46,7 +46,7 @@ class _Ending:
         if self.server is None:
             self.exit()
         self._remove_socket()
-        seconds, self.patience = 0.0 if is_interrupt else self.patience, 0.0
+        seconds, self.grace_seconds = 0.0 if is_interrupt else self.grace_seconds, 0.0
         self.server.stop(seconds)
         timer = threading.Timer(min(seconds + _EXIT_SECONDS, threading.TIMEOUT_MAX), self.exit)
         timer.daemon = True
@@ -66,12 +66,12 @@ class _Ending:
 
 def run(options: Options) -> None:
     """Once it has served, this ends the process."""
-    ending = _Ending()
-    with hearing_signals(ending.on_signal):
-        _serve(options, ending)
+    shutdown = _Shutdown()
+    with hearing_signals(shutdown.on_signal):
+        _serve(options, shutdown)
 
 
-def _serve(options: Options, ending: _Ending) -> NoReturn:
+def _serve(options: Options, shutdown: _Shutdown) -> NoReturn:
     arguments = options.build(EngineArgs)
     serving = options.build(ServerOptions)
     listening = options.build(ListenOptions)
@@ -80,18 +80,18 @@ def _serve(options: Options, ending: _Ending) -> NoReturn:
     if listening.uds and options.values.keys() & {"host", "port"}:
         logger.info("--host and --port have no effect beside --uds")
     with reserve_path(listening.uds) if listening.uds else reserve(listening.host, listening.port) as reserved:
-        ending.socket_path, ending.patience = listening.uds, listening.shutdown_timeout
+        shutdown.socket_path, shutdown.grace_seconds = listening.uds, listening.shutdown_timeout
         with running_models(arguments, serving) as models:
             from octavo.server.run import HttpServer
 
             adopt_uvicorn_log(listening)
-            ending.server = server = HttpServer(models, listening, reserved, tls, limits)
+            shutdown.server = server = HttpServer(models, listening, reserved, tls, limits)
             # All that is loaded so far lives for ever. A collection that walked it would pause every stream.
             gc.freeze()
             logger.info("serving on %s", server.start())
             try:
                 server.wait()
             except EngineDeadError as error:
-                ending.status = 1
+                shutdown.status = 1
                 print(f"octavo error: {error}", file=sys.stderr)
-        ending.exit()
+        shutdown.exit()

@@ -2,7 +2,7 @@
 
 
 class ImageError(Exception):
-    """Its message goes on from "Image 2 ", and gives the cause and the remedy."""
+    """Its message continues a sentence that starts with "Image 2 ". It gives the cause and the remedy."""
 
 
 def too_many_bytes(limit: int) -> ImageError:

@@ -1,4 +1,4 @@
-"""Each family's way to cut an image into patches, and to spell it in a prompt."""
+"""How each model family cuts an image into patches, and which tokens represent it in a prompt."""
 
 from __future__ import annotations
 

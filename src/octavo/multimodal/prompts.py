@@ -1,4 +1,4 @@
-"""What the making of a request needs to know of images."""
+"""The interface through which the input processor reads a prompt's images."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class PromptImages(Protocol):
     def placeholder(self) -> str: ...
 
     def expand(
-        self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], room: PromptBudget
+        self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], budget: PromptBudget
     ) -> tuple[list[int], tuple[ImageInput, ...]]:
         """The prompt with its images' tokens, truncated, and the images that remain in it."""
 
@@ -58,9 +58,9 @@ class TextOnly:
     placeholder: str = ""
 
     def expand(
-        self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], room: PromptBudget
+        self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], budget: PromptBudget
     ) -> tuple[list[int], tuple[ImageInput, ...]]:
-        return room.cut(self.spell(token_ids, sources, changes, room.field)), ()
+        return budget.cut(self.spell(token_ids, sources, changes, budget.field)), ()
 
     def spell(
         self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], field: str

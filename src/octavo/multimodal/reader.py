@@ -26,12 +26,12 @@ from octavo.multimodal.prompts import PromptBudget
 from octavo.multimodal.sources import FetchTime, ImageSource, UrlReader
 from octavo.text.tokenizer import Tokenizer
 
-# Decoding one photograph can take hundreds of megabytes. Of those with more than their share of
-# `max_image_pixels`, only one is decoded at a time.
+# Decoding one photograph can take hundreds of megabytes. Images with more than a quarter of
+# `max_image_pixels` are decoded one at a time.
 _IMAGES_AT_ONCE = 4
 
 
-class _NoRoomError(Exception):
+class _TooManyTokensError(Exception):
     def __init__(self, token_count: int) -> None:
         self.token_count = token_count
 
@@ -56,48 +56,50 @@ class ImageReader:
             raise ConfigurationError(f"mm_processor_kwargs: {error}") from None
 
     def expand(
-        self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], room: PromptBudget
+        self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], budget: PromptBudget
     ) -> tuple[list[int], tuple[ImageInput, ...]]:
         settings = self._request_settings(changes)
-        places = self._find_places(token_ids, sources, room.field)
+        positions = self._find_placeholders(token_ids, sources, budget.field)
         time_left = FetchTime(self._arguments.image_fetch_timeout)
         prepared: dict[int, PreparedImage] = {}
         growth = 0
         # From the end that truncation keeps, so that the images which it drops are never read.
-        for index in reversed(range(len(places))) if room.cuts_left else range(len(places)):
-            if room.keep is None:
+        for index in reversed(range(len(positions))) if budget.cuts_left else range(len(positions)):
+            if budget.keep is None:
                 others = len(token_ids) - 1 + growth
             else:
-                others = growth + (len(token_ids) - 1 - places[index] if room.cuts_left else places[index])
-                if others >= room.keep:
+                others = growth + (len(token_ids) - 1 - positions[index] if budget.cuts_left else positions[index])
+                if others >= budget.keep:
                     break
-            with _naming(index, sources[index], others, room):
-                entry = self._prepare(sources[index], settings, time_left, room.size - others)
-            prepared[places[index]] = entry
+            with _as_request_error(index, sources[index], others, budget):
+                entry = self._prepare(sources[index], settings, time_left, budget.size - others)
+            prepared[positions[index]] = entry
             growth += len(entry.token_ids) - 1
 
         expanded: list[int] = []
         images, done = [], 0
-        for place, entry in sorted(prepared.items()):
-            expanded += token_ids[done:place]
+        for position, entry in sorted(prepared.items()):
+            expanded += token_ids[done:position]
             images.append(replace(entry.image, start=len(expanded) + entry.image.start))
             expanded += entry.token_ids
-            done = place + 1
+            done = position + 1
         expanded += token_ids[done:]
-        kept = room.cut(expanded)
-        dropped = len(expanded) - len(kept) if room.cuts_left else 0
+        kept = budget.cut(expanded)
+        dropped = len(expanded) - len(kept) if budget.cuts_left else 0
         return kept, tuple(replace(image, start=image.start - dropped) for image in images)
 
     def spell(
         self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], field: str
     ) -> list[int]:
         settings = self._request_settings(changes)
-        places = self._find_places(token_ids, sources, field)
+        positions = self._find_placeholders(token_ids, sources, field)
         time_left = FetchTime(self._arguments.image_fetch_timeout)
         expanded = list(token_ids)
-        for index, place in reversed(list(enumerate(places))):
-            with _naming(index, sources[index], 0, PromptBudget(0, field)):
-                expanded[place : place + 1] = self._prepare(sources[index], settings, time_left, math.inf).token_ids
+        for index, position in reversed(list(enumerate(positions))):
+            with _as_request_error(index, sources[index], 0, PromptBudget(0, field)):
+                expanded[position : position + 1] = self._prepare(
+                    sources[index], settings, time_left, math.inf
+                ).token_ids
         return expanded
 
     def _apply(self, settings: Settings, changes: Mapping[str, object]) -> Settings:
@@ -117,28 +119,31 @@ class ImageReader:
             )
         return settings
 
-    def _find_places(self, token_ids: list[int], sources: Sequence[ImageSource], field: str) -> list[int]:
+    def _find_placeholders(self, token_ids: list[int], sources: Sequence[ImageSource], field: str) -> list[int]:
         if len(sources) > self._max_count:
             raise InvalidRequestError(
                 f"At most {self._max_count} image(s) may be provided in one prompt, and this has {len(sources)}. "
                 "Send fewer, or raise --limit-mm-per-prompt.",
                 field,
             )
-        places = [place for place, token_id in enumerate(token_ids) if token_id == self._token_id]
-        if len(places) == len(sources):
-            return places
+        positions = [position for position, token_id in enumerate(token_ids) if token_id == self._token_id]
+        if len(positions) == len(sources):
+            return positions
         token = self._processor.image_token
         if field != "messages":
             remedy = f"Write {self.placeholder} once for each image of multi_modal_data, and do not expand it."
-        elif len(places) > len(sources):
+        elif len(positions) > len(sources):
             remedy = f"Take {token} out of the text: the chat template writes it for each image."
         else:
             remedy = "The chat template leaves images out. Put them in a user's message, or use another template."
         raise InvalidRequestError(
-            f"The prompt has {len(places)} image placeholder(s), {token}, but {len(sources)} image(s). {remedy}", field
+            f"The prompt has {len(positions)} image placeholder(s), {token}, but {len(sources)} image(s). {remedy}",
+            field,
         )
 
-    def _prepare(self, source: ImageSource, settings: Settings, time_left: FetchTime, room: float) -> PreparedImage:
+    def _prepare(
+        self, source: ImageSource, settings: Settings, time_left: FetchTime, max_tokens: float
+    ) -> PreparedImage:
         value = self._urls.read(source.value, time_left) if isinstance(source.value, str) else source.value
         # A file's bytes find it in the cache before it is decoded.
         file_key = _digest("file", settings, value) if isinstance(value, bytes) else None
@@ -146,7 +151,7 @@ class ImageReader:
         if entry is None:
             with self._working:
                 image = open_image(value, self._arguments.max_image_pixels)
-                pixels = max(image.width * image.height, self._scaled_pixels(image, settings, room))
+                pixels = max(image.width * image.height, self._scaled_pixels(image, settings, max_tokens))
                 is_large = pixels * _IMAGES_AT_ONCE > self._arguments.max_image_pixels
                 with self._working_on_large if is_large else nullcontext():
                     image = upright_rgb(image)
@@ -154,11 +159,11 @@ class ImageReader:
                     entry = self._cache.get(digest) or self._preprocess(image, settings, digest)
                     del image
                 self._cache.put(file_key or digest, entry)
-        if len(entry.token_ids) > room:
-            raise _NoRoomError(len(entry.token_ids))
+        if len(entry.token_ids) > max_tokens:
+            raise _TooManyTokensError(len(entry.token_ids))
         return entry
 
-    def _scaled_pixels(self, image: Image.Image, settings: Settings, room: float) -> float:
+    def _scaled_pixels(self, image: Image.Image, settings: Settings, max_tokens: float) -> float:
         try:
             count = self._processor.count_tokens(*image.size, settings)
             usual_count = self._processor.count_tokens(*image.size, self._settings)
@@ -170,8 +175,8 @@ class ImageReader:
                 f"would be scaled up to more than {limit:,} pixels. Ask for less in mm_processor_kwargs, or raise "
                 "--max-image-pixels."
             )
-        if count > room:
-            raise _NoRoomError(count)
+        if count > max_tokens:
+            raise _TooManyTokensError(count)
         return count * self._processor.token_pixels
 
     def _preprocess(self, image: Image.Image, settings: Settings, digest: bytes) -> PreparedImage:
@@ -186,24 +191,24 @@ class ImageReader:
 
 
 @contextmanager
-def _naming(index: int, source: ImageSource, other_tokens: int, room: PromptBudget) -> Iterator[None]:
+def _as_request_error(index: int, source: ImageSource, other_tokens: int, budget: PromptBudget) -> Iterator[None]:
     """Turns an image's failure into the request's."""
     try:
         yield
     except ImageError as error:
         raise InvalidRequestError(f"Image {index + 1} {error}", source.field) from None
-    except _NoRoomError as error:
-        if room.keep is not None and room.keep <= room.context:
+    except _TooManyTokensError as error:
+        if budget.keep is not None and budget.keep <= budget.context:
             raise InvalidRequestError(
-                f"Truncating the prompt to {room.keep} tokens would cut through image {index + 1}, which has at "
+                f"Truncating the prompt to {budget.keep} tokens would cut through image {index + 1}, which has at "
                 f"least {error.token_count}. Keep more tokens, or at most {other_tokens} to drop the image.",
                 "truncate_prompt_tokens",
             ) from None
         raise InvalidRequestError(
-            f"This model's maximum context length is {room.context} tokens, but image {index + 1} needs at least "
+            f"This model's maximum context length is {budget.context} tokens, but image {index + 1} needs at least "
             f"{error.token_count} and the rest of the prompt {other_tokens}. Send fewer or smaller images, lower "
             "their resolution with mm_processor_kwargs, or raise max_model_len.",
-            room.field,
+            budget.field,
         ) from None
     except Exception as error:  # Pillow and NumPy raise many kinds on what they are given.
         raise InvalidRequestError(

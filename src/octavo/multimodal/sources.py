@@ -31,7 +31,7 @@ _URL_SAFE_LETTERS = bytes.maketrans(b"-_", b"+/")
 class ImageSource:
     # A URL, a PIL image, an array or a tensor.
     value: Any
-    # Its place in the request.
+    # Its path in the request, for error messages.
     field: str
 
     @property
@@ -51,10 +51,10 @@ def take_images(messages: Any, placeholder: str) -> tuple[Any, list[ImageSource]
         content = message.get("content") if isinstance(message, Mapping) else None
         if isinstance(content, list | tuple):
             parts = list(content)
-            for place, part in enumerate(content):
+            for position, part in enumerate(content):
                 if isinstance(part, Mapping) and part.get("type") in _PART_TYPES:
-                    sources.append(_read_part(part, f"messages[{index}].content[{place}]"))
-                    parts[place] = {"type": "image", "text": placeholder}
+                    sources.append(_read_part(part, f"messages[{index}].content[{position}]"))
+                    parts[position] = {"type": "image", "text": placeholder}
             marked[index] = {**message, "content": parts}
     return marked, sources
 
@@ -140,7 +140,7 @@ class UrlReader:
             time_left.seconds -= time.monotonic() - start
 
     def _read_data(self, url: str) -> bytes:
-        # Base64 takes 4 characters for 3 bytes. The rest is room for line breaks and escapes.
+        # Base64 takes 4 characters for 3 bytes. The rest allows for line breaks and escapes.
         if len(url) > 2 * self._max_bytes + 1024:
             raise too_many_bytes(self._max_bytes)
         header, _, payload = url.partition(",")

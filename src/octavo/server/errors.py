@@ -42,11 +42,11 @@ class TooLargeError(InvalidRequestError):
 
 
 class OverloadedError(OctavoError):
-    """The server has no room for the request now."""
+    """The server's queue is full."""
 
 
 class ClientLeftError(OctavoError):
-    """Nobody waits for the answer any more."""
+    """The client has disconnected."""
 
 
 class ErrorDetail(BaseModel):
@@ -93,7 +93,7 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
 def anthropic_error(status: int, openai_body: dict[str, Any]) -> dict[str, Any]:
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     message, field = openai_body["error"]["message"], openai_body["error"]["param"]
-    # This form has no other place for the field.
+    # Anthropic's errors have no `param`, so the message names the field.
     if field and f"`{field}" not in message:
         message = f"{field}: {message}"
     return {"type": "error", "error": {"type": kind, "message": message}}
@@ -116,7 +116,7 @@ def _classify(error: Exception) -> tuple[int, str, str, str | None]:
         return 503, "Service Unavailable", str(error), None
     if isinstance(error, DeadEndError):
         return 400, "BadRequestError", str(error), None
-    # What these two quote is for the operator: hosts, paths, a rank's output, or another request's data.
+    # These two may quote what only the operator should see: hosts, paths, or another request's data.
     if isinstance(error, EngineDeadError):
         return 503, "ServiceUnavailableError", re.sub(r"(?s)[:\n]\s.*", f". {_SEE_LOG}", str(error)), None
     if isinstance(error, GenerationError):

@@ -20,7 +20,7 @@ class ListenOptions:
     )
     port: int = option(8000, "0 takes any free port.")
     uds: str | None = option(None, "The path of a Unix socket to listen on, in place of the host and port.")
-    root_path: str | None = option(None, "The path under which a proxy offers the server.")
+    root_path: str | None = option(None, "The path under which a proxy exposes the server.")
     disable_fastapi_docs: bool = option(False, "Serve neither /openapi.json nor /docs, whose page uses a CDN.")
     api_key: list[str] | None = secret("Requests must bring one of these keys. Default: VLLM_API_KEY, or none.")
     max_header_bytes: int = option(65536, "The most that a request's line and headers may take.", minimum=1024)

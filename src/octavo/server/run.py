@@ -29,16 +29,16 @@ from octavo.server.serving.registry import ModelRegistry
 # Longer than clients and proxies keep an idle connection, so that they never reuse one as it closes.
 _KEEP_ALIVE_SECONDS = 75
 _BACKLOG = 2048
-# For probes and clients to learn why the engine has stopped.
+# After an engine fails, the server stays up this long so that probes and clients learn why.
 _FAILURE_SECONDS = 5.0
-# For the last errors to be written, and then to be read.
-_LAST_WORDS_SECONDS = 0.5
+# At shutdown, clients get this long to read their error replies.
+_FLUSH_SECONDS = 0.5
 _POLL_SECONDS = 0.02
-_CUT_SHORT = "The server is shutting down, and its engine has stopped. Send the request again."
+_SHUTDOWN_MESSAGE = "The server is shutting down, and its engine has stopped. Send the request again."
 
 
 class HttpServer:
-    """In place of uvicorn's `Server`, which wakes ten times a second and cancels requests with no reply."""
+    """Replaces uvicorn's `Server`, which wakes ten times a second and cancels requests with no reply."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class HttpServer:
         )
         self._config.load()
         self.connections = Connections(
-            sockets.make_room_for_connections(), listening.max_header_bytes, limits.client_timeout
+            sockets.raise_open_file_limit(), listening.max_header_bytes, limits.client_timeout
         )
         self._models, self._listening, self._reserved, self._tls = models, listening, reserved, tls
         self._loop = _new_loop()
@@ -117,9 +117,9 @@ class HttpServer:
         if (count := len(self.connections.tasks)) and (seconds := self._deadline - self._loop.time()) > 0:
             logger.info("shutting down: waiting up to %.3g s for %d running request(s)", seconds, count)
         if not await self._wait_for_replies():
-            await self._cut_short()
+            await self._fail_unfinished()
         for connection in self.connections.every():
-            connection.line.drop()
+            connection.client_transport.drop()
         await asyncio.sleep(_POLL_SECONDS)
 
     def _tls_settings(self) -> dict[str, Any]:
@@ -143,9 +143,9 @@ class HttpServer:
             await asyncio.sleep(_POLL_SECONDS)
         return True
 
-    async def _cut_short(self) -> None:
+    async def _fail_unfinished(self) -> None:
         """Waits for neither the engine's step nor a thread that prepares a request."""
-        message = self._engine_failure() or _CUT_SHORT
+        message = self._engine_failure() or _SHUTDOWN_MESSAGE
 
         async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
             await refusal(scope, self._listening, 503, message)(scope, receive, send)
@@ -157,7 +157,7 @@ class HttpServer:
         # A stream that has begun carries the engine's error.
         for model in self._models:
             model.engine.fail_requests(message)
-        self._deadline = self._loop.time() + _LAST_WORDS_SECONDS
+        self._deadline = self._loop.time() + _FLUSH_SECONDS
         await self._wait_for_replies()
 
 

@@ -150,7 +150,7 @@ class ParserChoice:
     def _own_formats(self, prompt_text: str) -> list[str]:
         """The names of the formats in which the model may call a tool unforced."""
         names = [self.tool_format] if self.tool_format else []
-        # A template that fails on these very tools has them described too.
+        # If the template fails on this request's tools, the prompt describes them as text too.
         if self._traits.ignores_tools or HOW_TO_CALL in prompt_text:
             names.append("hermes")
             if not self._has_warned:

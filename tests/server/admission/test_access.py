@@ -91,7 +91,7 @@ def test_anthropics_client_gets_its_own_401(guarded, root):
 
 
 def test_tls_can_demand_a_certificate_of_the_client(tiny, tmp_path):
-    (certificate, key), known, stranger = (save_certificate(tmp_path, name) for name in ("server", "known", "stranger"))
+    (certificate, key), known, unknown = (save_certificate(tmp_path, name) for name in ("server", "known", "unknown"))
     options = {"ssl_certfile": certificate, "ssl_keyfile": key, "ssl_ca_certs": known[0], "ssl_cert_reqs": 2}
 
     def stream(url, identity):
@@ -101,7 +101,7 @@ def test_tls_can_demand_a_certificate_of_the_client(tiny, tmp_path):
         return httpx2.post(f"{url}/v1/completions", json={"prompt": "a", "stream": True}, verify=context).text
 
     with served_in_process(tiny.engine, **options) as served:
-        for url, identity in [(served.url, None), (served.url, stranger), (served.url.replace("https", "http"), None)]:
+        for url, identity in [(served.url, None), (served.url, unknown), (served.url.replace("https", "http"), None)]:
             with pytest.raises(httpx2.TransportError):
                 stream(url, identity)
         assert stream(served.url, known).endswith("data: [DONE]\n\n")

@@ -188,8 +188,8 @@ def test_bodies_tokens_and_replies_share_one_memory(tiny):
 def test_an_image_counts_with_its_pixels(tiny_vision_model):
     engine = AsyncLLM.from_engine_args(EngineArgs(str(tiny_vision_model("qwen2_vl")), num_threads=1))
     body = {"messages": question(data_url(Image.new("RGB", (224, 224)))), "max_tokens": 1}
-    for room, status in [(200_000, 413), (20_000_000, 200)]:
-        with served_in_process(engine, max_queued_bytes=room) as served:
+    for max_bytes, status in [(200_000, 413), (20_000_000, 200)]:
+        with served_in_process(engine, max_queued_bytes=max_bytes) as served:
             assert ask(served, "/v1/chat/completions", body).status == status
     engine.shutdown()
 

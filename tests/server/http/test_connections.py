@@ -31,7 +31,7 @@ plain_and_tls = pytest.mark.parametrize("served", ["plain", "tls"], indirect=Tru
 @pytest.fixture(scope="module")
 def servers(tiny_llama, tmp_path_factory):
     certificate, key = save_certificate(tmp_path_factory.mktemp("tls"))
-    # No request of this length ends by itself within a test's patience.
+    # No request of this length ends by itself before a test times out.
     arguments = EngineArgs(tiny_llama, hf_overrides={"max_position_embeddings": 400_000}, num_threads=1)
     engine = AsyncLLM.from_engine_args(arguments)
     with (
@@ -50,9 +50,9 @@ def servers(tiny_llama, tmp_path_factory):
 def served(servers, request, caplog):
     running = servers[getattr(request, "param", "plain")]
     shared = running.server.connections
-    before = shared.timeout, shared.most
+    before = shared.timeout, shared.max_connections
     yield running
-    shared.timeout, shared.most = before
+    shared.timeout, shared.max_connections = before
     wait_until(lambda: not (shared.connections or shared.tasks or shared.idle), PATIENCE_SECONDS)
     assert [record.getMessage() for record in caplog.get_records("call") if record.levelname == "ERROR"] == []
 
@@ -206,11 +206,11 @@ def test_a_refused_body_may_not_go_on_for_ever(served, header):
         wait_until(lambda: client.sendall(bytes(1000)), PATIENCE_SECONDS)
 
 
-def test_an_offer_of_http_2_is_passed_over_and_what_is_not_http_is_refused(served):
-    offer = f"{KEY}Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAEAAEAA\r\n"
+def test_an_upgrade_to_http_2_is_ignored_and_what_is_not_http_is_refused(served):
+    upgrade = f"{KEY}Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAEAAEAA\r\n"
     with connected(served) as client:
         for _ in range(2):
-            client.sendall(post({"prompt": "a", "max_tokens": 3, "ignore_eos": True}, offer))
+            client.sendall(post({"prompt": "a", "max_tokens": 3, "ignore_eos": True}, upgrade))
             assert json.loads(reply(client).body)["usage"]["completion_tokens"] == 3
     broken_chunk = post({}).partition(b"Content-Length")[0] + b"Transfer-Encoding: chunked\r\n\r\nxyz\r\n"
     for text in (b"\x16\x03\x01", b"CONNECT / HTTP/1.1\r\n\r\n", b"GET /\xff HTTP/1.1\r\n\r\n", broken_chunk):
@@ -243,7 +243,7 @@ def stalled_stream(served):
         wait_for_connections(served, 1)
         [connection] = served.server.connections.every()
         # Megabytes of tokens would take seconds.
-        connection.line.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        connection.client_transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         client.sendall(post({**ENDLESS, "logprobs": 20}))
         yield client, connection
 
@@ -295,14 +295,14 @@ def test_a_slow_reader_gets_all_of_a_large_reply(servers, monkeypatch):
 def test_connections_are_probed_for_a_peer_that_has_vanished(served):
     with connected(served):
         wait_for_connections(served, 1)
-        accepted = served.server.connections.every()[0].line.get_extra_info("socket")
+        accepted = served.server.connections.every()[0].client_transport.get_extra_info("socket")
         assert accepted.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
         if sys.platform == "linux":
             assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) == 60
 
 
 def test_a_full_server_drops_an_idle_connection_and_never_a_busy_one(served):
-    served.server.connections.most = 2
+    served.server.connections.max_connections = 2
     with connected(served) as busy, connected(served) as idle:
         busy.sendall(post({**ENDLESS, "stream": False}))
         wait_for_load(served, 1)

@@ -65,7 +65,7 @@ REPLIES = [
 
 
 class Model:
-    """A tokenizer, whose replies are dictated or drawn at random."""
+    """A tokenizer, whose replies are dictated or sampled at random."""
 
     def __init__(self, folder):
         self.tokenizer = Tokenizer.load(folder)
@@ -90,7 +90,7 @@ class Model:
         except DeadEndError:
             return False
 
-    def draw(self, numbers):
+    def sample(self, numbers):
         grammar, token_ids = self.grammar.copy(), []
         while END_TOKEN_ID not in token_ids:
             allowed = np.flatnonzero(np.unpackbits(grammar.allowed_bits().view(np.uint8), bitorder="little"))
@@ -135,7 +135,7 @@ def test_whatever_the_masks_allow_is_read_as_an_answer_or_as_valid_calls(model, 
     model.ask(form, {"json": answer})
     numbers, schemas, seen = random.Random(0), {"turn": VOLUME, "turn_off": {"maxProperties": 0}}, set()
     for _ in range(20):
-        content, calls = model.read(model.draw(numbers))
+        content, calls = model.read(model.sample(numbers))
         assert bool(content) != bool(calls)
         for name, value in calls or [(None, json.loads(content))]:
             jsonschema.validate(value, schemas.get(name, answer))
@@ -202,7 +202,7 @@ def test_any_tool_can_be_called_whatever_its_name(model, form):
     name = 'say "NAME" \\ ID é'
     model.ask(form, {"choice": ["yes"]}, [tool(name)])
     numbers = random.Random(0)
-    assert {called for _ in range(20) for called, _ in model.read(model.draw(numbers))[1]} == {name}
+    assert {called for _ in range(20) for called, _ in model.read(model.sample(numbers))[1]} == {name}
 
 
 def test_a_pythonic_tool_that_takes_any_keyword(model):

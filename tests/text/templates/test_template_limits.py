@@ -2,7 +2,7 @@
 
 import pytest
 
-from octavo.common import limited_subprocess as confinement
+from octavo.common import limited_subprocess
 from octavo.errors import InvalidRequestError
 from octavo.text.templates import runner as template_runner
 from octavo.text.templates.chat_template import ChatTemplate
@@ -115,7 +115,7 @@ def test_the_model_s_template_runs_out_of_time(source):
     ids=["memory", "time"],
 )
 def test_a_request_s_template_cannot_get_round_the_limits(honest, monkeypatch, source):
-    monkeypatch.setattr(confinement, "CPU_SECONDS", 0.5)
+    monkeypatch.setattr(limited_subprocess, "CPU_SECONDS", 0.5)
     with pytest.raises(InvalidRequestError, match="was stopped") as caught:
         honest.render(MESSAGES, template=source)
     assert caught.value.field == "chat_template"

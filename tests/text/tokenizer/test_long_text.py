@@ -81,9 +81,9 @@ def test_truncation_reads_little_more_than_it_keeps(huge, tokenized_chars):
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("seed", range(3))
 def test_truncated_tokens_are_those_of_the_whole_text(tokenizer_files, style, seed):
-    backend, draw = tokenizers.Tokenizer.from_str(tokenizer_files[style]), random.Random(seed)
+    backend, numbers = tokenizers.Tokenizer.from_str(tokenizer_files[style]), random.Random(seed)
     parts = ["the object ", "日本語", " " * 30, "\n", "1234567", "</s>", "cafe\u0301", "🦜", "_" * 501, "s" * 3001]
-    text = "".join(draw.choices(parts, [200, 20, 5, 5, 5, 5, 5, 5, 2, 1], k=7000))
+    text = "".join(numbers.choices(parts, [200, 20, 5, 5, 5, 5, 5, 5, 2, 1], k=7000))
     whole, texts = backend.encode(text).ids, long_texts(backend, 4096)
     assert len(text) > LONG
     for keep in (1, 300, 4096):

@@ -79,7 +79,10 @@ class _ModelMetrics:
         gauges = {
             "num_requests_running": (stats.running_count, "Sequences that are being computed."),
             "num_requests_waiting": (stats.waiting_count, "Sequences that wait for their turn."),
-            "kv_cache_usage_perc": (stats.cache_usage, "The share of the KV cache that sequences hold, from 0 to 1."),
+            "kv_cache_usage_perc": (
+                stats.cache_usage,
+                "The fraction of the KV cache that sequences hold, from 0 to 1.",
+            ),
         }
         for name, (level, description) in gauges.items():
             yield self._add(Metric(f"vllm:{name}", description, "gauge"), "", level)
@@ -96,7 +99,7 @@ class _ModelMetrics:
             "prompt_tokens": (totals.prompt_tokens, "Prompt tokens, cached or not."),
             "prompt_tokens_cached": (totals.cached_prompt_tokens, "Prompt tokens that came from the prefix cache."),
             "generation_tokens": (totals.generated_tokens, "Tokens generated."),
-            "num_preemptions": (stats.preemption_count, "Times that a sequence had to give up its KV cache."),
+            "num_preemptions": (stats.preemption_count, "Times that a sequence was preempted."),
             "prefix_cache_queries": (stats.prefix_query_count, "Tokens looked for in the prefix cache."),
             "prefix_cache_hits": (stats.prefix_hit_count, "Tokens found in the prefix cache."),
         }
@@ -117,18 +120,20 @@ class _ModelMetrics:
 
     def _measure_drafts(self, longest: int) -> Iterator[Metric]:
         drafts = dict(self._totals.drafts)
-        accepted = [sum(count for length, count in drafts.items() if length > place) for place in range(longest)]
+        accepted = [sum(count for length, count in drafts.items() if length > position) for position in range(longest)]
         counters = {
-            "drafts": (sum(drafts.values()), "Times that a sequence guessed ahead."),
-            "draft_tokens": (self._totals.draft_tokens, "Tokens guessed."),
-            "accepted_tokens": (sum(accepted), "Guessed tokens that were right."),
+            "drafts": (sum(drafts.values()), "Drafts that were proposed."),
+            "draft_tokens": (self._totals.draft_tokens, "Draft tokens that were proposed."),
+            "accepted_tokens": (sum(accepted), "Draft tokens that were accepted."),
         }
         for name, (total, description) in counters.items():
             yield self._add(Metric(f"vllm:spec_decode_num_{name}", description, "counter"), "_total", total)
-        by_place = Metric("vllm:spec_decode_num_accepted_tokens_per_pos", "Right guesses, by their place.", "counter")
-        for place, count in enumerate(accepted):
-            self._add(by_place, "_total", count, position=str(place))
-        yield by_place
+        by_position = Metric(
+            "vllm:spec_decode_num_accepted_tokens_per_pos", "Accepted draft tokens, by position.", "counter"
+        )
+        for position, count in enumerate(accepted):
+            self._add(by_position, "_total", count, position=str(position))
+        yield by_position
 
     def _histogram(self, name: str, histogram: Histogram) -> Metric:
         metric = Metric(f"vllm:{name}", histogram.description, "histogram")

@@ -59,8 +59,8 @@ class _SiteGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(raw=scope.get("headers", []))
-        objection = self._rules.objection(headers.get("host"), headers.get("origin"))
-        app = self._app if objection is None else refusal(scope, self._options, 403, objection)
+        reason = self._rules.refusal_reason(headers.get("host"), headers.get("origin"))
+        app = self._app if reason is None else refusal(scope, self._options, 403, reason)
         await app(scope, receive, send)
 
 
@@ -87,12 +87,12 @@ class _KeyGuard:
         return response
 
     def _has_key(self, scope: Scope) -> bool:
-        offered = [hashlib.sha256(key).digest() for key in _offered_keys(scope)]
+        given = [hashlib.sha256(key).digest() for key in _request_keys(scope)]
         # A sum makes every comparison, whichever key matches.
-        return sum(hmac.compare_digest(one, digest) for one in offered for digest in self._digests) > 0
+        return sum(hmac.compare_digest(one, digest) for one in given for digest in self._digests) > 0
 
 
-def _offered_keys(scope: Scope) -> Iterator[bytes]:
+def _request_keys(scope: Scope) -> Iterator[bytes]:
     headers = dict(scope["headers"])
     scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
     if scheme.lower() == b"bearer":

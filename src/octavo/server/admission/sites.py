@@ -41,7 +41,7 @@ class SiteRules:
         address = _address(bound_address or "")
         self._checks_host = address is not None and address.is_loopback
 
-    def objection(self, host: str | None, origin: str | None) -> str | None:
+    def refusal_reason(self, host: str | None, origin: str | None) -> str | None:
         """Why a request with these headers is refused, with the remedy."""
         server, page = _Site.read(host or ""), _Site.read(origin or "")
         if self._checks_host and host and not (server.cannot_be_rebound or server.name in self._names):
@@ -58,7 +58,7 @@ class SiteRules:
 
 
 def _remedy(origin: str) -> str:
-    # Any page can give itself the origin `null`, so that one is never offered.
+    # Any page can give itself the origin `null`, so that one is never suggested.
     value = origin[:100] if _Site.read(origin).scheme else "ORIGIN"
     return f"start the server with --allowed-origins {value}, or give it a key with --api-key."
 

@@ -53,7 +53,7 @@ class CountTokensBody(TranslatedBody):
     tool_choice: dict[str, Any] = Field({"type": "auto"})
     thinking: dict[str, Any] | None = None
     output_config: dict[str, Any] = Field({})
-    # The earlier place of `output_config.format`.
+    # The older name of `output_config.format`.
     output_format: dict[str, Any] | None = None
     context_management: dict[str, Any] = Field({})
 

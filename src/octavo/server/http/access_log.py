@@ -1,4 +1,4 @@
-"""uvicorn's log, in Octavo's, with nothing in it that a client could abuse or regret."""
+"""Sends uvicorn's log to Octavo's, without query strings and with the client's text escaped."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""uvicorn's HTTP protocol, with a bound on all that a client can make it keep or wait for."""
+"""uvicorn's HTTP protocol, with limits on what a client can make it buffer or wait for.
+
+uvicorn has no public hook for such limits, so this is the one module that uses its internals. pyproject.toml caps
+its version for that reason: run this package's tests before raising the cap.
+"""
 
 from __future__ import annotations
 
@@ -29,9 +33,9 @@ _PIPELINED_BODY_BYTES = 1 << 16
 class Connections(ServerState):
     """What a server's connections share."""
 
-    def __init__(self, most: int, max_header_bytes: int, timeout: float) -> None:
+    def __init__(self, max_connections: int, max_header_bytes: int, timeout: float) -> None:
         super().__init__()
-        self.most = most
+        self.max_connections = max_connections
         self.max_header_bytes = max_header_bytes
         self.timeout = timeout
         self.is_stopping = False
@@ -52,7 +56,7 @@ class Connections(ServerState):
         for connection in self.idle:
             if not connection.is_busy():
                 del self.idle[connection]
-                connection.line.drop()
+                connection.client_transport.drop()
                 return True
         return False
 
@@ -63,17 +67,19 @@ class Connection(HttpToolsProtocol):
     def __init__(self, config: uvicorn.Config, shared: Connections) -> None:
         super().__init__(config, shared, {})
         self._shared = shared
-        # The first is running.
+        # The first is running, and the others are pipelined behind it.
         self._unanswered: deque[RequestResponseCycle] = deque()
         self._is_in_body = False
         self._ignores_input = False
-        # Since the parser last gave out a head or a piece of a body. It keeps them all.
+        # The bytes that the parser has buffered since it last finished the headers or a piece of a body.
         self._held_bytes = 0
         self._deadline: asyncio.TimerHandle | None = None
         self._plain_head: bytes | None = None
 
     def is_busy(self) -> bool:
-        return bool((self._unanswered and not self.line.is_closing()) or self.line.count_unread_bytes())
+        return bool(
+            (self._unanswered and not self.client_transport.is_closing()) or self.client_transport.count_unread_bytes()
+        )
 
     async def answer_with(self, app: ASGIApp) -> None:
         """Takes over from the running request, if its reply has not begun."""
@@ -87,12 +93,12 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         shared = self._shared
-        self.line = ClientTransport(transport, shared.timeout)
-        super().connection_made(cast(asyncio.Transport, self.line))
+        self.client_transport = ClientTransport(transport, shared.timeout)
+        super().connection_made(cast(asyncio.Transport, self.client_transport))
         if shared.is_stopping:
             self._refuse(503, "The server is shutting down.")
-        elif len(shared.connections) > shared.most and not shared.drop_an_idle_one():
-            self._refuse(503, f"The server has {shared.most} busy connections, all that `ulimit -n` allows.")
+        elif len(shared.connections) > shared.max_connections and not shared.drop_an_idle_one():
+            self._refuse(503, f"The server has {shared.max_connections} busy connections, all that `ulimit -n` allows.")
         else:
             self._start_deadline()
         shared.idle[self] = None
@@ -104,7 +110,7 @@ class Connection(HttpToolsProtocol):
         limit = self._shared.max_header_bytes
         start = 0
         while start < len(data):
-            if self._ignores_input or self.line.is_closing():
+            if self._ignores_input or self.client_transport.is_closing():
                 return
             piece = data[start : start + limit - self._held_bytes]
             self._held_bytes += len(piece)
@@ -117,10 +123,10 @@ class Connection(HttpToolsProtocol):
     def eof_received(self) -> None:
         # The transport reports the loss only once its buffer is empty.
         self._abort_requests()
-        self.line.watch_reader()
+        self.client_transport.watch_reader()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.line.forget()
+        self.client_transport.forget()
         self._abort_requests()
         self._end_deadline()
         self._shared.idle.pop(self, None)
@@ -129,17 +135,17 @@ class Connection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self.line.watch_reader()
+        self.client_transport.watch_reader()
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self.line.note_progress()
+        self.client_transport.note_progress()
 
     # The parser calls these.
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self.line.expects_input = True
+        self.client_transport.expects_input = True
 
     def on_headers_complete(self) -> None:
         self._held_bytes = 0
@@ -169,7 +175,7 @@ class Connection(HttpToolsProtocol):
         self._held_bytes = 0
         if self._is_in_body and not self._ignores_input:
             super().on_message_complete()
-            self._is_in_body = self.line.expects_input = False
+            self._is_in_body = self.client_transport.expects_input = False
             self._end_deadline()
             self.flow.resume_reading()
 
@@ -179,15 +185,15 @@ class Connection(HttpToolsProtocol):
         if self._unanswered:
             self._unanswered.popleft()
         super().on_response_complete()  # type: ignore[no-untyped-call, unused-ignore]
-        if self.line.is_closing():
+        if self.client_transport.is_closing():
             self._abort_requests()
         if not self._unanswered:
             self._shared.idle[self] = None
-            if self.line.expects_input:
+            if self.client_transport.expects_input:
                 self._start_deadline()
-        if self.line.is_encrypted:
+        if self.client_transport.is_encrypted:
             # TLS hands a reply on whole, and does not tell when the socket is full.
-            self.line.watch_reader()
+            self.client_transport.watch_reader()
 
     def _parse(self, piece: bytes) -> int:
         """Returns how many bytes it took."""
@@ -206,7 +212,7 @@ class Connection(HttpToolsProtocol):
         return len(piece)
 
     def _head_without_upgrade(self) -> bytes | None:
-        """The parser skips the body of a request that offers another protocol, as Java's client does with HTTP/2."""
+        """The parser skips the body of a request that asks to upgrade, as Java's client does with HTTP/2."""
         lines = [b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade"]
         if len(lines) == len(self.headers):
             return None
@@ -214,8 +220,8 @@ class Connection(HttpToolsProtocol):
         return b"%s %s HTTP/%s\r\n%s\r\n" % (self.parser.get_method(), self.url, version, b"".join(lines))
 
     def _start_deadline(self) -> None:
-        """For a head to arrive, or the rest of a body that has been answered. More bytes do not extend it."""
-        if self._deadline is None and not self.line.is_closing():
+        """Limits the wait for headers, or for the rest of a refused body. More bytes do not extend the deadline."""
+        if self._deadline is None and not self.client_transport.is_closing():
             self._deadline = self.loop.call_later(self._shared.timeout, self._time_out)
 
     def _end_deadline(self) -> None:
@@ -224,9 +230,9 @@ class Connection(HttpToolsProtocol):
             self._deadline = None
 
     def _time_out(self) -> None:
-        if self.line.expects_input:
+        if self.client_transport.expects_input:
             self._refuse(408, f"The request's headers took more than {self._shared.timeout:g} s (--client-timeout).")
-        self.line.close_now()
+        self.client_transport.close_now()
 
     def _take_no_more(self) -> None:
         """Forgets the request that is arriving, and closes once those before it have their replies."""
@@ -234,24 +240,24 @@ class Connection(HttpToolsProtocol):
             self._unanswered.pop()
             self.pipeline.popleft()
         self._is_in_body = False
-        self._ignores_input = self.line.expects_input = True
+        self._ignores_input = self.client_transport.expects_input = True
         self.cycle = self._unanswered[-1]
         self.cycle.keep_alive = False
         self.flow.resume_reading()
 
     def _refuse(self, status: int, message: str) -> None:
         """Ends the connection over the request that is arriving."""
-        if self._ignores_input or self.line.is_closing():
+        if self._ignores_input or self.client_transport.is_closing():
             return
         if len(self._unanswered) > self._is_in_body:
             self._take_no_more()
             return
         if not (self._is_in_body and self.cycle.response_started):
             logger.debug("refused a connection: %s", message)
-            self.line.write(_refusal(status, message))
+            self.client_transport.write(_refusal(status, message))
         self._abort_requests()
-        self._ignores_input = self.line.expects_input = True
-        self.line.close()
+        self._ignores_input = self.client_transport.expects_input = True
+        self.client_transport.close()
 
     def _abort_requests(self) -> None:
         for cycle in self._unanswered:

@@ -85,12 +85,12 @@ def validate_body(kind: type[_Body], body: dict[str, Any]) -> _Body:
         return kind.model_validate(body)
     except ValidationError as error:
         faults = error.errors(include_url=False, include_context=False, include_input=False)
-    place = faults[0]["loc"][:1]
+    location = faults[0]["loc"][:1]
     # A field that takes several forms has one fault for each form.
-    reasons = "; or ".join(dict.fromkeys(_reason(fault) for fault in faults if fault["loc"][:1] == place))
-    if not place:
+    reasons = "; or ".join(dict.fromkeys(_reason(fault) for fault in faults if fault["loc"][:1] == location))
+    if not location:
         raise MalformedBodyError(f"The body is not valid: {reasons}.")
-    raise MalformedBodyError(f"`{place[0]}` is not valid: {reasons}.", str(place[0]))
+    raise MalformedBodyError(f"`{location[0]}` is not valid: {reasons}.", str(location[0]))
 
 
 def _reason(fault: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Reads JSON from a stranger: it is measured before it is parsed, and a long text lets other threads run."""
+"""Reads untrusted JSON. It is measured before it is parsed, and other threads can run while a long text is parsed."""
 
 from __future__ import annotations
 

@@ -77,7 +77,7 @@ async def generation_response(reservation: Reservation, generation: Generation, 
 
 
 class _LargeBody(Response):
-    """Each block waits until the client has room for it."""
+    """Sends one block at a time, so that a slow client's buffer stays small."""
 
     def __init__(self, blocks: list[bytes]) -> None:
         super().__init__(headers={"content-length": str(sum(map(len, blocks)))}, media_type="application/json")

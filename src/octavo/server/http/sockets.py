@@ -26,7 +26,7 @@ def keep_alive(listener: socket.socket) -> None:
                 listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-def make_room_for_connections() -> int:
+def raise_open_file_limit() -> int:
     """Raises the soft limit on open files. Returns how many connections fit under it."""
     if sys.platform == "win32":
         return _WANTED_FILES[0]

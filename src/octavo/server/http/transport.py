@@ -1,4 +1,4 @@
-"""One connection's transport, which no client can hold open by not reading, or cut its reply from by still sending."""
+"""Wraps a connection's transport to drop a client that stops reading, and to close without losing the reply."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from contextlib import suppress
 from octavo.common.logs import logger
 from octavo.server.http import sockets
 
-# A reader is looked at this often in each time-out.
-_LOOKS = 4
+# A client's progress is checked this many times within the time-out.
+_CHECKS = 4
 
 
 class ClientTransport:
-    """Stands in for the transport towards uvicorn."""
+    """uvicorn gets this as the connection's transport."""
 
     def __init__(self, transport: asyncio.Transport, timeout: float) -> None:
         # The transport's own method, so that a token pays nothing for this class.
@@ -28,9 +28,9 @@ class ClientTransport:
         self._timeout = timeout
         self._is_closed = self._is_lost = False
         self._lingering: asyncio.TimerHandle | None = None
-        self._next_look: asyncio.TimerHandle | None = None
+        self._next_check: asyncio.TimerHandle | None = None
         self._last_seen: tuple[int, int] | None = None
-        self._looks_without_progress = 0
+        self._checks_without_progress = 0
 
     def is_closing(self) -> bool:
         return self._is_closed or self._lingering is not None or self._transport.is_closing()
@@ -49,7 +49,7 @@ class ClientTransport:
         )
 
     def close(self) -> None:
-        """Input that meets a closed socket resets the connection, and the client loses the reply. So it may end."""
+        """Lets the client finish sending first: input on a closed socket causes a reset, which loses the reply."""
         if self.is_closing():
             return
         if not self.expects_input:
@@ -79,30 +79,30 @@ class ClientTransport:
     def forget(self) -> None:
         """The connection has ended."""
         self._is_closed = self._is_lost = True
-        for timer in (self._lingering, self._next_look):
+        for timer in (self._lingering, self._next_check):
             if timer is not None:
                 timer.cancel()
-        self._lingering = self._next_look = None
+        self._lingering = self._next_check = None
 
     def watch_reader(self) -> None:
         """Until the client has taken all that is written, drop it if it takes nothing for the time-out."""
-        if self._next_look is None and not self._is_lost:
+        if self._next_check is None and not self._is_lost:
             self.note_progress()
-            self._next_look = self._loop.call_later(self._timeout / _LOOKS, self._look)
+            self._next_check = self._loop.call_later(self._timeout / _CHECKS, self._check_progress)
 
     def note_progress(self) -> None:
         self._last_seen = None
 
-    def _look(self) -> None:
-        self._next_look = None
-        # The kernel's counts too: it holds megabytes, and asks for more only when a third of them has gone.
+    def _check_progress(self) -> None:
+        self._next_check = None
+        # The kernel's buffer counts too. It holds megabytes, and takes more only when a third has been sent.
         seen = self.count_unread_bytes(), sockets.count_acknowledged_bytes(self._socket)
         if not (seen[0] or self._is_closed):
             return
-        self._looks_without_progress = self._looks_without_progress + 1 if seen == self._last_seen else 0
+        self._checks_without_progress = self._checks_without_progress + 1 if seen == self._last_seen else 0
         self._last_seen = seen
-        if self._looks_without_progress < _LOOKS:
-            self._next_look = self._loop.call_later(self._timeout / _LOOKS, self._look)
+        if self._checks_without_progress < _CHECKS:
+            self._next_check = self._loop.call_later(self._timeout / _CHECKS, self._check_progress)
             return
         if seen[0]:
             logger.info("dropped a client that read nothing for %g s (--client-timeout)", self._timeout)

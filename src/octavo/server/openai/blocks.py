@@ -19,7 +19,7 @@ BlockKind: TypeAlias = Literal["reasoning", "text", "call"]
 class Block:
     kind: BlockKind
     index: int
-    # Of a call, whose text is its arguments.
+    # Set for a tool call, whose text is its arguments.
     call_id: str | None = None
     name: str | None = None
     pieces: list[str] = field(default_factory=list)
@@ -115,7 +115,7 @@ class BlockReply(ABC):
             yield from self._say("text", self._held_space + delta.text)
             self._held_space = ""
         else:
-            # The space around calls is no block of its own.
+            # Whitespace around tool calls does not become a block of its own.
             self._held_space += delta.text
         for piece in delta.tool_calls:
             if piece.index not in self._calls:

@@ -175,7 +175,7 @@ class ChatBody(GenerationBody, ConversationFields):
             messages=self.messages,
             add_special_tokens=self.add_special_tokens,
             tool_choice=NamedTool(choice.name) if isinstance(choice, FunctionName) else choice,
-            # A reply in the older form has room for one call.
+            # A reply in the older form can hold only one call.
             parallel_tool_calls=self.parallel_tool_calls and not self.functions,
             **fields,
         )

@@ -36,16 +36,16 @@ class LogprobWriter:
         self._name = "token_id:{}".format if writes_ids else tokenizer.token_text
 
     def width(self, token_ids: Sequence[int]) -> int:
-        """In characters. One that spans tokens counts once, at its first byte."""
+        """The length in characters. A character that spans tokens counts once, at its first byte."""
         return sum(byte & 0xC0 != 0x80 for token_id in token_ids for byte in self._token_bytes(token_id))
 
     def for_completion(self, token_ids: Sequence[int], positions: Positions, offset: int) -> dict[str, Any]:
-        """`offset` is the first token's place in the text. Below 0, it passes over what the text lacks."""
+        """`offset` is the first token's position in the text. It is negative if the text lacks the first tokens."""
         written: dict[str, Any] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for token_id, position in zip(token_ids, positions, strict=True):
             by_name: dict[str, float] = {}
             for other_id, other in (position or {}).items():
-                # Parts of characters all read alike. The chosen token comes first, and keeps its place.
+                # Partial characters all decode alike. The chosen token comes first, so its logprob is the one kept.
                 by_name.setdefault(self._name(other_id), _finite(other))
             written["tokens"].append(self._name(token_id))
             written["token_logprobs"].append(_finite(position[token_id]) if position else None)

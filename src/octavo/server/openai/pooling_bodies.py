@@ -40,7 +40,7 @@ class PoolingBody(Body):
 
     @abstractmethod
     def count_inputs(self) -> tuple[int, str]:
-        """With the field that holds them."""
+        """Returns the number of inputs, and the name of the field that holds them."""
 
     @abstractmethod
     def to_job(self, jobs: PoolingJobs, options: PoolingOptions) -> PoolingJob[Any]: ...
@@ -163,7 +163,7 @@ class Document(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _keep_one_other_key(cls, data: Any) -> Any:
-        """Each would be a fault of its own."""
+        """Pydantic would report each unknown key as a separate error, and one is enough."""
         if not isinstance(data, dict) or len(data) <= 2:
             return data
         return {key: data[key] for key in ("text", *islice(data, 2)) if key in data}

@@ -102,7 +102,7 @@ class _ResponsesReply(BlockReply):
             item["content"] = []
         yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if block.kind != "call":
-            yield {"type": "response.content_part.added", **_place(block), "part": _part(block)}
+            yield {"type": "response.content_part.added", **_location(block), "part": _part(block)}
 
     def on_piece(self, block: Block, piece: str) -> Iterator[Event]:
         yield _text_event(block, "delta", delta=piece)
@@ -112,7 +112,7 @@ class _ResponsesReply(BlockReply):
             yield _text_event(block, "done", name=block.name, arguments=block.text)
         else:
             yield _text_event(block, "done", text=block.text)
-            yield {"type": "response.content_part.done", **_place(block), "part": _part(block)}
+            yield {"type": "response.content_part.done", **_location(block), "part": _part(block)}
         item = self._item(block, self._status(block))
         yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
 
@@ -148,9 +148,9 @@ def _item_id(block: Block) -> str:
     return f"{_ID_PREFIXES[block.kind]}_{block.unique_id}"
 
 
-def _place(block: Block) -> dict[str, Any]:
-    place = {"item_id": _item_id(block), "output_index": block.index}
-    return place if block.kind == "call" else {**place, "content_index": 0}
+def _location(block: Block) -> dict[str, Any]:
+    location = {"item_id": _item_id(block), "output_index": block.index}
+    return location if block.kind == "call" else {**location, "content_index": 0}
 
 
 def _part(block: Block) -> dict[str, Any]:
@@ -160,7 +160,7 @@ def _part(block: Block) -> dict[str, Any]:
 
 
 def _text_event(block: Block, step: str, **fields: object) -> Event:
-    event = {"type": f"{_EVENT_STEMS[block.kind]}.{step}", **_place(block), **fields}
+    event = {"type": f"{_EVENT_STEMS[block.kind]}.{step}", **_location(block), **fields}
     if block.kind == "text":
         event["logprobs"] = []
     return event

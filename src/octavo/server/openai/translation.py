@@ -74,7 +74,7 @@ class TranslatedBody(SharedSampling, ConstraintFields):
 
 @dataclass(frozen=True)
 class Node:
-    """A JSON object in a request. It knows its path, so that an error can name the exact place."""
+    """A JSON object in a request. It knows its path, so that an error can name the exact field."""
 
     values: Mapping[str, Any]
     path: str

@@ -129,23 +129,23 @@ class Generation:
 
     async def events(self) -> AsyncGenerator[Delta, None]:
         """The text as the model wrote it, for `parse`. Closing or cancelling this aborts whatever still runs."""
-        places = {request.request_id: place for place, request in enumerate(self._requests)}
-        cached = [0] * len(places)
+        prompt_indices = {request.request_id: prompt_index for prompt_index, request in enumerate(self._requests)}
+        cached = [0] * len(prompt_indices)
         usage, count = self.usage, 0
         async with aclosing(self._engine.run(self._requests)) as outputs:
             async for output in outputs:
-                place = places[output.request_id]
-                usage.cached_tokens += output.num_cached_tokens - cached[place]
-                cached[place] = output.num_cached_tokens
+                prompt_index = prompt_indices[output.request_id]
+                usage.cached_tokens += output.num_cached_tokens - cached[prompt_index]
+                cached[prompt_index] = output.num_cached_tokens
                 if output.prompt_logprobs is not None:
-                    self._prompt_logprobs[place] = output.prompt_logprobs
+                    self._prompt_logprobs[prompt_index] = output.prompt_logprobs
                 for completion in output.outputs:
                     usage.completion_tokens += len(completion.token_ids)
                     count += 1
                     if count % _DELTAS_A_TURN == 0:
                         await asyncio.sleep(0)
                     yield Delta(
-                        place * self._choices_per_prompt + completion.index,
+                        prompt_index * self._choices_per_prompt + completion.index,
                         completion.text,
                         completion.token_ids,
                         completion.logprobs,

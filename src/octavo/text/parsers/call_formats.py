@@ -23,7 +23,7 @@ _IN_JSON = re.compile(r'[^"{}\[\]<]*')
 _IN_PYTHON = re.compile(r"""[^"'{}\[\](),]*""")
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 
-# The names that make a call. None, after a marker that leaves no doubt, admits any.
+# The function names that count as a call. None allows any name, and is used after an unambiguous marker.
 Names = Container[str] | None
 
 

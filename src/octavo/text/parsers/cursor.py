@@ -18,7 +18,7 @@ _SPACE = re.compile(r"\s*")
 
 
 class Markers:
-    """Strings to look for. Of two that start at one place, the longer wins."""
+    """Strings to look for. If two start at the same position, the longer wins."""
 
     def __init__(self, markers: Iterable[str]) -> None:
         ordered = sorted(filter(None, markers), key=len, reverse=True)
@@ -88,7 +88,7 @@ class Cursor:
         return self.run(_SPACE)
 
     def until(self, markers: Markers, sink: Sink) -> Reading[str]:
-        """Sinks the text before the next marker, and returns that marker, or nothing at the end."""
+        """Passes the text before the next marker to `sink`. Returns that marker, or "" at the end."""
         while True:
             undecided = len(self._text) if self._has_ended else markers.undecided_from(self._text, self._position)
             match = markers.pattern.search(self._text, self._position)

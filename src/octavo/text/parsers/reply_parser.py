@@ -36,7 +36,7 @@ class CallRules:
     allows_parallel: bool = True
     has_short_ids: bool = False
     openings: Sequence[str] | None = None
-    """Beside a constraint, a reply is all answer unless it begins with one of these. They have no whitespace."""
+    """With a constraint, a reply is plain content unless it begins with one of these. They have no whitespace."""
 
 
 class _ShownText:
@@ -132,7 +132,7 @@ class ReplyParser:
         if reasoning is not None:
             yield from self._read_reasoning(reasoning)
         if self._rules.openings is not None and not (yield from self._begins_with(self._rules.openings)):
-            # The constraint admitted all that it has, so nothing is hidden.
+            # The constraint allowed every token of this text, so none is hidden.
             self._content = _ShownText(None)
             yield from cursor.until(Markers(()), self._content.add)
             self._content.finish(trims_end=False)
@@ -149,7 +149,7 @@ class ReplyParser:
         self._content.finish(trims_end=self._call_count > 0)
 
     def _begins_with(self, openings: Sequence[str]) -> Reading[bool]:
-        """Reads nothing."""
+        """Looks ahead without consuming any text."""
         cursor, seen = self._cursor, ""
         while openings and seen not in openings:
             yield from cursor.space()

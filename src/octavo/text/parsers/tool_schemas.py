@@ -100,8 +100,8 @@ def argument_schemas(parameters: Schema) -> dict[str, Schema] | None:
     }
 
 
-def _within(tool: Schema, place: str) -> Schema:
-    return {"$ref": f"#/$defs/tool{place}", "$defs": {"tool": tool}}
+def _within(tool: Schema, pointer: str) -> Schema:
+    return {"$ref": f"#/$defs/tool{pointer}", "$defs": {"tool": tool}}
 
 
 def _must_be(field: str, expected: str) -> InvalidRequestError:
@@ -127,13 +127,13 @@ def _read_parameters(parameters: object, field: str) -> Schema:
 
 
 def _definition(parameters: Schema, key: str) -> Schema:
-    """For the place `#/$defs/<key>`. A function takes only the arguments that it lists, unless it speaks of others."""
+    """The schema to put at `#/$defs/<key>`. Unlisted arguments are forbidden, unless the schema mentions them."""
     schema = {keyword: value for keyword, value in closed(parameters).items() if keyword not in ("$id", "$schema")}
     return dict(_moved(schema | {"type": "object"}, key, str(parameters.get("$id", "")).rstrip("#")))
 
 
 def _moved(schema: Any, key: str, address: str) -> Any:
-    """The schema, with its references to itself made right for its place at `#/$defs/<key>`."""
+    """The schema, with its references to itself rewritten to point into `#/$defs/<key>`."""
     if isinstance(schema, list):
         return [_moved(entry, key, address) for entry in schema]
     if not isinstance(schema, dict):
@@ -141,9 +141,9 @@ def _moved(schema: Any, key: str, address: str) -> Any:
     moved: Schema = {}
     for keyword, value in schema.items():
         if keyword == "$ref" and isinstance(value, str):
-            document, _, place = value.partition("#")
+            document, _, pointer = value.partition("#")
             if document in ("", address):
-                value = f"#/$defs/{key}{place}" if place[:1] in ("", "/") else f"#{key}_{place}"
+                value = f"#/$defs/{key}{pointer}" if pointer[:1] in ("", "/") else f"#{key}_{pointer}"
         elif keyword == "$anchor":
             value = f"{key}_{value}"
         elif keyword in SCHEMA_MAPS and isinstance(value, dict):

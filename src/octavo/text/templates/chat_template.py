@@ -25,10 +25,10 @@ from octavo.text.tokenizer.files import read_settings
 
 _CONTENT_FORMATS = ("auto", "string", "openai")
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
-# For a request's own template. The longest that models bring have some 20,000.
+# For a request's own template. The longest templates of real models have about 20,000 characters.
 _DEFAULT_SECONDS = EngineArgs.max_template_seconds
 _MAX_TEMPLATE_CHARS = 2**20
-# Marks a place in a message, to be found again in the prompt. The space shows whether the template trims.
+# Marks a position in a message, to be found again in the prompt. The space shows whether the template trims.
 _MARK = "OCTAVO_MESSAGE_MARK "
 _PLAIN_TURNS = [{"role": role, "content": "text"} for role in ("user", "assistant", "user")]
 # Before a file's first tag and after its last. They would become part of every prompt.
@@ -41,7 +41,7 @@ class ChatTemplate:
     def __init__(
         self, sources: Mapping[str, str], special_tokens: Mapping[str, str], seconds: float = _DEFAULT_SECONDS
     ) -> None:
-        """`sources` holds templates by name. The names `default` and `tool_use` are chosen unasked."""
+        """`sources` holds templates by name. Those named `default` and `tool_use` are chosen automatically."""
         self.sources = dict(sources)
         self._special_tokens = dict(special_tokens)
         self._seconds = seconds
@@ -152,7 +152,7 @@ class ChatTemplate:
             conversation = tools_as_text(conversation)
         if fitted := fit(conversation, render):
             return fitted
-        # A template that drops even plain turns is made for another job, such as speech, and knows best.
+        # A template that drops even plain turns is made for another job, such as speech, so it is trusted.
         if fit(Conversation(_PLAIN_TURNS, None, conversation.content_format), render) and render(conversation):
             raise InvalidRequestError(
                 "The chat template leaves out some of these messages, however they are arranged. Use another template.",

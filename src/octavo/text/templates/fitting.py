@@ -147,29 +147,34 @@ def _described_parameters(function: dict[str, Any]) -> dict[str, Any]:
 
 def _shows_all(prompt: str, outline: Conversation) -> bool:
     shown = _WORD.findall(prompt)
-    places = defaultdict(list)
-    for place, word in enumerate(shown):
-        places[word].append(place)
+    positions = defaultdict(list)
+    for position, word in enumerate(shown):
+        positions[word].append(position)
     # The tools and the opening system message stand where the template's model was trained to find them.
     length = opening_length(outline.messages)
     anywhere = [function_of(tool).get(key) for tool in outline.tools or () for key in ("name", "description")]
     anywhere += [_described_parameters(function_of(tool)) for tool in outline.tools or ()]
     anywhere += map(text_of, outline.messages[:length])
-    if _PRINTED_PART.search(prompt) or not places.keys() >= set(_WORD.findall(str(anywhere))):
+    if _PRINTED_PART.search(prompt) or not positions.keys() >= set(_WORD.findall(str(anywhere))):
         return False
     end = 0
     for turn in _turns(outline.messages[length:]):
         start = end
         for words, function in turn:
-            place = start
+            position = start
             for word in words:
-                if (index := bisect_left(places[word], place)) == len(places[word]):
+                if (index := bisect_left(positions[word], position)) == len(positions[word]):
                     return False
-                place = places[word][index] + 1
+                position = positions[word][index] + 1
                 # A result must not stand under another function's name.
-                if function and place - 2 >= start and "name" in shown[place - 2] and shown[place - 2] != function:
+                if (
+                    function
+                    and position - 2 >= start
+                    and "name" in shown[position - 2]
+                    and shown[position - 2] != function
+                ):
                     return False
-            end = max(end, place)
+            end = max(end, position)
     return True
 
 

@@ -61,7 +61,7 @@ def opening_length(messages: Sequence[Message]) -> int:
 
 
 def current_turn_start(messages: Sequence[Message]) -> int:
-    """Reasoning before this place is old: someone has spoken since, or the reply that it led to is over."""
+    """Reasoning before this index belongs to earlier turns: a later message followed it, or its reply has ended."""
     for index in reversed(range(len(messages))):
         message = messages[index]
         is_answer = message["role"] == "assistant" and "tool_calls" not in message and index + 1 < len(messages)
@@ -215,7 +215,7 @@ def _one_opening_system_message(messages: list[Message]) -> list[Message]:
 
 
 def _with_user_turns(messages: list[Message], turns: dict[int, Content], separator: str = "\n\n") -> list[Message]:
-    """`turns` replace the messages at their places, and join the user's messages beside them."""
+    """`turns` replace the messages at their indices, and are merged with the user's messages beside them."""
     new = {index: {"role": "user", "content": content} for index, content in turns.items()}
     moved = set(map(id, new.values()))
     return _merged(
@@ -310,7 +310,7 @@ def _merge_neighbours(messages: list[Message]) -> list[Message]:
 
 
 def _folded_back(messages: list[Message], folds: Callable[[int, str], bool]) -> list[Message]:
-    """`folds` gets a message's place and the role of the turn before it, and says whether the text joins that turn."""
+    """`folds` gets a message's index and the role of the turn before it, and says whether the text joins that turn."""
     turns: list[list[Message]] = []
     for index, message in enumerate(messages):
         if turns and folds(index, role := turns[-1][0]["role"]):

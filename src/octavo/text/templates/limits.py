@@ -1,7 +1,7 @@
 """Jinja's sandbox, with limits on a rendering's time and on the size of what it builds.
 
 They stop a template that is faulty, or that is given hostile data. One that is written to get past them can, which is
-why a request's own template runs in a confined process too.
+why a request's own template also runs in a limited subprocess.
 """
 
 from __future__ import annotations
@@ -29,19 +29,19 @@ class TemplateLimitError(Exception):
 
 
 class _Clock(threading.local):
-    """Counts the thread's own time, so that load fails no request. That clock is slow, so the wall's comes first."""
+    """Counts the thread's CPU time, so that load fails no request. That is slow to read, so wall time is read first."""
 
     def start(self, seconds: float) -> None:
         self._seconds = seconds
         self._deadline = thread_time() + seconds
-        self._next_look = monotonic() + seconds
+        self._next_check = monotonic() + seconds
 
     def check(self) -> None:
-        if monotonic() > self._next_look:
+        if monotonic() > self._next_check:
             left = self._deadline - thread_time()
             if left <= 0:
                 raise TemplateLimitError(f"it takes more than {self._seconds:g} s (--max-template-seconds)")
-            self._next_look = monotonic() + left
+            self._next_check = monotonic() + left
 
 
 clock = _Clock()
@@ -145,7 +145,7 @@ def _bounded(value: Any) -> Any:
 
 
 class _AddChecks(NodeTransformer):
-    """Every loop looks at the clock. A sum is measured where it is kept, since only there can it double and double."""
+    """Adds a time check to every loop, and a size check to every sum that is stored, since it could keep doubling."""
 
     def generic_visit(self, node: nodes.Node, *values: Any, **keywords: Any) -> nodes.Node:
         is_kept = isinstance(node, nodes.Assign | nodes.With | nodes.Call | nodes.For | nodes.Macro)

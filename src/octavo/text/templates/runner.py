@@ -1,4 +1,4 @@
-"""Runs a Jinja template with the functions that Transformers gives it. It imports little, for a confined process."""
+"""Runs a Jinja template with the functions that Transformers gives it. It imports little, as subprocesses load it."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ def _message(error: Exception) -> str:
 
 
 def start_rendering(seconds: float) -> Callable[[str, Mapping[str, Any]], tuple[str | None, str]]:
-    """The job gives the kind of its failure, or None, and then the message or the prompt."""
+    """The job returns the kind of its failure and the message, or None and the prompt."""
 
     def job(source: str, variables: Mapping[str, Any]) -> tuple[str | None, str]:
         try:

@@ -13,7 +13,7 @@ from octavo.text.parsers.call_formats import CALL_FORMATS
 from octavo.text.templates.messages import Content, Message, joined_content
 
 _QUESTION = "octavo_question"
-_OFFERED = "octavo_offered"
+_LISTED = "octavo_offered"
 _CALLED = "octavo_called"
 _SPEAKER = re.compile("assistant|model", re.IGNORECASE)
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
@@ -38,17 +38,17 @@ class TemplateTraits:
 def probe_template(source: str, render: Callable[[list[Message], list[Any] | None], str | None]) -> TemplateTraits:
     """Renders small conversations, since a template's text says little. `render` gives None on failure."""
     parameters = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]}
-    tools = [{"type": "function", "function": {"name": _OFFERED, "description": "B", "parameters": parameters}}]
+    tools = [{"type": "function", "function": {"name": _LISTED, "description": "B", "parameters": parameters}}]
 
     def question() -> list[Message]:
         return [{"role": "user", "content": _QUESTION}]
 
     def render_call(arguments: object) -> str | None:
         call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _CALLED, "arguments": arguments}}
-        result = {"role": "tool", "tool_call_id": call["id"], "name": _OFFERED, "content": "C"}
+        result = {"role": "tool", "tool_call_id": call["id"], "name": _LISTED, "content": "C"}
         return render([*question(), {"role": "assistant", "content": "", "tool_calls": [call]}, result], tools)
 
-    offer = render(question(), tools)
+    with_tools = render(question(), tools)
     with_object = render_call({"a": "b"})
     with_call = with_object or render_call('{"a": "b"}')
     ignores_calls = with_call is not None and _CALLED not in with_call
@@ -57,13 +57,13 @@ def probe_template(source: str, render: Callable[[list[Message], list[Any] | Non
         for name, call_format in CALL_FORMATS.items()
         if re.search(call_format.signature.replace("NAME", _CALLED), with_call or "")
     ]
-    if ignores_calls and re.search(r'<tool_call>\s*\{\s*"(name|arguments)"', offer or ""):
+    if ignores_calls and re.search(r'<tool_call>\s*\{\s*"(name|arguments)"', with_tools or ""):
         matches.append("hermes")
-    replies = [{"role": "assistant", "content": text} for text in (_OFFERED, _CALLED)]
-    gaps = re.split(f"{_QUESTION}|{_OFFERED}|{_CALLED}", render([*question(), *replies], None) or "")[1:-1]
+    replies = [{"role": "assistant", "content": text} for text in (_LISTED, _CALLED)]
+    gaps = re.split(f"{_QUESTION}|{_LISTED}|{_CALLED}", render([*question(), *replies], None) or "")[1:-1]
     return TemplateTraits(
         runs_replies_together=[bool(_SPEAKER.search(gap)) for gap in gaps] == [True, False],
-        ignores_tools=offer is not None and _OFFERED not in offer,
+        ignores_tools=with_tools is not None and _LISTED not in with_tools,
         needs_text_arguments=with_object is None and with_call is not None,
         needs_short_ids="[TOOL_CALLS]" in source,
         call_format=matches[0] if matches else None,

@@ -32,7 +32,7 @@ _LONG = 2**19
 # A long text is encoded in pieces of about this many characters, each with some of the last as its context.
 _PIECE, _CONTEXT = 2**16, 2**10
 _WORD_END = re.compile(r"(?<=\S)\s|(?<=[^\W\d_])[^\w\s]")
-# Decoding fewer is over sooner than a thread could get the GIL back.
+# Decoding fewer ids takes less time than getting the GIL back would.
 _MANY_IDS = 2**14
 # The library keeps the first 10,000 words that each thread meets, which a client can make 80 MB a thread.
 _CACHED_WORDS = 256
@@ -183,7 +183,7 @@ class Tokenizer:
         return token_ids
 
     def _cuts(self, text: str) -> Iterator[tuple[int, int]]:
-        """Places where what follows changes no earlier token, each with the number of tokens in its context."""
+        """Positions where later text changes no earlier token, each with the number of tokens in its context."""
         for start in range(_PIECE, len(text) - _PIECE, _PIECE):
             if word_end := _WORD_END.search(text, start, start + _PIECE // 2):
                 cut = word_end.start()

@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-# By the name of the class: its special tokens.
+# The special tokens of each class, by the class's name.
 ENCODER_TOKENS = {
     "BertTokenizer": {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")},
     "XLMRobertaTokenizer": {

@@ -13,7 +13,7 @@ class StopStrings:
         self._sorted = sorted(stops)
         self._initials = {stop[0] for stop in self._sorted}
         self._finals = {stop[-1] for stop in self._sorted}
-        # Backwards, and without those that end in another: wherever one of those ends, the other does too.
+        # Each string reversed. One that ends with another stop string is left out, since the shorter also matches.
         self._endings: list[str] = []
         for ending in sorted(stop[::-1] for stop in self._sorted):
             if not self._endings or not ending.startswith(self._endings[-1]):
@@ -24,8 +24,8 @@ class StopStrings:
         for last in range(old_length, len(window)):
             if window[last] in self._finals:
                 backwards = window[last::-1]
-                place = bisect_right(self._endings, backwards)
-                if place and backwards.startswith(self._endings[place - 1]):
+                position = bisect_right(self._endings, backwards)
+                if position and backwards.startswith(self._endings[position - 1]):
                     end = last + 1
                     return end - max(len(stop) for stop in self._sorted if window.endswith(stop, 0, end)), end
         return None
@@ -35,7 +35,7 @@ class StopStrings:
         for start, character in enumerate(window):
             if character in self._initials:
                 tail = window[start:]
-                place = bisect_right(self._sorted, tail)
-                if place < len(self._sorted) and self._sorted[place].startswith(tail):
+                position = bisect_right(self._sorted, tail)
+                if position < len(self._sorted) and self._sorted[position].startswith(tail):
                     return start
         return len(window)

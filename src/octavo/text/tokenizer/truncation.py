@@ -25,8 +25,8 @@ class Truncation:
         special, *texts = ([at for at, owner in enumerate(owners) if owner == which] for which in (None, 0, 1))
         counts = [min(len(text), limit or len(text)) for text, limit in zip(texts, self.each, strict=True)]
         if self.total is not None and len(special) + sum(counts) > self.total:
-            room = self.total - len(special)
-            if room < sum(map(bool, counts)):
+            budget = self.total - len(special)
+            if budget < sum(map(bool, counts)):
                 raise InvalidRequestError(
                     f"truncate_prompt_tokens leaves no room for text beside the {len(special)} special tokens. "
                     "Raise it.",
@@ -34,8 +34,8 @@ class Truncation:
                 )
             # The longer text loses tokens first.
             shorter = int(counts[1] < counts[0])
-            counts[shorter] = min(counts[shorter], room // 2)
-            counts[1 - shorter] = room - counts[shorter]
+            counts[shorter] = min(counts[shorter], budget // 2)
+            counts[1 - shorter] = budget - counts[shorter]
         kept = special
         for text, count in zip(texts, counts, strict=True):
             kept += text[:count] if self.side == "right" else text[len(text) - count :]
