@@ -8,7 +8,7 @@ import socket
 import ssl
 import string
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
@@ -102,7 +102,7 @@ async def _get(url: str, hosts: AllowedHosts, max_bytes: int) -> bytes | str:
 class _CheckedAddresses(AbstractResolver):
     """Makes aiohttp connect to the addresses that were checked, since a second look-up could give others."""
 
-    addresses: list[tuple[socket.AddressFamily, str]]
+    addresses: Sequence[tuple[socket.AddressFamily, str]]
 
     async def resolve(self, host: str, port: int = 0, family: int = 0) -> list[ResolveResult]:
         return [

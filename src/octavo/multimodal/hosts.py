@@ -5,7 +5,7 @@ from __future__ import annotations
 import ipaddress
 import reprlib
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from octavo.errors import ConfigurationError
 from octavo.multimodal.errors import ImageError
@@ -20,7 +20,7 @@ class AllowedHosts:
     def __init__(self, names: Iterable[str]) -> None:
         self._names = frozenset(map(_read_allowed_host, names))
 
-    def resolve(self, host: str) -> list[tuple[socket.AddressFamily, str]]:
+    def resolve(self, host: str) -> Sequence[tuple[socket.AddressFamily, str]]:
         """The addresses of a name, or of an IP address in any notation. Raises `ImageError` if it is not allowed."""
         host = _normalise(host)
         if self._names and host not in self._names:
