@@ -79,6 +79,16 @@ def test_a_hostile_template_is_refused(render, source, words):
     assert len(str(caught.value).encode()) < 7000
 
 
+def test_a_template_leaves_no_memory_behind_for_the_next(honest, monkeypatch):
+    # A subprocess is reused only after a quick job, and a busy machine can make these slow.
+    monkeypatch.setattr(limited_subprocess, "_LIGHT_SECONDS", 60)
+    source = "".join(f"{{% set {name} = 'a' * 60000000 %}}" for name in "abcde")
+    source += "{% macro f() %}{{ f }}{% endmacro %}{{ raise_exception('refused') }}"
+    for _ in range(3):
+        with pytest.raises(InvalidRequestError, match="refused"):
+            honest.render(MESSAGES, template=source, content_format="string")
+
+
 def test_the_checks_change_no_result(render):
     source = (
         "{% set a = 'x' + 'y' ~ 2 ** 3 * 2 %}{{ a | center(6) }}|{{ '-'.join(messages | map(attribute='role')) }}|"

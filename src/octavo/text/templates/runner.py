@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -101,11 +102,16 @@ def _message(error: Exception) -> str:
 
 def start_rendering(seconds: float) -> Callable[[str, Mapping[str, Any]], tuple[str | None, str]]:
     """The job returns the kind of its failure and the message, or None and the prompt."""
+    # This runs in the subprocess. Without the imported modules to walk, a collection after each job is quick.
+    gc.freeze()
 
     def job(source: str, variables: Mapping[str, Any]) -> tuple[str | None, str]:
         try:
             return None, run_template(source, variables, seconds)
         except TemplateFailure as failure:
             return failure.kind, str(failure)
+        finally:
+            # Jinja leaves a template's variables in cycles, which would count against the next job's memory limit.
+            gc.collect()
 
     return job
