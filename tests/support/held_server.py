@@ -39,7 +39,7 @@ if __name__ == "__main__":
 
         resource.setrlimit(resource.RLIMIT_NOFILE, tuple(map(int, (folder / "open-files").read_text().split())))
     if (folder / "loading").exists():
-        hold(serve, "running_engine", folder / "loading")
+        hold(serve, "running_models", folder / "loading")
     else:
         from octavo.engine.input_processor import InputProcessor
         from octavo.engine.sync_engine import SyncEngine
