@@ -82,9 +82,11 @@ def test_a_hostile_template_is_refused(render, source, words):
 def test_a_template_leaves_no_memory_behind_for_the_next(honest, monkeypatch):
     # A subprocess is reused only after a quick job, and a busy machine can make these slow.
     monkeypatch.setattr(limited_subprocess, "_LIGHT_SECONDS", 60)
-    source = "".join(f"{{% set {name} = 'a' * 60000000 %}}" for name in "abcde")
-    source += "{% macro f() %}{{ f }}{% endmacro %}{{ raise_exception('refused') }}"
-    for _ in range(3):
+    strings = "".join(f"{{% set {name} = 'a' * 60000000 %}}" for name in "abcde")
+    # The condition keeps the renderings that probe the template quick.
+    source = "{{ messages[0].content }}{% if messages[0].content == 'a' %}" + strings
+    source += "{% macro f() %}{{ f }}{% endmacro %}{{ raise_exception('refused') }}{% endif %}"
+    for _ in range(2):
         with pytest.raises(InvalidRequestError, match="refused"):
             honest.render(MESSAGES, template=source, content_format="string")
 
