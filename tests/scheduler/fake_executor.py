@@ -101,12 +101,7 @@ class FakeExecutor:
             assert self.runs_ahead or PLACEHOLDER_TOKEN not in chunk.token_ids
             assert all(NO_BLOCK <= block_id < self.block_count * len(self.groups) for block_id in chunk.block_ids)
             for column, position in self._written(chunk):
-                block_id, _ = self._slot(chunk, column, position)
-                row = None if self.groups[column] == RecurrentState() else position // self.block_size
-                # A block that changes hands is overwritten at once, for any step in flight that reads it.
-                if self._writer_of_block.get(block_id) != (chunk.sequence_id, column, row):
-                    self._writer_of_block[block_id] = (chunk.sequence_id, column, row)
-                    self._slots.update({(block_id, offset): GARBAGE for offset in range(self.block_size)})
+                self._take_over(self._slot(chunk, column, position)[0], chunk, column, position)
         if not self.is_held:
             return LazyFuture(self._run_oldest)
         self._held.append(future := Future())
@@ -129,6 +124,13 @@ class FakeExecutor:
     @property
     def computed_token_count(self):
         return sum(len(chunk.token_ids) for step in self.steps for chunk in step.chunks)
+
+    def _take_over(self, block_id, chunk, column, position):
+        """A block that changes hands is overwritten at once, for any step in flight that reads it."""
+        row = None if self.groups[column] == RecurrentState() else position // self.block_size
+        if self._writer_of_block.get(block_id) != (chunk.sequence_id, column, row):
+            self._writer_of_block[block_id] = (chunk.sequence_id, column, row)
+            self._slots.update({(block_id, offset): GARBAGE for offset in range(self.block_size)})
 
     def _run_oldest(self):
         step, block_tables = self._in_flight.popleft()
@@ -197,6 +199,14 @@ class FakeExecutor:
             token_id = self._last_token[chunk.sequence_id] = self.model.sample(new_sequence, states)
             result.token_ids.append(token_id)
             states.append(self.model.state(states, token_id))
+        # As far as the scheduler has lent slots, the further tokens count as accepted draft tokens.
+        result.accepted_count = max(0, min(outcome - 1, chunk.spare_count))
+        end = chunk.start + len(chunk.token_ids)
+        for position in range(end, end + result.accepted_count):
+            for column in range(len(self.groups)):
+                block_id, offset = self._slot(chunk, column, position)
+                self._take_over(block_id, chunk, column, position)
+                self._slots[block_id, offset] = (column, states[position])
         count = new_sequence.params.logprobs
         if count is not None:
             likeliest = list(range(count)), [-0.25 * (rank + 1) for rank in range(count)]

@@ -28,6 +28,7 @@ class Rig:
         gap=0,
         gates=(),
         groups=FULL_ATTENTION,
+        lookahead=0,
     ):
         self.scheduler = Scheduler(
             block_count=blocks,
@@ -39,6 +40,7 @@ class Rig:
             long_prefill_token_threshold=chunk,
             token_gap_seconds=gap,
             gates=gates,
+            lookahead=lookahead,
         )
         self.executor = FakeExecutor(HashModel(range(vocabulary), groups), blocks, block_size, depth, runs_ahead)
         # Only a test moves this clock.

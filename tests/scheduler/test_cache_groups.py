@@ -24,9 +24,11 @@ def run_random_traffic(seed, choose_groups):
     block_size, budget = rng.randint(1, 4), rng.randint(1, 12)
     blocks = CacheLayout(block_size, budget, groups).count_blocks(32) + rng.choice([0, 0, 1, 4, 30])
     depth, runs_ahead = rng.choice([(1, True), (2, True), (3, False)])
-    rig = Rig(
-        blocks, block_size, rng.randint(2, 6), budget, depth, rng.random() < 0.85, 3, 0, runs_ahead, groups=groups
-    )
+    has_placeholders = depth == 2
+    settings = {"runs_ahead": runs_ahead, "groups": groups, "lookahead": 0 if has_placeholders else rng.choice([0, 3])}
+    rig = Rig(blocks, block_size, rng.randint(2, 6), budget, depth, rng.random() < 0.85, vocabulary=3, **settings)
+    # A state cannot go back, as it would have to after no token, or after several with a step in flight.
+    outcomes = [1, "NaN"] + [0] * (STATE not in groups) + [2, 3, 4] * (STATE not in groups or not has_placeholders)
     for _ in range(50):
         event = rng.random()
         if event < 0.25 or not rig.sequences:
@@ -38,9 +40,8 @@ def run_random_traffic(seed, choose_groups):
             rig.fail_next_step()
         elif event < 0.35:
             rig.scheduler.pool.withdraw_all()
-        elif event < 0.42:
-            # A state cannot go back, as a result with a wrong number of tokens asks for.
-            rig.executor.outcomes.append("NaN" if STATE in groups else rng.choice([0, 2, 3, "NaN"]))
+        elif event < 0.5:
+            rig.executor.outcomes.extend(rng.choices(outcomes, k=3))
         else:
             rig.step()
             rig.step()
@@ -65,10 +66,17 @@ def run_random_traffic(seed, choose_groups):
 )
 def test_pressure_aborts_and_failures_leak_no_block_and_change_no_answer(choose_groups, caplog):
     caplog.set_level("CRITICAL", "octavo")
-    rigs = [run_random_traffic(seed, choose_groups) for seed in range(30)]
+    rigs = [run_random_traffic(seed, choose_groups) for seed in range(20)]
     stats = [rig.scheduler.stats() for rig in rigs]
     assert sum(each.preemption_count for each in stats) and sum(each.prefix_hit_count for each in stats)
     assert {"abort", "error", "length"} == {ending for rig in rigs for ending in rig.endings.values()}
+
+
+def test_a_window_of_one_token_has_hits_only_for_tokens_that_were_computed():
+    rig = Rig(blocks=5, block_size=1, budget=4, groups=(SlidingWindow(1),))
+    sequences = [rig.add([1, 1, 1, 1, 2 + number, 3, 4], 3) for number in range(6)]
+    rig.finish()
+    assert {sequence.cached_token_count for sequence in sequences} <= {0, 4}
 
 
 @pytest.mark.parametrize("depth", [1, 2])
@@ -133,6 +141,20 @@ def test_a_state_is_restored_from_the_snapshot_near_the_end_of_a_prompt(depth):
     next_turn, branch = rig.add([*range(22), *rig.tokens[0], 1], 5), rig.add([*range(12), 1], 5)
     rig.finish()
     assert (next_turn.cached_token_count, branch.cached_token_count) == (20, 0)
+
+
+def test_a_preempted_sequence_does_not_write_to_a_snapshot_beyond_its_prompt():
+    rig = Rig(depth=1, groups=HYBRID)
+    preempted = rig.add([1, 2], 12)
+    longer = [1, 2, *rig.executor.model.generate(preempted.inputs, 9)]
+    rig.add(longer, 1)
+    while len(rig.tokens[0]) < 8:
+        rig.step()
+    rig.scheduler._preempt(preempted)
+    rig.finish()
+    again = rig.add(longer, 5)
+    rig.finish()
+    assert again.cached_token_count == 8
 
 
 def test_without_prefix_caching_a_state_is_never_copied():

@@ -37,12 +37,17 @@ class SlidingWindow:
     # The keys that a token sees, its own included.
     window: int
 
+    @property
+    def _reach(self) -> int:
+        """The earlier tokens that are kept. There is always one, so that a prefix hit ends in a block."""
+        return max(1, self.window - 1)
+
     def first_block(self, position: int, block_size: int) -> int:
-        return max(0, position + 1 - self.window) // block_size
+        return max(0, position - self._reach) // block_size
 
     def count_blocks(self, length: int, chunk_size: int, block_size: int) -> int:
         # The first key may be the last one of its block.
-        spanned = 1 + -(-(self.window + chunk_size - 2) // block_size)
+        spanned = 1 + -(-(self._reach + chunk_size - 1) // block_size)
         return min(spanned, -(-length // block_size))
 
 

@@ -69,8 +69,7 @@ class PrefixIndex:
         """The last row up to `end` from which this group can go on, and the blocks that it then needs."""
         group, suffix, size, find = self._groups[column], self._suffixes[column], self._block_size, self._pool.find
         while True:
-            # A hit always ends in a block that was found, even for a window of one token.
-            first = max(start, min(end - 1, group.first_block(end * size, size)))
+            first = max(start, group.first_block(end * size, size))
             block_ids = []
             for row in range(first, end):
                 block_hash = hash_of(row, size)
