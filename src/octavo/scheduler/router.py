@@ -42,7 +42,7 @@ class Router:
         first, cache = sequences[0], self._destinations[0].scheduler.cache
         length, block_size = len(first.token_ids), cache.layout.block_size
         block_count = (length - 1) // block_size if cache.caches_prefixes else 0
-        hashes = [first.block_hash(index, block_size) for index in range(block_count)]
+        hashes = first.block_hashes(0, block_count, block_size)
         usable = [] if first.is_scoring_prompt else hashes
         missing = {
             each: length - each.scheduler.cache.count_cached(usable, each.pending_blocks) for each in self._destinations

@@ -188,8 +188,11 @@ class Scheduler:
             count = known_count - sequence.computed_count
             if count > 1:
                 count = self._size_chunk(sequence, budget)
-            missing_blocks = self.cache.count_missing(sequence, sequence.computed_count + count)
-            if missing_blocks > 0 and missing_blocks > self.pool.free_count:
+            end = sequence.computed_count + count
+            if (
+                end > sequence.allocated_end
+                and (missing_blocks := self.cache.count_missing(sequence, end)) > self.pool.free_count
+            ):
                 is_crowded = True
                 if not self._preempt_for_blocks(sequence, missing_blocks):
                     # Those of lower rank pause too, so that their steps complete and they can be preempted.
@@ -259,7 +262,9 @@ class Scheduler:
     def _add_chunk(self, step: Step, sequence: Sequence, count: int) -> None:
         start = sequence.computed_count
         end = start + count
-        self.cache.allocate(sequence, end, step)
+        if end > sequence.allocated_end:
+            self.cache.allocate(sequence, end, step)
+        sequence.computed_count = end
         token_ids = [PLACEHOLDER_TOKEN] if sequence.placeholder_count else sequence.token_ids[start:end]
         samples = end >= len(sequence.token_ids)
         step.chunks.append(Chunk(sequence.sequence_id, start, token_ids, sequence.block_ids, samples))

@@ -60,6 +60,8 @@ class Sequence:
         self.block_ids = array("i")
         # The positions that the table covers.
         self.slot_count = 0
+        # A chunk that ends here or earlier needs nothing from the cache manager. Most decoding steps are such.
+        self.allocated_end = 0
         # Leading rows of the table that have been entered in the prefix cache.
         self.published_count = 0
         # Blocks that only the tokens before this position read have been freed.
@@ -110,6 +112,13 @@ class Sequence:
             block_hash = hash_block((own or shared)[-1], self.token_ids[start:end], image_key)
             (shared if end <= len(self.inputs.prompt_token_ids) else own).append(block_hash)
         return shared[index + 1] if index + 1 < len(shared) else own[index + 1 - len(shared)]
+
+    def block_hashes(self, start: int, end: int, block_size: int) -> list[bytes]:
+        """The same for the blocks from `start` to `end`."""
+        self.block_hash(end - 1, block_size)
+        prompt_count = len(self._prompt_hashes) - 1
+        later = self._later_hashes[max(0, start - prompt_count) : max(0, end - prompt_count)]
+        return self._prompt_hashes[start + 1 : end + 1] + later
 
     def share_prompt_hashes(self, sibling: Sequence) -> None:
         """With another sequence of the same request, so that its prompt is hashed once."""

@@ -62,7 +62,7 @@ class CacheManager:
         if not hit.token_count:
             return
         self._publish(sequence)
-        self._pool.share(block_id for block_id in hit.block_ids if block_id != NO_BLOCK)
+        self._pool.share(self._without_gaps(hit.block_ids))
         sequence.block_ids = sequence.block_ids + hit.block_ids
         sequence.computed_count = sequence.slot_count = sequence.slot_count + hit.token_count
         sequence.published_count = sequence.slot_count // self._block_size
@@ -86,14 +86,18 @@ class CacheManager:
         return count
 
     def allocate(self, sequence: Sequence, end: int, step: Step) -> None:
-        """Get the blocks for a chunk of `step` that ends at `end`, and count its tokens as computed."""
+        """Get the blocks for a chunk of `step` that ends at `end`, and enter the full ones in the prefix cache."""
         if end > sequence.slot_count:
             self._grow(sequence, end)
         if self._states is not None:
             step.copies += self._states.advance(sequence, end)
         sequence.computed_count = end
-        if end >= (sequence.published_count + 1) * self._block_size:
-            self._publish(sequence)
+        self._publish(sequence)
+        if self._states is None:
+            next_full = (
+                (sequence.published_count + 1) * self._block_size if self.caches_prefixes else sequence.max_length
+            )
+            sequence.allocated_end = min(sequence.slot_count, next_full - 1)
 
     def allocate_lookahead(self, sequence: Sequence, end: int, running_count: int) -> None:
         """Get slots for draft tokens up to `end`, if that leaves each running sequence blocks for its next token."""
@@ -125,7 +129,7 @@ class CacheManager:
     def free(self, sequence: Sequence) -> None:
         # A block whose last token was a placeholder could not be published when it was scheduled.
         self._publish(sequence)
-        self._pool.free([block_id for block_id in sequence.block_ids if block_id != NO_BLOCK])
+        self._pool.free(self._without_gaps(sequence.block_ids))
         sequence.forget_blocks()
 
     def invalidate(self, holders: Mapping[int, Sequence], invalid_from: Mapping[int, int]) -> list[Sequence]:
@@ -137,6 +141,9 @@ class CacheManager:
             # This leaves it nothing to publish when its blocks are freed.
             sequence.computed_count = 0
         return dependents
+
+    def _without_gaps(self, table: array[int]) -> array[int]:
+        return array("i", [block_id for block_id in table if block_id != NO_BLOCK]) if self.frees_early else table
 
     def _count_new_rows(self, sequence: Sequence, end: int) -> int:
         return -(-(end - sequence.slot_count) // self._block_size)

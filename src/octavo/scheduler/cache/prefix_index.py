@@ -35,12 +35,12 @@ class PrefixIndex:
         self._suffixes = [b"%d" % column if column else b"" for column in range(len(layout.groups))]
 
     def publish(self, sequence: Sequence, rows: range, columns: list[int]) -> None:
-        table, width = sequence.block_ids, len(self._groups)
-        for row in rows:
-            block_hash = sequence.block_hash(row, self._block_size)
-            for column in columns:
-                if (block_id := table[row * width + column]) != NO_BLOCK:
-                    self._pool.publish(block_id, block_hash + self._suffixes[column])
+        hashes, width = sequence.block_hashes(rows.start, rows.stop, self._block_size), len(self._groups)
+        for column in columns:
+            block_ids, suffix = sequence.block_ids[rows.start * width + column :: width], self._suffixes[column]
+            for block_id, block_hash in zip(block_ids, hashes, strict=False):
+                if block_id != NO_BLOCK:
+                    self._pool.publish(block_id, block_hash + suffix)
 
     def find(self, hash_of: _HashOf, start: int, end: int, expected: Container[bytes] = ()) -> PrefixHit:
         """The longest hit in the rows from `start` to `end`, for a sequence that has its own rows before them.
