@@ -14,13 +14,18 @@ CMAKE ?= $(or $(shell command -v cmake),$(BIN)/cmake)
 CMAKE_SETUP := $(if $(filter $(BIN)/cmake,$(CMAKE)),install)
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: serve test test-native test-arm test-sanitizers lint format mingw install
+.PHONY: serve test test-all test-native test-arm test-sanitizers lint format mingw install
 
 serve: install
 	$(BIN)/octavo serve $(MODEL) $(ARGS)
 
+# The quick tier: every package, on tiny models.
 test: install $(VENV)/flashinfer
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m 'not slow' $(ARGS)
+
+# Both tiers. The slow one has the real models, the sweeps, and the tests that start many processes.
+test-all: test
+	$(BIN)/pytest -m slow $(ARGS)
 
 # Builds csrc/tests in build/$(1), with the CMake arguments $(2).
 define build_native_tests

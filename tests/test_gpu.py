@@ -1,4 +1,4 @@
-"""Real weights on a real card."""
+"""Real weights on a real GPU."""
 
 import pytest
 

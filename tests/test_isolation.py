@@ -46,7 +46,7 @@ def test_numbers_that_are_not_finite_stay_in_their_own_request(tiny_llama, tmp_p
     tensors = load_file(folder / "model.safetensors")
     tensors["model.embed_tokens.weight"][POISON] = float("nan")
     save_file(tensors, folder / "model.safetensors")
-    # So few blocks that every one is spoiled, and then used again.
+    # So few blocks that every one is invalidated, and then used again.
     with LLM(folder, backend=backend, kv_cache_dtype=cache, max_model_len=128, num_gpu_blocks_override=8) as llm:
         clean = llm.generate(GOOD, PLAIN, use_tqdm=False)
         # It shares its first block with a good prompt.
@@ -65,7 +65,7 @@ class Panic(BaseException):
 @pytest.mark.parametrize("method", ["copy", "allowed_bits", "accept"])
 @pytest.mark.parametrize("kind", [RuntimeError, Panic])
 def test_a_fault_in_a_grammar_ends_its_own_request(llm, monkeypatch, method, kind):
-    compile_grammar = type(llm._builder.grammars).compile
+    compile_grammar = type(llm._input_processor.grammars).compile
 
     def fail(*arguments):
         raise kind("broken")
@@ -75,7 +75,7 @@ def test_a_fault_in_a_grammar_ends_its_own_request(llm, monkeypatch, method, kin
         monkeypatch.setattr(Grammar, method, fail)
         return grammar
 
-    monkeypatch.setattr(type(llm._builder.grammars), "compile", compile_and_break)
+    monkeypatch.setattr(type(llm._input_processor.grammars), "compile", compile_and_break)
     own = run_beside(llm, GOOD[1], SamplingParams(structured_outputs=StructuredOutputsParams(regex="(ab){20}")))
     assert (own.finish_reason, own.stop_reason) == ("error", f"The constraint failed: {kind.__name__}: broken")
 

@@ -80,7 +80,7 @@ def test_closing_frees_the_adapters(tiny_llama, tmp_path, held):
     request = LoRARequest("tuned", 1, save_adapter(tmp_path, tiny_llama))
     with LLM(tiny_llama, enable_lora=True) as llm:
         llm.generate("Once", SHORT, lora_request=request)
-        adapter = weakref.ref(llm._builder.adapters.load(request).adapter)
+        adapter = weakref.ref(llm._input_processor.adapters.load(request).adapter)
     assert (held(), adapter()) == ([], None)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from octavo.cli.batch_files import Entry, ResultFile, read_entries, write_result
 from octavo.cli.command_line import Options, UsageError
 from octavo.cli.loading import running_models
-from octavo.cli.signals import EXIT_INTERRUPTED, EXIT_TERMINATED, exit_now, hearing_signals
+from octavo.cli.signals import EXIT_INTERRUPTED, EXIT_TERMINATED, exit_now, handling_signals
 from octavo.common.logs import logger
 from octavo.config.arguments import EngineArgs, option
 from octavo.errors import EngineDeadError, InvalidRequestError, OctavoError
@@ -33,7 +33,7 @@ GROUPS = {"files": _BatchOptions, "replies": ServerOptions, "engine": EngineArgs
 
 def run(options: Options) -> None:
     # The output is fit to resume at every moment, so a signal need not wait for a step or a load.
-    with hearing_signals(lambda is_interrupt: exit_now(EXIT_INTERRUPTED if is_interrupt else EXIT_TERMINATED)):
+    with handling_signals(lambda is_interrupt: exit_now(EXIT_INTERRUPTED if is_interrupt else EXIT_TERMINATED)):
         _run(options)
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from octavo.cli.command_line import Options
 from octavo.cli.loading import running_models
-from octavo.cli.signals import EXIT_INTERRUPTED, exit_now, hearing_signals
+from octavo.cli.signals import EXIT_INTERRUPTED, exit_now, handling_signals
 from octavo.common.logs import logger
 from octavo.config.arguments import EngineArgs
 from octavo.errors import EngineDeadError
@@ -67,7 +67,7 @@ class _Shutdown:
 def run(options: Options) -> None:
     """Once it has served, this ends the process."""
     shutdown = _Shutdown()
-    with hearing_signals(shutdown.on_signal):
+    with handling_signals(shutdown.on_signal):
         _serve(options, shutdown)
 
 

@@ -21,7 +21,7 @@ _FLUSH_SECONDS = 1.0
 
 
 @contextmanager
-def hearing_signals(on_signal: Callable[[bool], None]) -> Iterator[None]:
+def handling_signals(on_signal: Callable[[bool], None]) -> Iterator[None]:
     """Calls `on_signal`, with whether it was Ctrl-C, on a thread of its own.
 
     Python's handlers run only on the main thread, which may be in native code for minutes as a model loads.

@@ -8,6 +8,7 @@ from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
 
+from octavo.compat.calls import prompt_or_inputs
 from octavo.config.arguments import EngineArgs
 from octavo.config.machine import release_free_memory
 from octavo.engine.call_options import refuse_unsupported
@@ -30,18 +31,18 @@ from octavo.scheduler.scheduler import SchedulerStats
 class AsyncLLM:
     """Make one with `from_engine_args`. It is tied to no event loop, and may serve several."""
 
-    def __init__(self, builder: InputProcessor, engine: SyncEngine) -> None:
-        self.config = builder.config
-        self.text_tokenizer = builder.tokenizer
-        self.chat_template = builder.chat_template
-        self.chats = builder.chats
-        self.long_texts = builder.long_texts
-        self.images = builder.images
-        self.adapters = builder.adapters
-        self.pooling = PoolingJobs(builder)
+    def __init__(self, input_processor: InputProcessor, engine: SyncEngine) -> None:
+        self.config = input_processor.config
+        self.text_tokenizer = input_processor.tokenizer
+        self.chat_template = input_processor.chat_template
+        self.chats = input_processor.chats
+        self.long_texts = input_processor.long_texts
+        self.images = input_processor.images
+        self.adapters = input_processor.adapters
+        self.pooling = PoolingJobs(input_processor)
         # For `generate`. A server has one set of pools for all its models, and does not use these.
         self._pools = ThreadPools()
-        self._builder = builder
+        self._input_processor = input_processor
         self._observers = engine.observers
         # Requests that the engine does not know yet, and whether each has been aborted meanwhile.
         self._preparing: dict[str, bool] = {}
@@ -65,12 +66,12 @@ class AsyncLLM:
 
         `lora_modules` are read ahead of the model's weights, so that a bad adapter is refused early.
         """
-        builder, engine = start_engine(engine_args, chat_template, lora_modules)
+        input_processor, engine = start_engine(engine_args, chat_template, lora_modules)
         # Later it would hold up the running streams. A model that cannot be constrained says so when it is asked.
         with suppress(InvalidRequestError):
-            builder.grammars.index_vocabulary()
+            input_processor.grammars.index_vocabulary()
         release_free_memory()
-        return cls(builder, engine)
+        return cls(input_processor, engine)
 
     @property
     def tokenizer(self) -> Any:
@@ -81,7 +82,7 @@ class AsyncLLM:
         self, prompt: PromptType, params: SamplingParams | None, request_id: str, options: RequestOptions | None = None
     ) -> Request:
         """Tokenise, validate and compile, on any thread. Raises `InvalidRequestError`."""
-        return self._builder.from_prompt(prompt, params, request_id, options or RequestOptions())
+        return self._input_processor.from_prompt(prompt, params, request_id, options or RequestOptions())
 
     async def run(self, requests: Sequence[Request]) -> AsyncGenerator[RequestOutput, None]:
         """Submit requests together and yield all their outputs. Closing or cancelling this aborts them.
@@ -112,9 +113,9 @@ class AsyncLLM:
         `inputs` is the old name of `prompt`.
         """
         refuse_unsupported(trace_headers=trace_headers)
-        given = inputs if prompt is None else prompt
-        if given is None or request_id is None:
-            raise InvalidRequestError("generate needs a prompt and a request_id.", "prompt")
+        given = prompt_or_inputs(prompt, inputs)
+        if request_id is None:
+            raise InvalidRequestError("generate needs a request_id.", "request_id")
         self._preparing[request_id] = False
         try:
             adapter = None

@@ -19,7 +19,7 @@ class AsyncLLMEngine(AsyncLLM):
 
     @cached_property
     def engine(self) -> EngineDescription:
-        return EngineDescription(self._builder)
+        return EngineDescription(self._input_processor)
 
     @property
     def vllm_config(self) -> EngineDescription:

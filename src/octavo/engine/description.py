@@ -77,9 +77,9 @@ class SchedulerConfig:
 class EngineDescription:
     """What may be read of an engine while it runs."""
 
-    def __init__(self, builder: InputProcessor) -> None:
-        config, arguments = builder.config, builder.config.arguments
-        self._builder = builder
+    def __init__(self, input_processor: InputProcessor) -> None:
+        config, arguments = input_processor.config, input_processor.config.arguments
+        self._input_processor = input_processor
         self.model_config = ModelConfig(
             model=arguments.model,
             tokenizer=arguments.tokenizer or arguments.model,
@@ -106,7 +106,7 @@ class EngineDescription:
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer as Transformers loads it."""
-        return self._builder.tokenizer.to_transformers()
+        return self._input_processor.tokenizer.to_transformers()
 
     def get_model_config(self) -> ModelConfig:
         return self.model_config

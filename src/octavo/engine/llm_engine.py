@@ -24,8 +24,8 @@ from octavo.sampling_params import SamplingParams
 class LLMEngine(EngineDescription):
     """Make one with `from_engine_args`. For use by one thread at a time."""
 
-    def __init__(self, builder: InputProcessor, engine: SyncEngine) -> None:
-        super().__init__(builder)
+    def __init__(self, input_processor: InputProcessor, engine: SyncEngine) -> None:
+        super().__init__(input_processor)
         self._engine = engine
         self._unfinished: set[str] = set()
         self._close = weakref.finalize(self, engine.close)
@@ -56,11 +56,11 @@ class LLMEngine(EngineDescription):
         self.check_health()
         refuse_unsupported(trace_headers=trace_headers, prompt_adapter_request=prompt_adapter_request)
         prompt = prompt_or_inputs(prompt, inputs)
-        params = self._builder.default_params() if params is None else params
+        params = self._input_processor.default_params() if params is None else params
         params, options = read_call_options(
-            params, self._builder.adapters.load(lora_request), priority, tokenization_kwargs
+            params, self._input_processor.adapters.load(lora_request), priority, tokenization_kwargs
         )
-        request = self._builder.from_prompt(prompt, params, request_id, options)
+        request = self._input_processor.from_prompt(prompt, params, request_id, options)
         if arrival_time is not None:
             request = dataclasses.replace(request, arrival_time=arrival_time)
         self._engine.add_request(request)

@@ -56,9 +56,9 @@ class Texts:
 class PoolingJobs:
     """Safe to use from any thread. All that can be refused is refused before a job is returned."""
 
-    def __init__(self, builder: InputProcessor) -> None:
-        self._config = builder.config
-        self._requests = PoolingRequests(builder)
+    def __init__(self, input_processor: InputProcessor) -> None:
+        self._config = input_processor.config
+        self._requests = PoolingRequests(input_processor)
 
     def embed(
         self, prompts: Sequence[str | list[int]], params: Sequence[PoolingParams], options: PoolingOptions, field: str

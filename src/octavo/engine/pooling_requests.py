@@ -56,16 +56,18 @@ _Tokens: TypeAlias = tuple[list[int], list[int] | None]
 class PoolingRequests:
     """Safe to use from any thread. It raises `InvalidRequestError`."""
 
-    def __init__(self, builder: InputProcessor) -> None:
-        self._config = builder.config
-        self._tokenizer = builder.tokenizer
-        self._long_texts = LongTexts(builder.tokenizer, builder.config)
+    def __init__(self, input_processor: InputProcessor) -> None:
+        self._config = input_processor.config
+        self._tokenizer = input_processor.tokenizer
+        self._long_texts = LongTexts(input_processor.tokenizer, input_processor.config)
         self._params = SamplingParams(temperature=0, output_kind=RequestOutputKind.FINAL_ONLY)
         # The constructor takes 0 only beside prompt_logprobs.
         self._params.max_tokens = 0
         self._rules = TokenRules()
-        self._texts = builder.config.texts
-        special = [builder.tokenizer.added_tokens[token_id] for token_id in builder.tokenizer.special_token_ids]
+        self._texts = input_processor.config.texts
+        special = [
+            input_processor.tokenizer.added_tokens[token_id] for token_id in input_processor.tokenizer.special_token_ids
+        ]
         self._special_tokens = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})")
 
     def build(self, inputs: Sequence[PoolingInput], options: PoolingOptions) -> list[Request]:

@@ -18,9 +18,9 @@ _Choice = tuple[float, int, BeamSearchSequence, dict[int, Logprob]]
 class BeamSearch:
     """One prompt's search. Until `is_finished`, run `requests` and give their outputs to `advance`."""
 
-    def __init__(self, builder: InputProcessor, prompt: Request, params: BeamSearchParams) -> None:
-        config = builder.config
-        self._tokenizer = builder.tokenizer
+    def __init__(self, input_processor: InputProcessor, prompt: Request, params: BeamSearchParams) -> None:
+        config = input_processor.config
+        self._tokenizer = input_processor.tokenizer
         self._prompt = prompt
         self._params = params
         self._end_token_ids = frozenset() if params.ignore_eos else config.end_token_ids

@@ -49,8 +49,8 @@ class LLM(PoolingCalls):
         self, model: str | os.PathLike[str], *positional: Any, chat_template: str | None = None, **engine_arguments: Any
     ) -> None:
         arguments = EngineArgs(os.fspath(model), **name_positional(positional, engine_arguments))
-        self._builder, engine = start_engine(arguments, chat_template)
-        self.llm_engine = EngineDescription(self._builder)
+        self._input_processor, engine = start_engine(arguments, chat_template)
+        self.llm_engine = EngineDescription(self._input_processor)
         self.model_config = self.llm_engine.model_config
         self._request_numbers = itertools.count()
         self._thread = EngineThread(engine)
@@ -171,7 +171,7 @@ class LLM(PoolingCalls):
             name = next(iter(chat_options))
             raise InvalidRequestError(f"{name} is not an argument for a prompt that is no conversation.", name)
         chat = ChatOptions(**chat_options) if is_conversation else None
-        adapter = self._builder.adapters.load(lora_request)
+        adapter = self._input_processor.adapters.load(lora_request)
         request = self._prepare(prompt, sampling_params, chat, adapter, 0, None, processor_kwargs)
         request.params.output_kind = RequestOutputKind.DELTA
         return self._stream(request)
@@ -197,7 +197,7 @@ class LLM(PoolingCalls):
         if params.temperature:
             logger.info("temperature has no effect on a beam search, which ranks by the model's own logprobs")
         prepared = self._prepare_all(as_batch(prompts, Integral), SamplingParams(), None, lora_request)
-        searches = [BeamSearch(self._builder, prompt, params) for prompt in prepared]
+        searches = [BeamSearch(self._input_processor, prompt, params) for prompt in prepared]
         with tqdm(total=len(searches), desc="Searching", unit="prompt", disable=not use_tqdm) as bar:
             while running := [search for search in searches if not search.is_finished][:concurrency_limit]:
                 outputs = self._run_all([request for search in running for request in search.requests()], False)
@@ -211,7 +211,7 @@ class LLM(PoolingCalls):
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer as Transformers loads it."""
-        return self._builder.tokenizer.to_transformers()
+        return self._input_processor.tokenizer.to_transformers()
 
     def get_metrics(self) -> list[Metric]:
         """The present load, and the totals of preemptions and of the prefix cache."""
@@ -219,7 +219,7 @@ class LLM(PoolingCalls):
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The defaults from the model's generation_config.json."""
-        return self._builder.default_params()
+        return self._input_processor.default_params()
 
     def reset_prefix_cache(self) -> bool:
         """Forget the cached prefixes. Running requests are not disturbed, so this always returns True."""
@@ -239,10 +239,10 @@ class LLM(PoolingCalls):
     def _prepare(self, prompt: Any, params: SamplingParams | None, chat: ChatOptions | None, *call: Any) -> Request:
         """`call` holds the further arguments of `read_call_options`."""
         request_id = str(next(self._request_numbers))
-        params, options = read_call_options(self._builder.default_params() if params is None else params, *call)
+        params, options = read_call_options(self._input_processor.default_params() if params is None else params, *call)
         if chat is None:
-            return self._builder.from_prompt(prompt, params, request_id, options)
-        return self._builder.from_conversation(prompt, chat, params, request_id, options)
+            return self._input_processor.from_prompt(prompt, params, request_id, options)
+        return self._input_processor.from_conversation(prompt, chat, params, request_id, options)
 
     def _prepare_all(
         self,
@@ -258,7 +258,7 @@ class LLM(PoolingCalls):
         lora_requests = one_for_each(lora_request, len(prompts), "lora_request")
         # Each is read once, so that the whole call sees one version of its files.
         distinct = {id(each): each for each in lora_requests}
-        adapters = {key: self._builder.adapters.load(each) for key, each in distinct.items()}
+        adapters = {key: self._input_processor.adapters.load(each) for key, each in distinct.items()}
         requests = []
         for index, prompt in enumerate(prompts):
             try:

@@ -32,7 +32,7 @@ _PROMPT_FORMS = 'a string, a list of token ids, {"prompt": ...} or {"prompt_toke
 
 
 class PoolingCalls:
-    _builder: InputProcessor
+    _input_processor: InputProcessor
     _thread: EngineThread
 
     def embed(
@@ -111,7 +111,7 @@ class PoolingCalls:
 
     @cached_property
     def _pooling(self) -> PoolingJobs:
-        return PoolingJobs(self._builder)
+        return PoolingJobs(self._input_processor)
 
     def _run_job(self, job: PoolingJob[_Result], title: str, use_tqdm: bool | Callable[..., Any]) -> list[_Result]:
         bar = progress_bar(use_tqdm, len(job.requests), title)

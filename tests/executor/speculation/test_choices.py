@@ -119,6 +119,6 @@ def test_older_flags():
 def test_both_caches_share_the_limit(tiny_llama):
     def block_count(**settings):
         with LLM(tiny_llama, kv_cache_memory_bytes=2**22, **settings) as llm:
-            return llm._builder.config.block_count
+            return llm._input_processor.config.block_count
 
     assert block_count(speculative_config={"model": tiny_llama}) == block_count() // 2
