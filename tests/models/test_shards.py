@@ -65,10 +65,10 @@ def on_ranks(size, model, run, **arguments):
 
 
 def logits(worker):
-    model, ops = worker.model, worker.ops
-    program = ops.step_program(lambda batch: model.head(model.forward(batch)), 0, StepLimits(1, 4))
-    chunk = Chunk(0, 0, random_token_ids(50), array("i", range(4)), True)
-    return ops.to_tensor(program(pack_batch([chunk], range(50), 16)))
+    model, ops, group_count = worker.model, worker.ops, worker.plan.group_count
+    program = ops.step_program(lambda batch: model.head(model.forward(batch)), 0, StepLimits(1, 4, group_count))
+    chunk = Chunk(0, 0, random_token_ids(50), array("i", range(4 * group_count)), True)
+    return ops.to_tensor(program(pack_batch([chunk], range(50), 16, group_count)))
 
 
 def assert_split_changes_nothing(model, size, run=logits, backend="reference", **arguments):

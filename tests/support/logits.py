@@ -21,15 +21,16 @@ def load_worker(model, **arguments):
 def octavo_logprobs(model, token_ids, *, decoded=8, chunk_size=200, **arguments):
     """Prefills in chunks, then feeds the last `decoded` tokens one by one, over blocks that are out of order."""
     worker, block_size = load_worker(model, **arguments), arguments.get("block_size", 16)
-    blocks = array("i", reversed(range(-(-len(token_ids) // block_size))))
-    decoder, limits = worker.model, StepLimits(1, len(blocks))
+    group_count, row_count = worker.plan.group_count, -(-len(token_ids) // block_size)
+    blocks = array("i", reversed(range(row_count * group_count)))
+    decoder, limits = worker.model, StepLimits(1, row_count, group_count)
     program = worker.ops.step_program(lambda batch: decoder.head(decoder.forward(batch)), 0, limits)
     prefilled = len(token_ids) - decoded
     starts = [*range(0, prefilled, chunk_size), *range(prefilled, len(token_ids))]
     rows = []
     for start, end in zip(starts, [*starts[1:], len(token_ids)], strict=True):
-        chunk = Chunk(0, start, token_ids[start:end], blocks[: -(-end // block_size)], True)
-        logits = program(pack_batch([chunk], range(end - start), block_size))
+        chunk = Chunk(0, start, token_ids[start:end], blocks[: -(-end // block_size) * group_count], True)
+        logits = program(pack_batch([chunk], range(end - start), block_size, group_count))
         rows.append(worker.ops.to_tensor(logits).cpu().log_softmax(1))
     return torch.cat(rows)
 

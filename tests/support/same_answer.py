@@ -56,10 +56,12 @@ def assert_same_answer(model, *, vocabulary_size=509, prompt_length=250, max_tok
         with start(**settings) as llm:
             assert answers(llm, [prompt] * 2, ours)[1] == expected, settings
 
-    # Room for an older request and our prompt, but not for both outputs.
-    blocks = -(-prompt_length // 16) + 1
+    # The older requests and our prompt fit, but their outputs do not, even with the blocks that a window frees.
+    older_count = -(-prompt_length // 16)
+    blocks = 2 * older_count
     with start(num_gpu_blocks_override=blocks, enable_prefix_caching=False) as llm:
         for params, answer in zip(ours, expected, strict=True):
-            results, found = answers(llm, [prompt[:3], prompt], [SamplingParams(**common), params])
-            assert results[1].metrics.num_preemptions > 0
-            assert found[1] == answer, "after preemption"
+            older_params = [SamplingParams(**common)] * older_count
+            results, found = answers(llm, [*[prompt[:3]] * older_count, prompt], [*older_params, params])
+            assert results[-1].metrics.num_preemptions > 0
+            assert found[-1] == answer, "after preemption"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import torch
 
@@ -92,11 +93,8 @@ def _memory(plan: ModelPlan) -> Iterator[Row]:
     draft = None if speculation is None else plan_draft(plan, speculation)
     models = [plan, draft] if draft else [plan]
     weight_bytes = sum(model.measure_weights() for model in models)
-    block_bytes = sum(
-        attention.block_bytes(layer, model.cache, is_on_gpu=bool(choice.gpus))
-        for model in models
-        for layer in model.attention
-    )
+    measure_layer = partial(attention.block_bytes, is_on_gpu=bool(choice.gpus))
+    block_bytes = sum(model.measure_block(measure_layer) for model in models)
     yield (
         "weights",
         describe_size(weight_bytes) + " for each rank" * arguments.uses_ranks + " with the draft's" * bool(draft),
@@ -118,8 +116,9 @@ def _memory(plan: ModelPlan) -> Iterator[Row]:
     cache = f"up to {tokens:,} tokens in {describe_size(estimate.block_count * block_bytes)}{less}"
     yield "KV cache", cache if block_bytes else "none"
     yield from (("warning", warning) for warning in estimate.warnings)
-    limit = f"; the model could take {length:,}" if tokens < length else ""
-    yield "fits", f"yes, with sequences of up to {min(tokens, length):,} tokens{limit}"
+    longest = plan.cache_layout.longest_sequence(estimate.block_count, length)
+    limit = f"; the model could take {length:,}" if longest < length else ""
+    yield "fits", f"yes, with sequences of up to {longest:,} tokens{limit}"
 
 
 def _in_order(kernels: Iterable[Kernel]) -> str:

@@ -7,6 +7,7 @@ import os
 
 from octavo.common.logs import logger
 from octavo.config.arguments import EngineArgs
+from octavo.config.cache_layout import CacheLayout
 from octavo.config.machine import address_space_limit
 from octavo.errors import ConfigurationError
 
@@ -16,15 +17,27 @@ _MOST_TOKENS = 2**31 - 1
 
 
 def count_blocks(
-    arguments: EngineArgs, context_length: int, block_bytes: int, spare_memory: int, *, is_on_gpu: bool = False
+    arguments: EngineArgs,
+    context_length: int,
+    block_bytes: int,
+    spare_memory: int,
+    *,
+    is_on_gpu: bool = False,
+    layout: CacheLayout | None = None,
 ) -> int:
-    """`spare_memory` is what will be left beside the weights. On a GPU, that is within its allowed share."""
+    """A block here is `block_size` tokens in every layer. Without a `layout`, every layer keeps every token.
+
+    `spare_memory` is what will be left beside the weights. On a GPU, that is within `gpu_memory_utilization`.
+    """
     wanted_length = wanted_model_length(arguments, context_length)
-    needed = math.ceil(wanted_length / arguments.block_size)
+    layout = layout or CacheLayout(arguments.block_size, wanted_length)
+    # Blocks that a window has left behind still serve the prefix cache, so the default size counts them.
+    most_blocks = arguments.max_num_seqs * math.ceil(wanted_length / arguments.block_size)
+    needed = layout.count_blocks(wanted_length)
     limit = arguments.kv_cache_memory_bytes if is_on_gpu else _memory_limit(arguments)
     if block_bytes == 0:
         # An encoder has no cache. The scheduler still counts blocks, and must never run out.
-        blocks = arguments.max_num_seqs * needed
+        blocks = most_blocks
     elif arguments.num_gpu_blocks_override is not None:
         blocks = arguments.num_gpu_blocks_override
     elif limit is not None:
@@ -32,8 +45,8 @@ def count_blocks(
     elif is_on_gpu:
         blocks = max(0, spare_memory) // block_bytes
     else:
-        blocks = min(arguments.max_num_seqs * needed, max(0, spare_memory) // 2 // block_bytes)
-    blocks = min(blocks, _MOST_TOKENS // arguments.block_size)
+        blocks = min(most_blocks, max(0, spare_memory) // 2 // block_bytes)
+    blocks = min(blocks, _MOST_TOKENS // arguments.block_size // len(layout.groups))
 
     if blocks == 0 or (blocks < needed and arguments.max_model_len is not None):
         is_given = limit is not None or arguments.num_gpu_blocks_override is not None
@@ -49,20 +62,27 @@ def count_blocks(
 
 
 def size_cache(
-    arguments: EngineArgs, context_length: int, block_bytes: int, spare_memory: int, *, is_on_gpu: bool = False
+    arguments: EngineArgs,
+    context_length: int,
+    block_bytes: int,
+    spare_memory: int,
+    *,
+    is_on_gpu: bool = False,
+    layout: CacheLayout | None = None,
 ) -> tuple[int, int]:
     """The block count and the longest sequence, with a word in the log where they may surprise."""
     if arguments.gpu_memory_utilization is not None and not is_on_gpu:
         logger.info("gpu_memory_utilization does not apply on a CPU; kv_cache_memory_bytes limits the cache")
-    blocks = count_blocks(arguments, context_length, block_bytes, spare_memory, is_on_gpu=is_on_gpu)
-    capacity, wanted_length = blocks * arguments.block_size, wanted_model_length(arguments, context_length)
+    blocks = count_blocks(arguments, context_length, block_bytes, spare_memory, is_on_gpu=is_on_gpu, layout=layout)
+    wanted_length = wanted_model_length(arguments, context_length)
+    capacity = (layout or CacheLayout(arguments.block_size, wanted_length)).longest_sequence(blocks, wanted_length)
     if capacity < wanted_length:
         logger.warning(
             "sequences are limited to the %d tokens that the KV cache holds; the model could take %d",
             capacity,
             wanted_length,
         )
-    return blocks, min(capacity, wanted_length)
+    return blocks, capacity
 
 
 def is_size_given(arguments: EngineArgs) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from octavo.config.arguments import EngineArgs
+from octavo.config.cache_layout import CacheGroup, FullAttention
 from octavo.config.pooling import TextSettings
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ class EngineConfig:
     # The longest sequence, prompt and output together. It always fits the cache.
     max_model_len: int
     block_size: int
+    # Each is `block_size` tokens in every cache group.
     block_count: int
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -57,3 +59,4 @@ class EngineConfig:
     is_encoder: bool = False
     # For a model that embeds or scores.
     texts: TextSettings = field(default_factory=TextSettings)
+    cache_groups: tuple[CacheGroup, ...] = (FullAttention(),)

@@ -253,6 +253,7 @@ def _make_scheduler(config: EngineConfig) -> Scheduler:
     return Scheduler(
         block_count=config.block_count,
         block_size=config.block_size,
+        cache_groups=config.cache_groups,
         max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=config.max_num_batched_tokens,
         enable_prefix_caching=config.arguments.enable_prefix_caching and not config.is_encoder,

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
+from octavo.config.cache_layout import CacheLayout
 from octavo.errors import DeadEndError, GenerationError
 from octavo.executor.batch import pack_batch
 from octavo.executor.model_io import ImagePrompt, ModelInput, ModelOutput
@@ -36,9 +37,9 @@ class PreparedStep:
 
 
 class GenerationProcessor:
-    def __init__(self, block_size: int, ops: Ops) -> None:
+    def __init__(self, layout: CacheLayout, ops: Ops) -> None:
         """`ops` samples from logits that a request's processors have changed."""
-        self._block_size = block_size
+        self._layout = layout
         self._ops = ops
         self._samplers: dict[int, SequenceSampler] = {}
         # For sequences that want prompt logprobs: the positions done. Recomputed ones are not scored again.
@@ -46,7 +47,7 @@ class GenerationProcessor:
 
     def pack(self, step: Step) -> Batch:
         """The part that needs no earlier step's results. Any thread may do it while another step runs."""
-        return pack_batch(step.chunks, (), self._block_size)
+        return pack_batch(step.chunks, (), self._layout.block_size, len(self._layout.groups))
 
     def prepare_inputs(self, step: Step, batch: Batch) -> PreparedStep:
         """The outputs of earlier steps that sample for the same sequences must have been processed."""

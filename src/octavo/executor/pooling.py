@@ -32,11 +32,11 @@ class PoolingProcessor:
         self._encoder = plan.spec if isinstance(plan.spec, TextEncoderSpec) else None
         self._reads_last_row = plan.pooler.modes == ("lasttoken",)
         self._is_cross_encoder = plan.pooler.is_cross_encoder
-        self._block_size = plan.cache.block_size
+        self._block_size, self._group_count = plan.cache.block_size, plan.group_count
 
     def pack(self, step: Step) -> Batch:
         if self._encoder is None:
-            batch = pack_batch(step.chunks, (), self._block_size)
+            batch = pack_batch(step.chunks, (), self._block_size, self._group_count)
         else:
             lengths = np.array([len(chunk.token_ids) for chunk in step.chunks], np.int32)
             starts = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)

@@ -19,5 +19,5 @@ def make_processor(plan: ModelPlan, ops: Ops, draft: Proposer | None = None) -> 
     elif plan.arguments.speculative_config:
         processor = Speculator(plan, ops, draft)
     else:
-        processor = GenerationProcessor(plan.cache.block_size, ops)
+        processor = GenerationProcessor(plan.cache_layout, ops)
     return LoRAManager(processor, plan.arguments.max_loras) if plan.arguments.enable_lora else processor

@@ -43,7 +43,7 @@ def build_runner(plan: ModelPlan, builder: LayerBuilder, link: StageLink | None)
         return RunnableModel(
             model,
             Runner(model, forward, ops, plan.parallel_rank),
-            lambda: GenerationProcessor(plan.cache.block_size, ops),
+            lambda: GenerationProcessor(plan.cache_layout, ops),
             forward.profile_run,
         )
     # Every rank reads it, so that none finds its tensors left over.

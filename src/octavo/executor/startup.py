@@ -54,6 +54,7 @@ def start_executors(plan: ModelPlan) -> tuple[EngineConfig, Sequence[Executor]]:
         tasks=plan.tasks,
         is_encoder=plan.is_encoder,
         texts=plan.pooler.texts if plan.pooler else TextSettings(),
+        cache_groups=plan.layer_groups.groups,
     )
     return config, executors
 

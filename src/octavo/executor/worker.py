@@ -44,13 +44,13 @@ class Worker:
         draft: ModelPlan | None = None,
     ) -> None:
         """`host` is this rank's budget, where several load at once. Memory is left for the weights of `draft`."""
-        self._plan = plan
+        self.plan = plan
         self._step_count = 0
         # The worker of a draft model, which runs within this one's steps.
         self.draft: Worker | None = None
         self.ops = ops = open_ops(plan.choice, plan.arguments.num_threads, eager=plan.is_eager)
         self._profile = OpProfile(ops) if plan.arguments.profile_ops else None
-        block_bytes = sum(ops.cache_block_bytes(layer, plan.cache) for layer in plan.attention)
+        block_bytes = plan.measure_block(ops.cache_block_bytes)
         weight_bytes = plan.measure_weights() + (draft.measure_weights() if draft else 0)
         with ops.activate():
             gpu = ops.gpu_memory()
@@ -64,7 +64,12 @@ class Worker:
             else:
                 self.spare = budget.measure_spare(estimate)
         block_count, max_model_len = size_cache(
-            plan.arguments, plan.context_length, block_bytes, self.spare, is_on_gpu=gpu is not None
+            plan.arguments,
+            plan.context_length,
+            block_bytes,
+            self.spare,
+            is_on_gpu=gpu is not None,
+            layout=plan.cache_layout,
         )
         self.report = WorkerReport(
             block_count,
@@ -77,13 +82,12 @@ class Worker:
         )
 
     def allocate(self, block_count: int) -> None:
-        if not self._plan.spec.attention:
+        if not self.plan.spec.attention:
             return
         with self.ops.activate():
-            for layer in self._attention_layers:
-                layer.allocate(block_count)
-        for size in self.ops.warm_up_sizes(self._plan.limits):
-            self._run_dummy(decoding_step(size, self._plan.cache.block_size))
+            self._allocate_pool(block_count * self.plan.group_count)
+        for size in self.ops.warm_up_sizes(self.plan.limits):
+            self._run_dummy(decoding_step(size, self.plan.cache_layout))
 
     @property
     def progress(self) -> int:
@@ -104,9 +108,15 @@ class Worker:
             return self._runnable.runner.run(model_input)
 
     def _load(self, group: TensorGroup | None, link: StageLink | None) -> None:
-        plan = self._plan
+        plan = self.plan
         builder = LayerBuilder(
-            plan.model.open_checkpoint(), plan.conversion, self.ops, plan.cache, plan.parallel_rank, group
+            plan.model.open_checkpoint(),
+            plan.conversion,
+            self.ops,
+            plan.cache,
+            plan.parallel_rank,
+            group,
+            plan.group_of_layer,
         )
         self._adapters = (
             builder.enable_adapters(plan.arguments.max_loras, plan.arguments.max_lora_rank)
@@ -119,15 +129,22 @@ class Worker:
         builder.checkpoint.finish()
         release_free_memory()
 
+    def _allocate_pool(self, block_count: int) -> None:
+        layers = self._attention_layers
+        for layer, owner in zip(layers, self.plan.cache_owners, strict=True):
+            if layer is layers[owner]:
+                layer.allocate(block_count)
+            else:
+                layer.share_memory(layers[owner])
+
     def _profile_run(self) -> None:
-        plan = self._plan
-        for layer in self._attention_layers:
-            layer.allocate(1)
+        plan = self.plan
+        self._allocate_pool(1)
         self._runnable.profile_run(plan.wanted_length)
         # Two tokens at least, so that no graph is recorded over this cache.
         token_count = max(plan.max_num_batched_tokens, 2)
         sequence_count = min(plan.arguments.max_num_seqs, token_count - 1)
-        self._run_dummy(largest_step(sequence_count, token_count, plan.wanted_length, plan.cache.block_size))
+        self._run_dummy(largest_step(sequence_count, token_count, plan.wanted_length, plan.cache_layout))
 
     def _run_dummy(self, step: Step) -> None:
         """Every rank runs the same dummy steps, so their collectives match."""

@@ -59,13 +59,16 @@ class LayerBuilder:
         cache: CacheSpec,
         parallel_rank: ParallelRank,
         group: TensorGroup | None,
+        cache_groups: Sequence[int],
     ) -> None:
+        """`cache_groups` has the cache group of each attention layer, in the order in which they are built."""
         self.ops = ops
         self.checkpoint = checkpoint
         self.conversion = conversion
         self.parallel_rank = parallel_rank
         self._group = group
         self._cache = cache
+        self._cache_groups = cache_groups
         self._transposes = False
         self._bank: AdapterBank | None = None
         self._adapted: AdaptedLayer | None = None
@@ -117,7 +120,8 @@ class LayerBuilder:
         return self.ops.rotate_queries(shard_heads(spec, self.parallel_rank).spec, norm)
 
     def attention(self, module: str, spec: AttentionSpec, head_norms: Sequence[Norm] = ()) -> PagedAttention:
-        cache, (key_scale, value_scale) = self._cache, self.checkpoint.cache_scales(module)
+        cache = replace(self._cache, group=self._cache_groups[len(self.attention_layers)])
+        key_scale, value_scale = self.checkpoint.cache_scales(module)
         if cache.dtype.itemsize == 1:
             cache = replace(cache, key_scale=key_scale, value_scale=value_scale)
         self.attention_layers.append(

@@ -89,6 +89,18 @@ def test_answers_are_bitwise_the_same(tiny_llama, tmp_path, expected, drafts, me
         assert any(accepted > 2 for _, accepted in drafts)
 
 
+def test_draft_tokens_beside_blocks_that_a_window_frees(tmp_path, drafts):
+    layer_types = ["sliding_attention", "full_attention"]
+    model = save_tiny_model(tmp_path, "mistral", sliding_window=9, layer_types=layer_types)
+    with LLM(model, backend="cpu") as llm:
+        plain = answers(llm)[1]
+    with LLM(model, backend="cpu", speculative_config=NGRAM, num_gpu_blocks_override=9) as llm:
+        results, found = answers(llm)
+    assert found == plain
+    assert any(result.metrics.num_preemptions for result in results)
+    assert any(accepted > 2 for _, accepted in drafts)
+
+
 @pytest.mark.parametrize("budget", [19, 512])
 def test_a_model_that_drafts_for_itself_is_always_right(tiny_llama, drafts, budget):
     """So its cache is right after prefix hits, preemption, pauses, and blocks that have changed hands."""

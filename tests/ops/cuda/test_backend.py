@@ -1,5 +1,7 @@
 """Whole models through the cuda back end: on a GPU if there is one, and else under Triton's interpreter."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -9,6 +11,8 @@ from octavo.config.cache_size import GIB
 from octavo.errors import ConfigurationError
 from octavo.ops.cuda import triton_attention, triton_linear
 from octavo.ops.cuda.backend import CudaOps
+from octavo.ops.cuda.torch_cache import TorchCache
+from octavo.scheduler.cache.block_pool import BlockPool
 from tests.support.fake_flashinfer import fake_flashinfer
 from tests.support.image_prompts import all_token_ids, greedy, image_prompt, largest_error, noise, reference_logprobs
 from tests.support.logits import assert_matches_transformers, random_token_ids
@@ -30,6 +34,7 @@ def assert_generates_as_transformers(model, oracle=None, tolerance=2e-3, **argum
         results = llm.generate([{"prompt_token_ids": prompt} for prompt in PROMPTS], params, use_tqdm=False)
     for prompt, result in zip(PROMPTS, results, strict=True):
         [output] = result.outputs
+        assert (len(output.token_ids), output.finish_reason) == (STEPS, "length")
         with torch.no_grad():
             logits = oracle(torch.tensor([prompt + list(output.token_ids)])).logits[0, len(prompt) - 1 : -1]
         best = logits.log_softmax(1).max(1)
@@ -81,6 +86,29 @@ def test_gemma2_through_flashinfer(tmp_path, replays, monkeypatch, caplog):
         assert_generates_as_transformers(model, tolerance=0.03, dtype="float16")
     assert calls["prefill"] and calls["graph"]
     assert "attention: flashinfer" in caplog.text
+    assert "replaces" not in caplog.text
+
+
+@pytest.mark.parametrize("attention", ["TRITON_ATTN", "FLASHINFER", "TORCH_SDPA"])
+def test_cache_groups_never_read_a_block_that_a_window_has_left(tmp_path, replays, monkeypatch, caplog, attention):
+    def allocate_nans(cache, block_count):
+        allocate(cache, block_count)
+        cache._bytes.fill_(255)
+
+    def keep_block_zero(pool, block_count):
+        """It stands in the tables for the freed blocks."""
+        create(pool, block_count)
+        pool.allocate(1)
+
+    allocate, create = TorchCache.allocate, BlockPool.__init__
+    monkeypatch.setattr(TorchCache, "allocate", allocate_nans)
+    monkeypatch.setattr(BlockPool, "__init__", keep_block_zero)
+    monkeypatch.setattr("octavo.ops.kernel_choice.flashinfer_obstacle", lambda *arguments: None)
+    settings = {"head_dim": 64, "sliding_window": 8, "query_pre_attn_scalar": 64, "num_attention_heads": 2}
+    model = save_tiny_model(tmp_path, "gemma2", **settings)
+    with fake_flashinfer() if attention == "FLASHINFER" else nullcontext():
+        assert_generates_as_transformers(model, tolerance=0.03, dtype="float16", attention_backend=attention)
+    assert (4 in replays) == (attention != "TORCH_SDPA")
     assert "replaces" not in caplog.text
 
 

@@ -67,7 +67,7 @@ class HostBudget:
         adapter_bytes = min(most_adapters, max(0, left) // 2)
         # Weights that swap still get a cache for one sequence. The default size is half of what is spare.
         spare = left - adapter_bytes if left > 0 else 2 * plan.limits.max_blocks_per_sequence * block_bytes
-        block_count = count_blocks(plan.arguments, plan.context_length, block_bytes, spare)
+        block_count = count_blocks(plan.arguments, plan.context_length, block_bytes, spare, layout=plan.cache_layout)
         cache_bytes = block_count * block_bytes
         if cache_bytes > max(0, left) and is_size_given(plan.arguments):
             shortage = (
@@ -133,7 +133,9 @@ class GpuBudget:
                 "raise --gpu-memory-utilization, or pass --device cpu."
             )
         spare = self.limit - weight_bytes - _RESERVE
-        block_count = count_blocks(plan.arguments, plan.context_length, block_bytes, spare, is_on_gpu=True)
+        block_count = count_blocks(
+            plan.arguments, plan.context_length, block_bytes, spare, is_on_gpu=True, layout=plan.cache_layout
+        )
         # As in vLLM, a size that is given may go past the engine's share.
         if block_count * block_bytes > (left := self._free_at_start - weight_bytes):
             raise ConfigurationError(

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from octavo.checkpoints.checkpoint import FoundModel
 from octavo.checkpoints.conversion import Conversion, plan_conversion
 from octavo.checkpoints.discovery import find_model
 from octavo.config.arguments import EngineArgs
+from octavo.config.cache_layout import CacheLayout
 from octavo.config.cache_size import wanted_model_length
 from octavo.config.rank import ParallelRank, parallel_ranks
 from octavo.config.settings import ModelSource
+from octavo.config.speculation import read_speculation
 from octavo.errors import ConfigurationError
 from octavo.executor.loading.implementation import choose_implementation
+from octavo.executor.loading.layer_groups import LayerGroups, find_owners, group_layers
 from octavo.executor.loading.override_check import check_overrides
 from octavo.executor.loading.pooling_plan import plan_pooling, require_whole_prompts
 from octavo.models.config_reader import ConfigReader
@@ -51,6 +54,7 @@ class ModelPlan:
     parallel_rank: ParallelRank
     # None for a model that generates.
     pooler: PoolerSpec | None = None
+    is_draft: bool = False
 
     @property
     def source(self) -> ModelSource:
@@ -64,6 +68,42 @@ class ModelPlan:
     def attention(self) -> Sequence[AttentionSpec]:
         """This rank's shard of the layers that have a cache."""
         return _own_attention(self.spec, self.parallel_rank)
+
+    @cached_property
+    def layer_groups(self) -> LayerGroups:
+        """Of the whole model. Every rank and the driver must agree, so this does not depend on the device."""
+        arguments, layers = self.arguments, self.spec.attention
+        speculation = read_speculation(arguments)
+        # A draft model uses its target's block table, and may have to read a sequence from the start at any time.
+        if not layers or self.is_draft or (speculation is not None and speculation.model is not None):
+            return LayerGroups.single(len(layers))
+        stages = [shard_layers(len(layers), rank) for rank in parallel_ranks(1, self.parallel_rank.stage_count)]
+        single = CacheLayout(arguments.block_size, arguments.max_num_batched_tokens or _BATCHED_TOKENS_ON_CPU)
+        return group_layers(layers, stages, single, self.wanted_length)
+
+    @property
+    def group_of_layer(self) -> Sequence[int]:
+        """The cache group of each layer in `attention`."""
+        of_layer = self.layer_groups.of_layer
+        return of_layer and of_layer[shard_layers(len(of_layer), self.parallel_rank)]
+
+    @property
+    def cache_owners(self) -> Sequence[int]:
+        """For each layer in `attention`, the index of the layer whose cache memory it uses."""
+        return find_owners(self.attention, self.group_of_layer)
+
+    @property
+    def group_count(self) -> int:
+        return len(self.layer_groups.groups)
+
+    @property
+    def cache_layout(self) -> CacheLayout:
+        return CacheLayout(self.arguments.block_size, self.max_num_batched_tokens, self.layer_groups.groups)
+
+    def measure_block(self, measure_layer: Callable[[AttentionSpec, CacheSpec], int]) -> int:
+        """The bytes that this rank needs for `block_size` tokens in all its layers: a pool block for each group."""
+        layers = self.attention
+        return self.group_count * sum(measure_layer(layers[index], self.cache) for index in set(self.cache_owners))
 
     @property
     def tasks(self) -> tuple[str, ...]:
@@ -88,7 +128,8 @@ class ModelPlan:
 
     @property
     def limits(self) -> StepLimits:
-        return StepLimits(self.arguments.max_num_seqs, -(-self.wanted_length // self.arguments.block_size))
+        row_count = -(-self.wanted_length // self.arguments.block_size)
+        return StepLimits(self.arguments.max_num_seqs, row_count, self.group_count)
 
     @property
     def max_num_batched_tokens(self) -> int:

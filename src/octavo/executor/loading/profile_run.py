@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from array import array
 
+from octavo.config.cache_layout import CacheLayout
 from octavo.sampling_params import SamplingParams
 from octavo.scheduler.step import Chunk, NewSequence, Step
 
 
-def largest_step(sequence_count: int, token_count: int, length: int, block_size: int) -> Step:
+def largest_step(sequence_count: int, token_count: int, length: int, layout: CacheLayout) -> Step:
     """As many sequences as can sample at once, and a prompt that takes the other tokens at the end of the context."""
     sequence_count = min(sequence_count, token_count)
     counts, spare_tokens = [], token_count - sequence_count
@@ -16,21 +17,20 @@ def largest_step(sequence_count: int, token_count: int, length: int, block_size:
         counts.append(1 + min(spare_tokens, length - 1))
         spare_tokens -= counts[-1] - 1
     starts = [length - counts[0]] + [0] * (sequence_count - 1)
-    return _step(starts, counts, block_size, SamplingParams(top_p=0.9, top_k=20, logprobs=1))
+    return _step(starts, counts, layout, SamplingParams(top_p=0.9, top_k=20, logprobs=1))
 
 
-def decoding_step(sequence_count: int, block_size: int) -> Step:
-    return _step([0] * sequence_count, [1] * sequence_count, block_size, SamplingParams(temperature=0))
+def decoding_step(sequence_count: int, layout: CacheLayout) -> Step:
+    return _step([0] * sequence_count, [1] * sequence_count, layout, SamplingParams(temperature=0))
 
 
-def _step(starts: list[int], counts: list[int], block_size: int, params: SamplingParams) -> Step:
+def _step(starts: list[int], counts: list[int], layout: CacheLayout, params: SamplingParams) -> Step:
     step = Step()
     for index, (start, count) in enumerate(zip(starts, counts, strict=True)):
         # No request has a negative id.
         sequence_id = -1 - index
         step.admitted.append(NewSequence(sequence_id, [0], params, 0, frozenset()))
-        step.chunks.append(
-            Chunk(sequence_id, start, [0] * count, array("i", [0]) * -(-(start + count) // block_size), True)
-        )
+        table = array("i", [0]) * (-(-(start + count) // layout.block_size) * len(layout.groups))
+        step.chunks.append(Chunk(sequence_id, start, [0] * count, table, True))
         step.released.append(sequence_id)
     return step

@@ -57,7 +57,8 @@ def plan_draft(target: ModelPlan, speculation: Speculation) -> ModelPlan | None:
     length = min(target.wanted_length, plan.spec.context_length)
     # The true count of blocks is decided once both models are loaded.
     block_count = -(-length // arguments.block_size)
-    return replace(plan, arguments=replace(arguments, max_model_len=length, num_gpu_blocks_override=block_count))
+    arguments = replace(arguments, max_model_len=length, num_gpu_blocks_override=block_count)
+    return replace(plan, arguments=arguments, is_draft=True)
 
 
 def load_draft(plan: ModelPlan, target_plan: ModelPlan, target: Worker) -> tuple[DraftModel, WorkerReport]:

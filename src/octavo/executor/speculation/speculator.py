@@ -13,7 +13,6 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from octavo.config.speculation import read_speculation
-from octavo.executor.batch import pack_batch
 from octavo.executor.generation import GenerationProcessor, PreparedStep
 from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.model_io import ModelInput, ModelOutput
@@ -47,7 +46,7 @@ class _PreparedDraftStep(PreparedStep):
 
 class Speculator(GenerationProcessor):
     def __init__(self, plan: ModelPlan, ops: Ops, draft_model: Proposer | None) -> None:
-        super().__init__(plan.cache.block_size, ops)
+        super().__init__(plan.cache_layout, ops)
         settings = read_speculation(plan.arguments)
         assert settings is not None
         self._proposer = draft_model or NgramProposer(settings.prompt_lookup_min, settings.prompt_lookup_max)
@@ -137,7 +136,7 @@ class Speculator(GenerationProcessor):
             else chunk
             for chunk in model_input.chunks
         ]
-        old, new = model_input.batch, pack_batch(model_input.chunks, (), self._block_size)
+        old, new = model_input.batch, self.pack(Step(model_input.chunks))
         owners = np.searchsorted(old.query_starts, old.output_rows, "right") - 1
         moved = (old.output_rows + (new.query_starts - old.query_starts)[owners]).tolist()
         added: list[int] = []
