@@ -26,7 +26,7 @@ class Rig:
         chunk=0,
         runs_ahead=True,
         gap=0,
-        gates=(),
+        start_conditions=(),
         groups=FULL_ATTENTION,
         lookahead=0,
     ):
@@ -39,7 +39,7 @@ class Rig:
             enable_prefix_caching=caching,
             long_prefill_token_threshold=chunk,
             token_gap_seconds=gap,
-            gates=gates,
+            start_conditions=start_conditions,
             lookahead=lookahead,
         )
         self.executor = FakeExecutor(HashModel(range(vocabulary), groups), blocks, block_size, depth, runs_ahead)

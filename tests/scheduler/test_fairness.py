@@ -152,9 +152,9 @@ def test_a_call_gives_nothing_to_a_later_priority(count):
 
 
 @pytest.mark.parametrize("count", [8, 32])
-@pytest.mark.parametrize("obstacle", ["blocks", "gate"])
+@pytest.mark.parametrize("obstacle", ["blocks", "condition"])
 def test_a_newcomer_that_must_run_alone_waits_for_one_answer_and_the_call_then_runs_in_full(obstacle, count):
-    rig = Rig(blocks=100, seqs=8, budget=512, gates=[keep_calls_apart] if obstacle == "gate" else [])
+    rig = Rig(blocks=100, seqs=8, budget=512, start_conditions=[keep_calls_apart] if obstacle == "condition" else [])
     fill(rig, count, max_tokens=30)
     run(rig, 5)
     small = rig.add([7] * (394 if obstacle == "blocks" else 2), 3)
@@ -166,7 +166,7 @@ def test_a_newcomer_that_must_run_alone_waits_for_one_answer_and_the_call_then_r
 
 
 def test_the_call_runs_in_full_between_newcomers_that_must_run_alone():
-    rig = Rig(blocks=100, seqs=8, depth=1, gates=[keep_calls_apart])
+    rig = Rig(blocks=100, seqs=8, depth=1, start_conditions=[keep_calls_apart])
     fill(rig, 32, max_tokens=10)
     for index in range(3):
         rig.add([7, index], 1)

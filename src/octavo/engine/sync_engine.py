@@ -19,10 +19,10 @@ from octavo.engine.output_processor import Completion, RequestProgress
 from octavo.errors import DeadEndError, GenerationError, InvalidRequestError, OctavoError
 from octavo.outputs import RequestOutput
 from octavo.scheduler.core import EngineCore
-from octavo.scheduler.gates import fits_whole, limit_adapters
 from octavo.scheduler.replicas import Replicas
 from octavo.scheduler.scheduler import Scheduler, SchedulerStats
 from octavo.scheduler.sequence import Sequence, SequenceUpdate
+from octavo.scheduler.start_conditions import fits_whole, limit_adapters
 from octavo.scheduler.step import Executor, NewSequence
 from octavo.text.tokenizer import Tokenizer
 
@@ -259,7 +259,7 @@ def _make_scheduler(config: EngineConfig) -> Scheduler:
         enable_prefix_caching=config.arguments.enable_prefix_caching and not config.is_encoder,
         long_prefill_token_threshold=0 if config.is_encoder else config.arguments.long_prefill_token_threshold,
         token_gap_seconds=config.arguments.target_token_gap_ms / 1000 if "generate" in config.tasks else 0,
-        gates=[fits_whole] * config.is_encoder
+        start_conditions=[fits_whole] * config.is_encoder
         + [limit_adapters(config.arguments.max_loras)] * config.arguments.enable_lora,
         lookahead=0 if speculation is None else speculation.num_speculative_tokens,
     )

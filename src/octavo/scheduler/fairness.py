@@ -41,7 +41,7 @@ def choose_victim(waiting: WaitingQueue, running: RunningSet, capacity: Capacity
     counts = _count_peers(running, first)
     # With a lead of only one, two calls would preempt each other for ever.
     large_count = sum(count for count in counts.values() if count > counts[first.call_turn] + 1)
-    if 2 * large_count <= counts.total() or capacity.fits(first) or not capacity.passes_gates(first, spare_tokens):
+    if 2 * large_count <= counts.total() or capacity.fits(first) or not capacity.meets_conditions(first, spare_tokens):
         return None
     most = max(counts.values())
     last = next(sequence for sequence in reversed(running) if counts[sequence.call_turn] == most)

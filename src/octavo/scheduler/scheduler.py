@@ -17,9 +17,9 @@ from octavo.scheduler.cache.block_pool import BlockPool
 from octavo.scheduler.cache.manager import CacheManager
 from octavo.scheduler.capacity import Capacity
 from octavo.scheduler.fairness import choose_victim, promote_smaller_call
-from octavo.scheduler.gates import Gate
 from octavo.scheduler.running_set import RunningSet
 from octavo.scheduler.sequence import Sequence, SequenceUpdate
+from octavo.scheduler.start_conditions import StartCondition
 from octavo.scheduler.step import PLACEHOLDER_TOKEN, Chunk, ChunkResult, Step
 from octavo.scheduler.waiting_queue import WaitingQueue
 
@@ -51,7 +51,7 @@ class Scheduler:
         enable_prefix_caching: bool = True,
         long_prefill_token_threshold: int = 0,
         token_gap_seconds: float = 0,
-        gates: Iterable[Gate] = (),
+        start_conditions: Iterable[StartCondition] = (),
         lookahead: int = 0,
     ) -> None:
         """`lookahead` is the most draft tokens in a chunk. With any, no step may hold a placeholder."""
@@ -69,7 +69,9 @@ class Scheduler:
         self._waiting = WaitingQueue()
         self._running = RunningSet()
         # Every running sequence gets at least one token in each step.
-        self._capacity = Capacity(self._running, min(max_num_seqs, max_num_batched_tokens), self.cache, gates)
+        self._capacity = Capacity(
+            self._running, min(max_num_seqs, max_num_batched_tokens), self.cache, start_conditions
+        )
         # Finished, but a step in flight still uses their blocks.
         self._draining: dict[int, Sequence] = {}
         self._released: list[int] = []
@@ -228,7 +230,7 @@ class Scheduler:
         while self._waiting and budget.spare_tokens > 0 and self._capacity.is_below_limit:
             promote_smaller_call(self._waiting, self._running, self._capacity, budget.spare_tokens)
             sequence = self._waiting.first()
-            if not self._capacity.passes_gates(sequence, budget.spare_tokens):
+            if not self._capacity.meets_conditions(sequence, budget.spare_tokens):
                 return
             hit = self.cache.find_cached(sequence)
             spare_tokens = budget.allow(sequence, hit.token_count)

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from octavo.scheduler.sequence import Sequence
 
 # The sequence, those that run, and the tokens left in the step -> whether it may start.
-Gate: TypeAlias = Callable[[Sequence, Iterable[Sequence], int], bool]
+StartCondition: TypeAlias = Callable[[Sequence, Iterable[Sequence], int], bool]
 
 
 def fits_whole(sequence: Sequence, running: Iterable[Sequence], spare_tokens: int) -> bool:
@@ -16,7 +16,7 @@ def fits_whole(sequence: Sequence, running: Iterable[Sequence], spare_tokens: in
     return len(sequence.token_ids) <= spare_tokens
 
 
-def limit_adapters(limit: int) -> Gate:
+def limit_adapters(limit: int) -> StartCondition:
     def has_slot(sequence: Sequence, running: Iterable[Sequence], spare_tokens: int) -> bool:
         if sequence.inputs.adapter is None:
             return True
