@@ -72,6 +72,7 @@ def add_program(path, script=""):
     path.chmod(0o755)
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_installs_and_runs_on_reference(source, tmp_path, tiny_llama):
     target = tmp_path / "target"
     installed = pip_install(source, target, PATH=str(tmp_path))
@@ -87,6 +88,7 @@ def test_without_a_compiler_it_installs_and_runs_on_reference(source, tmp_path, 
     assert json.loads(ran.stdout) == list(expected.outputs[0].token_ids)
 
 
+@pytest.mark.slow
 def test_a_compiler_error_fails_the_install(source, tmp_path):
     for path in (source / "csrc").rglob("*.cpp"):
         path.write_text('#include "no_such_header.h"\n', "utf-8")

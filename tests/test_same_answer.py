@@ -19,6 +19,7 @@ def test_tiny_model(tmp_path, monkeypatch, instruction_set, dtype):
 
 @pytest.mark.parametrize("instruction_set", _native.usable_instruction_sets())
 @pytest.mark.parametrize("scheme", ["awq", "gptq-int4-desc-act", "compressed-mixed", "fp8-block", "nf4-double"])
+@pytest.mark.slow
 def test_quantised_checkpoint(tmp_path, monkeypatch, instruction_set, scheme):
     monkeypatch.setenv("OCTAVO_CPU_ISA", instruction_set)
     source = save_tiny_model(tmp_path / "source", hidden_size=128, intermediate_size=256, num_attention_heads=4)
@@ -32,5 +33,6 @@ def test_gguf_of_mixed_types(tmp_path):
     assert_same_answer(tmp_path / "model.gguf")
 
 
+@pytest.mark.slow
 def test_real_model(smollm2):
     assert_same_answer(smollm2, vocabulary_size=49_152)

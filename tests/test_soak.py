@@ -43,12 +43,14 @@ def plan(tmp_path_factory):
     return make_plan(tmp_path_factory.mktemp("soak"), REQUESTS, seed=0)
 
 
+@pytest.mark.slow
 def test_a_short_soak(plan):
     report = soak(plan, CLIENTS)
     assert not report.failures, "\n".join(report.failures + report.figures)
     assert report.counts["answered"] + report.counts["refused"] + report.counts["left"] == REQUESTS
 
 
+@pytest.mark.slow
 def test_the_soak_notices_wrong_tokens_a_lost_block_and_a_leak(plan, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(FAULTS)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)

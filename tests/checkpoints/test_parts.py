@@ -61,6 +61,7 @@ def random_layer(scheme, outputs, inputs, group_size=128):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize(("shape", "group_size"), [((136, 512), 128), ((40, 3420), 128), ((40, 107), 48)], ids=str)
+@pytest.mark.slow
 def test_schemes(cpu, tmp_path, scheme, shape, group_size):
     tensors, dequantize = random_layer(scheme, *shape, group_size)
     checkpoint = open_layer(tmp_path, scheme, tensors, group_size)

@@ -71,6 +71,7 @@ def test_a_resumed_run_samples_what_an_unbroken_one_does(batch):
     assert set(batch.texts()) & set(unbroken) == {unbroken[-1]}
 
 
+@pytest.mark.slow
 def test_a_second_run_is_refused_until_the_first_is_killed(batch, tmp_path, capsys):
     batch.write({"prompt": "a"})
     (tmp_path / "steps").touch()

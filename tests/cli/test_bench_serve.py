@@ -305,6 +305,7 @@ def test_bad_flags_are_refused_before_anything_is_sent(mock, capsys, flags, word
     assert not mock.bodies
 
 
+@pytest.mark.slow
 def test_it_agrees_with_a_real_servers_counters_and_loads_no_torch(tiny_llama, tmp_path, capsys, caplog):
     path = tmp_path / "result.json"
     with running_server(tiny_llama, "--num-threads=1", "--max-model-len=128", "--served-model-name=tiny") as server:

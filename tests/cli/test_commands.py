@@ -45,6 +45,7 @@ def test_busy_port_is_reported_before_the_model_is_looked_at(tmp_path, capsys):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send Ctrl-C to one process.")
+@pytest.mark.slow
 def test_ctrl_c_ends_running_streams_and_the_server_without_a_traceback(tiny_llama):
     flags = ["--hf-overrides", '{"max_position_embeddings": 50000}', "--num-threads", "1"]
     with running_server(tiny_llama, *flags) as server:

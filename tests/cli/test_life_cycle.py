@@ -87,6 +87,7 @@ def sleeps_for_a_second(processes):
     return count_wake_ups() == before
 
 
+@pytest.mark.slow
 def test_sigterm_to_every_process_lets_running_requests_finish(tiny_llama, tmp_path):
     flags = ["--tensor-parallel-size=2", f"--shutdown-timeout={10 * PATIENCE_SECONDS}"]
     with held_server(tmp_path, tiny_llama, *flags) as server, ThreadPoolExecutor(1) as pool:
@@ -119,6 +120,7 @@ def test_sigterm_to_every_process_lets_running_requests_finish(tiny_llama, tmp_p
 
 
 @pytest.mark.parametrize(("way", "status"), [("time limit", 0), ("second signal", 0), ("Ctrl-C", 130)])
+@pytest.mark.slow
 def test_the_end_waits_for_no_step_and_no_thread_and_tells_each_client(tiny_llama, tmp_path, way, status):
     limit = 0.2 if way == "time limit" else 10 * PATIENCE_SECONDS
     with ThreadPoolExecutor(2) as pool, held_server(tmp_path, tiny_llama, f"--shutdown-timeout={limit}") as server:
@@ -163,6 +165,7 @@ def test_a_signal_ends_a_load_that_is_in_native_code(tmp_path, name, status, wra
         assert not os.path.exists(path)
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_batch_in_the_middle_of_a_step(tiny_llama, tmp_path):
     (tmp_path / "in").write_text(json.dumps({"custom_id": "1", "url": "/v1/completions", "body": {"prompt": "a"}}))
     hold(tmp_path, "steps", "for ever")
@@ -172,6 +175,7 @@ def test_ctrl_c_ends_a_batch_in_the_middle_of_a_step(tiny_llama, tmp_path):
         assert exit_status(batch) == 130
 
 
+@pytest.mark.slow
 def test_a_server_sleeps_when_idle_and_outlasts_more_connections_than_it_has_files(tiny_llama, tmp_path):
     hold(tmp_path, "open-files", "64 128")
     with held_server(tmp_path, tiny_llama) as server:

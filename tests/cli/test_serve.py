@@ -58,6 +58,7 @@ def fetch(server, path, headers=(), method="GET"):
         return response
 
 
+@pytest.mark.slow
 def test_key_guards_all_but_the_probes_with_and_without_the_root_path(guarded):
     for root in ("", "/llm"):
         for path in ("/health", "/ping", "/metrics"):
@@ -112,6 +113,7 @@ def test_chat_says_when_nothing_listens_or_flags_do_not_go_together(capsys):
 
 
 @pytest.mark.skipif(sys.platform == "win32" or not shutil.which("openssl"), reason="Needs Unix sockets and openssl.")
+@pytest.mark.slow
 def test_tls_on_a_unix_socket_that_a_dead_server_left(tiny_llama):
     # pytest's folders can be too long for a socket's path.
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as plain:

@@ -100,6 +100,7 @@ def test_dropping_an_engine_frees_the_weights(tiny_llama, held, kind):
 
 
 @pytest.mark.parametrize("kind", ["transformers", "eager-tower", "failed-step"])
+@pytest.mark.slow
 def test_closing_frees_weights_that_are_in_a_cycle(tiny_llama, tiny_vision_model, held, monkeypatch, caplog, kind):
     monkeypatch.setattr(gc, "collect", COLLECT)
     model = tiny_vision_model("qwen2_vl") if kind == "eager-tower" else tiny_llama
@@ -121,6 +122,7 @@ async def drain(engine):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads resident memory as Linux counts it")
 @pytest.mark.parametrize("executor", ["uni", "mp"])
+@pytest.mark.slow
 def test_an_idle_engine_gives_its_scratch_back(tmp_path, monkeypatch, executor):
     monkeypatch.setattr(engine_thread, "_IDLE_SECONDS", 0.5, raising=False)
     # The logits of a step take 128 MiB.

@@ -87,6 +87,7 @@ def test_one_replica_that_hangs_shows_while_another_works():
 
 
 @needs_signals
+@pytest.mark.slow
 def test_a_stopped_rank_shows_whether_or_not_it_has_work(tiny_llama):
     before = psutil.Process().children()
     engine = AsyncLLM.from_engine_args(EngineArgs(tiny_llama, device="cpu", tensor_parallel_size=2))

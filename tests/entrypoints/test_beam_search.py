@@ -15,6 +15,7 @@ def llm(tiny_llama):
 
 
 @pytest.mark.parametrize(("width", "limit"), [(1, None), (3, 1), (12, None)])
+@pytest.mark.slow
 def test_beams_equal_those_of_transformers(llm, tiny_llama, width, limit):
     model = AutoModelForCausalLM.from_pretrained(tiny_llama)
     model.generation_config.eos_token_id = None

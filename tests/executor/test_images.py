@@ -32,6 +32,7 @@ def encoded(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_same_answer(tiny_vision_model, kind, encoded):
     prompt, params = image_prompt(kind, two_images()), greedy(max_tokens=20)
 

@@ -39,6 +39,7 @@ def test_a_mixed_batch_with_more_adapters_than_slots(llm, adapters, oracles):
 
 
 @pytest.mark.parametrize("settings", [{"backend": "reference"}, {"tensor_parallel_size": 2}], ids=str)
+@pytest.mark.slow
 def test_a_mixed_batch(tiny_llama, adapters, oracles, settings):
     with LLM(tiny_llama, enable_lora=True, device="cpu", **settings) as llm:
         check_mixed_batch(llm, adapters, oracles)

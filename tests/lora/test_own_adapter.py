@@ -22,6 +22,7 @@ def test_an_adapter_beside_the_weights_is_applied(tmp_path, model_type):
     assert_matches_transformers(model, length=30)
 
 
+@pytest.mark.slow
 def test_an_adapter_alone_runs_on_the_base_that_it_names(tiny_llama, tmp_path):
     adapter = save_adapter(tmp_path, tiny_llama, use_rslora=True)
     with LLM(adapter, tensor_parallel_size=2) as llm:

@@ -69,6 +69,7 @@ def assert_generates_as_merged(model, oracle, lengths=(29, 3, 14, 8, 21, 5), max
 
 
 @pytest.mark.parametrize("case", ["llama with biases", "gemma3", "phi3", "gpt2", "qwen3_moe with dense layers"])
+@pytest.mark.slow
 def test_families_whole_and_split(tmp_path, case):
     model = save(tmp_path, case)
     oracle = load(model)
@@ -87,6 +88,7 @@ def test_more_adapters_than_slots(tiny_llama):
     assert_generates_as_merged(tiny_llama, load(tiny_llama), backend="cpu")
 
 
+@pytest.mark.slow
 def test_pipeline_stages(tiny_llama):
     assert_generates_as_merged(tiny_llama, load(tiny_llama), backend="cpu", pipeline_parallel_size=2)
 

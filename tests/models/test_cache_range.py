@@ -31,6 +31,7 @@ def model(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.slow
 def test_it_matches_transformers(model, backend):
     # That is what float16's rounding costs without the factor too.
     assert_matches_transformers(model, length=100, tolerance=0.02, backend=backend)

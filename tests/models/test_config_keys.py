@@ -221,10 +221,12 @@ def test_every_family_is_swept():
 
 
 @pytest.mark.parametrize("model_type", DECODERS)
+@pytest.mark.slow
 def test_a_decoder(tmp_path, model_type):
     assert "is_causal" in sweep_decoder(save_tiny_model(tmp_path, model_type, **DECODERS[model_type]))
 
 
+@pytest.mark.slow
 def test_the_text_part_of_gemma3(tmp_path):
     tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.Gemma3Config(
@@ -236,6 +238,7 @@ def test_the_text_part_of_gemma3(tmp_path):
 
 
 @pytest.mark.parametrize("kind", TOWERS)
+@pytest.mark.slow
 def test_a_vision_model(tmp_path, kind):
     folder, image = save_tiny_vision_model(tmp_path, kind), noise(112, 56)
     settings = {} if kind.startswith("qwen") else {"do_image_splitting": False}
@@ -269,6 +272,7 @@ def test_a_vision_model(tmp_path, kind):
 
 
 @pytest.mark.parametrize("model_type", ENCODER_FAMILIES)
+@pytest.mark.slow
 def test_an_encoder(tmp_path, model_type):
     save_pooling_model(tmp_path, model_type)
     write_modules(tmp_path, ("Pooling", {"pooling_mode": "mean"}))

@@ -66,6 +66,7 @@ def test_float32(tmp_path, case, backend):
         *((case, "sliding_window") for case in ("gemma2", "gemma3", "mistral", "phi3", "qwen2 with a window")),
     ],
 )
+@pytest.mark.slow
 def test_the_comparison_notices_a_missing_cap_or_window(tmp_path, case, key):
     with pytest.raises(AssertionError, match="not close"):
         assert_matches_transformers(save(tmp_path, case), hf_overrides={key: None})

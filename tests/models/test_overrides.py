@@ -62,6 +62,7 @@ def test_what_holds_already_may_be_said_again(tiny_llama, model_impl):
         ({"rope_scaling": None}, {}),
     ],
 )
+@pytest.mark.slow
 def test_a_rope_override_takes_effect_in_either_layout(
     tiny_llama, tmp_path, overrides, rope, is_old_layout, model_impl
 ):

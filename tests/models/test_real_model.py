@@ -1,9 +1,11 @@
+import pytest
 from transformers import AutoTokenizer
 
 from tests.support.logits import mean_kl, octavo_logprobs, transformers_logprobs
 from tests.support.text import english_text
 
 
+@pytest.mark.slow
 def test_smollm2_matches_transformers(smollm2):
     token_ids = AutoTokenizer.from_pretrained(smollm2).encode(english_text())[:2000]
     assert len(token_ids) == 2000
@@ -13,6 +15,7 @@ def test_smollm2_matches_transformers(smollm2):
     assert divergence < 0.001
 
 
+@pytest.mark.slow
 def test_gpt2_matches_transformers():
     model = "openai-community/gpt2"
     token_ids = AutoTokenizer.from_pretrained(model).encode(english_text()[:4000])[:300]

@@ -79,6 +79,7 @@ def assert_split_changes_nothing(model, size, run=logits, backend="reference", *
 
 @pytest.mark.parametrize("size", [2, 5])
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_families(tmp_path, case, size):
     assert_split_changes_nothing(save(tmp_path, case), size, backend="cpu" if size == 2 else "reference")
 
@@ -90,6 +91,7 @@ def floats(tmp_path_factory):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.slow
 def test_quantised_forms_with_fewer_kv_heads_than_ranks(floats, tmp_path, scheme):
     save_quantized(floats, tmp_path, scheme, dequantized=False)
     assert_split_changes_nothing(tmp_path, 3)

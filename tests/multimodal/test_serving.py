@@ -110,6 +110,7 @@ def test_both_forms_of_the_limit_flag(text):
     assert arguments.limit_mm_per_prompt == {"image": 2, "video": 0}
 
 
+@pytest.mark.slow
 def test_smolvlm_describes_a_drawing_as_it_streams():
     picture = Image.new("RGB", (400, 400), "white")
     ImageDraw.Draw(picture).ellipse((80, 80, 320, 320), fill="red")

@@ -56,6 +56,7 @@ def random_sequences(spec, *lengths):
 @pytest.mark.parametrize(
     ("cache", "tolerance"), [(CacheSpec(torch.float32, 16), 3e-5), (CacheSpec(torch.float16, 48), 3e-3)]
 )
+@pytest.mark.slow
 def test_mixed_prefill_and_decode(cpu, spec, cache, tolerance):
     sequences = random_sequences(spec, 600, 258, 3)
     ours, reference = Layer(cpu, spec, cache), Layer(ReferenceOps(), spec, cache)
@@ -71,6 +72,7 @@ def test_mixed_prefill_and_decode(cpu, spec, cache, tolerance):
 
 
 @pytest.mark.parametrize("spec", SPECS[:4], ids=lambda spec: f"{spec.query_heads}x{spec.head_size}")
+@pytest.mark.slow
 def test_decode_has_the_bits_of_prefill_even_over_stale_nans(cpu, spec):
     cache = CacheSpec(torch.float16, 16)
     sequences = random_sequences(spec, 530)
@@ -95,6 +97,7 @@ def test_the_cache_rounds_as_torch_does_and_8_bits_saturate(cpu, dtype, largest)
 
 
 @pytest.mark.parametrize("exponent", [18, 70, -22, -70])
+@pytest.mark.slow
 def test_a_float16_cache_has_the_range_of_float32(cpu, exponent):
     spec, cache, length = AttentionSpec(2, 2, 22, 0.3), CacheSpec(torch.float16, 16), 270
     # Each token and head has a magnitude of its own, and the queries make up for that of the keys.
@@ -119,6 +122,7 @@ def test_an_infinite_value_does_not_become_finite(cpu):
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+@pytest.mark.slow
 def test_an_8_bit_cache_with_scales(cpu, dtype):
     spec, cache = SPECS[0], CacheSpec(dtype, 16, key_scale=0.007, value_scale=0.3)
     assert 4 * cpu.cache_block_bytes(spec, cache) == cpu.cache_block_bytes(spec, CacheSpec(torch.float32, 16))
@@ -174,6 +178,7 @@ def test_a_bad_batch_raises(cpu, field, values):
 
 @pytest.mark.parametrize("spec", [AttentionSpec(3, 3, 80, 0.2), AttentionSpec(4, 2, 18, 0.4)], ids=str)
 @pytest.mark.parametrize("pairs", [0, 9])
+@pytest.mark.slow
 def test_packed_attention(cpu, spec, pairs):
     for starts in ([0, 7], [0, 1, 17, 17, 600, 664], [0, 16]):
         angles = torch.randn(starts[-1], 2 * pairs)

@@ -9,6 +9,7 @@ import torch
 from octavo.ops.hardware import Gpu, read_environment
 
 
+@pytest.mark.slow
 def test_reading_imports_no_gpu_package_and_the_kernels_load_without_torch():
     script = (
         "import sys; sys.modules['torch'] = None; from octavo.ops.cpu import _native; del sys.modules['torch'];"

@@ -16,6 +16,7 @@ def weight(outputs, inputs, dtype=torch.float32):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (32, 64), (33, 31), (107, 73), (70, 3420)])
+@pytest.mark.slow
 def test_linear(cpu, dtype, outputs, inputs):
     matrix, bias = weight(outputs, inputs, dtype), torch.randn(outputs)
 

@@ -48,6 +48,7 @@ class Case:
 
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (64, 32), (107, 73), (33, 1100)])
+@pytest.mark.slow
 def test_matches_reference(cpu, outputs, inputs, gated):
     case = Case(outputs, inputs, gated=gated)
     ours, reference = case.bind(cpu), case.bind(ReferenceOps())

@@ -84,6 +84,7 @@ def linear(*weights):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("inputs", [7, 64, 300, 3420])
+@pytest.mark.slow
 def test_products_and_rows(cpu, form, inputs):
     weight = FORMS[form](inputs, inputs=inputs)
     for rows in [*range(1, 14), 60] if inputs == 300 else [17]:
@@ -99,6 +100,7 @@ def test_input_order_with_padding_and_repeats(cpu, form):
     assert_matches_reference(cpu, lambda ops: ops.embedding(ops.matrix(weight)), [3, 40])
 
 
+@pytest.mark.slow
 def test_fused_parts_may_differ(cpu):
     weights = [FloatWeight(torch.randn(OUTPUTS, 100)), *(make(100, inputs=100) for make in FORMS.values())]
     inputs = exact_activations(29, 100)

@@ -7,6 +7,7 @@ from tests.support.ops import assert_matches_reference, run
 
 @pytest.mark.parametrize("width", [1, 15, 16, 73, 960])
 @pytest.mark.parametrize("is_layer_norm", [False, True])
+@pytest.mark.slow
 def test_norms(cpu, width, is_layer_norm):
     norm = Norm(torch.randn(width), 0.01, torch.randn(width) if is_layer_norm else None, is_layer_norm)
     x, residual = torch.randn(37, width) * 5 + 3, torch.randn(37, width)

@@ -22,6 +22,7 @@ def read_metrics(served, *names):
 @pytest.mark.parametrize("is_queued", [False, True])
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("n", [1, 3])
+@pytest.mark.slow
 def test_the_gauges_return_to_zero_when_the_socket_closes(served, slowed, n, stream, is_queued):
     def start(**fields):
         connection = http.client.HTTPConnection(served.url.removeprefix("http://"))

@@ -85,6 +85,7 @@ def real(serving, smollm2):
         ("1 3 5", 4, " 7 9", "length"),
     ],
 )
+@pytest.mark.slow
 def test_the_start_of_a_stop_string_is_sent_only_if_the_rest_never_comes(real, prompt, max_tokens, text, finish_reason):
     fields = {"stop": [" 7 8 9"], "max_tokens": max_tokens}
     (whole,) = complete(real, prompt, **fields).choices
@@ -93,6 +94,7 @@ def test_the_start_of_a_stop_string_is_sent_only_if_the_rest_never_comes(real, p
     assert parts[-1].finish_reason == whole.finish_reason == finish_reason
 
 
+@pytest.mark.slow
 def test_a_model_that_loves_newlines_still_closes_its_object(real):
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
     (newline,) = real.engine.text_tokenizer.encode("\n", add_special_tokens=False)

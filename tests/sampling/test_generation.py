@@ -29,6 +29,7 @@ def complete(llm, **params):
 
 
 @pytest.mark.parametrize("penalty", [1.0, 1.5])
+@pytest.mark.slow
 def test_greedy_with_a_repetition_penalty(llm, oracle, penalty):
     expected = oracle.generate(torch.tensor([PROMPT]), max_new_tokens=60, do_sample=False, repetition_penalty=penalty)
     [output] = complete(llm, temperature=0, max_tokens=60, repetition_penalty=penalty)

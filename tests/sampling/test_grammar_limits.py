@@ -63,6 +63,7 @@ def nested(depth):
     return json.loads('{"items":' * (depth - 1) + "{}" + "}" * (depth - 1))
 
 
+@pytest.mark.slow
 def test_what_overflows_the_stack_is_refused(tokenizer):
     """In a process of its own, which a failure would kill."""
     description = tokenizer.backend_tokenizer.to_str().encode()
@@ -79,6 +80,7 @@ def test_what_overflows_the_stack_is_refused(tokenizer):
     ],
     ids=["memory", "time"],
 )
+@pytest.mark.slow
 def test_what_takes_too_much_to_compile_is_refused(compiler, monkeypatch, constraint):
     monkeypatch.setattr(limited_subprocess, "CPU_SECONDS", 0.5)
     with pytest.raises(InvalidRequestError, match="needs more than"):
@@ -147,6 +149,7 @@ def test_an_ambiguous_grammar_is_ended(tokenizer):
             ambiguous.accept(tokenizer.convert_tokens_to_ids("a"))
 
 
+@pytest.mark.slow
 def test_requests_share_a_grammar_for_as_long_as_one_lives(tokenizer):
     before = set(psutil.Process().children())
     compiler = new_compiler(tokenizer)

@@ -65,6 +65,7 @@ def generate(llm, constraint, **params):
 
 
 @pytest.mark.parametrize("schema", SCHEMAS, ids=range(len(SCHEMAS)))
+@pytest.mark.slow
 def test_twenty_samples_of_each_schema_validate(llm, schema):
     outputs = generate(llm, {"json": schema}, n=20)
     finished = [output.text for output in outputs if output.finish_reason != "length"]
@@ -150,6 +151,7 @@ def test_what_cannot_be_enforced_is_refused(llm, constraint):
         (True, "42", False),
     ],
 )
+@pytest.mark.slow
 def test_thinking_is_free_and_the_answer_is_not(markers_are_tokens, is_open, text, is_valid):
     tokenizer = tiny_tokenizer()
     if markers_are_tokens:

@@ -39,6 +39,7 @@ def test_a_call_that_fills_the_engine_gives_up_a_sequence(depth, runs_ahead, cou
 
 @executors
 @pytest.mark.parametrize(("calls", "count", "max_tokens"), [(1, 8, 400), (3, 4, 200)])
+@pytest.mark.slow
 def test_calls_that_hold_every_block_give_up_enough(depth, runs_ahead, calls, count, max_tokens):
     rig = Rig(blocks=200, seqs=32, depth=depth, runs_ahead=runs_ahead)
     add_calls(rig, calls, count, max_tokens)

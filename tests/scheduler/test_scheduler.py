@@ -38,6 +38,7 @@ rough_events = [
 @pytest.mark.parametrize("is_rough", [False, True])
 @settings(max_examples=120, deadline=None, derandomize=True, database=None)
 @given(data=st.data())
+@pytest.mark.slow
 def test_every_request_ends_with_its_own_answer_and_no_block_leaks(depth, runs_ahead, is_rough, data):
     block_size = data.draw(st.integers(1, 4))
     blocks = -(-21 // block_size) + data.draw(st.integers(0, 4))

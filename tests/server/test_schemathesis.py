@@ -94,6 +94,7 @@ def fuzz(served, operation, mode, counts):
     check()
 
 
+@pytest.mark.slow
 def test_no_generated_request_gets_a_server_error(served):
     document = served.session.get(f"{served.url}/openapi.json").json()
     assert {path for path, item in document["paths"].items() if "requestBody" in item.get("post", {})} == set(

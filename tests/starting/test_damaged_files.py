@@ -58,6 +58,7 @@ def flags(kind, folder, base):
 
 
 @pytest.mark.parametrize(("kind", "name"), FILES)
+@pytest.mark.slow
 def test_a_file_that_is_not_whole(folders, refusal, tiny_llama, tmp_path, kind, name):
     folder = shutil.copytree(folders[kind], tmp_path / "model")
     path = min(folder.glob(name))

@@ -56,6 +56,7 @@ def test_weights_beyond_the_memory_are_refused_before_their_download(hub, refusa
     assert "model.safetensors" not in hub.downloads
 
 
+@pytest.mark.slow
 def test_ranks_refuse_too(refusal, tiny_llama, tmp_path):
     message = refusal(
         machines.save_headers(tmp_path, machines.GEMMA_2_9B, 1 << 50), "-tp", 2, "--tokenizer", tiny_llama
@@ -162,6 +163,7 @@ for skips in "01":
 
 
 @pytest.mark.skipif(not hasattr(psutil, "RLIMIT_AS"), reason="Needs a limit on the address space.")
+@pytest.mark.slow
 def test_under_ulimit(tiny_llama):
     command = [sys.executable, "-c", LIMITED, tiny_llama]
     result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_SECONDS)

@@ -84,6 +84,7 @@ def hub(hub, repositories, monkeypatch):
 
 
 @pytest.mark.parametrize("use", USES)
+@pytest.mark.slow
 def test_a_cached_model_starts_when_the_hub_hangs_or_is_gone(hub, use, caplog):
     expected = USES[use]()
     hub.fail(HANG)
@@ -158,6 +159,7 @@ def test_an_empty_reference_is_no_cached_model(hub):
     assert generate("a/llama") == expected
 
 
+@pytest.mark.slow
 def test_the_hub_hears_only_of_the_model(hub, monkeypatch):
     monkeypatch.delenv("HF_HUB_DISABLE_TELEMETRY", raising=False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", False)
@@ -188,6 +190,7 @@ main(["serve", *sys.argv[2:], "--host", "127.0.0.1", "--port", "0"])
 """
 
 
+@pytest.mark.slow
 def test_local_models_open_no_connection_and_resolve_no_name(hub, repositories, tiny_llama, tmp_path):
     others = [
         (f"{repositories['a/gguf']}:Q8_0", {"tokenizer": tiny_llama}),

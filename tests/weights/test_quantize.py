@@ -18,6 +18,7 @@ def test_nf4_is_that_of_bitsandbytes():
 
 @pytest.mark.parametrize(("scheme", "error"), [("int8", 0.006), ("fp8", 0.03), ("int4", 0.09), ("bitsandbytes", 0.1)])
 @pytest.mark.parametrize("magnitude", [1e-9, 1e-3, 1e3, 1e9])
+@pytest.mark.slow
 def test_the_error_is_what_the_bits_allow(scheme, error, magnitude):
     # Several slices of rows, an awkward width and a row of zeros.
     values = torch.randn(700, 3420, generator=torch.Generator().manual_seed(0)) * magnitude
@@ -29,6 +30,7 @@ def test_the_error_is_what_the_bits_allow(scheme, error, magnitude):
 
 @pytest.mark.parametrize("scheme", QUANTIZERS)
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.slow
 def test_a_model_quantised_while_loading(tiny_llama, scheme, backend):
     from transformers import AutoModelForCausalLM
 

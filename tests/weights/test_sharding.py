@@ -28,6 +28,7 @@ def shuffled(form, inputs):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_any_cut(cpu, form):
     whole = random_weight(form, 9, 3420)
     for start, stop in CUTS:
@@ -37,6 +38,7 @@ def test_any_cut(cpu, form):
 
 
 @pytest.mark.parametrize("form", FORMS[1:])
+@pytest.mark.slow
 def test_any_cut_of_an_input_order(cpu, form):
     # With padding and repeats; and with so few columns that a cut may keep none.
     for whole in [shuffled(form, 700), *(random_weight(form, 9, 700, columns=count) for count in (900, 5))]:

@@ -37,6 +37,7 @@ def real_model(smollm2):
 
 
 @pytest.mark.parametrize("type_name", LEGACY_TYPES)
+@pytest.mark.slow
 def test_smollm2_matches_transformers_on_the_same_weights(real_model, tmp_path, type_name):
     (model, tokenizer), path = real_model, tmp_path / "model.gguf"
     expected = save_gguf(path, model, type_name, tokenizer=tokenizer, keys={"tokenizer.ggml.pre": "smollm"})

@@ -30,6 +30,7 @@ def divergence(folder, expected_model, token_ids, backend):
 @pytest.mark.parametrize(
     "scheme", ["awq", "gptq-int4-desc-act", "w4a16", "w8a8", "fp8-dynamic", "fp8-block", "nf4-double"]
 )
+@pytest.mark.slow
 def test_smollm2(smollm2, tmp_path, scheme):
     expected = save_quantized(smollm2, tmp_path, scheme, group_size=64)
     token_ids = AutoTokenizer.from_pretrained(tmp_path).encode(english_text())[:256]
@@ -38,6 +39,7 @@ def test_smollm2(smollm2, tmp_path, scheme):
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 @pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.slow
 def test_every_variant(qwen2, tmp_path, scheme, backend):
     """In one layer, a part of each fused op stays in floats."""
     expected = save_quantized(qwen2, tmp_path, scheme, keep=r"1\..*\.(q|gate)_proj")

@@ -159,6 +159,7 @@ def test_closing_ends_a_rank_that_reads_nothing_and_is_no_death():
 
 
 @on_posix
+@pytest.mark.slow
 def test_a_rank_outlives_ctrl_c_sigterm_and_the_thread_that_started_it():
     with ThreadPoolExecutor(1) as pool:
 
@@ -206,6 +207,7 @@ time.sleep(60)
 
 
 @on_linux
+@pytest.mark.slow
 def test_no_rank_outlives_a_killed_driver_whatever_it_is_doing():
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     processes = []

@@ -63,6 +63,7 @@ def assert_listen_on_loopback_only(processes):
     assert [address for address in listening if not ipaddress.ip_address(address).is_loopback] == []
 
 
+@pytest.mark.slow
 def test_a_rank_killed_in_a_step_fails_the_running_request(tiny_llama):
     with serving(tiny_llama, "--tensor-parallel-size") as server:
         first, second = ranks = ranks_of(server.process.pid)
@@ -80,6 +81,7 @@ def test_a_rank_killed_in_a_step_fails_the_running_request(tiny_llama):
         assert survivors([first]) == []
 
 
+@pytest.mark.slow
 def test_a_rank_killed_while_idle_fails_the_health_check_and_then_the_process(tiny_llama):
     with serving(tiny_llama, "--pipeline-parallel-size") as server:
         first, second = ranks = ranks_of(server.process.pid)
@@ -94,6 +96,7 @@ def test_a_rank_killed_while_idle_fails_the_health_check_and_then_the_process(ti
         assert "".join(server.log).rpartition("octavo error: ")[2].count("Rank 0 ") == 1
 
 
+@pytest.mark.slow
 def test_no_rank_outlives_a_killed_server(tiny_llama):
     with serving(tiny_llama, "--tensor-parallel-size") as server, endless_stream(server):
         ranks = ranks_of(server.process.pid)

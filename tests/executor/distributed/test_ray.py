@@ -55,6 +55,7 @@ def ranks_on(host):
     return [process for process in host.processes() if process.name().startswith(("ray::Rank", "ray::Probed"))]
 
 
+@pytest.mark.slow
 def test_two_nodes_serve_one_model_until_one_is_killed(hosts, tiny_llama, monkeypatch):
     head, other = hosts
     [expected] = (
@@ -90,6 +91,7 @@ def test_two_nodes_serve_one_model_until_one_is_killed(hosts, tiny_llama, monkey
         wait_until(lambda: not ranks_on(head), EXIT_SECONDS)
 
 
+@pytest.mark.slow
 def test_a_local_cluster_keeps_to_loopback_and_ends_with_its_driver(hosts, monkeypatch):
     host, _ = hosts
     for name in ("RAY_USAGE_STATS_ENABLED", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN"):

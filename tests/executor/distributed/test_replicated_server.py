@@ -13,6 +13,7 @@ from tests.support.logits import random_token_ids
 from tests.support.server import PATIENCE_SECONDS, running_server
 
 
+@pytest.mark.slow
 def test_two_replicas_serve_as_one_and_fall_as_one(tiny_llama):
     first, second = (random_token_ids(49, seed=seed) for seed in (1, 2))
     # Taking turns would find neither prefix again.

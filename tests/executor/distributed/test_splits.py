@@ -53,10 +53,12 @@ def quantized(tmp_path_factory):
 
 @pytest.mark.parametrize("split", [TENSOR, PIPELINE], ids=["tensor", "pipeline"])
 class TestTwoRanks:
+    @pytest.mark.slow
     def test_real_weights_with_nine_heads(self, smollm2, split):
         assert_matches_one_rank(smollm2, split)
 
     @pytest.mark.parametrize("scheme", ["awq", "gptq-int4-desc-act", "fp8-dynamic", "nf4-double"])
+    @pytest.mark.slow
     def test_quantised(self, quantized, scheme, split):
         model = quantized(scheme)
         if split == PIPELINE or "fp8" in scheme:
@@ -67,10 +69,12 @@ class TestTwoRanks:
         exact, one, two = (answers(model, **own)[0] for own in ({"backend": "reference"}, {}, split))
         assert (two - exact).abs().mean() < 1.25 * (one - exact).abs().mean() < 0.1 * exact.std()
 
+    @pytest.mark.slow
     def test_mixture_of_experts(self, tmp_path, split):
         assert_matches_one_rank(save_tiny_model(tmp_path, "mixtral", num_local_experts=4), split)
 
 
+@pytest.mark.slow
 def test_both_splits_with_images_grammars_and_processors(tiny_vision_model):
     seen = []
 
@@ -95,6 +99,7 @@ def test_both_splits_with_images_grammars_and_processors(tiny_vision_model):
     assert seen == [*range(8)] * 2, "a processor runs in the caller's process"
 
 
+@pytest.mark.slow
 def test_a_vllm_script_with_no_main_guard(quantized, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
@@ -112,6 +117,7 @@ print(list(llm.generate("Hello", SamplingParams(temperature=0, max_tokens=5, ign
     assert json.loads(printed) == list(result.outputs[0].token_ids)
 
 
+@pytest.mark.slow
 def test_qwen2_5_vl_in_bitsandbytes_on_two_ranks(tmp_path):
     model = save_tiny_vision_model(tmp_path, "qwen2_5_vl", dtype=torch.bfloat16)
     question, other = (image_question(noise(168, 140, seed)) for seed in range(2))

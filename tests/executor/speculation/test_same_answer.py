@@ -74,6 +74,7 @@ def expected(tiny_llama):
 
 @pytest.mark.parametrize("method", ["ngram", "itself", *OTHER_SIZES])
 @pytest.mark.parametrize("is_crowded", [False, True])
+@pytest.mark.slow
 def test_answers_are_bitwise_the_same(tiny_llama, tmp_path, expected, drafts, method, is_crowded):
     config = NGRAM if method == "ngram" else {"model": tiny_llama}
     if method in OTHER_SIZES:
@@ -146,6 +147,7 @@ def test_adapters(tiny_llama, tmp_path, drafts):
     assert any(accepted for _, accepted in drafts)
 
 
+@pytest.mark.slow
 def test_pipeline_stages(tiny_llama, expected, drafts):
     with LLM(tiny_llama, backend="cpu", speculative_config=NGRAM, pipeline_parallel_size=2) as llm:
         found = answers(llm)[1]

@@ -63,6 +63,7 @@ def test_logprobs_match_transformers(models, family, backend):
     assert_matches_transformers(models[family], length=70, chunk_size=25, backend=backend)
 
 
+@pytest.mark.slow
 def test_two_engines_each_give_a_batch_what_its_requests_get_alone(models):
     shared = random_token_ids(40)
     prompts = [{"prompt_token_ids": shared[:count] + random_token_ids(5, seed=count)} for count in (40, 1, 35, 18)]

@@ -129,6 +129,7 @@ def test_a_decoder_pools_its_last_token_across_chunks_and_cache_hits(tmp_path, m
 
 
 @pytest.mark.parametrize(("model_type", "split"), [("bert", "tensor"), ("llama", "pipeline")])
+@pytest.mark.slow
 def test_ranks_give_the_same_scores(tmp_path, model_type, split):
     model = save_pooling_model(tmp_path, model_type, Classifier, num_labels=1)
     with LLM(str(tmp_path), **{f"{split}_parallel_size": 2}) as llm:

@@ -67,6 +67,7 @@ def assert_matches(floats, model, result):
     assert divergence < 0.01
 
 
+@pytest.mark.slow
 def test_qwen2_vl_in_fp8(tmp_path):
     model, floats = quantize(tmp_path, "qwen2_vl", "fp8-dynamic", keep="visual")
     with running_server(model, "--max-model-len", "3840") as server:
@@ -76,6 +77,7 @@ def test_qwen2_vl_in_fp8(tmp_path):
     assert_matches(floats, model, result)
 
 
+@pytest.mark.slow
 def test_qwen2_5_vl_in_bitsandbytes(tmp_path):
     model, floats = quantize(tmp_path, "qwen2_5_vl", "nf4-double", keep="visual")
     with running_server(model, *BITSANDBYTES.split()) as server:
@@ -85,6 +87,7 @@ def test_qwen2_5_vl_in_bitsandbytes(tmp_path):
     assert_matches(floats, model, result)
 
 
+@pytest.mark.slow
 def test_qwen2_5_vl_quantised_while_loading(tmp_path):
     model = save_tiny_vision_model(tmp_path, "qwen2_5_vl", dtype=torch.bfloat16)
     with running_server(model, *BITSANDBYTES.split()) as server:
@@ -93,6 +96,7 @@ def test_qwen2_5_vl_quantised_while_loading(tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["nf4", "fp8-dynamic"])
+@pytest.mark.slow
 def test_a_quantised_tower(tmp_path, scheme):
     model, floats = quantize(tmp_path, "qwen2_5_vl", scheme, keep=None)
     assert_matches(floats, model, answer_offline(model))

@@ -46,6 +46,7 @@ def changed_copy(original, folder, change):
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize("kind", [*KINDS, "smolvlm"])
+@pytest.mark.slow
 def test_matches_transformers(tiny_vision_model, kind, backend):
     model = tiny_vision_model(kind)
     assert error_against(model, model, kind, backend=backend) < TOLERANCE
@@ -139,6 +140,7 @@ def test_a_faulty_config_is_refused(tiny_vision_model, key, value):
         describe_model(config)
 
 
+@pytest.mark.slow
 def test_smolvlm_matches_transformers():
     name, settings = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
     image = Image.new("RGB", (200, 160), "white")

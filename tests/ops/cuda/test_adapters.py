@@ -1,6 +1,7 @@
 import dataclasses
 
 import numpy as np
+import pytest
 import torch
 
 from octavo.ops.cuda.adapters import GpuAdapterRows
@@ -39,6 +40,7 @@ def test_an_update_beyond_the_range_of_float16(target):
     assert (product.cpu() - expected).norm() < 0.02 * expected.norm()
 
 
+@pytest.mark.slow
 def test_graphs_follow_the_adapters(tiny_llama, replays):  # noqa: F811
     assert_generates_as_merged(tiny_llama, load(tiny_llama), lengths=(9, 3, 4, 5), max_tokens=3, **SMALL)
     assert 4 in replays

@@ -63,6 +63,7 @@ def awq(tmp_path_factory):
     return str(folder / "awq"), save_quantized(source, folder / "awq", "awq", group_size=32)
 
 
+@pytest.mark.slow
 def test_llama_decodes_through_padded_graphs(tiny_llama, replays, caplog):
     assert_generates_as_transformers(tiny_llama)
     assert 4 in replays, "three sequences take the graph for four"
@@ -70,12 +71,14 @@ def test_llama_decodes_through_padded_graphs(tiny_llama, replays, caplog):
     assert "replaces" not in caplog.text
 
 
+@pytest.mark.slow
 def test_gemma2(tmp_path, caplog):
     settings = {"head_dim": 32, "sliding_window": 8, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16}
     assert_generates_as_transformers(save_tiny_model(tmp_path, "gemma2", **settings))
     assert "replaces" not in caplog.text
 
 
+@pytest.mark.slow
 def test_gemma2_through_flashinfer(tmp_path, replays, monkeypatch, caplog):
     monkeypatch.setenv("VLLM_ATTENTION_BACKEND", "FLASHINFER")
     monkeypatch.setenv("VLLM_USE_FLASHINFER_SAMPLER", "1")
@@ -112,17 +115,20 @@ def test_cache_groups_never_read_a_block_that_a_window_has_left(tmp_path, replay
     assert "replaces" not in caplog.text
 
 
+@pytest.mark.slow
 def test_awq_qwen2(awq, caplog):
     assert_generates_as_transformers(*awq)
     assert "products: triton" in caplog.text
     assert "replaces" not in caplog.text
 
 
+@pytest.mark.slow
 def test_mixture_of_experts(tmp_path, caplog):
     assert_generates_as_transformers(save_tiny_model(tmp_path, "mixtral", num_local_experts=3, num_hidden_layers=1))
     assert "experts: triton" in caplog.text
 
 
+@pytest.mark.slow
 def test_qwen2_5_vl_with_its_tower_and_three_position_axes(tiny_vision_model, replays, caplog):
     model, images = tiny_vision_model("qwen2_5_vl"), [noise(84, 56)]
     with LLM(model, **{**SMALL, "max_num_seqs": 1}) as llm:
@@ -151,6 +157,7 @@ def test_kernels_that_raise_or_disagree_are_replaced(awq, monkeypatch, replays, 
     assert not replays, "PyTorch's attention cannot be recorded"
 
 
+@pytest.mark.slow
 def test_a_graph_that_cannot_be_recorded_leaves_eager_steps(tiny_llama, monkeypatch, caplog):
     class Recorder:
         def record(self, run):

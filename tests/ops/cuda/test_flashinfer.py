@@ -67,6 +67,7 @@ def check_steps(steps, layers, sequences, all_spans=MIXED_STEPS):
     ],
     ids=["ratio 7", "window and cap", "bfloat16", "e4m3", "e5m2", "window of 1"],
 )
+@pytest.mark.slow
 def test_prefill_decode_and_mixed_steps(target, calls, spec, dtype, cache, tolerance):
     if dtype == torch.bfloat16 and target.capability < 80:
         pytest.skip("the GPU has no bfloat16")
@@ -170,6 +171,7 @@ def test_seeds_greed_and_failures_beside_flashinfers_rows(target, calls):
     assert calls["sample"] == 1
 
 
+@pytest.mark.slow
 def test_gemma2_generates_in_float16_with_flashinfers_attention_and_sampler(tmp_path, monkeypatch, caplog):
     settings = {"head_dim": 64, "sliding_window": 8, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16}
     model, prompt = save_tiny_model(tmp_path, "gemma2", **settings), random_token_ids(13)

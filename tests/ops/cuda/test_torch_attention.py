@@ -32,6 +32,7 @@ def pieces(request, monkeypatch):
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=lambda spec: f"{spec.query_heads}x{spec.head_size}")
+@pytest.mark.slow
 def test_mixed_steps_over_a_cache_of_stale_nans(target, spec, pieces):
     layer, sequences = compared(target, spec), Sequences(16)
     qkv, angles = layer.inputs(BLOCK_COUNT * 16)
@@ -51,6 +52,7 @@ def test_mixed_steps_over_a_cache_of_stale_nans(target, spec, pieces):
     ids=str,
 )
 @pytest.mark.parametrize("spec", [SPECS[1], SPECS[3]], ids=["plain", "capped"])
+@pytest.mark.slow
 def test_types_and_scales(target, spec, dtype, cache, tolerance):
     layer = compared(replace(target, dtype=dtype), spec, cache, tolerance=tolerance)
     sequences = Sequences(cache.block_size)
@@ -84,6 +86,7 @@ def test_lengths_are_read_once_a_step_even_from_refilled_buffers(target, monkeyp
 
 @pytest.mark.parametrize("spec", [AttentionSpec(3, 3, 80, 0.2), AttentionSpec(4, 2, 18, 0.4, soft_cap=3.0)], ids=str)
 @pytest.mark.parametrize("pairs", [0, 9])
+@pytest.mark.slow
 def test_packed_attention(target, spec, pairs, pieces):
     attend = torch_packed_attention(target, spec)
     for borders in ([0], [0, 7], [0, 1, 17, 33, 49, 65, 65, 200, 216]):

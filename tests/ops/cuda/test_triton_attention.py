@@ -110,6 +110,7 @@ def grids(monkeypatch):
     ],
     ids=lambda value: f"{value.query_heads}x{value.head_size}" if isinstance(value, AttentionSpec) else str(value),
 )
+@pytest.mark.slow
 def test_mixed_prefill_and_decode(spec, dtype, cache_dtype, block_size):
     layers = Layers(make_target(dtype), spec, CacheSpec(cache_dtype, block_size))
     layers.remember(60, 128)
@@ -129,6 +130,7 @@ def test_a_group_that_is_larger_than_a_tile(target):
 
 
 @pytest.mark.parametrize(("dtype", "window"), [(torch.float16, None), (torch.float16, 600), (torch.float32, 513)])
+@pytest.mark.slow
 def test_long_contexts_are_split(grids, dtype, window):
     target = replace(make_target(dtype), multiprocessor_count=8)
     layers = Layers(target, AttentionSpec(2, 1, 32, 0.5, window), CacheSpec(dtype, 16))
@@ -149,6 +151,7 @@ def test_a_window_reads_nothing_before_it(target):
 
 @pytest.mark.parametrize("cache_dtype", FLOAT8, ids=str)
 @pytest.mark.parametrize(("dtype", "capability"), [(torch.float32, 80), (torch.float16, 89), (torch.bfloat16, 80)])
+@pytest.mark.slow
 def test_an_8_bit_cache_with_scales(dtype, capability, cache_dtype):
     cache = CacheSpec(cache_dtype, 16, key_scale=0.007, value_scale=0.3)
     # With no rotation, both sides round the very same keys.
@@ -219,6 +222,7 @@ def test_a_head_that_is_too_large_is_refused(target):
         (AttentionSpec(2, 2, 64, 0.1), torch.bfloat16, 0, [0, 70]),
     ],
 )
+@pytest.mark.slow
 def test_packed_attention(spec, dtype, pairs, starts):
     torch.manual_seed(0)
     target = make_target(dtype)

@@ -60,6 +60,7 @@ def launch_everything(capability):
 
 
 @pytest.mark.parametrize("capability", [80, 89, 90])
+@pytest.mark.slow
 def test_kernels_compile_within_shared_memory(capability):
     kernels = compile_launches("tests.ops.cuda.test_triton_attention_compiles:launch_everything", capability)
     assert {kernel.name for kernel in kernels} == {"_rope", "attend", "merge"}

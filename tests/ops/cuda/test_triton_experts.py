@@ -43,6 +43,7 @@ def check(target, experts, logits, top_count=2, normalizes=True, activation="sil
 
 @each_dtype
 @pytest.mark.parametrize("normalizes", [False, True])
+@pytest.mark.slow
 def test_float_experts(dtype, normalizes):
     target = make_target(dtype)
     # No ties, which PyTorch may break either way.
@@ -54,6 +55,7 @@ def test_float_experts(dtype, normalizes):
     ("form", "columns"),
     [("int8, every level", None), ("int4, zero points", 150), ("nf4", 40), ("float8, by row", None)],
 )
+@pytest.mark.slow
 def test_quantized_experts_read_their_own_tensors(form, columns):
     target = make_target(torch.float16)
     experts = random_experts(target, 3, form, has_bias=True, columns=columns)
@@ -79,6 +81,7 @@ def test_long_rows_are_split():
     check(target, random_experts(target, 2, "int4", hidden=8, columns=1024), torch.randn(1, 2), top_count=1)
 
 
+@pytest.mark.slow
 def test_uneven_routes_past_one_block_of_the_sort():
     target, logits = make_target(torch.float16), torch.randn(530, 4)
     logits[:, 0], logits[:, 2] = -torch.inf, 9

@@ -22,6 +22,7 @@ def check(target, weight, x, has_bias=True):
 
 @each_dtype
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_every_form(form, dtype):
     target = make_target(dtype)
     check(target, random_weight(form, 45, 300, dtype), random_table(target, 5, 300))
@@ -35,6 +36,7 @@ def test_widths_under_a_tile_and_of_whole_tiles(form, inputs):
 
 
 @pytest.mark.parametrize("form", ["float", "int5, two levels", "int8, by row", "nf4", "float8, by row"])
+@pytest.mark.slow
 def test_a_long_odd_width_is_split_and_gets_its_bias_once(form):
     target = make_target(torch.float16)
     check(target, random_weight(form, 33, 3420, target.dtype), random_table(target, 2, 3420))
@@ -43,6 +45,7 @@ def test_a_long_odd_width_is_split_and_gets_its_bias_once(form):
 @pytest.mark.parametrize(
     ("dtype", "rows"), [*((torch.float16, rows) for rows in (16, 17, 33, 65, 1100)), (torch.float32, 70)]
 )
+@pytest.mark.slow
 def test_every_tile(dtype, rows):
     target = make_target(dtype)
     check(target, random_weight("int4, groups of 48", 130, 100), random_table(target, rows, 100))

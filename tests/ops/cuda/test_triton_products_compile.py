@@ -49,6 +49,7 @@ def launch_all(capability):
 
 
 @pytest.mark.parametrize("capability", [80, 89, 90])
+@pytest.mark.slow
 def test_every_kernel_compiles_within_shared_memory(capability):
     kernels = compile_launches("tests.ops.cuda.test_triton_products_compile:launch_all", capability)
     assert {kernel.name for kernel in kernels} == {

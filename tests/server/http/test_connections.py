@@ -266,6 +266,7 @@ def test_a_half_close_behind_a_full_buffer_aborts_at_once(served):
 
 @plain_and_tls
 @pytest.mark.parametrize("header", ["", "Connection: close\r\n"])
+@pytest.mark.slow
 def test_a_client_that_does_not_read_a_large_reply_is_dropped(served, header, caplog):
     served.server.connections.timeout = 0.5
     with connected(served) as client:
@@ -276,6 +277,7 @@ def test_a_client_that_does_not_read_a_large_reply_is_dropped(served, header, ca
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells of such small progress.")
+@pytest.mark.slow
 def test_a_slow_reader_gets_all_of_a_large_reply(servers, monkeypatch):
     """So slow that the server's own buffer never moves: only the kernel's does."""
     with ExitStack() as stack:

@@ -42,6 +42,7 @@ def send(server, method, path, body=None, content_type="application/json"):
         connection.close()
 
 
+@pytest.mark.slow
 def test_basic_routes(server, smollm2):
     models = server.client.models.list().data
     assert [(model.id, model.root, model.max_model_len) for model in models] == [
@@ -108,6 +109,7 @@ def test_stream_is_server_sent_events_with_one_end(server):
         ({"stop": [" 9 10"]}, " 5 6 7 8 9", None),
     ],
 )
+@pytest.mark.slow
 def test_stop_strings_never_leak(server, fields, text, stop_reason):
     (choice,) = complete(server, max_tokens=10, **fields).choices
     assert (choice.text, choice.stop_reason) == (text, stop_reason)

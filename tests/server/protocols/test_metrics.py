@@ -88,6 +88,7 @@ def test_value_on_a_bound_is_in_that_bucket():
         ("/v1/messages", {"messages": HI, "max_tokens": 49_000}),
     ],
 )
+@pytest.mark.slow
 def test_work_ends_when_the_client_leaves(served, path, fields, stream):
     def wait_for_load(running, waiting):
         def has_load():

@@ -118,6 +118,7 @@ def model(request, make_folder):
 
 
 @pytest.mark.parametrize(("form", "reply"), REPLIES)
+@pytest.mark.slow
 def test_each_format_goes_with_each_kind_of_constraint(model, form, reply):
     for constraint, answer in CONSTRAINTS:
         model.ask(form, constraint)

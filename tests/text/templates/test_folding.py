@@ -78,6 +78,7 @@ def render(name, shape, has_tools=False):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.slow
 def test_no_text_is_lost_moved_or_refused(name):
     long = "S U S " + "Ac T Acc T T U " * 8 + "S A U Arc T"
     assert not list(faults(TEMPLATES[name], [*SHAPES, long, *random_shapes(20)]))

@@ -73,6 +73,7 @@ def render(request, honest):
     ],
     ids=lambda value: value[:40],
 )
+@pytest.mark.slow
 def test_a_hostile_template_is_refused(render, source, words):
     with pytest.raises(InvalidRequestError, match=words) as caught:
         render(source)

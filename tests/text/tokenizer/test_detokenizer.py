@@ -34,6 +34,7 @@ def stream(tokenizer, token_ids, prompt=(1,), unchecked=0, **params):
 @pytest.mark.parametrize("style", ["byte_level", "byte_fallback", "metaspace"])
 @seeded
 @given(prompt=texts, text=texts, skip=st.booleans())
+@pytest.mark.slow
 def test_output_continues_the_prompt_as_the_library_decodes_it(by_style, style, prompt, text, skip):
     tokenizer = by_style[style]
     prompt_ids, ids = tokenizer.encode(prompt), tokenizer.encode(text, False)

@@ -60,6 +60,7 @@ def both(request):
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.slow
 def test_long_texts_and_pairs_are_truncated_as_if_read_whole(both, side, monkeypatch):
     build, _ = both
     long, longer = english_text()[:8000], english_text()[::-1] * 2

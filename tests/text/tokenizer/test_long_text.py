@@ -80,6 +80,7 @@ def test_truncation_reads_little_more_than_it_keeps(huge, tokenized_chars):
 
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_truncated_tokens_are_those_of_the_whole_text(tokenizer_files, style, seed):
     backend, numbers = tokenizers.Tokenizer.from_str(tokenizer_files[style]), random.Random(seed)
     parts = ["the object ", "日本語", " " * 30, "\n", "1234567", "</s>", "cafe\u0301", "🦜", "_" * 501, "s" * 3001]

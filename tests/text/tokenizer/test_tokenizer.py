@@ -69,6 +69,7 @@ NATIVE_TYPES = "llama mistral mixtral phi3 gemma2 gemma3_text gpt2 qwen2 qwen3 q
 
 
 @pytest.mark.parametrize("model_type", [*NATIVE_TYPES.split(), "qwen2_5_vl", "gemma3", "olmo2", "qwen3_5", "gpt_neox"])
+@pytest.mark.slow
 def test_each_model_type_with_each_class_equals_transformers(make_folder, model_type):
     for style, classes in {
         "byte_level": [None, "PreTrainedTokenizerFast", "GPT2Tokenizer", "Qwen2Tokenizer", "GPTNeoXTokenizer"],
