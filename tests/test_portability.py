@@ -134,6 +134,7 @@ def faults_in(find, *patterns):
     return [f"{path.relative_to(ROOT)}:{fault}" for path in paths for fault in find(path.read_text("utf-8"))]
 
 
+@pytest.mark.slow
 def test_the_python_assumes_no_posix():
     assert faults_in(python_faults, "src/**/*.py", "examples/*.py", "build_support/*.py") == []
 

@@ -151,6 +151,7 @@ def test_the_end_waits_for_no_step_and_no_thread_and_tells_each_client(tiny_llam
 
 @pytest.mark.parametrize(("name", "status"), [("SIGTERM", 0), ("SIGINT", 130)])
 @pytest.mark.parametrize("wrapper", [[], AS_FIRST_PROCESS], ids=["plain", "as PID 1"])
+@pytest.mark.slow
 def test_a_signal_ends_a_load_that_is_in_native_code(tmp_path, name, status, wrapper):
     if wrapper and (not shutil.which("unshare") or subprocess.run([*wrapper, "true"], capture_output=True).returncode):
         pytest.skip("Needs a PID namespace.")

@@ -73,6 +73,7 @@ def test_key_guards_all_but_the_probes_with_and_without_the_root_path(guarded):
     assert "GET /health" not in "".join(guarded.log)
 
 
+@pytest.mark.slow
 def test_cors_and_request_ids_reach_refusals_too(guarded):
     preflight = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
     assert fetch(guarded, "/v1/completions", {"Origin": ORIGIN, **preflight}, "OPTIONS").status == 200

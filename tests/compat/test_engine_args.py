@@ -109,7 +109,7 @@ def test_rope_arguments_reach_the_model(tiny_llama, caplog):
         logits = AutoModelForCausalLM.from_pretrained(tiny_llama, rope_parameters=rope)(torch.tensor([prompt])).logits
     with LLM(tiny_llama, rope_theta=50, rope_scaling={"type": "linear", "factor": 2}, gpu_memory_utilization=1) as llm:
         (result,) = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=1, logprobs=0))
-    assert result.outputs[0].cumulative_logprob == pytest.approx(logits[0, -1].log_softmax(0).max().item(), abs=1e-3)
+    assert result.outputs[0].cumulative_logprob == pytest.approx(logits[0, -1].log_softmax(0).max().item(), abs=1e-4)
     assert sum("gpu_memory_utilization" in message for message in caplog.messages) == 1
 
 

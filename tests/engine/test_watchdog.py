@@ -158,6 +158,7 @@ def test_a_step_may_take_any_time_if_it_gets_on():
 
 
 @needs_signals
+@pytest.mark.slow
 def test_a_pause_of_the_whole_process_is_no_stall():
     script = """
 import os, signal, time

@@ -15,6 +15,9 @@ from tests.support.pooling_oracles import (
     expected_scores,
 )
 
+# These download real models.
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def embedder():

@@ -82,6 +82,7 @@ def ungrouped_answers(gemma):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_cache_too_small_to_hold_a_sequence_in_full_gives_the_same_bits(gemma, ungrouped_answers, arguments):
     # The longest sequence has 21 blocks of tokens.
     small = {"num_gpu_blocks_override": 11, "max_num_batched_tokens": 32, "max_model_len": 330}
@@ -90,6 +91,7 @@ def test_a_cache_too_small_to_hold_a_sequence_in_full_gives_the_same_bits(gemma,
 
 
 @pytest.mark.parametrize("arguments", [{"backend": "reference"}, {"model_impl": "transformers"}], ids=str)
+@pytest.mark.slow
 def test_the_reference_and_the_fallback_match_transformers_in_such_a_cache(gemma, arguments):
     with LLM(gemma, num_gpu_blocks_override=11, max_num_batched_tokens=32, max_model_len=330, **arguments) as llm:
         results = generate(llm, PROMPTS[:2], SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=0))

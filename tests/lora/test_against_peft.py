@@ -133,7 +133,7 @@ def test_chat_stream_and_beam_search(llm, adapters, oracles):
     for search, model in zip(searches, (oracle, oracles[None]), strict=True):
         for beam in search.sequences:
             expected = transformers_logprobs(model, beam.tokens)[-4:-1][torch.arange(3), beam.tokens[-3:]].sum()
-            assert beam.cum_logprob == pytest.approx(float(expected), abs=1e-3)
+            assert beam.cum_logprob == pytest.approx(float(expected), abs=1e-4)
 
 
 def test_the_stepped_engine(tiny_llama, adapters, oracles):

@@ -54,7 +54,7 @@ def assert_serves(server, name, oracle):
     (choice,) = reply.choices
     best = transformers_logprobs(oracle, PROMPT + choice.token_ids)[len(PROMPT) - 1 : -1].max(1)
     assert (reply.model, choice.token_ids) == (name, best.indices.tolist())
-    assert choice.logprobs.token_logprobs == pytest.approx(best.values.tolist(), abs=5e-4)
+    assert choice.logprobs.token_logprobs == pytest.approx(best.values.tolist(), abs=1e-4)
 
 
 def test_the_model_of_a_request_picks_its_adapter(server, oracles):
@@ -196,4 +196,4 @@ def test_a_batch_file_names_adapters_and_can_be_resumed(tiny_llama, adapters, or
         assert not main(["run-batch", tiny_llama, *flags, "--lora-modules", f"plain={adapters['plain'].path}"])
     (choice,) = json.loads((tmp_path / "out").read_text())["response"]["body"]["choices"]
     expected = transformers_logprobs(oracles["plain"], PROMPT)[-1].max()
-    assert choice["logprobs"]["token_logprobs"] == pytest.approx([float(expected)], abs=5e-4)
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx([float(expected)], abs=1e-4)

@@ -65,7 +65,7 @@ def assert_generates_as_merged(model, oracle, lengths=(29, 3, 14, 8, 21, 5), max
         logits = merged(torch.tensor([prompt + list(output.token_ids)])).logits[0, len(prompt) - 1 : -1]
         best = logits.log_softmax(1).max(1)
         assert list(output.token_ids) == best.indices.tolist()
-        assert output.cumulative_logprob == pytest.approx(float(best.values.sum()), abs=2e-3)
+        assert output.cumulative_logprob == pytest.approx(float(best.values.sum()), abs=1e-4)
 
 
 @pytest.mark.parametrize("case", ["llama with biases", "gemma3", "phi3", "gpt2", "qwen3_moe with dense layers"])

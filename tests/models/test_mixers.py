@@ -90,6 +90,7 @@ def test_a_mixer_that_is_not_attention(model, oracle, monkeypatch, backend, laye
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference", "cuda"])
+@pytest.mark.slow
 def test_a_layer_reads_the_cache_of_another(model, oracle, monkeypatch, backend):
     read_cache(monkeypatch, layer=2, source=0)
     source, reader = (oracle.model.layers[index].self_attn for index in (0, 2))
@@ -115,6 +116,7 @@ def test_a_cache_that_cannot_be_read_is_refused(model, monkeypatch, source, head
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference", "cuda"])
+@pytest.mark.slow
 def test_a_step_gives_hidden_states_beside_logits(model, oracle, backend):
     worker = load_worker(model, backend=backend, **SETTINGS)
 

@@ -12,7 +12,7 @@ def test_smollm2_matches_transformers(smollm2):
     actual = octavo_logprobs(smollm2, token_ids, decoded=100, backend="cpu")
     divergence = mean_kl(transformers_logprobs(smollm2, token_ids), actual)
     print(f"mean KL {divergence:.2e}")
-    assert divergence < 0.001
+    assert divergence < 5e-6
 
 
 @pytest.mark.slow

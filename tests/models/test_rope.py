@@ -19,6 +19,7 @@ SCALINGS = [
 
 
 @pytest.mark.parametrize(("kind", "settings"), SCALINGS)
+@pytest.mark.slow
 def test_each_scaling_under_each_spelling(tmp_path, kind, settings):
     modern = {"rope_type": kind, "rope_theta": 500_000.0, **settings}
     expected = save_tiny_model(tmp_path / "expected", head_dim=32, rope_parameters=dict(modern))

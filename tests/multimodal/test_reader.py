@@ -75,6 +75,7 @@ def test_qwen_equals_transformers(vision_folder, kind, settings):
         (SMOLVLM, {"size": {"longest_edge": 1024}}),
     ],
 )
+@pytest.mark.slow
 def test_idefics_equals_transformers(vision_folder, model, settings):
     folder, pictures = model if "/" in model else vision_folder(model), [noise(201, 93), noise(3, 40, 1)]
     theirs = AutoProcessor.from_pretrained(folder, backend="pil")

@@ -64,6 +64,7 @@ def run_random_traffic(seed, choose_groups):
         pytest.param(lambda window: (FULL, STATE, window(), STATE), id="all kinds"),
     ],
 )
+@pytest.mark.slow
 def test_pressure_aborts_and_failures_leak_no_block_and_change_no_answer(choose_groups, caplog):
     caplog.set_level("CRITICAL", "octavo")
     rigs = [run_random_traffic(seed, choose_groups) for seed in range(20)]

@@ -52,6 +52,7 @@ def test_calls_that_hold_every_block_give_up_enough(depth, runs_ahead, calls, co
 
 
 @executors
+@pytest.mark.slow
 def test_a_call_keeps_its_half_against_any_number_of_others(depth, runs_ahead):
     rig = Rig(blocks=200, seqs=8, depth=depth, runs_ahead=runs_ahead)
     large = fill(rig, 8)
@@ -125,6 +126,7 @@ def test_capacity_comes_from_a_call_of_the_newcomers_own_priority_beside_a_more_
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.slow
 def test_any_mix_of_calls_ends_with_the_same_answers_and_few_preemptions(seed):
     numbers = random.Random(seed)
     depth, runs_ahead = numbers.choice([(1, True), (2, True), (3, False)])

@@ -36,7 +36,7 @@ def peft_model(base, adapter):
     return base if adapter is None else PeftModel.from_pretrained(base, adapter)
 
 
-def assert_matches(output, model, tolerance=5e-4):
+def assert_matches(output, model, tolerance=1e-4):
     """`output` is greedy. Checks its tokens, and each logprob that it has."""
     (completion,), prompt = output.outputs, output.prompt_token_ids
     token_ids = [*prompt, *completion.token_ids]

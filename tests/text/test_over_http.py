@@ -37,6 +37,7 @@ def post(tiny_llama):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.slow
 def test_a_refusal_is_a_400_that_reads_little(post, tokenized_chars, path, body, words):
     reply = post(path, body)
     assert reply.status_code == 400 and words in reply.text

@@ -48,6 +48,7 @@ def test_a_model_quantised_while_loading(tiny_llama, scheme, backend):
 
 
 @pytest.mark.parametrize("scheme", QUANTIZERS)
+@pytest.mark.slow
 def test_the_same_answer(tiny_llama, scheme):
     assert_same_answer(tiny_llama, quantization=scheme, kv_cache_dtype="fp8")
 

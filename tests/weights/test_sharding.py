@@ -101,6 +101,7 @@ def test_what_is_no_range_is_refused(columns):
 
 
 @pytest.mark.parametrize("form", ["int4, zero points", "int6, two levels", "nf4", "float8, blocks", "int8, by row"])
+@pytest.mark.slow
 def test_triton_multiplies_by_cuts(form):
     pytest.importorskip("triton")
     from octavo.ops.cuda.triton_linear import triton_projector

@@ -14,7 +14,7 @@ from tests.support.logits import (
     transformers_logprobs,
 )
 
-EXACT = {"backend": "reference", "kv_cache_dtype": "float32", "length": 80, "tolerance": 1e-3}
+EXACT = {"backend": "reference", "kv_cache_dtype": "float32", "length": 80, "tolerance": 2e-4}
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 24}
 FAMILIES = {
     "mistral": {"sliding_window": None, "head_dim": 32},
@@ -38,6 +38,7 @@ def family_model(model_type, **settings):
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.slow
 def test_each_family_matches_transformers(path, model_type):
     expected = save_gguf(path, family_model(model_type), [*LEGACY_TYPES, "F16"])
     assert_matches_transformers(path, expected_model=expected, **EXACT)
@@ -46,7 +47,7 @@ def test_each_family_matches_transformers(path, model_type):
 def test_stacks_of_k_quants_on_the_cpu(path):
     sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_attention_heads": 4}
     expected, token_ids = save_gguf(path, family_model("qwen3_moe", **sizes), K_TYPES), random_token_ids(80)
-    assert mean_kl(transformers_logprobs(expected, token_ids), octavo_logprobs(path, token_ids, backend="cpu")) < 0.01
+    assert mean_kl(transformers_logprobs(expected, token_ids), octavo_logprobs(path, token_ids, backend="cpu")) < 0.001
 
 
 def test_mixtral_with_a_tensor_for_each_expert(path):
@@ -77,6 +78,7 @@ def test_gemma3_scales_only_its_global_layers(path):
 
 
 @pytest.mark.parametrize(("model_type", "layers"), [("gemma2", 46), ("gemma3_text", 62)])
+@pytest.mark.slow
 def test_the_27b_gemmas_scale_scores_by_their_width(path, model_type, layers):
     save_gguf(path, family_model(model_type, num_hidden_layers=layers), "F16")
     assert plan_model(EngineArgs(path)).source.config["query_pre_attn_scalar"] == 96 // 6

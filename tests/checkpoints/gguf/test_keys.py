@@ -15,7 +15,7 @@ from tests.support.gguf_models import save_gguf, tiny_model, tokenizer_keys, wri
 from tests.support.logits import assert_matches_transformers, random_token_ids
 from tests.support.tiny_models import tiny_tokenizer
 
-EXACT = {"backend": "reference", "kv_cache_dtype": "float32", "length": 60, "tolerance": 1e-3}
+EXACT = {"backend": "reference", "kv_cache_dtype": "float32", "length": 60, "tolerance": 2e-4}
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 24}
 WITHOUT_BASES = {"gemma3.rope.freq_base": None, "gemma3.rope.freq_base_swa": None}
 YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 128}

@@ -107,7 +107,7 @@ def test_rope_scaling_from_keys(tmp_path, scaling, keys):
     model = tiny_model(rope_parameters={"rope_theta": 5000.0, **scaling})
     keys = {f"llama.rope.{key}": value for key, value in keys.items()}
     expected = save_gguf(tmp_path / "model.gguf", model, keys=keys)
-    assert_matches_transformers(tmp_path / "model.gguf", expected_model=expected, tolerance=1e-3, **EXACT)
+    assert_matches_transformers(tmp_path / "model.gguf", expected_model=expected, **EXACT)
 
 
 def test_llama3_scaling_from_a_tensor(tmp_path):
@@ -117,7 +117,7 @@ def test_llama3_scaling_from_a_tensor(tmp_path):
     assert divisors.max() == 8
     path = tmp_path / "model.gguf"
     expected = save_gguf(path, model, edit=lambda tensors: tensors.update({"rope_freqs.weight": (divisors, "F32")}))
-    assert_matches_transformers(path, expected_model=expected, tolerance=1e-3, **EXACT)
+    assert_matches_transformers(path, expected_model=expected, **EXACT)
 
 
 def test_a_file_in_parts_with_its_own_alignment(tmp_path):

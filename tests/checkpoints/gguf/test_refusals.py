@@ -113,6 +113,7 @@ def test_a_missing_or_renamed_part(path):
         LLM(path)
 
 
+@pytest.mark.slow
 def test_any_damage_to_the_header_loads_or_is_explained(path):
     save_gguf(path, tiny_model(num_hidden_layers=1))
     whole, chance, refused = path.read_bytes(), random.Random(0), 0

@@ -43,7 +43,7 @@ def test_fp8_runs_as_its_dequantised_weights_do(tmp_path, algorithm):
     save_file(stored, model / "model.safetensors")
     save_file(floats, f"{expected}/model.safetensors")
     write_settings(model, algorithm)
-    assert_matches_transformers(model, length=30, expected_model=expected, quantization="modelopt", tolerance=1e-3)
+    assert_matches_transformers(model, length=30, expected_model=expected, quantization="modelopt")
 
 
 @pytest.mark.parametrize("algorithm", ["NVFP4", "W4A16_AWQ", "MIXED_PRECISION"])

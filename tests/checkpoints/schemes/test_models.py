@@ -82,6 +82,7 @@ def raise_zero_points(words):
         ("gptq-int4-desc-act", "g_idx", lambda groups: groups.sort().values),
     ],
 )
+@pytest.mark.slow
 def test_controls_fail(qwen2, tmp_path, scheme, suffix, corrupt, backend):
     expected = save_quantized(qwen2, tmp_path, scheme)
     tensors = load_file(tmp_path / "model.safetensors")

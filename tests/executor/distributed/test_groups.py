@@ -214,6 +214,7 @@ sys.stdin.read()
 
 
 @linux_only
+@pytest.mark.slow
 def test_processes_share_memory_that_has_no_file_and_listen_on_loopback(tmp_path):
     rendezvous, table = groups.open_rendezvous(str(tmp_path)), torch.arange(300_000.0).view(300, -1)
 

@@ -108,6 +108,7 @@ def test_no_rank_outlives_a_killed_server(tiny_llama):
         assert not folder.exists()
 
 
+@pytest.mark.slow
 def test_a_load_error_in_one_rank_comes_back_and_leaves_nothing(tmp_path, monkeypatch):
     model = save_tiny_model(tmp_path / "model", num_hidden_layers=2)
     tensors = load_file(f"{model}/model.safetensors")

@@ -147,6 +147,7 @@ def test_a_result_that_is_not_finite_fails_its_own_text(tmp_path):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_minilm_matches_transformers():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     texts = [english_text()[start : start + size] for start, size in ((0, 9), (500, 120), (900, 1000))]
@@ -158,6 +159,7 @@ def test_minilm_matches_transformers():
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_the_minilm_cross_encoder_matches_transformers():
     name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "How many people live in Berlin?"
     documents = ["Berlin has about 3.7 million inhabitants.", "Berlin is known for its museums.", english_text()[:900]]

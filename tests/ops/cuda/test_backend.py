@@ -93,6 +93,7 @@ def test_gemma2_through_flashinfer(tmp_path, replays, monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("attention", ["TRITON_ATTN", "FLASHINFER", "TORCH_SDPA"])
+@pytest.mark.slow
 def test_cache_groups_never_read_a_block_that_a_window_has_left(tmp_path, replays, monkeypatch, caplog, attention):
     def allocate_nans(cache, block_count):
         allocate(cache, block_count)

@@ -155,6 +155,7 @@ def test_large_constraints_hold_up_no_long_chat(served, monkeypatch):
 @pytest.mark.parametrize(
     ("pool", "fields"), [("large", LARGE), ("huge", {"user": " " * 5_000_000}), ("slow", {"guided_regex": "a+"})]
 )
+@pytest.mark.slow
 def test_a_full_pool_holds_up_no_small_request_with_a_large_reply(served, monkeypatch, pool, fields):
     with Hold(monkeypatch, served.engine, "prepare", lambda form, *_: form["prompt"] == "slow") as hold:
         clients = [start(served, COMPLETIONS, {"prompt": "slow", **fields}) for _ in range(THREAD_COUNTS[pool])]

@@ -94,6 +94,7 @@ def test_a_client_that_reads_only_after_it_has_sent_all_gets_its_refusal(served)
 
 
 @pytest.mark.parametrize(("path", "trickles"), [(COMPLETIONS, True), ("/v1/messages", False)])
+@pytest.mark.slow
 def test_a_body_that_trickles_or_stops_times_out(tiny, path, trickles):
     with served_in_process(tiny.engine, client_timeout=0.5) as served:
         connection = promise(served, path, 10_000_000)

@@ -249,6 +249,7 @@ def stalled_stream(served):
 
 
 @plain_and_tls
+@pytest.mark.slow
 def test_a_client_that_stops_reading_a_stream_is_dropped_and_its_blocks_come_back(served, caplog):
     served.server.connections.timeout = 0.5
     with stalled_stream(served):

@@ -20,6 +20,9 @@ from tests.support.pooling_oracles import (
 )
 from tests.support.server import running_server
 
+# These download real models.
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def embedder():
@@ -40,7 +43,6 @@ def post(server, path, **body):
 
 
 @pytest.mark.parametrize("arguments", [{}, {"encoding_format": "float"}, {"dimensions": 384, "user": "u"}])
-@pytest.mark.slow
 def test_the_openai_client_gets_embeddings(embedder, arguments):
     reply = embedder.client.embeddings.create(model=EMBEDDER, input=DOCUMENTS, **arguments)
     assert_same_vectors([item.embedding for item in reply.data], expected_embeddings(DOCUMENTS))
@@ -68,7 +70,6 @@ def test_base64(embedder, fields, dtype):
     ("path", "first", "second"),
     [("/score", "text_1", "text_2"), ("/v1/score", "queries", "documents"), ("/score", "data_1", "data_2")],
 )
-@pytest.mark.slow
 def test_score(reranker, path, first, second):
     reply = post(reranker, path, **{first: QUERY, second: DOCUMENTS})
     assert reply["data"] == [

@@ -32,9 +32,9 @@ def test_echo_without_new_tokens_scores_the_prompt_as_transformers_does(tiny, to
         scored = choice.logprobs
         assert (choice.text, choice.finish_reason, reply.usage.completion_tokens) == (text, "length", 0)
         assert (scored.token_logprobs[0], scored.top_logprobs[0]) == (None, None)
-        assert scored.token_logprobs[1:] == pytest.approx(expected[range(len(ids) - 1), ids[1:]].tolist(), abs=1e-3)
+        assert scored.token_logprobs[1:] == pytest.approx(expected[range(len(ids) - 1), ids[1:]].tolist(), abs=1e-4)
         best = [max(top.values()) for top in scored.top_logprobs[1:]]
-        assert best == pytest.approx(expected.max(-1).values.tolist(), abs=1e-3)
+        assert best == pytest.approx(expected.max(-1).values.tolist(), abs=1e-4)
         assert all(map(text.startswith, scored.tokens[1:], scored.text_offset[1:]))
     (choice,) = complete(tiny, echo=True, max_tokens=0).choices
     assert (choice.text, choice.logprobs) == (SNOW, None)

@@ -131,6 +131,7 @@ def test_each_format_goes_with_each_kind_of_constraint(model, form, reply):
 
 
 @pytest.mark.parametrize("form", ["hermes", "llama3_json", "mistral", "pythonic"])
+@pytest.mark.slow
 def test_whatever_the_masks_allow_is_read_as_an_answer_or_as_valid_calls(model, form):
     answer = {"properties": {"name": {"enum": ["turn", "turn_off"]}}, "required": ["name"]}
     model.ask(form, {"json": answer})
@@ -199,6 +200,7 @@ def test_a_schema_that_cannot_be_enforced_frees_only_its_own_tool(model, form, t
 
 
 @pytest.mark.parametrize("form", ["hermes", "llama3_json", "mistral", "pythonic"])
+@pytest.mark.slow
 def test_any_tool_can_be_called_whatever_its_name(model, form):
     name = 'say "NAME" \\ ID é'
     model.ask(form, {"choice": ["yes"]}, [tool(name)])

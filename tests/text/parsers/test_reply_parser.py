@@ -173,6 +173,7 @@ def test_any_text_reads_the_same_in_pieces(form, text, size, span, hidden):
     cuts=st.lists(st.integers(0, 120), max_size=10),
     span=st.sampled_from([None, THINK, OPENED]),
 )
+@pytest.mark.slow
 def test_any_characters_read_the_same_at_any_cuts(form, opening, parts, ending, cuts, span):
     text = opening + "".join(parts) + ending
     pieces = [text[start:end] for start, end in itertools.pairwise([0, *sorted(cuts), None])]

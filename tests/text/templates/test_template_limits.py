@@ -80,6 +80,7 @@ def test_a_hostile_template_is_refused(render, source, words):
     assert len(str(caught.value).encode()) < 7000
 
 
+@pytest.mark.slow
 def test_a_template_leaves_no_memory_behind_for_the_next(honest, monkeypatch):
     # A subprocess is reused only after a quick job, and a busy machine can make these slow.
     monkeypatch.setattr(limited_subprocess, "_LIGHT_SECONDS", 60)
@@ -127,6 +128,7 @@ def test_the_model_s_template_runs_out_of_time(source):
     ],
     ids=["memory", "time"],
 )
+@pytest.mark.slow
 def test_a_request_s_template_cannot_get_round_the_limits(honest, monkeypatch, source):
     monkeypatch.setattr(limited_subprocess, "CPU_SECONDS", 0.5)
     with pytest.raises(InvalidRequestError, match="was stopped") as caught:
@@ -135,6 +137,7 @@ def test_a_request_s_template_cannot_get_round_the_limits(honest, monkeypatch, s
     assert honest.render(MESSAGES, template=HONEST) == "a"
 
 
+@pytest.mark.slow
 def test_an_honest_template_with_hostile_data(honest):
     many = MESSAGES * 100_000
     assert honest.render(many) == "a" * 100_000

@@ -18,6 +18,9 @@ from octavo.text.tokenizer import Tokenizer
 from octavo.text.tokenizer.long_text import LongTexts
 from tests.support.text import english_text
 
+# These download real models.
+pytestmark = pytest.mark.slow
+
 BERT = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = [
     "",
@@ -60,7 +63,6 @@ def both(request):
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.slow
 def test_long_texts_and_pairs_are_truncated_as_if_read_whole(both, side, monkeypatch):
     build, _ = both
     long, longer = english_text()[:8000], english_text()[::-1] * 2

@@ -82,6 +82,7 @@ def test_each_model_type_with_each_class_equals_transformers(make_folder, model_
 @pytest.mark.parametrize(
     "model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct", "openai-community/gpt2"]
 )
+@pytest.mark.slow
 def test_real_tokenizer_equals_transformers(model):
     for name in ("config.json", "tokenizer_config.json", "tokenizer.json"):
         path = hf_hub_download(model, name)
@@ -188,6 +189,7 @@ def test_missing_vocabulary_is_an_error(make_folder):
     ("style", "model_type", "name"),
     [("byte_level", "llama", "GPT2Tokenizer"), ("byte_fallback", "gemma2", "GemmaTokenizer")],
 )
+@pytest.mark.slow
 def test_transformers_and_torch_are_not_imported(make_folder, style, model_type, name):
     script = (
         "import pathlib, sys; from octavo.text import chat_template, tokenizer;"

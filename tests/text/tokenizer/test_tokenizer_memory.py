@@ -39,6 +39,7 @@ except InvalidRequestError as error:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
+@pytest.mark.slow
 def test_a_large_text_under_an_address_space_limit_is_tokenised_or_refused(make_folder):
     count, refusal = subprocess.check_output([sys.executable, "-c", LIMITED, make_folder()], text=True).splitlines()
     assert int(count) == 1_200_001 and "give the process more memory" in refusal
