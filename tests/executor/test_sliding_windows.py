@@ -134,3 +134,14 @@ def test_a_long_prompt_is_read_in_memory_that_does_not_grow(tmp_path, monkeypatc
 
     assert fits(37) == "yes, with sequences of up to 40,000 tokens"
     assert fits(36) == "yes, with sequences of up to 576 tokens; the model could take 40,000"
+
+
+def test_a_shared_prefix_outlasts_the_rest_of_its_sequence(gemma):
+    """Each round evicts most of the cache, so the order of eviction decides what is found."""
+    system, found = random_token_ids(96), []
+    with LLM(gemma, num_gpu_blocks_override=60, max_model_len=1500) as llm:
+        for seed in range(1, 4):
+            [result] = generate(llm, [system + random_token_ids(500, seed=seed)])
+            found.append(result.num_cached_tokens)
+            generate(llm, [random_token_ids(600, seed=seed + 10)])
+    assert found == [0, 96, 96]

@@ -65,6 +65,7 @@ TEMPLATES = {
         + CALLS
         + "{{ '' if m.tool_calls else m.content }}"
     ),
+    "calls first": TOOLS + each("<{{ m.role }}>" + CALLS + "{{ m.content }}"),
     "names calls by id": TOOLS
     + each("{{ m.content }}{% for c in m.tool_calls %}({{ c.id }} {{ c.function.arguments | tojson }}){% endfor %}"),
 }
@@ -104,6 +105,7 @@ def test_no_text_is_lost_moved_or_refused(name):
         ),
         ("one answer a question", "U Aec T U", '<user>0<assistant>(function_0 "1")<tool>2\n\nUser: 3'),
         ("text after the call", "U Ac T", '<user>0\n\nAssistant: 1<assistant>(function_0 "2")<tool>3'),
+        ("calls first", "U Ac T", '<user>0<assistant>1<assistant>(function_0 "2")<tool>3'),
         ("names calls by id", "U Aec T", '0(functions.function_0:0 "1")2'),
     ],
 )

@@ -129,7 +129,10 @@ class CacheManager:
     def free(self, sequence: Sequence) -> None:
         # A block whose last token was a placeholder could not be published when it was scheduled.
         self._publish(sequence)
-        self._pool.free(self._without_gaps(sequence.block_ids))
+        # Blocks that were freed on the way would be evicted first, though a prefix is likelier to be shared than what
+        # follows it. Freeing them again with the rest puts the sequence's tail first.
+        table = self._index.share_freed(sequence) if self.frees_early else sequence.block_ids
+        self._pool.free(self._without_gaps(table))
         sequence.forget_blocks()
 
     def invalidate(self, holders: Mapping[int, Sequence], invalid_from: Mapping[int, int]) -> list[Sequence]:

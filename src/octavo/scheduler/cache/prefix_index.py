@@ -42,6 +42,16 @@ class PrefixIndex:
                 if block_id != NO_BLOCK:
                     self._pool.publish(block_id, block_hash + suffix)
 
+    def share_freed(self, sequence: Sequence) -> array[int]:
+        """The sequence's table, with a new reference to each of its cached blocks that it no longer holds."""
+        table, width = sequence.block_ids[:], len(self._groups)
+        for row, block_hash in enumerate(sequence.block_hashes(0, sequence.published_count, self._block_size)):
+            for entry, suffix in enumerate(self._suffixes, row * width):
+                if table[entry] == NO_BLOCK and (block_id := self._pool.find(block_hash + suffix)) is not None:
+                    self._pool.share([block_id])
+                    table[entry] = block_id
+        return table
+
     def find(self, hash_of: _HashOf, start: int, end: int, expected: Container[bytes] = ()) -> PrefixHit:
         """The longest hit in the rows from `start` to `end`, for a sequence that has its own rows before them.
 

@@ -188,5 +188,5 @@ def _turns(messages: list[Message]) -> Iterator[list[tuple[list[str], str | None
             functions = [call["function"] for call in message.get("tool_calls", ())]
             names = [function["name"] for function in functions]
             arguments = [function["arguments"]["key"] for function in functions]
-            texts = [_WORD.findall(text) for text in (message.get("reasoning", ""), text_of(message))]
-            yield [(words, None) for words in (*texts, names, arguments)]
+            thoughts, texts = (_WORD.findall(text) for text in (message.get("reasoning", ""), text_of(message)))
+            yield [(words, None) for words in (thoughts, texts + names, arguments)]
