@@ -1,13 +1,4 @@
 // The Python face of the kernels. It takes plain buffers, and never links to PyTorch.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
 #include "ops/attention.h"
 #include "ops/collectives.h"
 #include "ops/experts.h"
@@ -15,37 +6,11 @@
 #include "ops/router.h"
 #include "ops/rowwise.h"
 #include "ops/sampler.h"
+#include "python/bindings.h"
 #include "runtime/tape.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
 
 namespace octavo {
 namespace {
-
-template <typename T, int kDimensions>
-using Array = nb::ndarray<const T, nb::ndim<kDimensions>, nb::c_contig, nb::device::cpu>;
-using FloatList = Array<float, 1>;
-
-// Native work holds the context and not the GIL.
-class Working {
- public:
-  // With a name, the time is charged to it.
-  explicit Working(Context& context, const char* name = nullptr)
-      : lock_(context.in_use), clock_(context.clock), name_(name) {
-    clock_.start();
-    context.pool.advance();
-  }
-  ~Working() {
-    if (name_ != nullptr) clock_.charge(name_);
-  }
-
- private:
-  nb::gil_scoped_release release_;
-  std::lock_guard<std::mutex> lock_;
-  OpClock& clock_;
-  const char* const name_;
-};
 
 // Lets Python take a turn inside a tape. The function gets the input, and the buffer to fill.
 class Callback : public Op {
@@ -63,16 +28,9 @@ class Callback : public Op {
 };
 
 template <typename T>
-std::vector<T> to_vector(const Array<T, 1>& array) {
-  return {array.data(), array.data() + array.size()};
-}
-
-template <typename T>
 std::vector<T> vector_field(nb::handle object, const char* name) {
   return to_vector(nb::cast<Array<T, 1>>(object.attr(name)));
 }
-
-ByteRows byte_rows(const Array<uint8_t, 2>& array) { return {array.data(), int(array.shape(0)), array.shape(1)}; }
 
 SampleRequest to_sample_request(nb::handle object) {
   SampleRequest request{};
@@ -199,44 +157,6 @@ void bind_adapters(nb::module_& module) {
 }
 
 void bind_weights(nb::module_& module) {
-  nb::enum_<Encoding>(module, "Encoding")
-      .value("float32", Encoding::kFloat32)
-      .value("float16", Encoding::kFloat16)
-      .value("bfloat16", Encoding::kBfloat16)
-      .value("float8_e4m3fn", Encoding::kFloat8)
-      .value("int4", Encoding::kInt4)
-      .value("int5", Encoding::kInt5)
-      .value("int6", Encoding::kInt6)
-      .value("int8", Encoding::kInt8)
-      .value("table4", Encoding::kTable4);
-  nb::enum_<ScalarType>(module, "ScalarType")
-      .value("float32", ScalarType::kFloat32)
-      .value("float16", ScalarType::kFloat16)
-      .value("bfloat16", ScalarType::kBfloat16)
-      .value("int8", ScalarType::kInt8)
-      .value("uint8", ScalarType::kUint8);
-  nb::enum_<Role>(module, "Role")
-      .value("scale", Role::kScale)
-      .value("offset", Role::kOffset)
-      .value("zero_point", Role::kZeroPoint);
-
-  using PlaneArguments = std::tuple<Role, ScalarType, int, Array<uint8_t, 2>>;
-  nb::class_<Matrix>(module, "Matrix")
-      .def(
-          "__init__",
-          [](Matrix* self, Context& context, Encoding encoding, int inputs, const Array<uint8_t, 2>& codes,
-             const std::vector<PlaneArguments>& planes, int zero_point, const std::vector<float>& table,
-             const std::optional<Array<int32_t, 1>>& input_order) {
-            MatrixSource source{encoding, inputs, byte_rows(codes), {}, zero_point, table, {}};
-            for (const auto& [role, type, size, values] : planes)
-              source.planes.push_back({role, type, size, byte_rows(values)});
-            if (input_order) source.input_order = to_vector(*input_order);
-            Working working(context);
-            new (self) Matrix(context, std::move(source));
-          },
-          "context"_a, "encoding"_a, "inputs"_a, "codes"_a, "planes"_a = nb::list(), "zero_point"_a = 0,
-          "table"_a = nb::list(), "input_order"_a = nb::none());
-
   nb::class_<Norm>(module, "Norm")
       .def(
           "__init__",
@@ -346,9 +266,10 @@ void bind_sampler(nb::module_& module) {
 
 NB_MODULE(_native, module) {
   // Engines that are still open at exit are not leaks.
-  nb::set_leak_warnings(false);
+  nanobind::set_leak_warnings(false);
   octavo::bind_runtime(module);
   octavo::bind_adapters(module);
+  octavo::bind_matrices(module);
   octavo::bind_weights(module);
   octavo::bind_ops(module);
   octavo::bind_collectives(module);

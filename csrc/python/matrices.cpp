@@ -1,0 +1,51 @@
+#include "ops/matrix.h"
+#include "python/bindings.h"
+
+namespace octavo {
+namespace {
+
+ByteRows byte_rows(const Array<uint8_t, 2>& array) { return {array.data(), int(array.shape(0)), array.shape(1)}; }
+
+}  // namespace
+
+void bind_matrices(nb::module_& module) {
+  nb::enum_<Encoding>(module, "Encoding")
+      .value("float32", Encoding::kFloat32)
+      .value("float16", Encoding::kFloat16)
+      .value("bfloat16", Encoding::kBfloat16)
+      .value("float8_e4m3fn", Encoding::kFloat8)
+      .value("int4", Encoding::kInt4)
+      .value("int5", Encoding::kInt5)
+      .value("int6", Encoding::kInt6)
+      .value("int8", Encoding::kInt8)
+      .value("table4", Encoding::kTable4);
+  nb::enum_<ScalarType>(module, "ScalarType")
+      .value("float32", ScalarType::kFloat32)
+      .value("float16", ScalarType::kFloat16)
+      .value("bfloat16", ScalarType::kBfloat16)
+      .value("int8", ScalarType::kInt8)
+      .value("uint8", ScalarType::kUint8);
+  nb::enum_<Role>(module, "Role")
+      .value("scale", Role::kScale)
+      .value("offset", Role::kOffset)
+      .value("zero_point", Role::kZeroPoint);
+
+  using PlaneArguments = std::tuple<Role, ScalarType, int, Array<uint8_t, 2>>;
+  nb::class_<Matrix>(module, "Matrix")
+      .def(
+          "__init__",
+          [](Matrix* self, Context& context, Encoding encoding, int inputs, const Array<uint8_t, 2>& codes,
+             const std::vector<PlaneArguments>& planes, int zero_point, const std::vector<float>& table,
+             const std::optional<Array<int32_t, 1>>& input_order) {
+            MatrixSource source{encoding, inputs, byte_rows(codes), {}, zero_point, table, {}};
+            for (const auto& [role, type, size, values] : planes)
+              source.planes.push_back({role, type, size, byte_rows(values)});
+            if (input_order) source.input_order = to_vector(*input_order);
+            Working working(context);
+            new (self) Matrix(context, std::move(source));
+          },
+          "context"_a, "encoding"_a, "inputs"_a, "codes"_a, "planes"_a = nb::list(), "zero_point"_a = 0,
+          "table"_a = nb::list(), "input_order"_a = nb::none());
+}
+
+}  // namespace octavo
