@@ -3,7 +3,7 @@ from typing import get_args
 import pytest
 import torch
 
-from octavo.ops.interface import Activation, Projection
+from octavo.ops.interface import Activation, Projection, RouterSpec
 from octavo.weights.forms import FloatWeight
 from tests.support.ops import assert_matches_reference, run
 
@@ -77,7 +77,7 @@ def test_experts(cpu, normalizes, rows):
 
     def build(ops):
         mix = ops.experts([tuple(Projection(ops.matrix(w)) for w in expert) for expert in weights], "silu")
-        route = ops.router(7, 3, normalizes)
+        route = ops.router(RouterSpec(7, 3, normalizes))
         return lambda x, logits: mix(x, *route(logits))
 
     inputs, logits = torch.randn(rows, 37), torch.randn(rows, 7)

@@ -36,6 +36,10 @@ class Attention:
         return self.heads if self.kv_source_layer is None else None
 
     @property
+    def states(self) -> tuple[()]:
+        return ()
+
+    @property
     def context_length(self) -> int:
         return self.rope.context_length
 

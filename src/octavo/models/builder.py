@@ -24,6 +24,7 @@ from octavo.ops.interface import (
     PagedAttention,
     Projection,
     RoutedExperts,
+    StateLayer,
     Updates,
     Value,
 )
@@ -60,6 +61,7 @@ class LayerBuilder:
         parallel_rank: ParallelRank,
         group: TensorGroup | None,
         cache_groups: Sequence[int],
+        max_drafts: int = 0,
     ) -> None:
         """`cache_groups` has the cache group of each attention layer, in the order in which they are built."""
         self.ops = ops
@@ -72,7 +74,10 @@ class LayerBuilder:
         self._transposes = False
         self._bank: AdapterBank | None = None
         self._adapted: AdaptedLayer | None = None
+        # The most draft tokens in a chunk, for which a state layer needs room.
+        self._max_drafts = max_drafts
         self.attention_layers: list[PagedAttention] = []
+        self.state_layers: list[StateLayer] = []
 
     def enable_adapters(self, slot_count: int, max_rank: int) -> AdapterBank:
         """Comes before the model is built."""

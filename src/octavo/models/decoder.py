@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from octavo.models.builder import LayerBuilder, NormSpec
 from octavo.models.feed_forward import FeedForward
+from octavo.models.interface import LayerCache
 from octavo.models.mixer import BuildContext, ForwardContext, Mixer, MixerSpec
 from octavo.models.names import Names
 from octavo.models.shards import shard_layers
@@ -34,6 +35,10 @@ class DecoderSpec:
     def attention(self) -> tuple[AttentionSpec, ...]:
         """The layers that write a KV cache."""
         return tuple(filter(None, (block.mixer.kv_cache for block in self.blocks)))
+
+    @property
+    def layer_caches(self) -> tuple[LayerCache, ...]:
+        return tuple(LayerCache(block.mixer.kv_cache, block.mixer.states) for block in self.blocks)
 
     @property
     def context_length(self) -> int:

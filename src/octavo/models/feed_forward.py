@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from octavo.models.builder import LayerBuilder
-from octavo.ops.interface import Activation, Layer
+from octavo.ops.interface import Activation, Layer, RouterSpec
 
 
 class FeedForward(Protocol):
@@ -50,5 +50,5 @@ class MixtureOfExperts:
         logits = builder.router_logits(f"{module}.gate", self.count, hidden)
         modules = [[f"{module}.experts.{index}.{name}" for name in self.expert.names] for index in range(self.count)]
         experts = builder.experts(modules, self.expert.width, hidden, self.expert.activation)
-        route = builder.ops.router(self.count, self.top_count, self.normalizes)
+        route = builder.ops.router(RouterSpec(self.count, self.top_count, self.normalizes))
         return lambda x: experts(x, *route(logits(x)))

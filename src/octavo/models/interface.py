@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from octavo.models.builder import LayerBuilder
-from octavo.ops.interface import AttentionSpec, Batch, Value
+from octavo.ops.interface import AttentionSpec, Batch, StateSpec, Value
 
 
 class Model(Protocol):
@@ -45,6 +45,14 @@ class ReadsSettings(Protocol):
         """What that code would take from another config."""
 
 
+class LayerCache(NamedTuple):
+    """What one layer keeps of a sequence."""
+
+    kv: AttentionSpec | None
+    # In the order in which they are built.
+    states: tuple[StateSpec, ...] = ()
+
+
 class ModelSpec(Protocol):
     """What is known of a model before any weight is read."""
 
@@ -57,5 +65,9 @@ class ModelSpec(Protocol):
     @property
     def attention(self) -> Sequence[AttentionSpec]:
         """The layers that have a KV cache."""
+
+    @property
+    def layer_caches(self) -> Sequence[LayerCache]:
+        """One for each layer that pipeline stages divide. Empty for a model with no cache."""
 
     def build(self, builder: LayerBuilder) -> Model | TextEncoder: ...

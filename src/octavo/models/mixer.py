@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from octavo.models.builder import LayerBuilder, NormSpec
-from octavo.ops.interface import AttentionSpec, Batch, Value
+from octavo.ops.interface import AttentionSpec, Batch, StateSpec, Value
 
 
 class ForwardContext:
@@ -52,6 +52,10 @@ class MixerSpec(Protocol):
     @property
     def kv_cache(self) -> AttentionSpec | None:
         """The heads whose keys and values it writes to a cache. None if it writes none."""
+
+    @property
+    def states(self) -> tuple[StateSpec, ...]:
+        """The recurrent states that it keeps, in the order in which it builds them."""
 
     @property
     def context_length(self) -> int | None:

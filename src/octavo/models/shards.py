@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from octavo.config.rank import ParallelRank
 from octavo.errors import ConfigurationError
-from octavo.ops.interface import AttentionSpec
+from octavo.ops.interface import AttentionSpec, ConvolutionSpec, StateSpec
+from octavo.weights.codes import UNIT
 
 _PARTITION_VARIABLE = "VLLM_PP_LAYER_PARTITION"
 
@@ -54,6 +55,23 @@ def shard_heads(spec: AttentionSpec, parallel_rank: ParallelRank) -> HeadShard:
         slice(queries.start * spec.head_size, queries.stop * spec.head_size),
         slice(keys.start * spec.head_size, keys.stop * spec.head_size),
     )
+
+
+def shard_states(states: tuple[StateSpec, ...], parallel_rank: ParallelRank) -> tuple[StateSpec, ...]:
+    """One layer's, at a rank's sizes. A rank takes whole key heads, with their channels of the layer's convolution."""
+    rank, size = parallel_rank.tensor_rank, parallel_rank.tensor_size
+    rule = next((state for state in states if not isinstance(state, ConvolutionSpec)), None)
+    if rule is None:
+        convolutions = [state for state in states if isinstance(state, ConvolutionSpec)]
+        return tuple(replace(own, channels=length(cut(own.channels, size, UNIT)[rank])) for own in convolutions)
+    if size > rule.key_heads:
+        raise ConfigurationError(
+            f"The model has linear-attention layers of {rule.key_heads} key heads, too few for {size} ranks. "
+            "Lower --tensor-parallel-size, and split further with --pipeline-parallel-size."
+        )
+    heads = length(cut(rule.key_heads, size)[rank])
+    rule = replace(rule, key_heads=heads, value_heads=heads * rule.value_heads // rule.key_heads)
+    return tuple(replace(own, channels=rule.qkv_width) if isinstance(own, ConvolutionSpec) else rule for own in states)
 
 
 def shard_layers(layer_count: int, parallel_rank: ParallelRank) -> slice:

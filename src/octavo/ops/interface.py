@@ -29,9 +29,25 @@ Integers: TypeAlias = NDArray[np.int32]
 Layer: TypeAlias = Callable[[Value], Value]
 Router: TypeAlias = Callable[[Value], tuple[Value, Value]]
 RoutedExperts: TypeAlias = Callable[[Value, Value, Value], Value]
-Activation: TypeAlias = Literal["identity", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu"]
+Activation: TypeAlias = Literal["identity", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "sigmoid"]
 # The logprob and the rank of one token, then the likeliest tokens and their logprobs.
 RowLogprobs: TypeAlias = tuple[float, int, list[int], list[float]]
+
+_EMPTY = np.empty(0, np.int32)
+
+
+class StateUse(NamedTuple):
+    """What one sequence's chunk does with the recurrent states. Each slot holds a state in every layer that has one."""
+
+    # The slot to start from, or -1 to start empty. It is only read, unless it is also the destination.
+    source: int
+    # The slot that gets the new state. It is no other chunk's source. A padding sequence has -1.
+    destination: int
+    # How many of the draft tokens that the source has kept were accepted. The state takes them in first.
+    accepted_count: int = 0
+    # How many of the chunk's last tokens are drafts. They have outputs like any other, but the state is stored as it
+    # was before them, and their inputs are kept beside it.
+    draft_count: int = 0
 
 
 class Batch(NamedTuple):
@@ -51,6 +67,11 @@ class Batch(NamedTuple):
     block_ids: Value
     # The tokens whose hidden states are wanted.
     output_rows: Value
+    # The fields of each sequence's `StateUse`, one sequence after another. Empty if the model has no state.
+    state_uses: Value = _EMPTY
+    # For each token, the position after the last key that it sees in a layer with `sees_whole_images`. That is the
+    # end of its image, which lies within the chunk, or else its own position + 1. Empty if no token sees ahead.
+    visible_ends: Value = _EMPTY
 
     def group_slots(self, group: int, token_count: int) -> Value:
         """One cache group's part of `slots`, in a back end whose lists can be sliced."""
@@ -112,9 +133,71 @@ class AttentionSpec:
     kv_heads: int
     head_size: int
     scale: float
-    # The keys that a token sees, itself included.
+    # A token sees the keys that are fewer than this many positions before it. In packed attention, also after it.
     window: int | None = None
     soft_cap: float | None = None
+    # Whether a token also sees later keys, up to `Batch.visible_ends`.
+    sees_whole_images: bool = False
+    # Whether each query head has a learned score that joins its softmax and has no value.
+    has_sinks: bool = False
+
+
+@dataclass(frozen=True)
+class ConvolutionSpec:
+    """A causal convolution over tokens, of each channel by itself."""
+
+    channels: int
+    # The tokens that an output reads, its own included.
+    width: int
+    activation: Activation = "identity"
+
+    def state_bytes(self, max_drafts: int) -> int:
+        """Of one slot, in every back end."""
+        return 4 * self.channels * (self.width - 1 + max_drafts)
+
+
+@dataclass(frozen=True)
+class DeltaRuleSpec:
+    key_heads: int
+    # A multiple of the key heads.
+    value_heads: int
+    key_size: int
+    value_size: int
+    # Whether value head h reads key head h % key_heads, as in GGUF. Otherwise neighbouring value heads share one.
+    cycles_key_heads: bool = False
+
+    @property
+    def qkv_width(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    def state_bytes(self, max_drafts: int) -> int:
+        """Of one slot, in every back end. A head has room for a key, a value and two gates of each draft token."""
+        per_draft = self.key_size + self.value_size + 2
+        return 4 * self.value_heads * (self.key_size * self.value_size + max_drafts * per_draft)
+
+
+StateSpec: TypeAlias = ConvolutionSpec | DeltaRuleSpec
+
+
+@dataclass(frozen=True)
+class RouterSpec:
+    expert_count: int
+    top_count: int
+    # Whether a token's weights are divided by their sum plus `epsilon`.
+    normalizes: bool
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    epsilon: float = 0.0
+    # The experts lie in equal groups. A token chooses within the groups whose two best experts add up highest.
+    group_count: int = 1
+    top_group_count: int = 1
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """gate * sigmoid(alpha * gate) * (up + 1), where gate is held below `limit`, and up within it on both sides."""
+
+    alpha: float
+    limit: float
 
 
 @dataclass(frozen=True)
@@ -161,8 +244,23 @@ class PagedAttention(ABC):
         The queries come from `write`, or from `Ops.rotate_queries` in a later layer that reads this cache.
         """
 
+    def attend_output_rows(self, queries: Value, batch: Batch) -> Value:
+        """Like `attend`, for the queries of `batch.output_rows` alone, in that order."""
+        raise NotImplementedError
+
     def __call__(self, qkv: Value, angles: Value, batch: Batch) -> Value:
         return self.attend(self.write(qkv, angles, batch), batch)
+
+
+class StateLayer(ABC):
+    """A layer that keeps a float32 state of a fixed size for each sequence. It follows `Batch.state_uses`."""
+
+    @abstractmethod
+    def allocate(self, slot_count: int) -> None:
+        """Make slots with any content. On a CPU, one takes memory only once it is written."""
+
+    @abstractmethod
+    def __call__(self, *tables: Value, batch: Batch) -> Value: ...
 
 
 class Ops(ABC):
@@ -218,21 +316,22 @@ class Ops(ABC):
         """x -> activation(gate(x)) * up(x)"""
 
     @abstractmethod
-    def router(self, expert_count: int, top_count: int, normalizes: bool) -> Router:
-        """router logits -> the indices of each token's best experts, and their weights from the softmax
+    def router(self, spec: RouterSpec, bias: torch.Tensor | None = None, scales: torch.Tensor | None = None) -> Router:
+        """router logits -> the indices of each token's best experts, and their weights. Both are [tokens, top_count].
 
-        Both are [tokens, top_count]. With `normalizes`, a token's weights add up to 1.
+        Each expert's `bias` is added to its score for the choice alone. Its `scales` entry multiplies its final weight.
         """
 
     @abstractmethod
-    def experts(self, experts: Sequence[Expert], activation: Activation) -> RoutedExperts:
+    def experts(self, experts: Sequence[Expert], activation: Activation | ClampedSwiglu) -> RoutedExperts:
         """x, indices, weights -> the weighted sum of each token's experts
 
-        A token names an expert at most once. The weights may be any numbers.
+        A token names an expert at most once. The weights may be any numbers, and the projections may have biases.
         """
 
     @abstractmethod
-    def norm(self, norm: Norm) -> Layer: ...
+    def norm(self, norm: Norm) -> Layer:
+        """A row may be several times as wide as the weight. Each run of that width is then normalised by itself."""
 
     @abstractmethod
     def add_norm(self, norm: Norm) -> Callable[[Value, Value], tuple[Value, Value]]:
@@ -240,6 +339,31 @@ class Ops(ABC):
 
     @abstractmethod
     def add(self, left: Value, right: Value) -> Value: ...
+
+    def multiply(self, activation: Activation = "identity") -> Callable[[Value, Value], Value]:
+        """gates, x -> activation(gates) * x
+
+        With fewer gates than columns, each gate serves an equal run of them. x may be the queries of attention.
+        """
+        raise NotImplementedError
+
+    def scale(self, factor: float) -> Layer:
+        """x -> factor * x"""
+        raise NotImplementedError
+
+    def clamp(self, low: float, high: float) -> Layer:
+        raise NotImplementedError
+
+    def select_columns(self, start: int, end: int) -> Layer:
+        raise NotImplementedError
+
+    def select_positions(self, axis_count: int) -> Callable[[Value, Value], Value]:
+        """positions, rows -> the positions of those rows. A token has `axis_count` of them."""
+        raise NotImplementedError
+
+    def position_scales(self, strength: float, period: int) -> Layer:
+        """positions -> one column of 1 + strength * log(1 + position // period)"""
+        raise NotImplementedError
 
     @abstractmethod
     def soft_cap(self, limit: float) -> Layer:
@@ -254,19 +378,46 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def paged_attention(self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = ()) -> PagedAttention:
-        """`head_norms` may hold a norm for each query head and one for each key head, to apply before the rotation."""
+    def paged_attention(
+        self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = (), sinks: torch.Tensor | None = None
+    ) -> PagedAttention:
+        """`head_norms` is empty, or has the norm of each query head, of each key head, and perhaps of each value head.
+
+        They apply before the rotation. `sinks` is [query heads], and is given if the spec has them.
+        """
 
     @abstractmethod
     def rotate_queries(self, spec: AttentionSpec, norm: Norm | None = None) -> Callable[[Value, Value], Value]:
         """queries, angles -> the queries as `PagedAttention.write` gives them, for a layer that writes no cache"""
 
     @abstractmethod
-    def packed_attention(self, spec: AttentionSpec) -> Callable[[Value, Value, Value], Value]:
+    def packed_attention(
+        self, spec: AttentionSpec, head_norms: Sequence[Norm] = ()
+    ) -> Callable[[Value, Value, Value], Value]:
         """qkv, angles, starts -> attention with no cache, in which a row sees all of its own segment
 
         Segment i is the rows from starts[i] to starts[i + 1].
         """
+
+    def convolution(
+        self, spec: ConvolutionSpec, weight: torch.Tensor, bias: torch.Tensor | None, max_drafts: int
+    ) -> StateLayer:
+        """x -> the activation of its convolution. `weight` is [channels, width], with the token's own factor last."""
+        raise NotImplementedError
+
+    def delta_rule(
+        self, spec: DeltaRuleSpec, decay_rates: torch.Tensor, step_bias: torch.Tensor, max_drafts: int
+    ) -> StateLayer:
+        """qkv, gates -> [tokens, value heads * value size], by the gated delta rule
+
+        `gates` has a column b for each value head, and then a column a for each. For each token and value head, with
+        q and k scaled to length 1 and a state S of [key size, value size]:
+
+            S *= exp(-decay_rate * softplus(a + step_bias))
+            S += outer(k, sigmoid(b) * (v - k @ S))
+            output = q @ S / sqrt(key size)
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def cache_block_bytes(self, spec: AttentionSpec, cache: CacheSpec) -> int:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from octavo.ops.cuda.triton_experts import triton_experts, triton_router
-from octavo.ops.interface import Projection
+from octavo.ops.interface import Projection, RouterSpec
 from octavo.ops.reference.backend import ReferenceOps
 from tests.support.cuda import make_target
 from tests.support.cuda_products import assert_close, each_dtype, on_device, random_table
@@ -30,7 +30,7 @@ def build(target, experts, activation, top_count, normalizes):
 def reference(experts, activation, top_count, normalizes):
     ops = ReferenceOps()
     return lambda x, logits: ops.experts(experts, activation)(
-        x, *ops.router(len(experts), top_count, normalizes)(logits)
+        x, *ops.router(RouterSpec(len(experts), top_count, normalizes))(logits)
     )
 
 

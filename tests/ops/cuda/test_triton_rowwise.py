@@ -5,7 +5,8 @@ import torch
 
 from octavo.ops.cuda.triton_rowwise import triton_add_norm, triton_gated_activation, triton_norm
 from octavo.ops.interface import Activation, Norm
-from octavo.ops.reference.backend import ACTIVATIONS, ReferenceOps
+from octavo.ops.reference.activations import ACTIVATIONS
+from octavo.ops.reference.backend import ReferenceOps
 from tests.support.cuda import make_target
 from tests.support.cuda_products import assert_close, each_dtype, random_table
 

@@ -20,6 +20,7 @@ from octavo.models.fallback.loading import Loader
 from octavo.models.fallback.probe import Findings, probe
 from octavo.models.fallback.stages import Stages
 from octavo.models.fallback.stored_names import StoredNames, find_stored_names
+from octavo.models.interface import LayerCache
 from octavo.models.own_code import DROP_TRUST, GENERATOR_CLASSES, own_classes
 from octavo.ops.interface import AttentionSpec, Batch, PagedAttention, Value
 
@@ -38,6 +39,10 @@ class FallbackSpec:
     @property
     def attention(self) -> Sequence[AttentionSpec]:
         return [spec for _, spec in self.findings.attention]
+
+    @property
+    def layer_caches(self) -> Sequence[LayerCache]:
+        return [LayerCache(spec) for spec in self.attention]
 
     def read_settings(self, values: dict[str, Any]) -> object:
         return self.architecture.read_settings(values)

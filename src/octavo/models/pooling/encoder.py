@@ -49,6 +49,10 @@ class TextEncoderSpec:
         return ()
 
     @property
+    def layer_caches(self) -> tuple[()]:
+        return ()
+
+    @property
     def marks_second_text(self) -> bool:
         return self.padding_id is None and self.type_count > 1
 

@@ -11,6 +11,7 @@ import torch
 from octavo.common.image_input import ImageInput
 from octavo.models.builder import LayerBuilder
 from octavo.models.decoder import Decoder, DecoderSpec
+from octavo.models.interface import LayerCache
 from octavo.models.vision.encoder import EncoderSpec
 from octavo.ops.interface import AttentionSpec, Batch, Integers, Value
 
@@ -62,6 +63,10 @@ class VisionModelSpec:
     def attention(self) -> Sequence[AttentionSpec]:
         """Only the decoder's layers have a cache."""
         return self.decoder.attention
+
+    @property
+    def layer_caches(self) -> Sequence[LayerCache]:
+        return self.decoder.layer_caches
 
     def build(self, builder: LayerBuilder) -> VisionModel | Decoder:
         if builder.parallel_rank.is_first_stage:

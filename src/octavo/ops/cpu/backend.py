@@ -28,6 +28,7 @@ from octavo.ops.interface import (
     Projection,
     RoutedExperts,
     Router,
+    RouterSpec,
     RowLogprobs,
     Value,
 )
@@ -146,8 +147,8 @@ class CpuOps(Ops):
     def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Layer:
         return self._layer(_native.gated_linear(_projection(gate), _projection(up), _native.Activation[activation]))
 
-    def router(self, expert_count: int, top_count: int, normalizes: bool) -> Router:
-        return self._layer(_native.router(expert_count, top_count, normalizes))
+    def router(self, spec: RouterSpec, bias: torch.Tensor | None = None, scales: torch.Tensor | None = None) -> Router:
+        return self._layer(_native.router(spec.expert_count, spec.top_count, spec.normalizes))
 
     def experts(self, experts: Sequence[Expert], activation: Activation) -> RoutedExperts:
         parts = [(_projection(gate), _projection(up), _projection(down)) for gate, up, down in experts]

@@ -32,12 +32,14 @@ from octavo.ops.interface import (
     Projection,
     RoutedExperts,
     Router,
+    RouterSpec,
     RowLogprobs,
     StepLimits,
     Value,
 )
+from octavo.ops.reference.activations import ACTIVATIONS
 from octavo.ops.reference.attention import block_bytes
-from octavo.ops.reference.backend import ACTIVATIONS, ReferenceOps
+from octavo.ops.reference.backend import ReferenceOps
 from octavo.ops.sample_request import SampleRequest
 from octavo.weights.forms import FloatWeight, Weight
 
@@ -99,10 +101,12 @@ class CudaOps(ReferenceOps):
         project = self.linear([gate, up])
         return lambda x: combine(*project(x).chunk(2, dim=1))
 
-    def router(self, expert_count: int, top_count: int, normalizes: bool) -> Router:
+    def router(self, spec: RouterSpec, bias: Tensor | None = None, scales: Tensor | None = None) -> Router:
+        expert_count, top_count, normalizes = spec.expert_count, spec.top_count, spec.normalizes
+
         def make(kernel: Kernel) -> Router:
             if kernel == "torch":
-                return self._reference.router(expert_count, top_count, normalizes)
+                return self._reference.router(spec, bias, scales)
             from octavo.ops.cuda.triton_experts import triton_router
 
             return triton_router(expert_count, top_count, normalizes)
@@ -127,7 +131,7 @@ class CudaOps(ReferenceOps):
 
         def trial(kernel: Kernel) -> None:
             layer, reference = make(kernel), self._reference.experts(experts, activation)
-            route = self._reference.router(len(experts), min(2, len(experts)), True)
+            route = self._reference.router(RouterSpec(len(experts), min(2, len(experts)), True))
             for rows in _TRIAL_ROWS:
                 x, routes = self._noise(rows, experts[0][0].matrix.shape[1]), route(self._noise(rows, len(experts)))
                 require_close(layer(x, *routes), reference(x.float(), *routes))

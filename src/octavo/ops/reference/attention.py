@@ -30,18 +30,25 @@ def split_and_rotate(
     queries, keys, values = heads.split([spec.query_heads, spec.kv_heads, spec.kv_heads], dim=1)
     if head_norms:
         queries, keys = head_norms[0](queries), head_norms[1](keys)
-    return rotate(queries, angles), rotate(keys, angles), values
+    return rotate(queries, angles), rotate(keys, angles), head_norms[2](values) if head_norms[2:] else values
 
 
 def attend_packed(
-    spec: AttentionSpec, qkv: Tensor, angles: Tensor, starts: Tensor, advance: Callable[[], None] = lambda: None
+    spec: AttentionSpec,
+    qkv: Tensor,
+    angles: Tensor,
+    starts: Tensor,
+    head_norms: Sequence[Callable[[Tensor], Tensor]] = (),
+    advance: Callable[[], None] = lambda: None,
 ) -> Tensor:
-    queries, keys, values = split_and_rotate(spec, qkv, angles)
+    queries, keys, values = split_and_rotate(spec, qkv, angles, head_norms)
+    indices = torch.arange(len(qkv), device=qkv.device)
     output = torch.empty_like(queries)
     for start, end in pairwise(starts.tolist()):
         for first in range(start, end, _QUERIES_AT_ONCE):
             rows = slice(first, min(end, first + _QUERIES_AT_ONCE))
-            output[rows] = attend(spec, queries[rows], keys[start:end], values[start:end], None)
+            visible = (indices[rows, None] - indices[start:end]).abs() < spec.window if spec.window else None
+            output[rows] = attend(spec, queries[rows], keys[start:end], values[start:end], visible)
             advance()
     return output.flatten(1)
 
@@ -70,12 +77,14 @@ class ReferenceAttention(PagedAttention):
         spec: AttentionSpec,
         cache: CacheSpec,
         head_norms: Sequence[Norm],
+        sinks: Tensor | None,
         device: torch.device,
         advance: Callable[[], None],
     ) -> None:
         self._advance = advance
         self._device = device
         self._head_norms = [normalizer(norm, device) for norm in head_norms]
+        self._sinks = None if sinks is None else sinks.to(device, torch.float32, copy=True)
         self._spec = spec
         self._cache_spec = cache
         self._scales = torch.tensor([cache.key_scale, cache.value_scale], device=device)[:, None, None]
@@ -123,17 +132,34 @@ class ReferenceAttention(PagedAttention):
             cached = self._cache[slots].view(dtype).float() * self._scales
             if self._token_scales is not None:
                 cached *= self._token_scales[slots]
-            distances = torch.arange(first_query, length, device=self._device)[:, None] - positions
-            visible = (distances >= 0) & (distances < (spec.window or length))
-            output[rows] = attend(spec, queries[rows], cached[:, 0], cached[:, 1], visible)
+            own = torch.arange(first_query, length, device=self._device)[:, None]
+            ends = batch.visible_ends[rows, None] if spec.sees_whole_images and len(batch.visible_ends) else own + 1
+            visible = (positions < ends) & (own - positions < (spec.window or length))
+            output[rows] = attend(spec, queries[rows], cached[:, 0], cached[:, 1], visible, self._sinks)
             self._advance()
         return output.flatten(1)
 
+    def attend_output_rows(self, queries: Tensor, batch: Batch) -> Tensor:
+        rows = batch.output_rows.long()
+        every_row = queries.new_zeros(len(batch.token_ids), *queries.shape[1:])
+        return self.attend(every_row.index_copy(0, rows, queries), batch)[rows]
 
-def attend(spec: AttentionSpec, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None) -> Tensor:
+
+def attend(
+    spec: AttentionSpec,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Tensor | None,
+    sinks: Tensor | None = None,
+) -> Tensor:
     grouped = queries.unflatten(1, (spec.kv_heads, -1))
     scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * spec.scale
     if spec.soft_cap:
         scores = torch.tanh(scores / spec.soft_cap) * spec.soft_cap
-    weights = (scores if visible is None else scores.masked_fill(~visible, -torch.inf)).softmax(dim=3)
+    if visible is not None:
+        scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(spec.kv_heads, -1, 1, 1).expand(-1, -1, len(queries), 1)], dim=3)
+    weights = scores.softmax(dim=3)[..., : len(keys)]
     return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2)

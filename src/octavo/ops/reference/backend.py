@@ -9,7 +9,6 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from octavo.ops.collectives import TensorGroup
 from octavo.ops.interface import (
@@ -17,6 +16,9 @@ from octavo.ops.interface import (
     AdapterRows,
     AttentionSpec,
     CacheSpec,
+    ClampedSwiglu,
+    ConvolutionSpec,
+    DeltaRuleSpec,
     Expert,
     Layer,
     Norm,
@@ -25,25 +27,20 @@ from octavo.ops.interface import (
     Projection,
     RoutedExperts,
     Router,
+    RouterSpec,
     RowLogprobs,
+    StateLayer,
     Value,
 )
 from octavo.ops.reference import sampler
+from octavo.ops.reference.activations import ACTIVATIONS, apply_gate
 from octavo.ops.reference.adapters import ReferenceAdapterRows, ReferenceUpdates
 from octavo.ops.reference.attention import ReferenceAttention, attend_packed, block_bytes, rotate
 from octavo.ops.reference.norm import normalizer
+from octavo.ops.reference.states import ReferenceConvolution, ReferenceDeltaRule
 from octavo.ops.sample_request import SampleRequest
 from octavo.weights.forms import Weight
 from octavo.weights.rows import row_slices
-
-ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "identity": lambda x: x,
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-    "relu": functional.relu,
-}
 
 
 class ReferenceOps(Ops):
@@ -99,29 +96,42 @@ class ReferenceOps(Ops):
         project_gate, project_up = self._projector(gate), self._projector(up)
         return lambda x: ACTIVATIONS[activation](project_gate(x)) * project_up(x)
 
-    def router(self, expert_count: int, top_count: int, normalizes: bool) -> Router:
+    def router(self, spec: RouterSpec, bias: Tensor | None = None, scales: Tensor | None = None) -> Router:
+        bias, scales = (None if x is None else x.to(self.device, torch.float32, copy=True) for x in (bias, scales))
+
         def route(logits: Tensor) -> tuple[Tensor, Tensor]:
-            weights, indices = logits.float().softmax(1).topk(top_count)
-            return indices.int(), weights / weights.sum(1, keepdim=True) if normalizes else weights
+            scores = logits.float().softmax(1) if spec.scoring == "softmax" else logits.float().sigmoid()
+            ranked = scores if bias is None else scores + bias
+            if spec.top_group_count < spec.group_count:
+                groups = ranked.unflatten(1, (spec.group_count, -1))
+                totals = groups.topk(2).values.sum(2)
+                dropped = totals.topk(spec.group_count - spec.top_group_count, largest=False).indices
+                ranked = groups.scatter(1, dropped[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
+            indices = ranked.topk(spec.top_count).indices
+            weights = scores.gather(1, indices)
+            if spec.normalizes:
+                weights = weights / (weights.sum(1, keepdim=True) + spec.epsilon)
+            return indices.int(), weights if scales is None else weights * scales[indices]
 
         return route
 
-    def experts(self, experts: Sequence[Expert], activation: Activation) -> RoutedExperts:
-        layers = [(self.gated_linear(gate, up, activation), self._projector(down)) for gate, up, down in experts]
+    def experts(self, experts: Sequence[Expert], activation: Activation | ClampedSwiglu) -> RoutedExperts:
+        layers = [[self._projector(projection) for projection in expert] for expert in experts]
 
         def mix(x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
             chosen = indices.view(weights.shape)
             output = torch.zeros_like(x, dtype=torch.float32)
             for expert in chosen.unique().tolist():
                 rows, columns = torch.where(chosen == expert)
-                inner, outer = layers[expert]
-                output[rows] += outer(inner(x[rows])) * weights[rows, columns, None]
+                (gate, up, down), own = layers[expert], x[rows]
+                output[rows] += down(apply_gate(activation, gate(own), up(own))) * weights[rows, columns, None]
             return output.to(x.dtype)
 
         return mix
 
     def norm(self, norm: Norm) -> Layer:
-        return normalizer(norm, self.device)
+        normalize, width = normalizer(norm, self.device), len(norm.weight)
+        return lambda x: normalize(x.unflatten(1, (-1, width))).flatten(1)
 
     def add_norm(self, norm: Norm) -> Callable[[Value, Value], tuple[Value, Value]]:
         normalize = normalizer(norm, self.device)
@@ -134,6 +144,28 @@ class ReferenceOps(Ops):
 
     def add(self, left: Tensor, right: Tensor) -> Tensor:
         return left + right
+
+    def multiply(self, activation: Activation = "identity") -> Callable[[Value, Value], Value]:
+        def multiply(gates: Tensor, x: Tensor) -> Tensor:
+            runs = x.flatten(1).unflatten(1, (gates.shape[1], -1))
+            return (ACTIVATIONS[activation](gates.float())[..., None] * runs).reshape(x.shape).to(x.dtype)
+
+        return multiply
+
+    def scale(self, factor: float) -> Layer:
+        return lambda x: x * factor
+
+    def clamp(self, low: float, high: float) -> Layer:
+        return lambda x: x.clamp(low, high)
+
+    def select_columns(self, start: int, end: int) -> Layer:
+        return lambda x: x[:, start:end].contiguous()
+
+    def select_positions(self, axis_count: int) -> Callable[[Value, Value], Value]:
+        return lambda positions, rows: positions.view(-1, axis_count)[rows.long()].flatten()
+
+    def position_scales(self, strength: float, period: int) -> Layer:
+        return lambda positions: 1 + strength * (positions[:, None] // period).float().log1p()
 
     def soft_cap(self, limit: float) -> Layer:
         return lambda x: torch.tanh(x.float() / limit) * limit
@@ -149,16 +181,27 @@ class ReferenceOps(Ops):
 
         return rotary_angles
 
-    def paged_attention(self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = ()) -> PagedAttention:
-        return ReferenceAttention(spec, cache, head_norms, self.device, self._advance)
+    def paged_attention(
+        self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = (), sinks: Tensor | None = None
+    ) -> PagedAttention:
+        return ReferenceAttention(spec, cache, head_norms, sinks, self.device, self._advance)
 
     def rotate_queries(self, spec: AttentionSpec, norm: Norm | None = None) -> Callable[[Value, Value], Value]:
         normalize = (lambda heads: heads) if norm is None else normalizer(norm, self.device)
         shape = (spec.query_heads, spec.head_size)
         return lambda queries, angles: rotate(normalize(queries.float().unflatten(1, shape)), angles).to(queries.dtype)
 
-    def packed_attention(self, spec: AttentionSpec) -> Callable[[Value, Value, Value], Value]:
-        return partial(attend_packed, spec, advance=self._advance)
+    def packed_attention(
+        self, spec: AttentionSpec, head_norms: Sequence[Norm] = ()
+    ) -> Callable[[Value, Value, Value], Value]:
+        normalizers = [normalizer(norm, self.device) for norm in head_norms]
+        return partial(attend_packed, spec, head_norms=normalizers, advance=self._advance)
+
+    def convolution(self, spec: ConvolutionSpec, weight: Tensor, bias: Tensor | None, max_drafts: int) -> StateLayer:
+        return ReferenceConvolution(spec, weight, bias, max_drafts, self.device)
+
+    def delta_rule(self, spec: DeltaRuleSpec, decay_rates: Tensor, step_bias: Tensor, max_drafts: int) -> StateLayer:
+        return ReferenceDeltaRule(spec, decay_rates, step_bias, max_drafts, self.device, self._advance)
 
     def cache_block_bytes(self, spec: AttentionSpec, cache: CacheSpec) -> int:
         return block_bytes(spec, cache, is_on_gpu=False)
