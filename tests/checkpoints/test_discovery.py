@@ -6,7 +6,7 @@ from huggingface_hub import constants
 
 from octavo import LLM
 from octavo.checkpoints.discovery import find_model
-from octavo.checkpoints.gguf.naming import choose_file
+from octavo.checkpoints.gguf.naming import choose_file, model_files, projector_files
 from octavo.config.arguments import EngineArgs
 from octavo.errors import CheckpointError, ConfigurationError
 from tests.support.gguf_models import save_gguf, tiny_model, write_file
@@ -23,6 +23,8 @@ FILES = [
     "m-f16.gguf",
     "mmproj-m-f16.gguf",
     "m-UD-Q4_K_XL.gguf",
+    "m-UD-Q4_K_M.gguf",
+    "mtp-m-Q4_K_M.gguf",
     "m-Q8_0.gguf",
     "m-Q8_0-00001-of-00002.gguf",
     "Q6_K/m-Q6_K-00001-of-00002.gguf",
@@ -40,6 +42,8 @@ FILES = [
         ("Q4_0", "m.q4_0.gguf"),
         ("F16", "m-f16.gguf"),
         ("UD-Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
+        ("Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
+        ("ud-Q4_K_M", "m-UD-Q4_K_M.gguf"),
         ("Q8_0", "m-Q8_0.gguf"),
         ("Q6_K", "Q6_K/m-Q6_K-00001-of-00002.gguf"),
         ("small-Q5_0.gguf", "small-Q5_0.gguf"),
@@ -52,7 +56,7 @@ def test_a_tag_picks_its_file(tag, file):
 @pytest.mark.parametrize(
     ("tag", "message"),
     [
-        (None, r"(?s)holds several.*a/b:Q4_K_M\n.*a/b:Q6_K"),
+        (None, r"(?s)holds several.*a/b:Q4_K_M\n.*a/b:UD-Q4_K_M\n"),
         ("Q2_K", r"(?s)no GGUF model tagged Q2_K.*a/b:Q8_0"),
         ("Q5_0", r"several GGUF models tagged Q5_0.*\n  a/b/large-Q5_0\.gguf\n  a/b/small-Q5_0\.gguf$"),
     ],
@@ -60,6 +64,26 @@ def test_a_tag_picks_its_file(tag, file):
 def test_otherwise_the_choices_are_listed(tag, message):
     with pytest.raises(CheckpointError, match=message):
         choose_file("a/b", FILES, tag)
+
+
+def test_companions_are_no_models():
+    companions = ["imatrix_unsloth.gguf", "m-imatrix.gguf", "m.imatrix.gguf", "mtp-m-Q8_0.gguf", "MTP/m-Q8_0-MTP.gguf"]
+    models = ["m-MTP-Q8_0.gguf", "m-Q4_0-imatrix.gguf", "m-imatrix-Q4_0.gguf"]
+    assert list(model_files([*companions, "m.mmproj-f16.gguf", *models]).values()) == models
+
+
+@pytest.mark.parametrize(
+    ("model", "projectors"),
+    [
+        ("Qwen3.5-4B-UD-Q4_K_XL.gguf", ["mmproj-Qwen3.5-4B-Q8_0.gguf", "mmproj-BF16.gguf", "mmproj-model-f32.gguf"]),
+        ("Qwen3.5-0.8B-Q8_0.gguf", ["mmproj-BF16.gguf", "mmproj-model-f32.gguf"]),
+        ("gemma-3-4b-it.Q4_0.gguf", ["gemma-3-4b-it.mmproj-f16.gguf", "mmproj-BF16.gguf", "mmproj-model-f32.gguf"]),
+        ("big/m-Q8_0-00001-of-00002.gguf", ["big/mmproj-F32.gguf", "mmproj-BF16.gguf", "mmproj-model-f32.gguf"]),
+    ],
+)
+def test_a_models_projectors_come_best_first(model, projectors):
+    files = ["mmproj-model-f32.gguf", "mmproj-BF16.gguf", "mmproj-Qwen3.5-4B-Q8_0.gguf", "big/mmproj-F32.gguf"]
+    assert projector_files([*files, "gemma-3-4b-it.mmproj-f16.gguf", "mmproj.txt", model], model) == projectors
 
 
 def test_local_names(tmp_path):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -73,5 +75,11 @@ def plan_conversion(arguments: EngineArgs, model: FoundModel) -> Conversion:
             f"{name} holds floats, which Octavo cannot quantise to {asked!r}. While loading, it quantises to "
             f"{', '.join(QUANTIZERS)}. A checkpoint that is already quantised needs no flag."
         )
-    stored_dtype = _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), torch.float32)
-    return Conversion(stored_dtype, _DTYPES.get(arguments.dtype), model.scheme, asked)
+    return Conversion(_stored_dtype(config), _DTYPES.get(arguments.dtype), model.scheme, asked)
+
+
+def _stored_dtype(config: Mapping[str, Any]) -> torch.dtype:
+    for part in (config, config.get("text_config")):
+        if isinstance(part, Mapping) and (name := part.get("dtype") or part.get("torch_dtype")):
+            return _DTYPES.get(str(name), torch.float32)
+    return torch.float32

@@ -29,6 +29,10 @@ class Weight(ABC):
     def dequantize(self, rows: Rows = slice(None)) -> Tensor:
         """Those rows, in float32."""
 
+    @abstractmethod
+    def scaled(self, factors: Tensor) -> Weight:
+        """Each row times its factor, which is a float32."""
+
     def select_rows(self: Form, rows: slice) -> Form:
         # Every table has a row for each output, and the lists are shared by all.
         return self.map_tensors(lambda tensor: tensor[rows] if tensor.ndim == 2 else tensor)
@@ -51,6 +55,9 @@ class FloatWeight(Weight):
     def dequantize(self, rows: Rows = slice(None)) -> Tensor:
         return self.values[rows].float()
 
+    def scaled(self, factors: Tensor) -> Weight:
+        return FloatWeight(self.values * factors[:, None])
+
 
 @dataclass(frozen=True)
 class Groups:
@@ -72,7 +79,7 @@ class QuantizedWeight(Weight):
 
     codes: Tensor
     inputs: int
-    # One level, or two where the scales are themselves quantised.
+    # One level, or more where the scales are themselves quantised or scaled.
     scales: tuple[Groups, ...]
     # [stored columns] of int32: the input that each one multiplies, or -1 for none. An input may be named twice.
     # None stores the inputs in order.
@@ -106,6 +113,12 @@ class QuantizedWeight(Weight):
         # Column 0 collects the padding.
         return stored.new_zeros(len(stored), 1 + self.inputs).index_add_(1, self.input_order + 1, stored)[:, 1:]
 
+    def scaled(self, factors: Tensor) -> Weight:
+        return dataclasses.replace(self, scales=(*self.scales, self._by_row(factors)))
+
+    def _by_row(self, factors: Tensor) -> Groups:
+        return Groups(factors[:, None].contiguous(), self.columns)
+
     @abstractmethod
     def _row_width(self) -> int: ...
 
@@ -132,6 +145,10 @@ class IntegerWeight(QuantizedWeight):
         yield from (*self.scales, *self.offsets)
         if isinstance(self.zero_points, Groups):
             yield self.zero_points
+
+    def scaled(self, factors: Tensor) -> Weight:
+        level = self._by_row(factors)
+        return dataclasses.replace(self, scales=(*self.scales, level), offsets=self.offsets and (*self.offsets, level))
 
     def _row_width(self) -> int:
         if self.bits not in BIT_WIDTHS:

@@ -34,6 +34,8 @@ class FloatType:
     def stored_bytes(self, shape: Sequence[int]) -> int:
         return math.prod(shape) * self.dtype.itemsize
 
+    packed_bytes = stored_bytes
+
     def read(self, file: BufferedIOBase, part: Part) -> Weight:
         """The file is at the start of the part's first row."""
 
@@ -67,6 +69,8 @@ class BlockType:
 
     def stored_bytes(self, shape: Sequence[int]) -> int:
         return math.prod(shape) // self.block_size * np.dtype(self.layout).itemsize
+
+    packed_bytes = stored_bytes
 
     def read(self, file: BufferedIOBase, part: Part) -> Weight:
         """The file is at the start of the part's first row. A row is about a page, too short to seek in."""

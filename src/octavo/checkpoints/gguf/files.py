@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from octavo.checkpoints.gguf.blocks import TYPES, UNSUPPORTED_TYPES, DamagedTensorError, TensorType
+from octavo.checkpoints.gguf.blocks import TYPES, UNSUPPORTED_TYPES, DamagedTensorError, FloatType, TensorType
 from octavo.checkpoints.gguf.header import Metadata, StoredTensor, damaged, read_header
+from octavo.checkpoints.gguf.naming import projector_files
 from octavo.checkpoints.part import ALL, Part
 from octavo.checkpoints.repository import Repository
 from octavo.errors import CheckpointError
@@ -18,10 +19,12 @@ from octavo.weights.forms import Weight
 
 class GgufFiles:
     def __init__(self, repository: Repository, file_names: Sequence[str]) -> None:
-        self._repository, self._file_names = repository, file_names
+        self.repository, self._file_names = repository, file_names
         self.tensors: dict[str, StoredTensor] = {}
         self._file_of: dict[str, str] = {}
         self._left_out: tuple[str, ...] = ()
+        # The scales that `read` applies, and those of activations, by name.
+        self._folded: dict[str, StoredTensor] = {}
 
     @classmethod
     def open(cls, repository: Repository, file_names: Sequence[str]) -> tuple[GgufFiles, Metadata]:
@@ -32,15 +35,37 @@ class GgufFiles:
 
     @property
     def label(self) -> str:
-        return self._repository.label(self._file_names[0])
+        return self.repository.label(self._file_names[0])
 
     @property
     def stored_bytes(self) -> int:
         return sum(map(_stored_bytes, self.tensors.values()))
 
+    @property
+    def packed_bytes(self) -> int:
+        """What the tensors take in memory."""
+        return sum(TYPES[tensor.type_id].packed_bytes(tensor.shape) for tensor in self.tensors.values())
+
+    def projector_files(self) -> list[str]:
+        return projector_files(self.repository.files, self._file_names[0])
+
     def leave_out(self, prefixes: tuple[str, ...]) -> None:
         self._left_out = prefixes
         self.tensors = {name: tensor for name, tensor in self.tensors.items() if not name.startswith(prefixes)}
+
+    def fold_scales(self, may_fold: Callable[[str], bool]) -> None:
+        """From now on, a matrix comes multiplied by the `.scale` beside it, which is no longer among the tensors.
+
+        NVFP4 and FP8 need one for each matrix. An `.input_scale` has no use, as the kernels scale activations.
+        """
+        for name in list(self.tensors):
+            module, _, suffix = name.rpartition(".")
+            matrix = self.tensors.get(f"{module}.weight")
+            if suffix in ("scale", "input_scale") and matrix and len(matrix.shape) > 1 and may_fold(name):
+                tensor, count = self.tensors.pop(name), math.prod(matrix.shape[:-2])
+                if tensor.shape != (count,) or not isinstance(TYPES.get(tensor.type_id), FloatType):
+                    raise self._damaged(name, f"must hold a float for each matrix, and so have the shape [{count}]")
+                self._folded[name] = tensor
 
     def matrix_types(self) -> list[TensorType]:
         """The type that holds the most values comes first."""
@@ -65,13 +90,14 @@ class GgufFiles:
 
     def download(self) -> GgufFiles:
         """The same files on this machine, each known to be whole."""
-        was_local = all((self._repository.folder / name).is_file() for name in self._file_names)
-        folder = self._repository.fetch(self._file_names)
+        was_local = all((self.repository.folder / name).is_file() for name in self._file_names)
+        folder = self.repository.fetch(self._file_names)
         files = self
         if not was_local:
             # The repository may have changed since its headers were read.
-            files, _ = self.open(self._repository, self._file_names)
+            files, _ = self.open(self.repository, self._file_names)
             files.leave_out(self._left_out)
+            files.fold_scales(self._folded.__contains__)
             files.check_types()
         for name in self._file_names:
             files._check_extents(name, (folder / name).stat().st_size)
@@ -79,20 +105,21 @@ class GgufFiles:
 
     def read(self, name: str, expert: int | None = None, rows: slice = ALL, columns: slice = ALL) -> Weight:
         """A vector comes as a matrix of one row. `expert` picks one matrix of a stack, and only that is read."""
-        tensor = self.tensors[name]
-        kind, shape = TYPES[tensor.type_id], tensor.shape if expert is None else tensor.shape[1:]
-        part, row_bytes = Part.of(math.prod(shape[:-1]), shape[-1], rows, columns), kind.stored_bytes(shape[-1:])
-        start = tensor.offset + ((expert or 0) * part.outputs + part.rows.start) * row_bytes
-        try:
-            with self._repository.open(self._file_of[name], start, part.height * row_bytes) as file:
-                return kind.read(file, part)
-        except DamagedTensorError as error:
-            raise self._damaged(name, str(error)) from None
+        weight = self._read(self.tensors[name], expert, rows, columns)
+        scale = self._folded.get(f"{name.removesuffix('.weight')}.scale")
+        if scale is None:
+            return weight
+        factors = self._read(scale, None, ALL, ALL).dequantize()[0]
+        if not factors.isfinite().all():
+            raise self._damaged(scale.name, "holds a value that is not finite")
+        if expert is not None:
+            return weight.scaled(factors[expert].expand(weight.shape[0]))
+        return weight.scaled(factors.repeat_interleave(self.tensors[name].shape[-2])[rows])
 
     def extents(self) -> Iterator[tuple[str, tuple[Path, int, int]]]:
         """Each tensor's name, with its file, its start there and its size."""
-        for name, tensor in self.tensors.items():
-            yield name, (self._repository.folder / self._file_of[name], tensor.offset, _stored_bytes(tensor))
+        for name, tensor in (self.tensors | self._folded).items():
+            yield name, (self.repository.folder / self._file_of[name], tensor.offset, _stored_bytes(tensor))
 
     def fault(self, name: str, problem: str) -> CheckpointError:
         return CheckpointError(
@@ -100,8 +127,18 @@ class GgufFiles:
             "Check hf_overrides if you gave any, or download the file again."
         )
 
+    def _read(self, tensor: StoredTensor, expert: int | None, rows: slice, columns: slice) -> Weight:
+        name, kind, shape = tensor.name, TYPES[tensor.type_id], tensor.shape if expert is None else tensor.shape[1:]
+        part, row_bytes = Part.of(math.prod(shape[:-1]), shape[-1], rows, columns), kind.stored_bytes(shape[-1:])
+        start = tensor.offset + ((expert or 0) * part.outputs + part.rows.start) * row_bytes
+        try:
+            with self.repository.open(self._file_of[name], start, part.height * row_bytes) as file:
+                return kind.read(file, part)
+        except DamagedTensorError as error:
+            raise self._damaged(name, str(error)) from None
+
     def _add(self, file_name: str) -> Metadata:
-        label = self._repository.label(file_name)
+        label = self.repository.label(file_name)
         metadata, tensors = read_header(label, partial(self._read_bytes, file_name))
         count = metadata.get("split.count", int, 1) or 1
         if count != len(self._file_names):
@@ -116,11 +153,11 @@ class GgufFiles:
         return metadata
 
     def _read_bytes(self, file_name: str, start: int, size: int) -> bytes:
-        with self._repository.open(file_name, start, size) as file:
+        with self.repository.open(file_name, start, size) as file:
             return file.read(size)
 
     def _check_extents(self, file_name: str, file_size: int) -> None:
-        tensors = [tensor for name, tensor in self.tensors.items() if self._file_of[name] == file_name]
+        tensors = [tensor for name, tensor in (self.tensors | self._folded).items() if self._file_of[name] == file_name]
         tensors.sort(key=lambda tensor: tensor.offset)
         for index, tensor in enumerate(tensors, 1):
             end = min(file_size, tensors[index].offset) if index < len(tensors) else file_size
@@ -136,7 +173,7 @@ class GgufFiles:
         return damaged(self._label_of(name), f"the tensor {name} {problem}")
 
     def _label_of(self, name: str) -> str:
-        return self._repository.label(self._file_of.get(name, self._file_names[0]))
+        return self.repository.label(self._file_of.get(name, self._file_names[0]))
 
 
 def _stored_bytes(tensor: StoredTensor) -> int:
