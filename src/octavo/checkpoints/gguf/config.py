@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
-from octavo.checkpoints.gguf.architectures import Architecture
+from octavo.checkpoints.gguf.architectures.common import Architecture
 from octavo.checkpoints.gguf.files import GgufFiles
 from octavo.checkpoints.gguf.header import Metadata, damaged
+from octavo.checkpoints.gguf.keys import Keys
+from octavo.checkpoints.gguf.layout import Config
 from octavo.checkpoints.gguf.refusals import refuse_other_settings
+from octavo.checkpoints.gguf.tensor_table import TensorTable
+from octavo.errors import CheckpointError
 
 # Scalings that arrive already worked out -> their keys in the config.
 ROPE_TENSORS = {
@@ -16,32 +19,28 @@ ROPE_TENSORS = {
     "rope_factors_long.weight": "long_factor",
     "rope_factors_short.weight": "short_factor",
 }
-_EMBEDDING = "token_embd.weight"
 
 _SIZES = {
     "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_hidden_layers": "block_count",
     "num_attention_heads": "attention.head_count",
     "max_position_embeddings": "context_length",
 }
 _OPTIONAL_KEYS = {
-    "num_key_value_heads": ("attention.head_count_kv", int),
     "rms_norm_eps": ("attention.layer_norm_rms_epsilon", float),
     "rope_theta": ("rope.freq_base", float),
 }
 _ROPE_SCALING_KEYS = {
-    "rope_type": ("type", str),
-    "factor": ("factor", float),
-    "original_max_position_embeddings": ("original_context_length", int),
-    "attention_factor": ("yarn_attn_factor", float),
-    "beta_fast": ("yarn_beta_fast", float),
-    "beta_slow": ("yarn_beta_slow", float),
-    "truncate": ("yarn_truncate", bool),
+    "rope_type": ("rope.scaling.type", str),
+    "factor": ("rope.scaling.factor", float),
+    "original_max_position_embeddings": ("rope.scaling.original_context_length", int),
+    "attention_factor": ("rope.scaling.yarn_attn_factor", float),
+    "beta_fast": ("rope.scaling.yarn_beta_fast", float),
+    "beta_slow": ("rope.scaling.yarn_beta_slow", float),
+    "truncate": ("rope.scaling.yarn_truncate", bool),
 }
 _LONGROPE_KEYS = {
-    "original_max_position_embeddings": ("original_context_length", int),
-    "attention_factor": ("attn_factor", float),
+    "original_max_position_embeddings": ("rope.scaling.original_context_length", int),
+    "attention_factor": ("rope.scaling.attn_factor", float),
 }
 _SAMPLING_KEYS = {
     "temperature": ("temp", float),
@@ -52,45 +51,64 @@ _SAMPLING_KEYS = {
 }
 
 
-def read_config(metadata: Metadata, architecture: Architecture, files: GgufFiles) -> dict[str, Any]:
-    prefix = metadata.get("general.architecture", str)
-    sizes = {name: _size(metadata, f"{prefix}.{key}") for name, key in _SIZES.items()}
-    if sizes["num_hidden_layers"] > len(files.tensors):
-        raise damaged(metadata.file, f"it has {len(files.tensors)} tensors for {sizes['num_hidden_layers']} layers")
-    if _EMBEDDING not in files.tensors:
-        raise files.fault(_EMBEDDING, "is missing")
-    head_size = _size(metadata, f"{prefix}.attention.key_length", sizes["hidden_size"] // sizes["num_attention_heads"])
+def read_layers(keys: Keys, architecture: Architecture, files: GgufFiles) -> tuple[range, range]:
+    """The model's layers, and those after them that only draft tokens."""
+    count = keys.size("block_count")
+    if count > len(files.tensors):
+        _require_main_layers(keys, files)
+        raise damaged(keys.metadata.file, f"it has {len(files.tensors)} tensors for {count} layers")
+    drafts = keys.get("nextn_predict_layers", int, 0) if architecture.has_draft_layers else 0
+    if not 0 <= drafts < count:
+        raise keys.damaged("nextn_predict_layers", f"is {drafts}, of {count} layers")
+    _require_main_layers(keys, files)
+    return range(count - drafts), range(count - drafts, count)
+
+
+def read_config(keys: Keys, architecture: Architecture, tensors: TensorTable, layer_count: int) -> Config:
+    sizes = {name: keys.size(key) for name, key in _SIZES.items()}
+    # A model that has only experts may state no other width.
+    if keys.peek("feed_forward_length") or not keys.peek("expert_count"):
+        sizes["intermediate_size"] = keys.size("feed_forward_length")
+    head_size = keys.size("attention.key_length", sizes["hidden_size"] // sizes["num_attention_heads"])
     config = {
         "model_type": architecture.model_type,
-        "vocab_size": files.tensors[_EMBEDDING].shape[0],
-        "tie_word_embeddings": "output.weight" not in files.tensors,
+        "vocab_size": tensors.shape("token_embd.weight")[0],
+        "tie_word_embeddings": "output.weight" not in tensors.locations,
+        "num_hidden_layers": layer_count,
         "head_dim": head_size,
         # For a file that does not say. Transformers' defaults differ by family.
-        "num_key_value_heads": sizes["num_attention_heads"],
+        "num_key_value_heads": keys.size("attention.head_count_kv", sizes["num_attention_heads"]),
         "rope_theta": 10_000.0,
         **sizes,
-        **_translate(metadata, prefix, {**_OPTIONAL_KEYS, **architecture.keys}),
-        **{name: tensor in files.tensors for name, tensor in architecture.tensor_flags.items()},
+        **keys.translate(_OPTIONAL_KEYS),
     }
-    if architecture.rotates_part_of_a_head:
-        config["partial_rotary_factor"] = _size(metadata, f"{prefix}.rope.dimension_count", head_size) / head_size
-    if scaling := _rope_scaling(metadata, prefix, files, head_size):
+    if scaling := _rope_scaling(keys, tensors.files, head_size):
         config["rope_scaling"] = scaling
-    config |= architecture.implied(config, metadata)
-    refuse_other_settings(metadata, architecture, config)
+    architecture.complete(config, keys, tensors)
+    refuse_other_settings(keys, config)
     return config
 
 
 def read_generation_config(metadata: Metadata) -> dict[str, Any]:
-    return _translate(metadata, "general.sampling", _SAMPLING_KEYS)
+    values: dict[str, Any] = {
+        name: metadata.find(f"general.sampling.{key}", kind) for name, (key, kind) in _SAMPLING_KEYS.items()
+    }
+    return {name: value for name, value in values.items() if value is not None}
 
 
-def _rope_scaling(metadata: Metadata, prefix: str, files: GgufFiles, head_size: int) -> dict[str, Any]:
-    scaling = _translate(metadata, f"{prefix}.rope.scaling", _ROPE_SCALING_KEYS)
+def _require_main_layers(keys: Keys, files: GgufFiles) -> None:
+    if keys.peek("nextn_predict_layers") and not any(name.startswith("blk.0.") for name in files.tensors):
+        raise CheckpointError(
+            f"{files.label} holds only the layers that draft tokens (MTP), and not a model. Give the model's own file."
+        )
+
+
+def _rope_scaling(keys: Keys, files: GgufFiles, head_size: int) -> dict[str, Any]:
+    scaling = keys.translate(_ROPE_SCALING_KEYS)
     # Old files have only this key.
-    factor = scaling.get("factor") or metadata.find(f"{prefix}.rope.scale_linear", float)
-    kind = scaling.get("rope_type", "linear")
-    is_unscaled = kind == "none" or (kind in ("linear", "yarn") and not factor)
+    factor = scaling.get("factor") or keys.find("rope.scale_linear", float)
+    kind = scaling.get("rope_type") or "linear"
+    is_unscaled = kind in ("none", "default") or (kind in ("linear", "yarn") and not factor)
     scaling = {} if is_unscaled else {**scaling, "rope_type": kind, "factor": factor}
     for name, key in ROPE_TENSORS.items():
         if name in files.tensors:
@@ -99,17 +117,5 @@ def _rope_scaling(metadata: Metadata, prefix: str, files: GgufFiles, head_size: 
                 raise files.fault(name, f"has the shape {list(shape)}, but the config implies [{head_size // 2}]")
             scaling[key] = files.read(name).dequantize()[0].tolist()
     if "long_factor" in scaling:
-        scaling |= {"rope_type": "longrope", **_translate(metadata, f"{prefix}.rope.scaling", _LONGROPE_KEYS)}
+        scaling |= {"rope_type": "longrope", **keys.translate(_LONGROPE_KEYS)}
     return scaling
-
-
-def _size(metadata: Metadata, key: str, default: int | None = None) -> int:
-    size = metadata.get(key, int, default)
-    if size < 1:
-        raise damaged(metadata.file, f"{key} is {size}")
-    return size
-
-
-def _translate(metadata: Metadata, prefix: str, keys: Mapping[str, tuple[str, type]]) -> dict[str, Any]:
-    values: dict[str, Any] = {name: metadata.find(f"{prefix}.{key}", kind) for name, (key, kind) in keys.items()}
-    return {name: value for name, value in values.items() if value is not None}

@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from octavo.checkpoints import word_splitting
 from octavo.checkpoints.gguf.end_tokens import CONTROL_ENDS, certain_ends
 from octavo.checkpoints.gguf.header import Metadata, damaged
-from octavo.checkpoints.gguf.refusals import require_values
+from octavo.checkpoints.gguf.keys import require_values
 from octavo.config.settings import EmbeddedTokenizer
 from octavo.errors import CheckpointError
 
