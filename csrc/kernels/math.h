@@ -77,6 +77,8 @@ OCTAVO_INLINE Floats activate(Floats x, Activation activation) {
       return gated(x, x * splat(1.702f));
     case Activation::kRelu:
       return max(splat(0), x);
+    case Activation::kSigmoid:
+      return gated(splat(1), x);
   }
   return x;
 }

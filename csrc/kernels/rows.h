@@ -46,6 +46,27 @@ inline void add_scaled(const float* input, float factor, int width, float* sums)
   }
 }
 
+inline void multiply(const float* gates, Activation activation, const float* factors, int width, float* output) {
+  for (int i = 0; i < width; i += kLanes) {
+    const Floats activated = activate(load_up_to(gates + i, width - i), activation);
+    store_up_to(output + i, width - i, factors ? activated * load_up_to(factors + i, width - i) : activated);
+  }
+}
+
+inline void clamped_swiglu(const float* gates, const float* ups, ClampedSwiglu form, int width, float* output) {
+  for (int i = 0; i < width; i += kLanes) {
+    const Floats gate = min(splat(form.limit), load_up_to(gates + i, width - i));
+    const Floats up = clamp(load_up_to(ups + i, width - i), form.limit);
+    store_up_to(output + i, width - i, gated(gate, gate * splat(form.alpha)) * (up + splat(1)));
+  }
+}
+
+inline void clamp_between(const float* input, float low, float high, int width, float* output) {
+  for (int i = 0; i < width; i += kLanes) {
+    store_up_to(output + i, width - i, min(splat(high), max(splat(low), load_up_to(input + i, width - i))));
+  }
+}
+
 inline void cap(const float* input, float limit, int width, float* output) {
   for (int i = 0; i < width; i += kLanes)
     store_up_to(output + i, width - i, soft_cap(load_up_to(input + i, width - i), limit));

@@ -8,6 +8,7 @@
 #include "kernels/low_rank.h"
 #include "kernels/rows.h"
 #include "kernels/sampling.h"
+#include "kernels/states.h"
 
 namespace octavo::OCTAVO_ISA {
 
@@ -23,6 +24,9 @@ const Kernels& kernels() {
     made.add = add;
     made.scale = scale;
     made.add_scaled = add_scaled;
+    made.multiply = multiply;
+    made.clamped_swiglu = clamped_swiglu;
+    made.clamp_between = clamp_between;
     made.project_down = project_down;
     made.project_up = project_up;
     made.cap = cap;
@@ -31,6 +35,9 @@ const Kernels& kernels() {
     made.write_page = write_page;
     made.attend_span = attend_span;
     made.merge_partial = merge_partial;
+    made.convolve = convolve;
+    made.delta_columns = kDeltaColumns;
+    made.advance_delta_rule = advance_delta_rule;
     made.all_finite = all_finite;
     made.maximum = maximum;
     made.select_at_least = select_at_least;

@@ -10,7 +10,12 @@
 
 namespace octavo {
 
-enum class Activation { kIdentity, kSilu, kGelu, kGeluTanh, kQuickGelu, kRelu };
+enum class Activation { kIdentity, kSilu, kGelu, kGeluTanh, kQuickGelu, kRelu, kSigmoid };
+
+// gate * sigmoid(alpha * gate) * (up + 1), where gate is held below `limit`, and up within it on both sides.
+struct ClampedSwiglu {
+  float alpha, limit;
+};
 
 // The first half of a low-rank update is stored as [rank / 4][input / 16][4][16], padded with zeros.
 constexpr int kRankUnit = 4;
@@ -67,6 +72,25 @@ struct SpanTask {
   float* partials;  // [rows][padded_head_size + kPartialExtra]
 };
 
+// One token of the gated delta rule, for one head. Its query and key may have any length.
+struct DeltaToken {
+  const float *query, *key, *value;
+  float* output;  // null for none
+  float beta, decay;
+};
+constexpr int kDeltaTokens = 32;
+
+// A head's state is stored as tiles of [key size][Kernels::delta_columns]. The last tile may be narrower.
+struct DeltaTask {
+  const DeltaToken* tokens;
+  int count;  // 1 to kDeltaTokens
+  int key_size;
+  int first_column, end_column;  // borders of tiles
+  // The head's state before the tokens and after them. They may be the same.
+  const float* source;
+  float* target;
+};
+
 struct Kernels {
   Product floats, integers;
   void (*decode_groups)(const PanelLayout& layout, const uint8_t* panel, float* scales, float* offsets);
@@ -79,6 +103,10 @@ struct Kernels {
   void (*add)(const float* left, const float* right, int width, float* output);
   void (*scale)(const float* input, float factor, int width, float* output);
   void (*add_scaled)(const float* input, float factor, int width, float* sums);
+  // output = activation(gates) * factors. The factors may be null.
+  void (*multiply)(const float* gates, Activation activation, const float* factors, int width, float* output);
+  void (*clamped_swiglu)(const float* gates, const float* ups, ClampedSwiglu form, int width, float* output);
+  void (*clamp_between)(const float* input, float low, float high, int width, float* output);
   // For each of `count` listed rows: narrow[row * stride + r] = scale * down[r] . input[row], up to the padded rank.
   void (*project_down)(const LowRankHalf& down, float scale, const float* input, int width, const int32_t* rows,
                        int count, float* narrow, size_t stride);
@@ -96,6 +124,13 @@ struct Kernels {
   void (*write_page)(const PageLayout& layout, const float* key, const float* value, int token, uint8_t* page);
   void (*attend_span)(const SpanTask& task);
   void (*merge_partial)(const float* partial, int padded_head_size, float* state);
+
+  // States.
+  // One token: output = activation(bias + the sum of inputs[tap] * weights[tap]), for weights of [width][channels].
+  void (*convolve)(const float* const* inputs, const float* weights, const float* bias, int width, int channels,
+                   Activation activation, float* output);
+  int delta_columns;
+  void (*advance_delta_rule)(const DeltaTask& task);
 
   // Sampling.
   bool (*all_finite)(const float* values, int count);

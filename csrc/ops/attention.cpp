@@ -1,5 +1,7 @@
 #include "ops/attention.h"
 
+#include <cmath>
+
 namespace octavo {
 namespace {
 
@@ -8,10 +10,17 @@ constexpr int kGroupRows = 48;
 // With fewer groups than this for each thread, their spans become tasks of their own.
 constexpr int kGroupsPerThread = 8;
 
+// One token's queries.
+struct Query {
+  int token;               // among all the step's
+  int row;                 // in the queries, and in the output
+  int first_key, end_key;  // Within a sequence, neither falls from one query to the next.
+};
+
 // Rows of one sequence and one KV head. The sequence's rows are its queries' (token, head) pairs.
 struct RowGroup {
-  int head, first_row, rows;
-  int first_query, first_position, length;
+  int head, first_row, rows, length;
+  const Query* queries;
   const int32_t* blocks;
   int first_span, end_span;
 };
@@ -29,14 +38,13 @@ class AttentionRun {
         heads_per_key_(options.query_heads / cache.heads),
         partial_floats_(cache.layout.padded_head_size + kPartialExtra) {}
 
-  void add_sequence(int first_query, int query_count, int length, const int32_t* blocks) {
+  void add_sequence(const Query* queries, int query_count, int length, const int32_t* blocks) {
     const int rows = query_count * heads_per_key_;
     for (int head = 0; head < cache_.heads; ++head) {
       for (int row = 0; row < rows; row += kGroupRows) {
-        RowGroup group{head, row, std::min(kGroupRows, rows - row), first_query, length - query_count, length, blocks,
-                       0,    0};
-        group.first_span = first_key(position(group, 0)) / kSpanTokens;
-        group.end_span = ceil_div(end_key(group, position(group, group.rows - 1)), kSpanTokens);
+        RowGroup group{head, row, std::min(kGroupRows, rows - row), length, queries, blocks, 0, 0};
+        group.first_span = query_of(group, 0).first_key / kSpanTokens;
+        group.end_span = ceil_div(query_of(group, group.rows - 1).end_key, kSpanTokens);
         groups_.push_back(group);
       }
     }
@@ -102,19 +110,15 @@ class AttentionRun {
     });
   }
 
-  int position(const RowGroup& group, int row) const {
-    return group.first_position + (group.first_row + row) / heads_per_key_;
+  const Query& query_of(const RowGroup& group, int row) const {
+    return group.queries[(group.first_row + row) / heads_per_key_];
   }
-  int first_key(int position) const { return options_.window > 0 ? std::max(0, position + 1 - options_.window) : 0; }
-
-  int end_key(const RowGroup& group, int position) const { return options_.is_causal ? position + 1 : group.length; }
-
+  int head_of(const RowGroup& group, int row) const {
+    return group.head * heads_per_key_ + (group.first_row + row) % heads_per_key_;
+  }
   // Where a row lies in the queries, and in the output.
   size_t offset_of(const RowGroup& group, int row) const {
-    row += group.first_row;
-    const size_t token = group.first_query + row / heads_per_key_;
-    return (token * options_.query_heads + group.head * heads_per_key_ + row % heads_per_key_) *
-           cache_.layout.head_size;
+    return (size_t(query_of(group, row).row) * options_.query_heads + head_of(group, row)) * cache_.layout.head_size;
   }
 
   void gather_queries(const RowGroup& group, float* queries) const {
@@ -133,9 +137,9 @@ class AttentionRun {
     }
     int first[kGroupRows], end[kGroupRows];
     for (int row = 0; row < group.rows; ++row) {
-      const int own = position(group, row);
-      first[row] = std::clamp(first_key(own) - span * kSpanTokens, 0, kSpanTokens);
-      end[row] = std::clamp(end_key(group, own) - span * kSpanTokens, 0, kSpanTokens);
+      const Query& query = query_of(group, row);
+      first[row] = std::clamp(query.first_key - span * kSpanTokens, 0, kSpanTokens);
+      end[row] = std::clamp(query.end_key - span * kSpanTokens, 0, kSpanTokens);
     }
     context_.kernels.attend_span({cache_.layout, pages, group.rows, queries, first, end, options_.soft_cap, partials});
   }
@@ -149,7 +153,9 @@ class AttentionRun {
 
   void finish(const RowGroup& group, const float* state) const {
     for (int row = 0; row < group.rows; ++row, state += partial_floats_) {
-      const float total = state[cache_.layout.padded_head_size + kPartialTotal];
+      const float* softmax = state + cache_.layout.padded_head_size;
+      float total = softmax[kPartialTotal];
+      if (!options_.sinks.empty()) total += std::exp(options_.sinks[head_of(group, row)] - softmax[kPartialMaximum]);
       context_.kernels.scale(state, cache_.value_factor() / total, cache_.layout.head_size,
                              output_ + offset_of(group, row));
     }
@@ -167,8 +173,12 @@ class AttentionRun {
 
 class PagedAttention : public Op {
  public:
-  PagedAttention(std::shared_ptr<const KvCache> cache, const AttentionOptions& options)
-      : Op("attention", 5, 1), cache_(std::move(cache)), options_(options) {
+  PagedAttention(std::shared_ptr<const KvCache> cache, const AttentionOptions& options, bool takes_rows)
+      : Op("attention", 5 + options.takes_visible_ends + takes_rows, 1),
+        cache_(std::move(cache)),
+        options_(options),
+        takes_rows_(takes_rows) {
+    require(options.sinks.empty() || int(options.sinks.size()) == options.query_heads, "each query head needs a sink");
     require(options.query_heads > 0 && options.query_heads % cache_->heads == 0,
             "KV heads must divide the query heads");
   }
@@ -179,15 +189,22 @@ class PagedAttention : public Op {
     require(queries.width() == options_.query_heads * cache_->layout.head_size, "the queries do not match the heads");
     require(inputs[1]->size() == sequences + 1 && inputs[3]->size() > first_start + sequences,
             "each sequence needs a start and an end");
-    const int32_t* query_starts = inputs[1]->indices(queries.rows() + 1, "a query start is out of range");
+    const int32_t* query_starts =
+        inputs[1]->indices(takes_rows_ ? INT32_MAX : queries.rows() + 1, "a query start is out of range");
+    const int token_count = query_starts[sequences];
     const int32_t* lengths = inputs[2]->integers();
     const int32_t* block_starts =
         inputs[3]->indices(inputs[4]->size() + 1, "a block start is out of range") + first_start;
     const int32_t* blocks = inputs[4]->integers();
-    require(query_starts[0] == 0 && query_starts[sequences] == queries.rows(), "each query needs a sequence");
+    std::vector<Query> listed = list_queries(token_count, takes_rows_ ? inputs.back() : nullptr);
+    require(query_starts[0] == 0 && int(listed.size()) == queries.rows(), "each query needs a sequence");
+    const bool sees_ahead = options_.takes_visible_ends && inputs[5]->size() > 0;
+    require(!sees_ahead || inputs[5]->size() == size_t(token_count), "each token needs a visible end");
+    const int32_t* visible_ends = sees_ahead ? inputs[5]->integers() : nullptr;
 
     AttentionRun run(context, *cache_, options_, queries.floats(),
                      outputs[0]->resize_floats(queries.rows(), queries.width()));
+    Query *next = listed.data(), *const last = next + listed.size();
     for (size_t i = 0; i < sequences; ++i) {
       const int query_count = query_starts[i + 1] - query_starts[i];
       require(query_count >= 0 && query_count <= lengths[i], "a sequence has more queries than tokens");
@@ -197,20 +214,42 @@ class PagedAttention : public Op {
       const auto is_inside = [&](int32_t block) { return block >= 0 && block < cache_->block_count(); };
       require(std::all_of(blocks + block_starts[i], blocks + block_starts[i + 1], is_inside),
               "a block is outside the cache");
-      run.add_sequence(query_starts[i], query_count, lengths[i], blocks + block_starts[i]);
+      Query* const first = next;
+      for (; next != last && next->token < query_starts[i + 1]; ++next) {
+        const int position = lengths[i] - (query_starts[i + 1] - next->token);
+        const int reach = options_.window > 0 ? options_.window : lengths[i];
+        next->first_key = std::max(0, position + 1 - reach);
+        next->end_key = position + (options_.is_causal ? 1 : std::min(reach, lengths[i] - position));
+        if (!visible_ends) continue;
+        next->end_key = visible_ends[next->token];
+        require(next->end_key > position && next->end_key <= lengths[i], "a visible end is outside its chunk");
+        require(next == first || next->end_key >= next[-1].end_key, "a token sees less far than the one before it");
+      }
+      run.add_sequence(first, int(next - first), lengths[i], blocks + block_starts[i]);
     }
     run.run();
   }
 
  private:
+  // In the order of the tokens, and with no keys yet.
+  static std::vector<Query> list_queries(int token_count, const Buffer* rows) {
+    const int32_t* tokens = rows ? rows->indices(token_count, "a row number is out of range") : nullptr;
+    std::vector<Query> listed(rows ? rows->size() : token_count);
+    for (int row = 0; row < int(listed.size()); ++row) listed[row] = {rows ? tokens[row] : row, row, 0, 0};
+    if (rows) std::sort(listed.begin(), listed.end(), [](const Query& a, const Query& b) { return a.token < b.token; });
+    return listed;
+  }
+
   const std::shared_ptr<const KvCache> cache_;
   const AttentionOptions options_;
+  const bool takes_rows_;
 };
 
 }  // namespace
 
-std::shared_ptr<Op> make_paged_attention(std::shared_ptr<const KvCache> cache, const AttentionOptions& options) {
-  return std::make_shared<PagedAttention>(std::move(cache), options);
+std::shared_ptr<Op> make_paged_attention(std::shared_ptr<const KvCache> cache, const AttentionOptions& options,
+                                         bool takes_rows) {
+  return std::make_shared<PagedAttention>(std::move(cache), options, takes_rows);
 }
 
 }  // namespace octavo

@@ -3,15 +3,45 @@
 namespace octavo {
 namespace {
 
+// x -> the clamped SwiGLU of gate(x) and up(x)
+class ClampedGatedLinear : public Op {
+ public:
+  ClampedGatedLinear(Projection gate, Projection up, ClampedSwiglu form)
+      : Op("clamped_gated_linear", 1, 1), form_(form) {
+    require(gate.matrix->outputs() == up.matrix->outputs(), "gate and up must be the same size");
+    require(form.limit > 0, "a SwiGLU's limit must be positive");
+    linear_ = make_linear({std::move(gate), std::move(up)}, Activation::kIdentity);
+  }
+
+  void run(Context& context, const Inputs& inputs, const Outputs& outputs) const override {
+    // The first two belong to `Experts`.
+    Buffer& both = context.op_buffers[2];
+    linear_->run(context, inputs, {&both});
+    const int width = both.width() / 2;
+    const float* input = both.floats();
+    float* output = outputs[0]->resize_floats(both.rows(), width);
+    context.for_each_row(both.rows(), width, [&](size_t row) {
+      const float* gates = input + row * 2 * width;
+      context.kernels.clamped_swiglu(gates, gates + width, form_, width, output + row * width);
+    });
+  }
+
+ private:
+  const ClampedSwiglu form_;
+  std::shared_ptr<Op> linear_;
+};
+
 // Each expert runs once, on all the tokens that chose it. A token's sum is always in the order of the experts.
 class Experts : public Op {
  public:
-  Experts(std::vector<Expert> experts, Activation activation) : Op("experts", 3, 1) {
+  // make_inner(gate, up) gives an expert's first half.
+  template <typename MakeInner>
+  Experts(std::vector<Expert> experts, const MakeInner& make_inner) : Op("experts", 3, 1) {
     require(!experts.empty(), "a mixture needs at least one expert");
     width_ = experts[0].gate.matrix->inputs();
     for (Expert& expert : experts) {
       require(expert.down.matrix->outputs() == width_, "an expert must keep its input's width");
-      inner_.push_back(make_gated_linear(std::move(expert.gate), std::move(expert.up), activation));
+      inner_.push_back(make_inner(std::move(expert.gate), std::move(expert.up)));
       outer_.push_back(make_linear({std::move(expert.down)}, Activation::kIdentity));
     }
   }
@@ -71,7 +101,15 @@ class Experts : public Op {
 }  // namespace
 
 std::shared_ptr<Op> make_experts(std::vector<Expert> experts, Activation activation) {
-  return std::make_shared<Experts>(std::move(experts), activation);
+  return std::make_shared<Experts>(std::move(experts), [&](Projection gate, Projection up) {
+    return make_gated_linear(std::move(gate), std::move(up), activation);
+  });
+}
+
+std::shared_ptr<Op> make_experts(std::vector<Expert> experts, ClampedSwiglu form) {
+  return std::make_shared<Experts>(std::move(experts), [&](Projection gate, Projection up) {
+    return std::make_shared<ClampedGatedLinear>(std::move(gate), std::move(up), form);
+  });
 }
 
 }  // namespace octavo

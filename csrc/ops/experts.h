@@ -14,5 +14,6 @@ struct Expert {
 // (x, expert indices, weights) -> the weighted sum of each token's experts.
 // The weights are [tokens, experts per token], with an index for each. A token names an expert at most once.
 std::shared_ptr<Op> make_experts(std::vector<Expert> experts, Activation activation);
+std::shared_ptr<Op> make_experts(std::vector<Expert> experts, ClampedSwiglu form);
 
 }  // namespace octavo

@@ -16,7 +16,7 @@ class RopeAndCache : public Op {
         cache_(std::move(cache)),
         query_heads_(query_heads),
         head_norms_(std::move(head_norms)) {
-    require(head_norms_.empty() || head_norms_.size() == 2, "queries and keys each need a norm");
+    require(head_norms_.size() != 1 && head_norms_.size() <= 3, "queries and keys each need a norm");
     for (const Norm& norm : head_norms_)
       require(norm.width() == cache_->layout.head_size, "a norm does not match the heads");
     require(query_heads > 0 && query_heads % cache_->heads == 0, "KV heads must divide the query heads");
@@ -52,11 +52,16 @@ class RopeAndCache : public Op {
         for (int query = head * group; query < (head + 1) * group; ++query) {
           turn(query, 0, queries + (size_t(row) * query_heads_ + query) * head_size);
         }
-        float key[kMaxHeadSize];
+        float key[kMaxHeadSize], normed_value[kMaxHeadSize];
         turn(query_heads_ + head, 1, key);
+        const float* value = heads + (query_heads_ + cache.heads + head) * head_size;
+        if (head_norms_.size() == 3) {
+          head_norms_[2].apply(kernels, value, normed_value);
+          value = normed_value;
+        }
         const int token = slots[row] % cache.block_size;
-        kernels.write_page(cache.layout, key, heads + (query_heads_ + cache.heads + head) * head_size,
-                           token % kPageTokens, cache.page(slots[row] / cache.block_size, head, token / kPageTokens));
+        kernels.write_page(cache.layout, key, value, token % kPageTokens,
+                           cache.page(slots[row] / cache.block_size, head, token / kPageTokens));
       }
     });
   }

@@ -46,7 +46,8 @@ class KvCache {
 
 // (queries, keys and values side by side; rotary angles; cache slots) -> rotated queries.
 // Writes the rotated keys and the values to the cache.
-// `head_norms` is empty, or has a norm for each query head and one for each key head, to apply first.
+// `head_norms` is empty, or has the norm of each query head, of each key head, and perhaps of each value head.
+// They apply first.
 std::shared_ptr<Op> make_rope_and_cache(std::shared_ptr<KvCache> cache, int query_heads, std::vector<Norm> head_norms);
 
 // (queries, rotary angles) -> rotated queries, for a layer that writes no cache. `norm` applies to each head first.

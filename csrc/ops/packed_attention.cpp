@@ -8,11 +8,13 @@ namespace {
 // Lays the keys and values out in pages, as a cache that lasts for one call, and so shares the paged kernels.
 class PackedAttention : public Op {
  public:
-  PackedAttention(std::shared_ptr<KvCache> pages, const AttentionOptions& options)
+  PackedAttention(std::shared_ptr<KvCache> pages, const AttentionOptions& options, std::vector<Norm> head_norms)
       : Op("packed_attention", 3, 1),
         pages_(std::move(pages)),
-        write_(make_rope_and_cache(pages_, options.query_heads, {})),
-        attend_(make_paged_attention(pages_, options)) {}
+        write_(make_rope_and_cache(pages_, options.query_heads, std::move(head_norms))),
+        attend_(make_paged_attention(pages_, options)) {
+    require(!options.takes_visible_ends, "packed attention takes no visible ends");
+  }
 
   void run(Context& context, const Inputs& inputs, const Outputs& outputs) const override {
     const int rows = inputs[0]->rows(), segments = int(inputs[2]->size()) - 1, block_size = pages_->block_size;
@@ -46,8 +48,9 @@ class PackedAttention : public Op {
 
 }  // namespace
 
-std::shared_ptr<Op> make_packed_attention(std::shared_ptr<KvCache> pages, const AttentionOptions& options) {
-  return std::make_shared<PackedAttention>(std::move(pages), options);
+std::shared_ptr<Op> make_packed_attention(std::shared_ptr<KvCache> pages, const AttentionOptions& options,
+                                          std::vector<Norm> head_norms) {
+  return std::make_shared<PackedAttention>(std::move(pages), options, std::move(head_norms));
 }
 
 }  // namespace octavo

@@ -10,9 +10,10 @@ class Normalize : public Op {
   Normalize(Norm norm, bool adds_residual) : Op("norm", 1 + adds_residual, 1 + adds_residual), norm_(std::move(norm)) {}
 
   void run(Context& context, const Inputs& inputs, const Outputs& outputs) const override {
-    const int rows = inputs[0]->rows(), width = norm_.width();
+    const int rows = inputs[0]->rows(), width = inputs[0]->width(), run = norm_.width();
     for (const Buffer* input : inputs) {
-      require(input->rows() == rows && input->width() == width, "the input's shape does not match the norm");
+      require(input->rows() == rows && input->width() == width && run > 0 && width % run == 0,
+              "the input's shape does not match the norm");
     }
     const float* input = inputs[0]->floats();
     const float* residual = input_count == 2 ? inputs[1]->floats() : nullptr;
@@ -21,44 +22,14 @@ class Normalize : public Op {
     context.for_each_row(rows, width, [&](size_t row) {
       const size_t offset = row * width;
       if (sum) context.kernels.add(input + offset, residual + offset, width, sum + offset);
-      norm_.apply(context.kernels, (sum ? sum : input) + offset, normed + offset);
+      for (size_t at = offset; at < offset + width; at += run) {
+        norm_.apply(context.kernels, (sum ? sum : input) + at, normed + at);
+      }
     });
   }
 
  private:
   const Norm norm_;
-};
-
-class Add : public Op {
- public:
-  Add() : Op("add", 2, 1) {}
-
-  void run(Context& context, const Inputs& inputs, const Outputs& outputs) const override {
-    const int rows = inputs[0]->rows(), width = inputs[0]->width();
-    require(inputs[1]->rows() == rows && inputs[1]->width() == width, "only tables of one shape can be added");
-    const float *left = inputs[0]->floats(), *right = inputs[1]->floats();
-    float* output = outputs[0]->resize_floats(rows, width);
-    context.for_each_row(rows, width, [&](size_t row) {
-      context.kernels.add(left + row * width, right + row * width, width, output + row * width);
-    });
-  }
-};
-
-class SoftCap : public Op {
- public:
-  explicit SoftCap(float limit) : Op("soft_cap", 1, 1), limit_(limit) { require(limit > 0, "a cap must be positive"); }
-
-  void run(Context& context, const Inputs& inputs, const Outputs& outputs) const override {
-    const int rows = inputs[0]->rows(), width = inputs[0]->width();
-    const float* input = inputs[0]->floats();
-    float* output = outputs[0]->resize_floats(rows, width);
-    context.for_each_row(rows, width, [&](size_t row) {
-      context.kernels.cap(input + row * width, limit_, width, output + row * width);
-    });
-  }
-
- private:
-  const float limit_;
 };
 
 // Computed once a step for all layers, so no table grows with the context length.
@@ -94,6 +65,63 @@ class RotaryAngles : public Op {
   const std::vector<int> axes_;
   const int axis_count_;
   const float scale_;
+};
+
+class PositionScales : public Op {
+ public:
+  PositionScales(float strength, int period) : Op("position_scales", 1, 1), strength_(strength), period_(period) {
+    require(period > 0, "a period must be positive");
+  }
+
+  void run(Context&, const Inputs& inputs, const Outputs& outputs) const override {
+    const int32_t* positions = inputs[0]->indices(INT32_MAX, "a position is out of range");
+    const int rows = int(inputs[0]->size());
+    float* output = outputs[0]->resize_floats(rows, 1);
+    for (int row = 0; row < rows; ++row) output[row] = 1 + strength_ * std::log1p(float(positions[row] / period_));
+  }
+
+ private:
+  const float strength_;
+  const int period_;
+};
+
+class SelectPositions : public Op {
+ public:
+  explicit SelectPositions(int axis_count) : Op("select_positions", 2, 1), axis_count_(axis_count) {
+    require(axis_count > 0, "a token needs a position");
+  }
+
+  void run(Context&, const Inputs& inputs, const Outputs& outputs) const override {
+    const int32_t* positions = inputs[0]->integers();
+    require(inputs[0]->size() % axis_count_ == 0, "each token needs a position on each axis");
+    const int32_t* chosen = inputs[1]->indices(inputs[0]->size() / axis_count_, "a row number is out of range");
+    const int rows = int(inputs[1]->size());
+    int32_t* output = outputs[0]->resize_integers(rows * axis_count_, 1);
+    for (int row = 0; row < rows; ++row)
+      output = std::copy_n(positions + chosen[row] * axis_count_, axis_count_, output);
+  }
+
+ private:
+  const int axis_count_;
+};
+
+class SelectColumns : public Op {
+ public:
+  SelectColumns(int start, int end) : Op("select_columns", 1, 1), start_(start), end_(end) {
+    require(start >= 0 && start <= end, "a range of columns must not be reversed or negative");
+  }
+
+  void run(Context& context, const Inputs& inputs, const Outputs& outputs) const override {
+    const int rows = inputs[0]->rows(), width = inputs[0]->width(), count = end_ - start_;
+    require(end_ <= width, "a column is out of range");
+    const float* input = inputs[0]->floats();
+    float* output = outputs[0]->resize_floats(rows, count);
+    context.for_each_row(rows, count,
+                         [&](size_t row) { std::copy_n(input + row * width + start_, count, output + row * count); });
+  }
+
+ private:
+  const int start_, end_;
 };
 
 class SelectRows : public Op {
@@ -146,14 +174,18 @@ std::shared_ptr<Op> make_norm(Norm norm, bool adds_residual) {
   return std::make_shared<Normalize>(std::move(norm), adds_residual);
 }
 
-std::shared_ptr<Op> make_add() { return std::make_shared<Add>(); }
-
-std::shared_ptr<Op> make_soft_cap(float limit) { return std::make_shared<SoftCap>(limit); }
-
 std::shared_ptr<Op> make_rotary_angles(std::vector<float> frequencies, std::vector<int> axes, int axis_count,
                                        float scale) {
   return std::make_shared<RotaryAngles>(std::move(frequencies), std::move(axes), axis_count, scale);
 }
+
+std::shared_ptr<Op> make_position_scales(float strength, int period) {
+  return std::make_shared<PositionScales>(strength, period);
+}
+
+std::shared_ptr<Op> make_select_positions(int axis_count) { return std::make_shared<SelectPositions>(axis_count); }
+
+std::shared_ptr<Op> make_select_columns(int start, int end) { return std::make_shared<SelectColumns>(start, end); }
 
 std::shared_ptr<Op> make_select_rows() { return std::make_shared<SelectRows>(); }
 

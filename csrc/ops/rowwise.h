@@ -20,18 +20,22 @@ struct Norm {
 };
 
 // x -> norm(x), or with `adds_residual`: (x, residual) -> (norm(x + residual), x + residual)
+// In a row that is several times as wide as the norm, each run of that width is normalised by itself.
 std::shared_ptr<Op> make_norm(Norm norm, bool adds_residual);
-
-// (x, y) -> x + y
-std::shared_ptr<Op> make_add();
-
-// x -> limit * tanh(x / limit)
-std::shared_ptr<Op> make_soft_cap(float limit);
 
 // positions -> for each token, the cosines and then the sines of position * frequency, times `scale`.
 // A token has a position on each axis, and each frequency reads one axis.
 std::shared_ptr<Op> make_rotary_angles(std::vector<float> frequencies, std::vector<int> axes, int axis_count,
                                        float scale);
+
+// positions -> one column of 1 + strength * log(1 + position / period), the quotient rounded down
+std::shared_ptr<Op> make_position_scales(float strength, int period);
+
+// (positions, row numbers) -> the positions of those rows. A token has `axis_count` of them.
+std::shared_ptr<Op> make_select_positions(int axis_count);
+
+// x -> its columns from `start` to `end`
+std::shared_ptr<Op> make_select_columns(int start, int end);
 
 // (x, row numbers) -> those rows of x
 std::shared_ptr<Op> make_select_rows();

@@ -47,5 +47,6 @@ std::vector<T> to_vector(const Array<T, 1>& array) {
 }
 
 void bind_matrices(nb::module_& module);
+void bind_ops(nb::module_& module);
 
 }  // namespace octavo

@@ -1,10 +1,6 @@
 // The Python face of the kernels. It takes plain buffers, and never links to PyTorch.
-#include "ops/attention.h"
 #include "ops/collectives.h"
-#include "ops/experts.h"
-#include "ops/linear.h"
-#include "ops/router.h"
-#include "ops/rowwise.h"
+#include "ops/low_rank.h"
 #include "ops/sampler.h"
 #include "python/bindings.h"
 #include "runtime/tape.h"
@@ -156,74 +152,6 @@ void bind_adapters(nb::module_& module) {
       });
 }
 
-void bind_weights(nb::module_& module) {
-  nb::class_<Norm>(module, "Norm")
-      .def(
-          "__init__",
-          [](Norm* self, const FloatList& weight, const std::optional<FloatList>& bias, float epsilon, bool centers) {
-            require(!bias || bias->size() == weight.size(), "a norm's bias must match its weight");
-            new (self) Norm{to_vector(weight), bias ? to_vector(*bias) : std::vector<float>{}, epsilon, centers};
-          },
-          "weight"_a, "bias"_a.none(), "epsilon"_a, "centers"_a);
-
-  nb::class_<Projection>(module, "Projection")
-      .def(
-          "__init__",
-          [](Projection* self, std::shared_ptr<const Matrix> matrix, const std::optional<FloatList>& bias,
-             const std::optional<std::shared_ptr<const Updates>>& updates) {
-            new (self) Projection{std::move(matrix), bias ? to_vector(*bias) : std::vector<float>{},
-                                  updates.value_or(nullptr)};
-          },
-          "matrix"_a, "bias"_a.none(), "updates"_a = nb::none());
-}
-
-void bind_ops(nb::module_& module) {
-  nb::enum_<Activation>(module, "Activation")
-      .value("identity", Activation::kIdentity)
-      .value("silu", Activation::kSilu)
-      .value("gelu", Activation::kGelu)
-      .value("gelu_tanh", Activation::kGeluTanh)
-      .value("quick_gelu", Activation::kQuickGelu)
-      .value("relu", Activation::kRelu);
-  nb::enum_<CacheType>(module, "CacheType")
-      .value("float32", CacheType::kFloat32)
-      .value("float16", CacheType::kFloat16)
-      .value("float8_e4m3fn", CacheType::kFloat8E4m3)
-      .value("float8_e5m2", CacheType::kFloat8E5m2);
-
-  nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<CacheType, int, int, int, float, float, int>(), "type"_a, "heads"_a, "head_size"_a, "block_size"_a,
-           "key_scale"_a, "value_scale"_a, "group"_a)
-      .def_prop_ro("block_bytes", &KvCache::block_bytes)
-      .def("allocate", &KvCache::allocate)
-      .def("share_memory", &KvCache::share_memory)
-      .def("release", &KvCache::release);
-  module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
-
-  module.def("embedding", make_embedding, "matrix"_a, "scale"_a, "first_row"_a = nb::none());
-  module.def("linear", make_linear);
-  module.def("gated_linear", make_gated_linear);
-  module.def("router", make_router);
-  module.def("experts",
-             [](const std::vector<std::tuple<Projection, Projection, Projection>>& parts, Activation activation) {
-               std::vector<Expert> experts;
-               for (const auto& [gate, up, down] : parts) experts.push_back({gate, up, down});
-               return make_experts(std::move(experts), activation);
-             });
-  module.def("norm", make_norm);
-  module.def("add", make_add);
-  module.def("soft_cap", make_soft_cap);
-  module.def("rotary_angles", make_rotary_angles);
-  module.def("select_rows", make_select_rows);
-  module.def("replace_rows", make_replace_rows);
-  module.def("join_rows", make_join_rows);
-  module.def("rope_and_cache", make_rope_and_cache);
-  module.def("rotate_queries", make_rotate_queries, "heads"_a, "head_size"_a, "norm"_a.none());
-  nb::class_<AttentionOptions>(module, "AttentionOptions").def(nb::init<int, float, int, float, bool>());
-  module.def("paged_attention", make_paged_attention);
-  module.def("packed_attention", make_packed_attention);
-}
-
 void bind_collectives(nb::module_& module) {
   using Memory = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
   nb::class_<Exchange>(module, "Exchange")
@@ -270,7 +198,6 @@ NB_MODULE(_native, module) {
   octavo::bind_runtime(module);
   octavo::bind_adapters(module);
   octavo::bind_matrices(module);
-  octavo::bind_weights(module);
   octavo::bind_ops(module);
   octavo::bind_collectives(module);
   octavo::bind_sampler(module);

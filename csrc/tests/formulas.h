@@ -48,6 +48,8 @@ inline double activated(double x, Activation activation) {
       return x / (1 + std::exp(-1.702 * x));
     case Activation::kRelu:
       return std::max(x, 0.);
+    case Activation::kSigmoid:
+      return 1 / (1 + std::exp(-x));
   }
   return x;
 }

@@ -1,3 +1,4 @@
+#include "ops/elementwise.h"
 #include "tests/formulas.h"
 
 namespace octavo::tests {

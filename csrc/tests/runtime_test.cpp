@@ -2,6 +2,7 @@
 #include <thread>
 
 #include "ops/collectives.h"
+#include "ops/elementwise.h"
 #include "runtime/tape.h"
 #include "tests/formulas.h"
 

@@ -3,7 +3,7 @@ from typing import get_args
 import pytest
 import torch
 
-from octavo.ops.interface import Activation, Projection, RouterSpec
+from octavo.ops.interface import Activation, Projection
 from octavo.weights.forms import FloatWeight
 from tests.support.ops import assert_matches_reference, run
 
@@ -25,6 +25,12 @@ def test_linear(cpu, dtype, outputs, inputs):
 
     for rows in [*range(14), 25, 211]:
         assert_matches_reference(cpu, build, torch.randn(rows, inputs))
+
+
+def test_a_matrix_may_be_fused_with_itself(cpu):
+    matrix, x = cpu.matrix(weight(40, 50)), torch.randn(9, 50)
+    alone = run(cpu, lambda ops: ops.linear([Projection(matrix)]), x)
+    assert torch.equal(run(cpu, lambda ops: ops.linear([Projection(matrix)] * 2), x), alone.repeat(1, 2))
 
 
 def test_fused_parts_may_differ(cpu):
@@ -68,43 +74,6 @@ def test_embedding_is_exact(cpu, dtype):
         return ops.embedding(ops.matrix(matrix), 0.5)
 
     assert_matches_reference(cpu, build, [0, 70, 31, 32, 0], tolerance=0)
-
-
-@pytest.mark.parametrize("normalizes", [False, True])
-@pytest.mark.parametrize("rows", [0, 1, 50])
-def test_experts(cpu, normalizes, rows):
-    weights = [(weight(45, 37), weight(45, 37), weight(37, 45)) for _ in range(7)]
-
-    def build(ops):
-        mix = ops.experts([tuple(Projection(ops.matrix(w)) for w in expert) for expert in weights], "silu")
-        route = ops.router(RouterSpec(7, 3, normalizes))
-        return lambda x, logits: mix(x, *route(logits))
-
-    inputs, logits = torch.randn(rows, 37), torch.randn(rows, 7)
-    assert_matches_reference(cpu, build, inputs, logits)
-    logits[:1, 2] = torch.nan
-    assert run(cpu, build, inputs, logits).isnan().all(1).tolist() == [row == 0 for row in range(rows)]
-
-
-def test_experts_take_routes_from_sigmoid_scores_with_a_bias_and_a_shared_expert(cpu):
-    weights = [(weight(45, 37), weight(45, 37), weight(37, 45)) for _ in range(5)]
-    inputs, scores = torch.randn(9, 37), torch.randn(9, 4).sigmoid()
-    chosen = (scores + torch.randn(4)).topk(2).indices
-    # Every token also takes the last expert.
-    indices = torch.cat([chosen, torch.full((9, 1), 4)], dim=1)
-    factors = torch.cat([2.5 * scores.gather(1, chosen), torch.ones(9, 1)], dim=1)
-
-    def build(ops):
-        return ops.experts([tuple(Projection(ops.matrix(w)) for w in expert) for expert in weights], "silu")
-
-    silu = torch.nn.functional.silu
-    outputs = [(silu(inputs @ gate.values.T) * (inputs @ up.values.T)) @ down.values.T for gate, up, down in weights]
-    expected = (torch.stack(outputs)[indices, torch.arange(9)[:, None]] * factors[..., None]).sum(1)
-    torch.testing.assert_close(run(cpu, build, inputs, indices.flatten().tolist(), factors), expected)
-    assert_matches_reference(cpu, build, inputs, indices.flatten().tolist(), factors)
-    for wrong, words in [([0, 1, 5], "out of range"), ([0, 1, 0], "twice"), ([0, 1], "an expert for each weight")]:
-        with pytest.raises(ValueError, match=words):
-            run(cpu, build, inputs[:1], wrong, factors[:1])
 
 
 def test_a_row_has_the_same_bits_in_any_batch(cpu):

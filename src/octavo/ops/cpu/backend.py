@@ -7,19 +7,23 @@ from weakref import WeakSet
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from octavo.ops.collectives import TensorGroup
 from octavo.ops.cpu import _native
 from octavo.ops.cpu.adapters import NativeAdapterRows, NativeUpdates
-from octavo.ops.cpu.packing import dtype_name, pack
-from octavo.ops.cpu.tape import Symbol, record
+from octavo.ops.cpu.attention import NativeAttention, kv_cache, packed_attention
+from octavo.ops.cpu.layer import NativeLayer, float_array, float_list, native_norm
+from octavo.ops.cpu.packing import pack
+from octavo.ops.cpu.tape import record
 from octavo.ops.interface import (
     Activation,
     AdapterRows,
     AttentionSpec,
     Batch,
     CacheSpec,
+    ClampedSwiglu,
+    ConvolutionSpec,
+    DeltaRuleSpec,
     Expert,
     Layer,
     Norm,
@@ -30,49 +34,23 @@ from octavo.ops.interface import (
     Router,
     RouterSpec,
     RowLogprobs,
+    StateLayer,
     Value,
 )
 from octavo.ops.sample_request import SampleRequest
 from octavo.weights.forms import Weight
 
 
-class NativeLayer:
-    """Runs its op at once on buffers, and records it on symbols."""
+class NativeStateLayer(StateLayer):
+    def __init__(self, layer: NativeLayer, slots: _native.StateSlots) -> None:
+        self._layer = layer
+        self._slots = slots
 
-    def __init__(self, context: _native.Context, op: _native.Op) -> None:
-        self._context = context
-        self._op = op
+    def allocate(self, slot_count: int) -> None:
+        self._slots.allocate(slot_count)
 
-    def __call__(self, *inputs: Value) -> Value:
-        outputs: Sequence[Value]
-        if isinstance(inputs[0], Symbol):
-            outputs = inputs[0].recording.append(self._op, inputs)
-        else:
-            outputs = self._op.run(self._context, inputs)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-
-class NativeAttention(PagedAttention):
-    def __init__(
-        self, context: _native.Context, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm]
-    ) -> None:
-        self._cache = _kv_cache(spec, cache)
-        norms = [_norm(norm) for norm in head_norms]
-        self._rope_and_cache = NativeLayer(context, _native.rope_and_cache(self._cache, spec.query_heads, norms))
-        self._attend = NativeLayer(context, _native.paged_attention(self._cache, _options(spec, is_causal=True)))
-
-    def allocate(self, block_count: int) -> None:
-        self._cache.allocate(block_count)
-
-    def share_memory(self, owner: PagedAttention) -> None:
-        assert isinstance(owner, NativeAttention)
-        self._cache.share_memory(owner._cache)
-
-    def write(self, qkv: Value, angles: Value, batch: Batch) -> Value:
-        return self._rope_and_cache(qkv, angles, batch.slots)
-
-    def attend(self, queries: Value, batch: Batch) -> Value:
-        return self._attend(queries, batch.query_starts, batch.sequence_lengths, batch.block_starts, batch.block_ids)
+    def __call__(self, *tables: Value, batch: Batch) -> Value:
+        return self._layer(*tables, batch.query_starts, batch.state_uses)
 
 
 class NativeProgram:
@@ -148,20 +126,51 @@ class CpuOps(Ops):
         return self._layer(_native.gated_linear(_projection(gate), _projection(up), _native.Activation[activation]))
 
     def router(self, spec: RouterSpec, bias: torch.Tensor | None = None, scales: torch.Tensor | None = None) -> Router:
-        return self._layer(_native.router(spec.expert_count, spec.top_count, spec.normalizes))
+        options = _native.RouterOptions(
+            spec.expert_count,
+            spec.top_count,
+            spec.normalizes,
+            spec.scoring == "sigmoid",
+            spec.epsilon,
+            spec.group_count,
+            spec.top_group_count,
+        )
+        return self._layer(_native.router(options, float_list(bias), float_list(scales)))
 
-    def experts(self, experts: Sequence[Expert], activation: Activation) -> RoutedExperts:
+    def experts(self, experts: Sequence[Expert], activation: Activation | ClampedSwiglu) -> RoutedExperts:
         parts = [(_projection(gate), _projection(up), _projection(down)) for gate, up, down in experts]
+        if isinstance(activation, ClampedSwiglu):
+            return self._layer(
+                _native.clamped_experts(parts, _native.ClampedSwiglu(activation.alpha, activation.limit))
+            )
         return self._layer(_native.experts(parts, _native.Activation[activation]))
 
     def norm(self, norm: Norm) -> Layer:
-        return self._layer(_native.norm(_norm(norm), False))
+        return self._layer(_native.norm(native_norm(norm), False))
 
     def add_norm(self, norm: Norm) -> Callable[[Value, Value], tuple[Value, Value]]:
-        return self._layer(_native.norm(_norm(norm), True))
+        return self._layer(_native.norm(native_norm(norm), True))
 
     def add(self, left: Value, right: Value) -> Value:
         return self._add(left, right)
+
+    def multiply(self, activation: Activation = "identity") -> Callable[[Value, Value], Value]:
+        return self._layer(_native.multiply(_native.Activation[activation]))
+
+    def scale(self, factor: float) -> Layer:
+        return self._layer(_native.scale(factor))
+
+    def clamp(self, low: float, high: float) -> Layer:
+        return self._layer(_native.clamp(low, high))
+
+    def select_columns(self, start: int, end: int) -> Layer:
+        return self._layer(_native.select_columns(start, end))
+
+    def select_positions(self, axis_count: int) -> Callable[[Value, Value], Value]:
+        return self._layer(_native.select_positions(axis_count))
+
+    def position_scales(self, strength: float, period: int) -> Layer:
+        return self._layer(_native.position_scales(strength, period))
 
     def soft_cap(self, limit: float) -> Layer:
         return self._layer(_native.soft_cap(limit))
@@ -170,20 +179,44 @@ class CpuOps(Ops):
         axes = axes or [0] * len(frequencies)
         return self._layer(_native.rotary_angles(frequencies.tolist(), axes, max(axes, default=0) + 1, scale))
 
-    def paged_attention(self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = ()) -> PagedAttention:
-        return NativeAttention(self.context, spec, cache, head_norms)
+    def paged_attention(
+        self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = (), sinks: torch.Tensor | None = None
+    ) -> PagedAttention:
+        return NativeAttention(self.context, spec, cache, head_norms, sinks)
 
     def rotate_queries(self, spec: AttentionSpec, norm: Norm | None = None) -> Callable[[Value, Value], Value]:
-        native_norm = None if norm is None else _norm(norm)
-        return self._layer(_native.rotate_queries(spec.query_heads, spec.head_size, native_norm))
+        head_norm = None if norm is None else native_norm(norm)
+        return self._layer(_native.rotate_queries(spec.query_heads, spec.head_size, head_norm))
 
-    def packed_attention(self, spec: AttentionSpec) -> Callable[[Value, Value, Value], Value]:
-        fresh = _kv_cache(spec, CacheSpec(torch.float32, 16))
+    def packed_attention(
+        self, spec: AttentionSpec, head_norms: Sequence[Norm] = ()
+    ) -> Callable[[Value, Value, Value], Value]:
+        fresh = kv_cache(spec, CacheSpec(torch.float32, 16))
         pages = self._working_pages.setdefault((spec.kv_heads, spec.head_size), fresh)
-        return self._layer(_native.packed_attention(pages, _options(spec, is_causal=False)))
+        return self._layer(packed_attention(pages, spec, head_norms))
+
+    def convolution(
+        self, spec: ConvolutionSpec, weight: torch.Tensor, bias: torch.Tensor | None, max_drafts: int
+    ) -> StateLayer:
+        slots, activation = (
+            _native.StateSlots(spec.state_bytes(max_drafts), max_drafts),
+            _native.Activation[spec.activation],
+        )
+        op = _native.convolution(slots, spec.channels, spec.width, float_list(weight), float_list(bias), activation)
+        return NativeStateLayer(self._layer(op), slots)
+
+    def delta_rule(
+        self, spec: DeltaRuleSpec, decay_rates: torch.Tensor, step_bias: torch.Tensor, max_drafts: int
+    ) -> StateLayer:
+        slots = _native.StateSlots(spec.state_bytes(max_drafts), max_drafts)
+        shape = _native.DeltaRuleShape(
+            spec.key_heads, spec.value_heads, spec.key_size, spec.value_size, spec.cycles_key_heads
+        )
+        op = _native.delta_rule(slots, shape, float_list(decay_rates), float_list(step_bias))
+        return NativeStateLayer(self._layer(op), slots)
 
     def cache_block_bytes(self, spec: AttentionSpec, cache: CacheSpec) -> int:
-        return _kv_cache(spec, cache).block_bytes
+        return kv_cache(spec, cache).block_bytes
 
     def select_rows(self, table: Value, rows: Value) -> Value:
         return self._select_rows(table, rows)
@@ -211,7 +244,7 @@ class CpuOps(Ops):
 
     def from_tensor(self, table: torch.Tensor) -> _native.Buffer:
         buffer = _native.Buffer()
-        buffer.write_floats(_floats(table))
+        buffer.write_floats(float_array(table))
         return buffer
 
     def to_tensor(self, table: _native.Buffer) -> torch.Tensor:
@@ -230,10 +263,6 @@ class CpuOps(Ops):
         return NativeLayer(self.context, op)
 
 
-def _floats(tensor: torch.Tensor) -> NDArray[np.float32]:
-    return tensor.detach().float().cpu().contiguous().numpy()
-
-
 def _tensor(table: _native.Buffer) -> torch.Tensor:
     values = np.empty((table.rows, table.width), np.float32)
     table.read_floats(values)
@@ -241,27 +270,10 @@ def _tensor(table: _native.Buffer) -> torch.Tensor:
 
 
 def _calling(function: Callable[[torch.Tensor], torch.Tensor]) -> _native.Op:
-    return _native.callback(lambda table, result: result.write_floats(_floats(function(_tensor(table)))))
+    return _native.callback(lambda table, result: result.write_floats(float_array(function(_tensor(table)))))
 
 
 def _projection(projection: Projection) -> _native.Projection:
-    bias, updates = None if projection.bias is None else _floats(projection.bias), projection.updates
+    bias, updates = None if projection.bias is None else float_array(projection.bias), projection.updates
     assert updates is None or isinstance(updates, NativeUpdates)
     return _native.Projection(projection.matrix, bias, None if updates is None else updates.native)
-
-
-def _norm(norm: Norm) -> _native.Norm:
-    return _native.Norm(
-        _floats(norm.weight), None if norm.bias is None else _floats(norm.bias), norm.epsilon, norm.centers
-    )
-
-
-def _options(spec: AttentionSpec, *, is_causal: bool) -> _native.AttentionOptions:
-    return _native.AttentionOptions(spec.query_heads, spec.scale, spec.window or 0, spec.soft_cap or 0, is_causal)
-
-
-def _kv_cache(spec: AttentionSpec, cache: CacheSpec) -> _native.KvCache:
-    cache_type = _native.CacheType[dtype_name(cache.dtype)]
-    return _native.KvCache(
-        cache_type, spec.kv_heads, spec.head_size, cache.block_size, cache.key_scale, cache.value_scale, cache.group
-    )

@@ -44,8 +44,9 @@ class ReferenceConvolution(StateLayer):
             if use.source >= 0:
                 earlier = self._slots[use.source, use.accepted_count : use.accepted_count + kept]
             inputs = torch.cat([earlier, x[rows].float()])
-            sums = (inputs.unfold(0, self._spec.width, 1) * self._weight).sum(2) + self._bias
-            output[rows] = ACTIVATIONS[self._spec.activation](sums).to(x.dtype)
+            count = len(inputs) - kept
+            sums = torch.stack([inputs[tap : tap + count] for tap in range(kept + 1)], dim=2).mul(self._weight).sum(2)
+            output[rows] = ACTIVATIONS[self._spec.activation](sums + self._bias).to(x.dtype)
             self._slots[use.destination, : kept + use.draft_count] = inputs[len(inputs) - kept - use.draft_count :]
         return output
 
