@@ -18,7 +18,7 @@ from octavo import LLM
 from octavo.config.arguments import EngineArgs
 from octavo.errors import CheckpointError, ConfigurationError
 from octavo.executor.loading.plan import plan_model
-from octavo.models.pooling.encoder import ENCODER_FAMILIES
+from octavo.models.pooling.description import ENCODER_FAMILIES
 from octavo.models.registry import FAMILIES
 from octavo.multimodal.processors import PROCESSORS
 from tests.support.image_prompts import greedy, image_prompt, noise
@@ -284,7 +284,7 @@ def test_an_encoder(tmp_path, model_type):
     def theirs(model):
         return model(torch.tensor([TOKEN_IDS])).last_hidden_state[0].mean(0)
 
-    assert "layer_norm_eps" in sweep(tmp_path, load(AutoModel, tmp_path), theirs, ours)
+    assert {"layer_norm_eps", "norm_eps"} & sweep(tmp_path, load(AutoModel, tmp_path), theirs, ours)
 
 
 @pytest.mark.parametrize(("kind", "name"), [("qwen2_vl", "Qwen2VL"), ("idefics3", "Idefics3"), ("smolvlm", "SmolVLM")])

@@ -9,7 +9,15 @@ from octavo.models.registry import FAMILIES
 from tests.support.logits import assert_matches_transformers, mean_kl, octavo_logprobs, random_token_ids
 from tests.support.quantized_models import save_quantized
 from tests.support.same_answer import assert_same_answer
-from tests.support.tiny_models import SIZES, edit_json, randomize, save_tiny_model, tiny_tokenizer
+from tests.support.tiny_models import (
+    FAMILY_SETTINGS,
+    GEMMA4_EXPERTS,
+    SIZES,
+    edit_json,
+    randomize,
+    save_tiny_model,
+    tiny_tokenizer,
+)
 
 WINDOW = {"sliding_window": 33}
 GEMMA2 = {"head_dim": 256, "query_pre_attn_scalar": 100, "attn_logit_softcapping": 4.0, "final_logit_softcapping": 3.0}
@@ -44,6 +52,8 @@ CASES = {
     "phi3": ("phi3", {"original_max_position_embeddings": 2048, **WINDOW}),
     "phi3 with longrope": ("phi3", {"original_max_position_embeddings": 64, "rope_parameters": LONGROPE}),
     "gpt2": ("gpt2", {"n_inner": 107, "scale_attn_by_inverse_layer_idx": True}),
+    **{model_type: (model_type, settings) for model_type, settings in FAMILY_SETTINGS.items()},
+    "gemma4 with experts": ("gemma4_text", {**FAMILY_SETTINGS["gemma4_text"], **GEMMA4_EXPERTS}),
 }
 
 

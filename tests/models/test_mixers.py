@@ -24,7 +24,8 @@ SETTINGS = {"dtype": "float32", "kv_cache_dtype": "float32", "max_model_len": 64
 class LookupMixer:
     """Adds to each token the row of the batch that its id names. It has no cache and no rope."""
 
-    kv_cache = context_length = None
+    kv_cache = kv_source_layer = context_length = None
+    states = ()
     position_axes = 1
 
     def adaptable_shapes(self, hidden_size):

@@ -12,6 +12,7 @@ from octavo.checkpoints.schemes.registry import find_scheme
 from octavo.checkpoints.schemes.scheme import Scheme
 from octavo.checkpoints.sentence_files import SentenceFiles
 from octavo.checkpoints.source import read_json, read_source
+from octavo.checkpoints.stacked_experts import StackedExpert, find_stacked_expert
 from octavo.checkpoints.tensor_files import TensorFiles, measure_file, weight_file_names
 from octavo.config.arguments import EngineArgs
 from octavo.weights.forms import FLOAT_TYPES, FloatWeight, Weight
@@ -21,6 +22,7 @@ _DERIVED_SUFFIXES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb
 # The kernels scale activations as they run, so those from a calibration have no use.
 _ACTIVATION_SUFFIXES = (
     *("input_scale", "input_scale_ub", "input_zero_point", "activation_scale", "output_scale", "output_zero_point"),
+    "input_global_scale",
     *("q_scale", "prob_scale", "q_zero_point", "k_zero_point", "v_zero_point"),
 )
 # Quantisers write these even where the model has none, and fill them with zeros.
@@ -36,7 +38,8 @@ def find_safetensors_model(arguments: EngineArgs, repository: Repository) -> Fou
 
     def open_checkpoint() -> Checkpoint:
         folder = repository.fetch(names)
-        return SafetensorsCheckpoint(TensorFiles([folder / name for name in names]), scheme)
+        files = TensorFiles([folder / name for name in names])
+        return SafetensorsCheckpoint(files, scheme, interleaves_gates=source.config.get("model_type") == "gpt_oss")
 
     def measure_weights(left_out: tuple[str, ...]) -> int:
         return sum(measure_file(repository, name, left_out) for name in names)
@@ -47,7 +50,9 @@ def find_safetensors_model(arguments: EngineArgs, repository: Repository) -> Fou
 
 
 class SafetensorsCheckpoint:
-    def __init__(self, files: TensorFiles, scheme: Scheme | None = None) -> None:
+    def __init__(self, files: TensorFiles, scheme: Scheme | None = None, *, interleaves_gates: bool = False) -> None:
+        """With `interleaves_gates`, the rows of a stacked expert's gate and up projections alternate."""
+        self._interleaves_gates = interleaves_gates
         self._files = files
         self._scheme = scheme
         # The modules that the model has read.
@@ -70,6 +75,8 @@ class SafetensorsCheckpoint:
     ) -> Weight:
         self._modules.add(module)
         part = Part.of(outputs, inputs, rows, columns)
+        if not self.has_matrix(module) and (expert := self._stacked(module)):
+            return expert.matrix(self._scheme, part)
         if scheme := self._scheme_of(module):
             return scheme.read(self._files, module, part)
         if transposed:
@@ -80,6 +87,8 @@ class SafetensorsCheckpoint:
         return name in self._files
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
+        if name not in self._files and name.endswith(".bias") and (expert := self._stacked(name.removesuffix(".bias"))):
+            return expert.bias(*shape)
         return self._files.read(name, shape, FLOAT_TYPES)
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
@@ -98,6 +107,9 @@ class SafetensorsCheckpoint:
 
     def _scheme_of(self, module: str) -> Scheme | None:
         return self._scheme if self._scheme and self._scheme.is_quantized(self._files, module) else None
+
+    def _stacked(self, module: str) -> StackedExpert | None:
+        return find_stacked_expert(self._files, module, interleaves_gates=self._interleaves_gates)
 
     def _cache_scale(self, attention: str, part: str) -> float:
         names = [f"{attention}.{name.format(part)}" for name in _CACHE_SCALE_NAMES]

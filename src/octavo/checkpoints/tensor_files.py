@@ -95,6 +95,15 @@ class TensorFiles:
         self, name: str, shape: Sequence[int] | None = None, dtypes: Collection[torch.dtype] | None = None
     ) -> torch.Tensor:
         """The tensor may lie in the mapped file. Whoever keeps it must copy it."""
+        tensor = self.load(name)
+        if shape is not None and tuple(tensor.shape) != tuple(shape):
+            raise self.wrong_shape(name, tensor.shape, shape)
+        if dtypes is not None and tensor.dtype not in dtypes:
+            raise self.fault(name, f"holds {tensor.dtype}, but the config implies {' or '.join(map(str, dtypes))}")
+        return tensor
+
+    def load(self, name: str, index: int | None = None) -> torch.Tensor:
+        """The whole tensor, or one entry of its first dimension."""
         if name not in self._paths:
             raise CheckpointError(
                 f"The weights in {self._folder} lack the tensor {name}. Check that config.json belongs to them."
@@ -102,13 +111,17 @@ class TensorFiles:
         if self._mapped_bytes > _BYTES_PER_MAPPING:
             self.close()
         tensor: torch.Tensor = self._file(name).get_tensor(name)
+        if index is None or tensor.shape[:1] == (index + 1,):
+            self._unread.discard(name)
+        if index is not None:
+            if tensor.shape[:1] <= (index,):
+                raise self.fault(name, f"has the shape {list(tensor.shape)}, but the config implies more experts")
+            tensor = tensor[index]
         self._mapped_bytes += tensor.nbytes
-        self._unread.discard(name)
-        if shape is not None and tuple(tensor.shape) != tuple(shape):
-            raise self.wrong_shape(name, tensor.shape, shape)
-        if dtypes is not None and tensor.dtype not in dtypes:
-            raise self.fault(name, f"holds {tensor.dtype}, but the config implies {' or '.join(map(str, dtypes))}")
         return tensor
+
+    def shape(self, name: str) -> list[int]:
+        return list(self._file(name).get_slice(name).get_shape())
 
     def wrong_shape(self, name: str, found: Sequence[int], expected: Sequence[int]) -> CheckpointError:
         return self.fault(name, f"has the shape {list(found)}, but the config implies {list(expected)}")

@@ -13,14 +13,16 @@ import torch
 from octavo.checkpoints.adapter_config import MERGE, AdapterConfig
 from octavo.errors import CheckpointError, ConfigurationError
 from octavo.lora.adapter import Adapter, LowRank
+from octavo.models.attention import Attention
 from octavo.models.decoder import BlockSpec, DecoderSpec
-from octavo.models.feed_forward import GatedMlp, MixtureOfExperts, PlainMlp
+from octavo.models.experts import MixtureOfExperts
+from octavo.models.feed_forward import FeedForward, GatedMlp, PlainMlp
 from octavo.models.vision.model import VisionModelSpec
 
 _PEFT_PREFIX = "base_model.model."
 # A file that was written from a live state dict also has the adapter's name, such as "default".
 _HALF = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
-_TOWERS = {"visual", "vision_model", "vision_tower", "connector", "multi_modal_projector"}
+_TOWERS = {"visual", "vision_model", "vision_tower", "connector", "multi_modal_projector", "embed_vision"}
 
 
 class AdaptableModel:
@@ -40,6 +42,12 @@ class AdaptableModel:
             for index, block in enumerate(decoder.blocks)
             for module, shape in _block_shapes(decoder, block).items()
         }
+        self._unused = {
+            f"{index}.{module}"
+            for index, block in enumerate(decoder.blocks)
+            if isinstance(block.mixer, Attention)
+            for module in block.mixer.unused_modules
+        }
 
     @property
     def most_values(self) -> int:
@@ -56,6 +64,8 @@ class AdaptableModel:
             if name.startswith(self._decoder.names.ignored):
                 continue
             half = _HALF.fullmatch(name)
+            if half is not None and self.key(half[1]) in self._unused:
+                continue
             if half is None or self.key(half[1]) not in self._shapes:
                 raise self._explain(name, config, is_half=half is not None)
             modules.setdefault(half[1], {})[half[2]] = tensor
@@ -106,12 +116,14 @@ class AdaptableModel:
 
     def _explain(self, name: str, config: AdapterConfig, *, is_half: bool) -> CheckpointError:
         names, parts = self._decoder.names, set(name.split("."))
-        has_experts = any(isinstance(block.mlp, MixtureOfExperts) for block in self._decoder.blocks)
+        has_experts = any(isinstance(block.mlp, MixtureOfExperts) or block.beside_mlp for block in self._decoder.blocks)
         features = {
             "a vision tower": bool(parts & _TOWERS),
             "embeddings": bool(parts & {names.embedding, names.position_embedding}),
             "the output layer, lm_head": "lm_head" in parts,
-            "experts or their router": has_experts and bool(parts & {"experts", "gate"}),
+            "experts or their router": has_experts and bool(parts & {"experts", "gate", "router"}),
+            "per-layer embeddings": bool(parts & {"embed_tokens_per_layer", "per_layer_model_projection"}),
+            "a convolution's kernel": "conv1d" in parts or ".conv.conv." in name,
             "DoRA's magnitudes": "lora_magnitude_vector" in parts,
             "biases": "bias" in parts,
             "anything but lora_A and lora_B": not is_half,
@@ -125,15 +137,20 @@ class AdaptableModel:
 
 
 def _block_shapes(decoder: DecoderSpec, block: BlockSpec) -> dict[str, tuple[int, int]]:
-    names, hidden, mlp = decoder.names, decoder.hidden_size, block.mlp
-    shapes = block.mixer.adaptable_shapes(hidden)
+    hidden = decoder.hidden_size
+    shapes = block.mixer.adaptable_shapes(hidden) | _mlp_shapes(block.mlp, decoder.names.mlp, hidden)
+    return shapes | (decoder.layer_inputs.adaptable_shapes(hidden) if decoder.layer_inputs else {})
+
+
+def _mlp_shapes(mlp: FeedForward, module: str, hidden: int) -> dict[str, tuple[int, int]]:
+    if isinstance(mlp, MixtureOfExperts) and (shared := mlp.shared):
+        gate = {f"{module}.{shared.gate}": (1, hidden)} if shared.gate else {}
+        return _mlp_shapes(shared.mlp, f"{module}.{shared.module}", hidden) | gate
+    if not isinstance(mlp, GatedMlp | PlainMlp):
+        return {}
     # A fused module is named for several parts, and has the outputs of them all.
-    widths: Counter[str] = Counter()
-    if isinstance(mlp, GatedMlp | PlainMlp):
-        for name in mlp.names[:-1]:
-            widths[f"{names.mlp}.{name}"] += mlp.width
-        shapes[f"{names.mlp}.{mlp.names[-1]}"] = (hidden, mlp.width)
-    return shapes | {module: (width, hidden) for module, width in widths.items()}
+    shapes = {f"{module}.{name}": (count * mlp.width, hidden) for name, count in Counter(mlp.names[:-1]).items()}
+    return shapes | {f"{module}.{mlp.names[-1]}": (hidden, mlp.width)}
 
 
 def _another_base(config: AdapterConfig, evidence: str) -> CheckpointError:

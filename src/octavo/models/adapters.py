@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
+import numpy as np
 import torch
 
 from octavo.lora.adapter import Adapter, LowRank
 from octavo.ops.interface import Batch, Integers, Ops, Updates
+
+# Some rows or columns of a matrix: a range, or a list in any order.
+Selection: TypeAlias = slice | Integers
 
 
 @dataclass(frozen=True)
@@ -17,8 +22,8 @@ class _Site:
 
     key: str
     shape: tuple[int, int]
-    rows: slice
-    columns: slice
+    rows: Selection
+    columns: Selection
     updates: Updates
 
 
@@ -31,11 +36,11 @@ class AdapterBank:
         self._digests: dict[int, bytes] = {}
 
     def add_site(
-        self, key: str, shape: tuple[int, int], rows: slice, columns: slice, *, sees_output_rows: bool
+        self, key: str, shape: tuple[int, int], rows: Selection, columns: Selection, *, sees_output_rows: bool
     ) -> Updates:
         """A shard of the inputs needs nothing more: the sum over the ranks adds up the updates too."""
         source = self._output_rows if sees_output_rows else self._tokens
-        updates = source.updates(len(range(shape[0])[rows]), len(range(shape[1])[columns]))
+        updates = source.updates(len(np.arange(shape[0])[rows]), len(np.arange(shape[1])[columns]))
         self._sites.append(_Site(key, shape, rows, columns, updates))
         return updates
 
@@ -84,6 +89,6 @@ class AdaptedLayer:
     path: str
     sees_output_rows: bool
 
-    def updates(self, module: str, shape: tuple[int, int], rows: slice, columns: slice) -> Updates:
+    def updates(self, module: str, shape: tuple[int, int], rows: Selection, columns: Selection) -> Updates:
         key = f"{self.index}{module.removeprefix(self.path)}"
         return self.bank.add_site(key, shape, rows, columns, sees_output_rows=self.sees_output_rows)

@@ -45,6 +45,16 @@ class ConfigReader:
             raise self.fault(key, "a positive integer")
         return int(value)
 
+    def count(self, key: str, default: int | None = None) -> int:
+        """A size that may be 0."""
+        return 0 if self._get(key, default) == 0 else self.size(key, default)
+
+    def integers(self, key: str, default: list[int]) -> list[int]:
+        value = self._get(key, default)
+        if not isinstance(value, list) or not all(isinstance(item, int) for item in value):
+            raise self.fault(key, "a list of integers")
+        return value
+
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
         if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:

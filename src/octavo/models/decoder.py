@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from octavo.config.rank import parallel_ranks
+from octavo.errors import ConfigurationError
 from octavo.models.builder import LayerBuilder, NormSpec
+from octavo.models.experts import ExpertsBesideMlp
 from octavo.models.feed_forward import FeedForward
 from octavo.models.interface import LayerCache
+from octavo.models.layer_inputs import LayerInputs
 from octavo.models.mixer import BuildContext, ForwardContext, Mixer, MixerSpec
 from octavo.models.names import Names
 from octavo.models.shards import shard_layers
+from octavo.models.vocabulary import embedding_and_head
 from octavo.ops.interface import AttentionSpec, Batch, Layer, Value
 
 
@@ -18,6 +23,7 @@ from octavo.ops.interface import AttentionSpec, Batch, Layer, Value
 class BlockSpec:
     mixer: MixerSpec
     mlp: FeedForward
+    beside_mlp: ExpertsBesideMlp | None = None
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,11 @@ class DecoderSpec:
     ties_embedding: bool
     names: Names = field(default_factory=Names)
     embedding_scale: float = 1.0
+    # Multiplies what each mixer and feed-forward network adds to the residual stream.
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
     logit_cap: float | None = None
+    layer_inputs: LayerInputs | None = None
 
     @property
     def attention(self) -> tuple[AttentionSpec, ...]:
@@ -47,6 +57,22 @@ class DecoderSpec:
     def with_blocks(self, change: Callable[[int, BlockSpec], BlockSpec]) -> DecoderSpec:
         return replace(self, blocks=tuple(change(index, block) for index, block in enumerate(self.blocks)))
 
+    def check_stages(self, stage_count: int) -> None:
+        """Only the residual stream passes between pipeline stages."""
+        if stage_count > 1 and self.layer_inputs is not None:
+            raise ConfigurationError(
+                "A model with per-layer embeddings (hidden_size_per_layer_input) cannot be split into a pipeline. "
+                "Drop --pipeline-parallel-size; --tensor-parallel-size works."
+            )
+        for parallel_rank in parallel_ranks(1, stage_count):
+            own = shard_layers(len(self.blocks), parallel_rank)
+            for layer, block in enumerate(self.blocks[own], own.start):
+                if (source := block.mixer.kv_source_layer) is not None and source < own.start:
+                    raise ConfigurationError(
+                        f"Layer {layer} reads the KV cache of layer {source}, which would be in another pipeline "
+                        "stage. Lower --pipeline-parallel-size, or cut before that layer with VLLM_PP_LAYER_PARTITION."
+                    )
+
     def build(self, builder: LayerBuilder) -> Decoder:
         return Decoder(builder, self)
 
@@ -61,30 +87,40 @@ class Block:
         index: int,
         layer: str,
         earlier: Mapping[int, Mixer],
-        *,
-        is_final: bool,
+        last_full: int,
     ) -> None:
-        """In the final block, only the output rows go on after the tokens are mixed."""
-        own, names, width = spec.blocks[index], spec.names, spec.hidden_size
-        build, later = build.in_layer(index, layer), build.in_layer(index, layer, sees_output_rows=is_final)
+        """Only the output rows go on after the tokens are mixed in the layer `last_full`."""
+        own, names, width, ops = spec.blocks[index], spec.names, spec.hidden_size, build.ops
+        later = build.in_layer(index, layer, sees_output_rows=index >= last_full)
+        build = build.in_layer(index, layer, sees_output_rows=index > last_full)
 
-        def then_norm(part: Layer, name: str | None) -> Layer:
-            if name is None:
-                return part
-            norm = build.norm(f"{layer}.{name}", width, spec.norm)
-            return lambda x: norm(part(x))
+        def finishing(norm: str | None) -> list[Layer]:
+            steps = [] if norm is None else [build.norm(f"{layer}.{norm}", width, spec.norm)]
+            return steps if spec.residual_scale == 1 else [*steps, ops.scale(spec.residual_scale)]
 
+        self._add = ops.add
         self.mixer = own.mixer.build(BuildContext(build, later, layer, width, spec.norm, earlier))
-        self._project = then_norm(self.mixer.project, names.norm_after_mixer)
+        self._after_mixer = [self.mixer.project, *finishing(names.norm_after_mixer)]
         self._mlp_norm = build.add_norm(f"{layer}.{names.mlp_norm}", width, spec.norm)
-        self._mlp = then_norm(own.mlp.build(later, f"{layer}.{names.mlp}", width), names.norm_after_mlp)
+        self._mlp = own.mlp.build(later, f"{layer}.{names.mlp}", width)
+        self._beside_mlp = own.beside_mlp and own.beside_mlp.build(later, layer, width, spec.norm)
+        self._after_mlp = finishing(names.norm_after_mlp)
+        self._read_input = spec.layer_inputs and spec.layer_inputs.build_reader(later, index, layer, width, spec.norm)
+        self._scale = None
+        if names.layer_scalar is not None:
+            self._scale = ops.scale(float(build.checkpoint.tensor(f"{layer}.{names.layer_scalar}", 1)))
         for name in names.ignored_in_layer:
             build.ignore(f"{layer}.{name}")
 
-    def feed_forward(self, mixed: Value, residual: Value) -> tuple[Value, Value]:
-        """The rest of the block, which treats each token by itself."""
-        x, residual = self._mlp_norm(self._project(mixed), residual)
-        return self._mlp(x), residual
+    def feed_forward(self, mixed: Value, residual: Value, layer_inputs: Value | None) -> tuple[Value, Value]:
+        """The rest of the block, which treats each token by itself. The residual stream is the sum of the results."""
+        x, residual = self._mlp_norm(_through(self._after_mixer, mixed), residual)
+        x = self._mlp(x)
+        x = _through(self._after_mlp, x if self._beside_mlp is None else self._beside_mlp(x, residual))
+        if self._read_input is not None:
+            residual = self._add(x, residual)
+            x = self._read_input(residual, layer_inputs)
+        return (x, residual) if self._scale is None else (self._scale(x), self._scale(residual))
 
 
 class Decoder:
@@ -92,6 +128,7 @@ class Decoder:
 
     def __init__(self, build: LayerBuilder, spec: DecoderSpec) -> None:
         names, width, ops, parallel_rank = spec.names, spec.hidden_size, build.ops, build.parallel_rank
+        spec.check_stages(parallel_rank.stage_count)
         prefix = next((p for p in names.prefixes if build.has(p + names.final_norm)), names.prefixes[0])
         head = next(filter(build.has, names.heads), names.heads[0])
         all_layers = [f"{prefix}{names.layers}.{index}" for index in range(len(spec.blocks))]
@@ -103,24 +140,35 @@ class Decoder:
         self._ops = ops
         self.hidden_size = width
         self.position_axes = max(block.mixer.position_axes for block in spec.blocks)
-        self._embedding, self._logits = build.embedding_and_head(
-            prefix + names.embedding, head, spec.vocabulary_size, width, spec.embedding_scale, tied=spec.ties_embedding
+        embedding, rows = prefix + names.embedding, spec.vocabulary_size
+        self._embedding, self._logits = embedding_and_head(
+            build, embedding, head, rows, width, spec.embedding_scale, tied=spec.ties_embedding
         )
         self._position_embedding = None
         if names.position_embedding is not None:
             self._position_embedding = build.embedding(prefix + names.position_embedding, spec.context_length, width)
-        self._cap = None if spec.logit_cap is None else ops.soft_cap(spec.logit_cap)
+        self._layer_inputs = spec.layer_inputs and spec.layer_inputs.build(
+            build, prefix, len(all_layers), width, spec.norm
+        )
+        self._after_logits = [] if spec.logit_scale == 1 else [ops.scale(spec.logit_scale)]
+        self._after_logits += [] if spec.logit_cap is None else [ops.soft_cap(spec.logit_cap)]
+
+        # Once this layer has mixed the tokens, the caches are complete, and only the output rows need go further.
+        self._last_full = len(all_layers)
+        if parallel_rank.is_last_stage:
+            self._last_full = max(i for i, block in enumerate(spec.blocks) if block.mixer.kv_source_layer is None)
+        has_later = self._last_full < own.stop - 1
+        self._select_positions = ops.select_positions(self.position_axes) if has_later else None
         layer_builder = build.transposing() if names.transposed else build
-        self._blocks: list[Block] = []
+        self._blocks: dict[int, Block] = {}
         mixers: dict[int, Mixer] = {}
         for index, layer in enumerate(layers, own.start):
-            is_final = self._logits is not None and layer == layers[-1]
-            self._blocks.append(Block(layer_builder, spec, index, layer, mixers, is_final=is_final))
-            mixers[index] = self._blocks[-1].mixer
+            self._blocks[index] = Block(layer_builder, spec, index, layer, mixers, self._last_full)
+            mixers[index] = self._blocks[index].mixer
         # Each norm but the first also adds the block before it to the residual.
         first, *later = [*(f"{layer}.{names.mixer_norm}" for layer in layers), prefix + names.final_norm]
         self._first_norm = build.norm(first, width, spec.norm)
-        *self._norms_after, self._final_norm = [build.add_norm(name, width, spec.norm) for name in later]
+        self._norms_after = [build.add_norm(name, width, spec.norm) for name in later]
 
     def forward(self, batch: Batch) -> Value:
         return self.transform(self.embed(batch), batch)
@@ -130,20 +178,34 @@ class Decoder:
         x = self._embedding(batch.token_ids)  # [tokens, hidden]
         return x if self._position_embedding is None else self._ops.add(x, self._position_embedding(batch.positions))
 
-    def transform(self, embedded: Value, batch: Batch) -> Value:
-        context = ForwardContext(batch)
-        x, residual = self._first_norm(embedded), embedded
-        *blocks, last = self._blocks
-        for block, norm_after in zip(blocks, self._norms_after, strict=True):
-            x, residual = norm_after(*block.feed_forward(block.mixer.mix(x, context), residual))
-        mixed = last.mixer.mix(x, context)
-        if self._logits is None:
-            return self._ops.add(*last.feed_forward(mixed, residual))  # [tokens, hidden]
-        # The cache is complete, so the other tokens need go no further.
-        mixed, residual = (self._ops.select_rows(table, batch.output_rows) for table in (mixed, residual))
-        return self._final_norm(*last.feed_forward(mixed, residual))[0]  # [output rows, hidden]
+    def transform(
+        self, embedded: Value, batch: Batch, after_layer: Callable[[int, Value], Value] | None = None
+    ) -> Value:
+        """`after_layer` may change the residual stream after each layer, by its index, while it has every row."""
+        ops, context = self._ops, ForwardContext(batch)
+        inputs = self._layer_inputs and self._layer_inputs(batch.token_ids, embedded)
+        x, residual, last = self._first_norm(embedded), embedded, max(self._blocks)
+        for (index, block), norm_after in zip(self._blocks.items(), self._norms_after, strict=True):
+            mixed = block.mixer.mix(x, context)
+            if index == self._last_full:
+                mixed, residual = (ops.select_rows(table, batch.output_rows) for table in (mixed, residual))
+                inputs = None if inputs is None else ops.select_rows(inputs, batch.output_rows)
+                if self._select_positions is not None:
+                    context = ForwardContext(batch, self._select_positions(batch.positions, batch.output_rows))
+            x, residual = block.feed_forward(mixed, residual, inputs)
+            if after_layer is not None and index < self._last_full:
+                residual = after_layer(index, residual)
+            if index == last and self._logits is None:
+                return ops.add(x, residual)  # [tokens, hidden]
+            x, residual = norm_after(x, residual)
+        return x  # [output rows, hidden]
 
     def head(self, hidden: Value) -> Value:
         assert self._logits is not None
-        logits = self._logits(hidden)
-        return logits if self._cap is None else self._cap(logits)
+        return _through(self._after_logits, self._logits(hidden))
+
+
+def _through(layers: Sequence[Layer], x: Value) -> Value:
+    for layer in layers:
+        x = layer(x)
+    return x

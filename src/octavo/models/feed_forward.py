@@ -1,4 +1,4 @@
-"""The kinds of feed-forward network. Each is a description that can build its layer."""
+"""The dense kinds of feed-forward network. Each is a description that can build its layer."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from octavo.models.builder import LayerBuilder
-from octavo.ops.interface import Activation, Layer, RouterSpec
+from octavo.ops.interface import Activation, Layer
 
 
 class FeedForward(Protocol):
@@ -22,8 +22,11 @@ class GatedMlp:
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
     def build(self, builder: LayerBuilder, module: str, hidden: int) -> Layer:
+        return builder.summed(self.build_shard(builder, module, hidden))
+
+    def build_shard(self, builder: LayerBuilder, module: str, hidden: int) -> Layer:
         *inner, down = (f"{module}.{name}" for name in self.names)
-        return builder.mlp(inner, down, (hidden, self.width, hidden), self.activation, bias=self.bias)
+        return builder.mlp_shard(inner, down, (hidden, self.width, hidden), self.activation, bias=self.bias)
 
 
 @dataclass(frozen=True)
@@ -36,19 +39,3 @@ class PlainMlp:
     def build(self, builder: LayerBuilder, module: str, hidden: int) -> Layer:
         up, down = (f"{module}.{name}" for name in self.names)
         return builder.mlp([up], down, (hidden, self.width, hidden), self.activation, bias=self.bias)
-
-
-@dataclass(frozen=True)
-class MixtureOfExperts:
-    expert: GatedMlp
-    count: int
-    top_count: int
-    # Whether the weights of a token's chosen experts add up to 1.
-    normalizes: bool
-
-    def build(self, builder: LayerBuilder, module: str, hidden: int) -> Layer:
-        logits = builder.router_logits(f"{module}.gate", self.count, hidden)
-        modules = [[f"{module}.experts.{index}.{name}" for name in self.expert.names] for index in range(self.count)]
-        experts = builder.experts(modules, self.expert.width, hidden, self.expert.activation)
-        route = builder.ops.router(RouterSpec(self.count, self.top_count, self.normalizes))
-        return lambda x: experts(x, *route(logits(x)))

@@ -13,8 +13,11 @@ from octavo.ops.interface import AttentionSpec, Batch, StateSpec, Value
 class ForwardContext:
     """The batch of one forward pass, and the values that its mixers have in common."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, output_positions: Value | None = None) -> None:
+        """With `output_positions`, the tables have only the batch's output rows."""
         self.batch = batch
+        self.has_every_row = output_positions is None
+        self.positions = batch.positions if output_positions is None else output_positions
         self._values: dict[Hashable, Value] = {}
 
     def compute_once(self, key: Hashable, compute: Callable[[], Value]) -> Value:
@@ -28,7 +31,7 @@ class Mixer(Protocol):
         """[tokens, hidden] -> a row for each token. This is the only part of a block that may use a cache."""
 
     def project(self, mixed: Value) -> Value:
-        """Rows from `mix` -> [rows, hidden], each row by itself. The last block passes only the output rows."""
+        """Rows from `mix` -> [rows, hidden], each row by itself. It may be given only the output rows."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,10 @@ class MixerSpec(Protocol):
         """The heads whose keys and values it writes to a cache. None if it writes none."""
 
     @property
+    def kv_source_layer(self) -> int | None:
+        """The earlier layer whose KV cache is all that it knows of other tokens. It can then mix any rows alone."""
+
+    @property
     def states(self) -> tuple[StateSpec, ...]:
         """The recurrent states that it keeps, in the order in which it builds them."""
 
@@ -69,3 +76,10 @@ class MixerSpec(Protocol):
         """The outputs and inputs of each matrix that a LoRA adapter may change, by its name in the block."""
 
     def build(self, context: BuildContext) -> Mixer: ...
+
+
+class RecurrentSpec:
+    """The part of a `MixerSpec` that is the same for every mixer which keeps only states."""
+
+    kv_cache = kv_source_layer = context_length = None
+    position_axes = 1

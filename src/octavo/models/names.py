@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -27,4 +27,15 @@ class Names:
     mlp_norm: str = "post_attention_layernorm"
     mlp: str = "mlp"
     norm_after_mlp: str | None = None
+    # A tensor of one number, which multiplies the residual stream at the layer's end.
+    layer_scalar: str | None = None
     ignored_in_layer: tuple[str, ...] = ()
+
+    def beside(self, *towers: str) -> Names:
+        """For a decoder that is the language model of a larger one, whose other parts are not read."""
+        return replace(
+            self,
+            prefixes=("language_model.model.", "model.language_model.", "language_model.", *self.prefixes),
+            heads=("language_model.lm_head", "lm_head"),
+            ignored=(*self.ignored, *(f"{parent}{tower}." for parent in ("", "model.") for tower in towers)),
+        )

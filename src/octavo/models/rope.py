@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -35,6 +36,8 @@ class RopeRules:
     is_partial: bool = False
     # For M-RoPE, the default mrope_section.
     sections: tuple[int, int, int] | None = None
+    # Whether the frequencies read the axes in turn, and not in three runs.
+    interleaves_axes: bool = False
     # The kinds of scaling that stand for longrope.
     longrope_names: tuple[str, ...] = ()
 
@@ -43,12 +46,14 @@ PLAIN_ROPE = RopeRules()
 
 
 def read_rope(config: ConfigReader, head_size: int, context_length: int, rules: RopeRules = PLAIN_ROPE) -> Rope:
-    settings = _gather(config)
+    settings = rope_settings(config)
     if settings.values.get("rope_type") in rules.longrope_names:
         settings = settings.with_values(rope_type="longrope")
     scaling = settings.choice("rope_type", "default", _SCALINGS)
     fraction = settings.number("partial_rotary_factor", 1.0)
-    if fraction != 1 and not rules.is_partial:
+    if scaling is _proportional:
+        fraction = 1
+    elif fraction != 1 and not rules.is_partial:
         if scaling is not _unscaled:
             raise settings.fault("partial_rotary_factor", "1 beside a rope scaling in this family")
         fraction = 1
@@ -63,10 +68,29 @@ def read_rope(config: ConfigReader, head_size: int, context_length: int, rules: 
     scaled = scaling(Rope(frequencies, context_length), settings)
     if rules.sections is None:
         return scaled
-    return replace(scaled, axes=_axes(settings.with_defaults(mrope_section=list(rules.sections)), len(frequencies)))
+    settings = settings.with_defaults(mrope_section=list(rules.sections))
+    return replace(scaled, axes=_axes(settings, len(frequencies), rules.interleaves_axes))
 
 
-def _gather(config: ConfigReader) -> ConfigReader:
+def read_rope_of_kind(config: ConfigReader, kind: str, head_size: int, defaults: dict[str, Any]) -> Rope:
+    """For a family whose `rope_parameters` have a section for each kind of layer. `defaults` stands for them all."""
+    sections = config.with_values(rope_parameters=config.values.get("rope_parameters") or defaults)
+    if config.values.get("rope_scaling"):
+        raise config.fault("rope_scaling", "null in this family, which takes a scaling from rope_parameters")
+    if not sections.section("rope_parameters").section(kind).values:
+        raise config.fault("rope_parameters", f"split into {' and '.join(defaults)}")
+    own = sections.section("rope_parameters").section(kind).values
+    config = config.with_values(rope_parameters=own, original_max_position_embeddings=None)
+    return read_rope(config, head_size, config.size("max_position_embeddings"))
+
+
+def with_default_rope(config: ConfigReader, parameters: dict[str, Any]) -> ConfigReader:
+    """For a family that scales its rope unless the config has parameters of its own."""
+    is_given = "rope_parameters" in config or config.values.get("rope_scaling")
+    return config if is_given else config.with_values(rope_parameters=parameters)
+
+
+def rope_settings(config: ConfigReader) -> ConfigReader:
     """Transformers 4 has rope_theta beside rope_scaling; 5 has everything in rope_parameters."""
     parameters, scaling = config.section("rope_parameters"), config.section("rope_scaling")
     beside = {key: config.values[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
@@ -84,9 +108,14 @@ def _gather(config: ConfigReader) -> ConfigReader:
     return ConfigReader(values, config.max_model_len)
 
 
-def _axes(settings: ConfigReader, count: int) -> tuple[int, ...]:
+def _axes(settings: ConfigReader, count: int, interleaves: bool) -> tuple[int, ...]:
     sizes = settings.values["mrope_section"]
     is_valid = isinstance(sizes, list) and all(isinstance(size, int) and size > 0 for size in sizes)
+    if interleaves:
+        if not is_valid or len(sizes) != 3 or count < 3:
+            raise settings.fault("mrope_section", "three sizes, in a rope of at least three frequencies")
+        # Time takes the turns that the other two have no more use for.
+        return tuple(index % 3 if index // 3 < sizes[index % 3] else 0 for index in range(count))
     if not is_valid or len(sizes) != 3 or sum(sizes) != count:
         raise settings.fault("mrope_section", f"three sizes that add up to {count}")
     return tuple(axis for axis, size in enumerate(sizes) for _ in range(size))
@@ -117,6 +146,15 @@ def _dynamic(rope: Rope, settings: ConfigReader) -> Rope:
 def _linear(rope: Rope, settings: ConfigReader) -> Rope:
     factor = settings.positive("factor")
     return Rope(rope.frequencies / factor, int(rope.context_length * factor))
+
+
+def _proportional(rope: Rope, settings: ConfigReader) -> Rope:
+    """The pairs and frequencies are those of a whole head, but only the fastest of them turn."""
+    fraction, frequencies = settings.number("partial_rotary_factor", 1.0), rope.frequencies.clone()
+    if fraction > 1:
+        raise settings.fault("partial_rotary_factor", "at most 1")
+    frequencies[int(fraction * len(frequencies)) :] = 0
+    return replace(rope, frequencies=frequencies / settings.positive("factor", 1.0))
 
 
 def _blend(rope: Rope, factor: float, kept: torch.Tensor) -> Rope:
@@ -173,5 +211,6 @@ _SCALINGS: dict[str, Callable[[Rope, ConfigReader], Rope]] = {
     "llama3": _llama3,
     "longrope": _longrope,
     "mrope": _unscaled,
+    "proportional": _proportional,
     "yarn": _yarn,
 }

@@ -34,6 +34,10 @@ class HeadShard:
     queries: slice
     keys: slice
 
+    @property
+    def query_heads(self) -> slice:
+        return slice(self.queries.start // self.spec.head_size, self.queries.stop // self.spec.head_size)
+
 
 def shard_heads(spec: AttentionSpec, parallel_rank: ParallelRank) -> HeadShard:
     """A rank takes whole KV heads with their queries. With more ranks than those, each has a copy of one."""

@@ -1,8 +1,8 @@
-"""Which layers attend to a sliding window."""
+"""Which kind each layer is, and which layers attend to a sliding window."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from octavo.errors import ConfigurationError
@@ -10,7 +10,19 @@ from octavo.models.attention import with_attention
 from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import DecoderSpec
 
-_LAYER_TYPES = ("full_attention", "sliding_attention")
+FULL, SLIDING = "full_attention", "sliding_attention"
+_LAYER_TYPES = (FULL, SLIDING)
+
+
+def read_layer_types(config: ConfigReader, count: int, known: Sequence[str], rule: Callable[[int], str]) -> list[str]:
+    """`rule` is the family's, for a config that does not list them."""
+    kinds = config.values.get("layer_types") or list(map(rule, range(count)))
+    # A config whose num_hidden_layers was lowered still lists the other layers.
+    if not isinstance(kinds, list) or len(kinds) < count or any(kind not in known for kind in kinds):
+        raise config.fault("layer_types", f"a list of {count}, each {' or '.join(known)}")
+    if not set(kinds[:count]) & set(_LAYER_TYPES):
+        raise config.fault("layer_types", f"a list with {FULL} among its first {count} layers")
+    return kinds[:count]
 
 
 def with_windows(spec: DecoderSpec, config: ConfigReader, is_windowed: Callable[[int], bool]) -> DecoderSpec:
@@ -42,9 +54,5 @@ def without_windows(spec: DecoderSpec, config: ConfigReader) -> DecoderSpec:
 
 
 def _windowed_layers(spec: DecoderSpec, config: ConfigReader, is_windowed: Callable[[int], bool]) -> list[bool]:
-    count = len(spec.blocks)
-    kinds = config.values.get("layer_types") or [_LAYER_TYPES[is_windowed(layer)] for layer in range(count)]
-    # A config whose num_hidden_layers was lowered still lists the other layers.
-    if not isinstance(kinds, list) or len(kinds) < count or any(kind not in _LAYER_TYPES for kind in kinds):
-        raise config.fault("layer_types", f"a list of {count}, each {' or '.join(_LAYER_TYPES)}")
-    return [kind == "sliding_attention" for kind in kinds[:count]]
+    kinds = read_layer_types(config, len(spec.blocks), _LAYER_TYPES, lambda layer: _LAYER_TYPES[is_windowed(layer)])
+    return [kind == SLIDING for kind in kinds]

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from octavo.models.builder import LayerBuilder, are_equal
+from octavo.models.builder import LayerBuilder
 from octavo.models.fallback.proxy_tensor import ProxyTensor, owner, parameter_groups, set_tensor
 from octavo.models.fallback.stored_names import StoredNames
+from octavo.models.vocabulary import are_equal
 from octavo.ops.interface import Layer, Projection
 from octavo.weights.forms import FloatWeight, Weight
 

@@ -22,7 +22,7 @@ _DEFAULTS = {
     "attn_logit_softcapping": 50.0,
     "final_logit_softcapping": 30.0,
 }
-_NAMES = Names(
+NAMES = Names(
     norm_after_mixer="post_attention_layernorm",
     mlp_norm="pre_feedforward_layernorm",
     norm_after_mlp="post_feedforward_layernorm",
@@ -43,7 +43,7 @@ def describe(config: ConfigReader, is_windowed: Callable[[int], bool] = lambda l
     )
     return replace(
         with_windows(spec, config, is_windowed),
-        names=_NAMES,
+        names=NAMES,
         norm=replace(spec.norm, offset=1),
         embedding_scale=spec.hidden_size**0.5,
         logit_cap=config.number("final_logit_softcapping", 0) or None,

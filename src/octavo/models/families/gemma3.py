@@ -45,11 +45,6 @@ def describe_text_part(config: ConfigReader) -> DecoderSpec:
     """The larger models come with a vision tower, which is not read."""
     llama.require_usual_layers(config)
     spec = describe(config.section("text_config"))
-    names = replace(
-        spec.names,
-        prefixes=("language_model.model.", "model.language_model."),
-        heads=("language_model.lm_head", "lm_head"),
-        ignored=("vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector."),
-    )
+    names = spec.names.beside("vision_tower", "multi_modal_projector")
     # In Transformers, the output layer belongs to the whole model, which has no cap.
     return replace(spec, names=names, ties_embedding=config.flag("tie_word_embeddings", True), logit_cap=None)

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import DecoderSpec
+from octavo.models.experts import MixtureOfExperts, read_routing
 from octavo.models.families import mistral
-from octavo.models.feed_forward import GatedMlp, MixtureOfExperts
+from octavo.models.feed_forward import GatedMlp
 from octavo.models.names import Names
 
 
@@ -23,7 +24,5 @@ def describe(config: ConfigReader) -> DecoderSpec:
 
 def read_experts(config: ConfigReader, width: int, *, normalizes: bool) -> MixtureOfExperts:
     count = config.size("num_experts", config.size("num_local_experts", 8))
-    top_count = config.size("num_experts_per_tok", 2)
-    if top_count > count:
-        raise config.fault("num_experts_per_tok", f"at most the {count} experts")
-    return MixtureOfExperts(GatedMlp(width, config.activation("hidden_act", "silu")), count, top_count, normalizes)
+    routing = read_routing(config.with_defaults(num_experts_per_tok=2), count, normalizes=normalizes)
+    return MixtureOfExperts(GatedMlp(width, config.activation("hidden_act", "silu")), routing)
