@@ -24,7 +24,7 @@ if "serve" in sys.orig_argv:
     def add_and_leak(scheduler, sequence):
         hoard.append(b"x" * 300_000)
         if next(added) == 0:
-            scheduler.pool.allocate(1)
+            scheduler.cache.pools[0].allocate(1)
         add(scheduler, sequence)
 
     def complete_and_misspeak(scheduler, step, results):

@@ -5,6 +5,7 @@ import pytest
 
 from octavo import LLM, SamplingParams
 from octavo.config.arguments import EngineArgs
+from octavo.config.cache_layout import CacheCost, CacheLayout
 from octavo.config.cache_size import size_cache
 from octavo.errors import ConfigurationError
 from tests.support.tiny_models import edit_json
@@ -13,7 +14,8 @@ MIB = 1 << 20
 
 
 def size(**arguments):
-    return size_cache(EngineArgs("m", **arguments), context_length=4096, block_bytes=MIB, spare_memory=1000 * MIB)
+    cost = CacheCost(CacheLayout(16, 512), (MIB,))
+    return size_cache(EngineArgs("m", **arguments), context_length=4096, cost=cost, spare_memory=1000 * MIB)
 
 
 def test_the_cache_limit_and_its_precedence(monkeypatch):

@@ -5,6 +5,7 @@ from pathlib import Path
 import tokenizers
 
 from octavo.config.arguments import EngineArgs
+from octavo.config.cache_layout import CacheLayout
 from octavo.config.settings import EngineConfig, ModelSource
 from octavo.engine.input_processor import InputProcessor
 from octavo.engine.sync_engine import SyncEngine
@@ -53,7 +54,7 @@ def fake_replicas(count, script=None, runs_ahead=True, **arguments):
         source=ModelSource("fake", Path(), Path(), {}, {}),
         vocabulary_size=VOCABULARY_SIZE,
         max_model_len=CONTEXT,
-        block_size=16,
+        cache_layout=CacheLayout(16, 64),
         block_count=64,
         max_num_seqs=8,
         max_num_batched_tokens=64,
@@ -61,6 +62,6 @@ def fake_replicas(count, script=None, runs_ahead=True, **arguments):
         default_sampling={"temperature": 0.0, "top_k": 7},
     )
     model = HashModel(ids("abcdefghijklmnopqrstuvwxyz")) if script is None else ScriptedModel(ids(script))
-    executors = [WatchedExecutor(model, config.block_count, config.block_size, 2, runs_ahead) for _ in range(count)]
+    executors = [WatchedExecutor(model, config.block_count, config.cache_layout, 2, runs_ahead) for _ in range(count)]
     builder = InputProcessor(config, tokenizer, ChatTemplate.load(tokenizer))
     return builder, SyncEngine(config, executors, tokenizer), executors

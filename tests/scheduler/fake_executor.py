@@ -2,8 +2,9 @@
 
 from collections import deque
 from concurrent.futures import Future
+from itertools import cycle
 
-from octavo.config.cache_layout import FullAttention, RecurrentState, SlidingWindow
+from octavo.config.cache_layout import FullAttention, SlidingWindow
 from octavo.scheduler.step import NO_BLOCK, PLACEHOLDER_TOKEN, ChunkResult, TokenLogprobs
 
 GARBAGE = -7
@@ -12,9 +13,7 @@ FULL_ATTENTION = (FullAttention(),)
 
 def count_seen(group):
     """How many earlier positions a token sees in a cache group."""
-    if isinstance(group, SlidingWindow):
-        return group.window - 1
-    return 1 if group == RecurrentState() else 10**9
+    return group.window - 1 if isinstance(group, SlidingWindow) else 10**9
 
 
 class HashModel:
@@ -70,11 +69,13 @@ class LazyFuture(Future):
 
 
 class FakeExecutor:
-    def __init__(self, model, block_count, block_size, max_steps_in_flight=2, runs_ahead=True):
+    def __init__(self, model, block_count, layout, max_steps_in_flight=2, runs_ahead=True):
         self.model = model
-        self.groups = model.groups
+        self.layout = layout
+        self.groups = layout.groups
+        self._pools = [pool for pool, own in enumerate(layout.pool_groups) for _ in own]
         self.block_count = block_count
-        self.block_size = block_size
+        self.block_size = layout.block_size
         self.max_steps_in_flight = max_steps_in_flight
         self.runs_ahead = runs_ahead
         # While this is set, steps stay in flight until `finish_oldest`.
@@ -91,6 +92,8 @@ class FakeExecutor:
         self._watchers = []
         self._slots = {}
         self._writer_of_block = {}
+        # By slot: the position and the state of the last token, and then those of the draft tokens.
+        self._recurrent = {}
         self._last_token = {}
 
     def submit(self, step):
@@ -99,9 +102,15 @@ class FakeExecutor:
         self._in_flight.append((step, [list(chunk.block_ids) for chunk in step.chunks]))
         for chunk in step.chunks:
             assert self.runs_ahead or PLACEHOLDER_TOKEN not in chunk.token_ids
-            assert all(NO_BLOCK <= block_id < self.block_count * len(self.groups) for block_id in chunk.block_ids)
+            sizes = self.layout.size_pools(self.block_count)
+            assert all(NO_BLOCK <= own < sizes[pool] for own, pool in zip(chunk.block_ids, cycle(self._pools)))
+            assert (chunk.state is None) == (self.layout.states is None)
             for column, position in self._written(chunk):
                 self._take_over(self._slot(chunk, column, position)[0], chunk, column, position)
+        uses = [chunk.state for chunk in step.chunks if chunk.state]
+        for use in uses:
+            assert 0 <= use.destination < self.layout.count_slots(self.block_count)
+            assert all(use.destination not in other[:2] for other in uses if other is not use)
         if not self.is_held:
             return LazyFuture(self._run_oldest)
         self._held.append(future := Future())
@@ -127,7 +136,7 @@ class FakeExecutor:
 
     def _take_over(self, block_id, chunk, column, position):
         """A block that changes hands is overwritten at once, for any step in flight that reads it."""
-        row = None if self.groups[column] == RecurrentState() else position // self.block_size
+        row = position // self.block_size
         if self._writer_of_block.get(block_id) != (chunk.sequence_id, column, row):
             self._writer_of_block[block_id] = (chunk.sequence_id, column, row)
             self._slots.update({(block_id, offset): GARBAGE for offset in range(self.block_size)})
@@ -140,11 +149,9 @@ class FakeExecutor:
         for new_sequence in step.admitted:
             assert new_sequence.sequence_id not in self.admissions
             self.admissions[new_sequence.sequence_id] = new_sequence
-        for copy in step.copies:
-            assert self.groups[copy.group] == RecurrentState()
-            self._slots[copy.destination, 0] = self._slots[copy.source, 0]
         # A state is updated in place, so it is read before the step writes anything.
-        slots_before = dict(self._slots) if RecurrentState() in self.groups else {}
+        slots_before = dict(self._recurrent)
+        self._recurrent.update({chunk.state.destination: [] for chunk in step.chunks if chunk.state})
         for chunk in step.chunks:
             self._slots.update({self._slot(chunk, *written): GARBAGE for written in self._written(chunk)})
         self.before_step(step)
@@ -155,11 +162,9 @@ class FakeExecutor:
         return [self._sample(*pair) for pair in zip(step.chunks, states, strict=True)]
 
     def _slot(self, chunk, column, position):
-        if self.groups[column] == RecurrentState():
-            position = (chunk.start + len(chunk.token_ids) - 1) // self.block_size * self.block_size
         block_id = chunk.block_ids[position // self.block_size * len(self.groups) + column]
         assert block_id != NO_BLOCK
-        return block_id, position % self.block_size
+        return (self._pools[column], block_id), position % self.block_size
 
     def _written(self, chunk):
         positions = range(chunk.start, chunk.start + len(chunk.token_ids))
@@ -169,11 +174,16 @@ class FakeExecutor:
         """The states before the chunk. One is garbage unless every group that keeps it has its own copy of it."""
         states = [None] * chunk.start
         for column, group in enumerate(self.groups):
-            slots = slots_before if group == RecurrentState() else self._slots
             for position in range(max(0, chunk.start - count_seen(group)), chunk.start):
-                entry = slots[self._slot(chunk, column, position)]
+                entry = self._slots[self._slot(chunk, column, position)]
                 is_right = entry != GARBAGE and entry[0] == column and states[position] in (None, entry[1])
                 states[position] = entry[1] if is_right else GARBAGE
+        if chunk.state and not chunk.start:
+            assert chunk.state.source == NO_BLOCK
+        elif chunk.state:
+            kept = slots_before[chunk.state.source][chunk.state.accepted_count :]
+            if kept[:1] != [(chunk.start - 1, states[-1])]:
+                states[-1] = GARBAGE
         return states
 
     def _write(self, chunk, slots_before):
@@ -186,6 +196,8 @@ class FakeExecutor:
             states.append(self.model.state(states, token_id))
         for column, position in self._written(chunk):
             self._slots[self._slot(chunk, column, position)] = (column, states[position])
+        if chunk.state:
+            self._recurrent[chunk.state.destination] = [(len(states) - 1, states[-1])]
         return states
 
     def _sample(self, chunk, states):
@@ -203,6 +215,8 @@ class FakeExecutor:
         result.accepted_count = max(0, min(outcome - 1, chunk.spare_count))
         end = chunk.start + len(chunk.token_ids)
         for position in range(end, end + result.accepted_count):
+            if chunk.state:
+                self._recurrent[chunk.state.destination].append((position, states[position]))
             for column in range(len(self.groups)):
                 block_id, offset = self._slot(chunk, column, position)
                 self._take_over(block_id, chunk, column, position)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from octavo.config.cache_layout import CacheLayout
 from octavo.sampling_params import SamplingParams
 from octavo.scheduler.core import EngineCore
 from octavo.scheduler.replicas import Replicas
@@ -29,11 +30,12 @@ class Rig:
         start_conditions=(),
         groups=FULL_ATTENTION,
         lookahead=0,
+        **pools,
     ):
+        layout = CacheLayout(block_size, budget, groups, **pools)
         self.scheduler = Scheduler(
+            layout=layout,
             block_count=blocks,
-            block_size=block_size,
-            cache_groups=groups,
             max_num_seqs=seqs,
             max_num_batched_tokens=budget,
             enable_prefix_caching=caching,
@@ -42,7 +44,8 @@ class Rig:
             start_conditions=start_conditions,
             lookahead=lookahead,
         )
-        self.executor = FakeExecutor(HashModel(range(vocabulary), groups), blocks, block_size, depth, runs_ahead)
+        self.pool = self.scheduler.cache.pools[0]
+        self.executor = FakeExecutor(HashModel(range(vocabulary), groups), blocks, layout, depth, runs_ahead)
         # Only a test moves this clock.
         self.time = 0.0
         self.core = Replicas([EngineCore(self.scheduler, self.executor, lambda: self.time)])
@@ -50,12 +53,15 @@ class Rig:
         self.tokens = defaultdict(list)
         self.endings = {}
 
-    def add(self, prompt, max_tokens, end_tokens=(), seed=0, priority=0, call=None, salt=b"", images=(), **params):
+    def add(
+        self, prompt, max_tokens, end_tokens=(), seed=0, priority=0, call=None, salt=b"", images=(), hints=(), **params
+    ):
         call = 100 + len(self.sequences) if call is None else call
         new_sequence = NewSequence(
             len(self.sequences), list(prompt), SamplingParams(**params), seed, frozenset(end_tokens), images=images
         )
         self.sequences.append(Sequence(new_sequence, len(prompt) + max_tokens, salt, priority, call, call))
+        self.sequences[-1].branch_points = hints
         self.scheduler.add(self.sequences[-1])
         return self.sequences[-1]
 
@@ -93,4 +99,4 @@ class Rig:
                 assert tokens == expected
                 assert (ending == "stop") == (tokens[-1] in sequence.inputs.end_token_ids)
         assert not self.executor.admissions
-        assert self.scheduler.pool.used_count == 0
+        assert self.scheduler.stats().cache_usage == 0

@@ -2,44 +2,42 @@ import random
 
 import pytest
 
-from octavo.config.cache_layout import CacheLayout, FullAttention, RecurrentState, SlidingWindow
+from octavo.config.cache_layout import CacheLayout, FullAttention, SlidingWindow, StatePool, WindowPool
 from octavo.errors import InvalidRequestError
 from octavo.scheduler.step import NO_BLOCK
 from tests.scheduler.rig import Rig
 
-FULL, STATE = FullAttention(), RecurrentState()
+FULL = FullAttention()
 WINDOWS = (SlidingWindow(8),)
 MIXED = (FULL, SlidingWindow(8), SlidingWindow(8))
-HYBRID = (FULL, STATE, STATE)
 
 
 def held(block_ids, groups, column):
     return sum(block_id != NO_BLOCK for block_id in block_ids[column :: len(groups)])
 
 
-def run_random_traffic(seed, choose_groups):
+def run_random_traffic(seed, choose_layout):
     """Returns the rig, after checking every answer and every block."""
     rng = random.Random(seed)
-    groups = choose_groups(lambda: SlidingWindow(rng.randint(1, 9)))
+    layout = choose_layout(lambda: SlidingWindow(rng.randint(1, 9)), StatePool(rng.choice([2, 30, 1000])))
     block_size, budget = rng.randint(1, 4), rng.randint(1, 12)
-    blocks = CacheLayout(block_size, budget, groups).count_blocks(32) + rng.choice([0, 0, 1, 4, 30])
+    blocks = CacheLayout(block_size, budget, **layout).count_blocks(32) + rng.choice([0, 0, 1, 4, 30])
     depth, runs_ahead = rng.choice([(1, True), (2, True), (3, False)])
-    has_placeholders = depth == 2
-    settings = {"runs_ahead": runs_ahead, "groups": groups, "lookahead": 0 if has_placeholders else rng.choice([0, 3])}
+    settings = {"runs_ahead": runs_ahead, "lookahead": 0 if depth == 2 else rng.choice([0, 3]), **layout}
     rig = Rig(blocks, block_size, rng.randint(2, 6), budget, depth, rng.random() < 0.85, vocabulary=3, **settings)
-    # A state cannot go back, as it would have to after no token, or after several with a step in flight.
-    outcomes = [1, "NaN"] + [0] * (STATE not in groups) + [2, 3, 4] * (STATE not in groups or not has_placeholders)
+    outcomes = [1, "NaN", 0, 2, 3, 4]
     for _ in range(50):
         event = rng.random()
         if event < 0.25 or not rig.sequences:
             prompt = [rng.randint(0, 1)] * rng.randint(1, 18) + rng.choices(range(3), k=rng.randint(0, 3))
-            rig.add(prompt, rng.randint(1, 12), seed=rng.randint(0, 1), priority=rng.randint(0, 2))
+            hints = tuple(rng.choices(range(len(prompt)), k=rng.randint(0, 2)))
+            rig.add(prompt, rng.randint(1, 12), seed=rng.randint(0, 1), priority=rng.randint(0, 2), hints=hints)
         elif event < 0.3:
             rig.abort(rng.randrange(len(rig.sequences)))
         elif event < 0.33:
             rig.fail_next_step()
         elif event < 0.35:
-            rig.scheduler.pool.withdraw_all()
+            rig.scheduler.cache.reset()
         elif event < 0.5:
             rig.executor.outcomes.extend(rng.choices(outcomes, k=3))
         else:
@@ -50,24 +48,38 @@ def run_random_traffic(seed, choose_groups):
     for sequence in rig.sequences[::-1]:
         rig.add([*sequence.inputs.prompt_token_ids, *rig.tokens[sequence.sequence_id]][:32], 1)
     rig.finish()
-    assert sorted(rig.scheduler.pool.allocate(blocks * len(groups))) == list(range(blocks * len(groups)))
+    for pool in rig.scheduler.cache.pools:
+        assert sorted(pool.allocate(pool.block_count)) == list(range(pool.block_count))
     return rig
 
 
 @pytest.mark.parametrize(
-    "choose_groups",
+    "choose_layout",
     [
-        pytest.param(lambda window: (window(),), id="window"),
-        pytest.param(lambda window: (FULL, *[window()] * 2), id="full and window"),
-        pytest.param(lambda window: (window(), window()), id="two windows"),
-        pytest.param(lambda window: (STATE,), id="state"),
-        pytest.param(lambda window: (FULL, STATE, window(), STATE), id="all kinds"),
+        pytest.param(lambda window, states: {"groups": (window(),)}, id="window"),
+        pytest.param(lambda window, states: {"groups": (FULL, *[window()] * 2)}, id="full and window"),
+        pytest.param(lambda window, states: {"groups": (window(), window())}, id="two windows"),
+        pytest.param(
+            lambda window, states: {"groups": (FULL, window()), "windows": WindowPool(1, 0.2)}, id="two pools"
+        ),
+        pytest.param(lambda window, states: {"states": states}, id="state"),
+        pytest.param(
+            lambda window, states: {
+                "groups": (FULL, window(), window()),
+                "windows": WindowPool(2, 1),
+                "states": states,
+            },
+            id="all kinds",
+        ),
     ],
 )
 @pytest.mark.slow
-def test_pressure_aborts_and_failures_leak_no_block_and_change_no_answer(choose_groups, caplog):
+def test_pressure_aborts_and_failures_leak_no_block_and_change_no_answer(choose_layout, caplog, monkeypatch):
     caplog.set_level("CRITICAL", "octavo")
-    rigs = [run_random_traffic(seed, choose_groups) for seed in range(20)]
+    # These sequences are short.
+    for name, value in {"SPACING": 3, "_UNSURE_TOKENS": 1, "_SHORTEST_INTERVAL": 8, "SHORTEST_KEPT": 6}.items():
+        monkeypatch.setattr(f"octavo.scheduler.cache.states.{name}", value)
+    rigs = [run_random_traffic(seed, choose_layout) for seed in range(20)]
     stats = [rig.scheduler.stats() for rig in rigs]
     assert sum(each.preemption_count for each in stats) and sum(each.prefix_hit_count for each in stats)
     assert {"abort", "error", "length"} == {ending for rig in rigs for ending in rig.endings.values()}
@@ -126,40 +138,6 @@ def test_a_hit_needs_only_the_window_before_it_and_falls_back_to_an_earlier_one(
     window_blocks = chunk.block_ids[1::2]
     cached_counts = []
     for lost_rows in ([0, 1, 2, 6, 7], [9]):
-        rig.scheduler.pool.withdraw(window_blocks[row] for row in lost_rows)
+        rig.pool.withdraw(window_blocks[row] for row in lost_rows)
         cached_counts.append(rig.scheduler.cache.find_cached(first).token_count)
     assert cached_counts == [40, 24]
-
-
-@pytest.mark.parametrize("depth", [1, 2])
-def test_a_state_is_restored_from_the_snapshot_near_the_end_of_a_prompt(depth):
-    rig = Rig(depth=depth, groups=HYBRID)
-    rig.add(range(22), 20)
-    rig.finish()
-    # Decoding copies nothing, and holds one block in each group with a state.
-    assert [len(step.copies) for step in rig.executor.steps if step.copies] == [2]
-    assert held(rig.executor.steps[10].chunks[0].block_ids, HYBRID, 1) == 1
-    next_turn, branch = rig.add([*range(22), *rig.tokens[0], 1], 5), rig.add([*range(12), 1], 5)
-    rig.finish()
-    assert (next_turn.cached_token_count, branch.cached_token_count) == (20, 0)
-
-
-def test_a_preempted_sequence_does_not_write_to_a_snapshot_beyond_its_prompt():
-    rig = Rig(depth=1, groups=HYBRID)
-    preempted = rig.add([1, 2], 12)
-    longer = [1, 2, *rig.executor.model.generate(preempted.inputs, 9)]
-    rig.add(longer, 1)
-    while len(rig.tokens[0]) < 8:
-        rig.step()
-    rig.scheduler._preempt(preempted)
-    rig.finish()
-    again = rig.add(longer, 5)
-    rig.finish()
-    assert again.cached_token_count == 8
-
-
-def test_without_prefix_caching_a_state_is_never_copied():
-    rig = Rig(budget=8, caching=False, groups=HYBRID)
-    rig.add(range(22), 20)
-    rig.finish()
-    assert not any(step.copies for step in rig.executor.steps)

@@ -43,7 +43,7 @@ def test_a_call_that_fills_the_engine_gives_up_a_sequence(depth, runs_ahead, cou
 def test_calls_that_hold_every_block_give_up_enough(depth, runs_ahead, calls, count, max_tokens):
     rig = Rig(blocks=200, seqs=32, depth=depth, runs_ahead=runs_ahead)
     add_calls(rig, calls, count, max_tokens)
-    while rig.scheduler.pool.free_count > 2:
+    while rig.pool.free_count > 2:
         rig.step()
     small = rig.add(range(3, 50), 20)
     run(rig, 100)

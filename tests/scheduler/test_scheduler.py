@@ -61,7 +61,7 @@ def test_every_request_ends_with_its_own_answer_and_no_block_leaks(depth, runs_a
         elif kind == "fail":
             rig.fail_next_step()
         elif kind == "reset":
-            rig.scheduler.pool.withdraw_all()
+            rig.scheduler.cache.reset()
         else:
             rig.executor.outcomes.extend(values[0])
     rig.finish()
@@ -74,7 +74,7 @@ def test_every_request_ends_with_its_own_answer_and_no_block_leaks(depth, runs_a
     for step in rig.executor.steps:
         assert sum(len(chunk.token_ids) for chunk in step.chunks) <= budget
         assert len({chunk.sequence_id for chunk in step.chunks}) == len(step.chunks) <= seqs
-    assert sorted(rig.scheduler.pool.allocate(blocks)) == list(range(blocks))
+    assert sorted(rig.pool.allocate(blocks)) == list(range(blocks))
 
 
 @pytest.mark.parametrize("budget", [5, 64])
@@ -102,8 +102,8 @@ def test_a_running_sequence_adopts_blocks_that_appear_later():
     rig = Rig(budget=4, depth=1)
     sequence = rig.add(range(17), 1)
     rig.step()
-    other = rig.scheduler.pool.allocate(1)
-    rig.scheduler.pool.publish(other[0], sequence.block_hash(1, 4))
+    other = rig.pool.allocate(1)
+    rig.pool.publish(other[0], sequence.block_hash(1, 4))
     (chunk,) = rig.scheduler.schedule().chunks
     assert (chunk.start, chunk.block_ids[1]) == (8, other[0])
 

@@ -8,6 +8,7 @@ from PIL import Image
 
 from octavo import EngineArgs
 from octavo.checkpoints.discovery import find_model
+from octavo.config.cache_layout import CacheLayout
 from octavo.config.settings import EngineConfig
 from octavo.engine.input_processor import InputProcessor
 from octavo.multimodal.startup import start_images
@@ -40,6 +41,6 @@ def image_builder(model, context=4096, **settings):
     source = find_model(arguments).source
     tokenizer = Tokenizer.load(source.tokenizer)
     size = tokenizer.backend.get_vocab_size()
-    config = EngineConfig(arguments, source, size, context, 16, 512, 8, 512, frozenset(), {})
+    config = EngineConfig(arguments, source, size, context, CacheLayout(16, 512), 512, 8, 512, frozenset(), {})
     images = start_images(arguments, source, tokenizer, has_tower="vision_config" in source.config)
     return InputProcessor(config, tokenizer, ChatTemplate.load(tokenizer), images)

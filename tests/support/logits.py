@@ -9,7 +9,7 @@ from octavo.executor.batch import pack_batch
 from octavo.executor.loading.plan import plan_model
 from octavo.executor.worker import Worker
 from octavo.ops.interface import StepLimits
-from octavo.scheduler.step import Chunk
+from octavo.scheduler.step import Chunk, StateSlots
 
 
 def load_worker(model, **arguments):
@@ -21,15 +21,26 @@ def load_worker(model, **arguments):
 def octavo_logprobs(model, token_ids, *, decoded=8, chunk_size=200, **arguments):
     """Prefills in chunks, then feeds the last `decoded` tokens one by one, over blocks that are out of order."""
     worker, block_size = load_worker(model, **arguments), arguments.get("block_size", 16)
+    layout = worker.plan.cache_layout
     group_count, row_count = worker.plan.group_count, -(-len(token_ids) // block_size)
-    blocks = array("i", reversed(range(row_count * group_count)))
+    blocks = array(
+        "i",
+        [
+            row * len(own) + index
+            for row in reversed(range(row_count))
+            for own in layout.pool_groups
+            for index in reversed(range(len(own)))
+        ],
+    )
     decoder, limits = worker.model, StepLimits(1, row_count, group_count)
     program = worker.ops.step_program(lambda batch: decoder.head(decoder.forward(batch)), 0, limits)
     prefilled = len(token_ids) - decoded
     starts = [*range(0, prefilled, chunk_size), *range(prefilled, len(token_ids))]
     rows = []
-    for start, end in zip(starts, [*starts[1:], len(token_ids)], strict=True):
-        chunk = Chunk(0, start, token_ids[start:end], blocks[: -(-end // block_size) * group_count], True)
+    for number, (start, end) in enumerate(zip(starts, [*starts[1:], len(token_ids)], strict=True)):
+        # Every other chunk moves the state to another slot.
+        state = layout.states and StateSlots((number - 1) // 2 % 2 if start else -1, number // 2 % 2)
+        chunk = Chunk(0, start, token_ids[start:end], blocks[: -(-end // block_size) * group_count], True, state)
         logits = program(pack_batch([chunk], range(end - start), block_size, group_count))
         rows.append(worker.ops.to_tensor(logits).cpu().log_softmax(1))
     return torch.cat(rows)

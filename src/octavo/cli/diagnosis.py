@@ -10,11 +10,12 @@ import torch
 
 from octavo.common.version import __version__
 from octavo.config.arguments import EngineArgs
+from octavo.config.cache_size import describe_pools
 from octavo.config.machine import available_memory, describe_size
 from octavo.config.speculation import read_speculation
 from octavo.executor.loading.memory import GpuBudget, HostBudget
 from octavo.executor.loading.plan import ModelPlan, plan_model
-from octavo.executor.speculation.loading import plan_draft
+from octavo.executor.speculation.loading import add_draft, plan_draft
 from octavo.ops import hardware
 from octavo.ops.choice import FLASHINFER_RANGE, Choice, Kernel, ModelNeeds, choose
 from octavo.ops.gpu_choice import gpu_obstacle
@@ -94,7 +95,9 @@ def _memory(plan: ModelPlan) -> Iterator[Row]:
     models = [plan, draft] if draft else [plan]
     weight_bytes = sum(model.measure_weights() for model in models)
     measure_layer = partial(attention.block_bytes, is_on_gpu=bool(choice.gpus))
-    block_bytes = sum(model.measure_block(measure_layer) for model in models)
+    cost = plan.measure_cache(measure_layer)
+    if draft:
+        cost = add_draft(cost, draft.measure_cache(measure_layer))
     yield (
         "weights",
         describe_size(weight_bytes) + " for each rank" * arguments.uses_ranks + " with the draft's" * bool(draft),
@@ -109,12 +112,13 @@ def _memory(plan: ModelPlan) -> Iterator[Row]:
         yield "allowed", f"{describe_size(budget.limit)} of the GPU, if nothing else uses it"
     else:
         budget = HostBudget.measure(arguments.rank_count)
-    estimate = budget.estimate(plan, weight_bytes, block_bytes)
+    estimate = budget.estimate(plan, weight_bytes, cost)
     if estimate.adapter_bytes:
         yield "adapters", f"{describe_size(estimate.adapter_bytes)} set aside"
     tokens, length = estimate.block_count * arguments.block_size, plan.wanted_length
-    cache = f"up to {tokens:,} tokens in {describe_size(estimate.block_count * block_bytes)}{less}"
-    yield "KV cache", cache if block_bytes else "none"
+    cache = f"up to {tokens:,} tokens in {describe_size(cost.measure(estimate.block_count))}{less}"
+    yield "KV cache", cache if plan.spec.layer_caches else "none"
+    yield from ((f"of it, {name}", text) for name, text in describe_pools(cost, estimate.block_count).items())
     yield from (("warning", warning) for warning in estimate.warnings)
     longest = plan.cache_layout.longest_sequence(estimate.block_count, length)
     limit = f"; the model could take {length:,}" if longest < length else ""

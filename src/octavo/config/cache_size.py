@@ -7,8 +7,8 @@ import os
 
 from octavo.common.logs import logger
 from octavo.config.arguments import EngineArgs
-from octavo.config.cache_layout import CacheLayout
-from octavo.config.machine import address_space_limit
+from octavo.config.cache_layout import CacheCost
+from octavo.config.machine import address_space_limit, describe_size
 from octavo.errors import ConfigurationError
 
 GIB = 1 << 30
@@ -17,65 +17,52 @@ _MOST_TOKENS = 2**31 - 1
 
 
 def count_blocks(
-    arguments: EngineArgs,
-    context_length: int,
-    block_bytes: int,
-    spare_memory: int,
-    *,
-    is_on_gpu: bool = False,
-    layout: CacheLayout | None = None,
+    arguments: EngineArgs, context_length: int, cost: CacheCost, spare_memory: int, *, is_on_gpu: bool = False
 ) -> int:
-    """A block here is `block_size` tokens in every layer. Without a `layout`, every layer keeps every token.
-
-    `spare_memory` is what will be left beside the weights. On a GPU, that is within `gpu_memory_utilization`.
-    """
-    wanted_length = wanted_model_length(arguments, context_length)
-    layout = layout or CacheLayout(arguments.block_size, wanted_length)
+    """`spare_memory` is what will be left beside the weights. On a GPU, that is within `gpu_memory_utilization`."""
+    wanted_length, layout = wanted_model_length(arguments, context_length), cost.layout
     # Blocks that a window has left behind still serve the prefix cache, so the default size counts them.
-    most_blocks = arguments.max_num_seqs * math.ceil(wanted_length / arguments.block_size)
+    most_blocks = arguments.max_num_seqs * math.ceil(wanted_length / arguments.block_size) + layout.reserved_blocks
+    numbered = _MOST_TOKENS // arguments.block_size // len(layout.groups)
     needed = layout.count_blocks(wanted_length)
     limit = arguments.kv_cache_memory_bytes if is_on_gpu else _memory_limit(arguments)
-    if block_bytes == 0:
+    if not cost.measure(1):
         # An encoder has no cache. The scheduler still counts blocks, and must never run out.
         blocks = most_blocks
     elif arguments.num_gpu_blocks_override is not None:
         blocks = arguments.num_gpu_blocks_override
     elif limit is not None:
-        blocks = limit // block_bytes
+        blocks = cost.count_fitting(limit, numbered)
     elif is_on_gpu:
-        blocks = max(0, spare_memory) // block_bytes
+        blocks = cost.count_fitting(spare_memory, numbered)
     else:
-        blocks = min(most_blocks, max(0, spare_memory) // 2 // block_bytes)
-    blocks = min(blocks, _MOST_TOKENS // arguments.block_size // len(layout.groups))
+        blocks = cost.count_fitting(spare_memory // 2, min(most_blocks, numbered))
+    blocks = min(blocks, numbered)
 
     if blocks == 0 or (blocks < needed and arguments.max_model_len is not None):
         is_given = limit is not None or arguments.num_gpu_blocks_override is not None
         within = " within `ulimit -v`" if address_space_limit() and not is_on_gpu else ""
         cause = "" if is_given else f"Little memory is left beside the weights{within}. "
+        if state_bytes := cost.measure_pools(0)[-1]:
+            cause += f"The model's recurrent states need {describe_size(state_bytes)} of the cache at any length. "
         raise ConfigurationError(
             f"{cause}The KV cache holds {blocks * arguments.block_size:,} tokens, too few for one sequence of "
             f"{wanted_length:,}. Lower --max-model-len, {'raise --gpu-memory-utilization, ' * is_on_gpu}"
             f"or allow the cache {needed:,} blocks (--num-gpu-blocks-override) "
-            f"or {needed * block_bytes:,} bytes (--kv-cache-memory-bytes)."
+            f"or {cost.measure(needed):,} bytes (--kv-cache-memory-bytes)."
         )
     return blocks
 
 
 def size_cache(
-    arguments: EngineArgs,
-    context_length: int,
-    block_bytes: int,
-    spare_memory: int,
-    *,
-    is_on_gpu: bool = False,
-    layout: CacheLayout | None = None,
+    arguments: EngineArgs, context_length: int, cost: CacheCost, spare_memory: int, *, is_on_gpu: bool = False
 ) -> tuple[int, int]:
     """The block count and the longest sequence, with a word in the log where they may surprise."""
     if arguments.gpu_memory_utilization is not None and not is_on_gpu:
         logger.info("gpu_memory_utilization does not apply on a CPU; kv_cache_memory_bytes limits the cache")
-    blocks = count_blocks(arguments, context_length, block_bytes, spare_memory, is_on_gpu=is_on_gpu, layout=layout)
+    blocks = count_blocks(arguments, context_length, cost, spare_memory, is_on_gpu=is_on_gpu)
     wanted_length = wanted_model_length(arguments, context_length)
-    capacity = (layout or CacheLayout(arguments.block_size, wanted_length)).longest_sequence(blocks, wanted_length)
+    capacity = cost.layout.longest_sequence(blocks, wanted_length)
     if capacity < wanted_length:
         logger.warning(
             "sequences are limited to the %d tokens that the KV cache holds; the model could take %d",
@@ -83,6 +70,20 @@ def size_cache(
             wanted_length,
         )
     return blocks, capacity
+
+
+def describe_pools(cost: CacheCost, block_count: int) -> dict[str, str]:
+    """The parts of the cache beside its main pool, by name."""
+    layout, sizes, parts = cost.layout, cost.measure_pools(block_count), {}
+    if layout.windows is not None:
+        tokens = layout.size_pools(block_count)[1] // layout.windows.group_count * layout.block_size
+        parts["windows"] = f"{tokens:,} tokens in {describe_size(sizes[1])}"
+    if layout.states is not None:
+        parts["states"] = (
+            f"{layout.count_slots(block_count):,} in {describe_size(sizes[-1])}, "
+            f"for up to {layout.count_running_states(block_count):,} sequences at once"
+        )
+    return parts
 
 
 def is_size_given(arguments: EngineArgs) -> bool:

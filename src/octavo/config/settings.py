@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from octavo.config.arguments import EngineArgs
-from octavo.config.cache_layout import CacheGroup, FullAttention
+from octavo.config.cache_layout import CacheLayout
 from octavo.config.pooling import TextSettings
 
 if TYPE_CHECKING:
@@ -45,8 +45,8 @@ class EngineConfig:
     vocabulary_size: int
     # The longest sequence, prompt and output together. It always fits the cache.
     max_model_len: int
-    block_size: int
-    # Each is `block_size` tokens in every cache group.
+    cache_layout: CacheLayout
+    # Each is `block_size` tokens in every group of the main pool.
     block_count: int
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -59,4 +59,7 @@ class EngineConfig:
     is_encoder: bool = False
     # For a model that embeds or scores.
     texts: TextSettings = field(default_factory=TextSettings)
-    cache_groups: tuple[CacheGroup, ...] = (FullAttention(),)
+
+    @property
+    def block_size(self) -> int:
+        return self.cache_layout.block_size

@@ -33,6 +33,7 @@ def read_metrics(model_name: str, stats: SchedulerStats) -> list[Metric]:
         (Counter, "num_preemptions", stats.preemption_count),
         (Counter, "prefix_cache_queries", stats.prefix_query_count),
         (Counter, "prefix_cache_hits", stats.prefix_hit_count),
+        (Counter, "prefix_cache_recomputed", stats.prefix_recomputed_count),
     )
     return [kind(f"vllm:{name}", {"engine": "0", "model_name": model_name}, value) for kind, name, value in rows]
 

@@ -251,9 +251,8 @@ def _text_failure(error: Exception) -> GenerationError:
 def _make_scheduler(config: EngineConfig) -> Scheduler:
     speculation = read_speculation(config.arguments)
     return Scheduler(
+        layout=config.cache_layout,
         block_count=config.block_count,
-        block_size=config.block_size,
-        cache_groups=config.cache_groups,
         max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=config.max_num_batched_tokens,
         enable_prefix_caching=config.arguments.enable_prefix_caching and not config.is_encoder,

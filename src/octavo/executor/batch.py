@@ -34,5 +34,6 @@ def pack_batch(chunks: Sequence[Chunk], output_rows: Sequence[int], block_size: 
     block_starts = first_rows + [
         group * first_rows[-1] + row for group in range(1, group_count) for row in first_rows[1:]
     ]
-    lists = (token_ids, positions, slots, query_starts, lengths, block_starts, tables.ravel(), output_rows)
+    uses = [field for chunk in chunks for field in chunk.state or ()] if chunks and chunks[0].state else ()
+    lists = (token_ids, positions, slots, query_starts, lengths, block_starts, tables.ravel(), output_rows, uses)
     return Batch(*[np.asarray(values, np.int32) for values in lists])

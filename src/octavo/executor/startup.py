@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from octavo.common.logs import logger
 from octavo.config import generation
-from octavo.config.cache_size import GIB
+from octavo.config.cache_size import GIB, describe_pools
 from octavo.config.pooling import TextSettings
 from octavo.config.settings import EngineConfig
 from octavo.config.speculation import read_speculation
@@ -36,16 +36,18 @@ def start_executors(plan: ModelPlan) -> tuple[EngineConfig, Sequence[Executor]]:
             "speculating up to %d tokens with %s", speculation.num_speculative_tokens, speculation.model or "n-grams"
         )
     logger.info("back end %s", report.description)
-    size = f"{report.block_count * report.block_bytes / GIB:.2f} GiB"
+    size = f"{report.cost.measure(report.block_count) / GIB:.2f} GiB"
     size = size if report.is_on_gpu else f"up to {size}, taken as used"
     cache = f"KV cache of {report.block_count * arguments.block_size:,} tokens ({size})"
     logger.info("%s; sequences of up to %s", "no KV cache" if plan.is_encoder else cache, f"{report.max_model_len:,}")
+    for name, text in describe_pools(report.cost, report.block_count).items():
+        logger.info("%s within that cache: %s", name, text)
     config = EngineConfig(
         arguments=arguments,
         source=source,
         vocabulary_size=vocabulary_size,
         max_model_len=report.max_model_len,
-        block_size=arguments.block_size,
+        cache_layout=report.cost.layout,
         block_count=report.block_count,
         max_num_seqs=arguments.max_num_seqs,
         max_num_batched_tokens=report.max_num_batched_tokens,
@@ -54,7 +56,6 @@ def start_executors(plan: ModelPlan) -> tuple[EngineConfig, Sequence[Executor]]:
         tasks=plan.tasks,
         is_encoder=plan.is_encoder,
         texts=plan.pooler.texts if plan.pooler else TextSettings(),
-        cache_groups=plan.layer_groups.groups,
     )
     return config, executors
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from octavo.common.logs import logger
+from octavo.config.cache_layout import CacheCost
 from octavo.config.cache_size import size_cache
 from octavo.config.machine import release_free_memory
 from octavo.executor.loading.memory import GpuBudget, HostBudget
@@ -25,11 +27,17 @@ from octavo.scheduler.step import Step
 class WorkerReport:
     block_count: int
     max_model_len: int
-    block_bytes: int
+    cost: CacheCost
     max_num_batched_tokens: int
     description: str
     is_on_gpu: bool
     notes: tuple[Note, ...]
+
+    @property
+    def block_bytes(self) -> int:
+        """Of `block_size` tokens in every layer."""
+        pools = zip(self.cost.block_bytes, self.cost.layout.pool_groups, strict=True)
+        return sum(size * len(groups) for size, groups in pools)
 
 
 class Worker:
@@ -50,12 +58,12 @@ class Worker:
         self.draft: Worker | None = None
         self.ops = ops = open_ops(plan.choice, plan.arguments.num_threads, eager=plan.is_eager)
         self._profile = OpProfile(ops) if plan.arguments.profile_ops else None
-        block_bytes = plan.measure_block(ops.cache_block_bytes)
+        cost = plan.measure_cache(ops.cache_block_bytes)
         weight_bytes = plan.measure_weights() + (draft.measure_weights() if draft else 0)
         with ops.activate():
             gpu = ops.gpu_memory()
             budget = GpuBudget(*gpu, plan.arguments.gpu_memory_utilization) if gpu else host or HostBudget.measure()
-            estimate = budget.estimate(plan, weight_bytes, block_bytes)
+            estimate = budget.estimate(plan, weight_bytes, cost)
             for warning in estimate.warnings:
                 logger.warning("%s", warning)
             self._load(group, link)
@@ -64,17 +72,12 @@ class Worker:
             else:
                 self.spare = budget.measure_spare(estimate)
         block_count, max_model_len = size_cache(
-            plan.arguments,
-            plan.context_length,
-            block_bytes,
-            self.spare,
-            is_on_gpu=gpu is not None,
-            layout=plan.cache_layout,
+            plan.arguments, plan.context_length, cost, self.spare, is_on_gpu=gpu is not None
         )
         self.report = WorkerReport(
             block_count,
             max_model_len,
-            block_bytes,
+            cost,
             plan.max_num_batched_tokens,
             ops.description,
             bool(plan.choice.gpus),
@@ -82,12 +85,13 @@ class Worker:
         )
 
     def allocate(self, block_count: int) -> None:
-        if not self.plan.spec.attention:
+        if not self.plan.spec.layer_caches:
             return
+        layout = self.plan.cache_layout
         with self.ops.activate():
-            self._allocate_pool(block_count * self.plan.group_count)
+            self._allocate_pools(layout.size_pools(block_count), layout.count_slots(block_count))
         for size in self.ops.warm_up_sizes(self.plan.limits):
-            self._run_dummy(decoding_step(size, self.plan.cache_layout))
+            self._run_dummy(decoding_step(size, layout))
 
     @property
     def progress(self) -> int:
@@ -117,6 +121,7 @@ class Worker:
             plan.parallel_rank,
             group,
             plan.group_of_layer,
+            plan.max_drafts,
         )
         self._adapters = (
             builder.enable_adapters(plan.arguments.max_loras, plan.arguments.max_lora_rank)
@@ -125,24 +130,26 @@ class Worker:
         )
         self._runnable = build_runner(plan, builder, link)
         self.model = self._runnable.model
-        self._attention_layers = builder.attention_layers
+        self._attention_layers, self._state_layers = builder.attention_layers, builder.state_layers
         builder.checkpoint.finish()
         release_free_memory()
 
-    def _allocate_pool(self, block_count: int) -> None:
+    def _allocate_pools(self, block_counts: Sequence[int], slot_count: int) -> None:
+        for state_layer in self._state_layers:
+            state_layer.allocate(slot_count)
         layers = self._attention_layers
-        for layer, owner in zip(layers, self.plan.cache_owners, strict=True):
+        for layer, owner, pool in zip(layers, self.plan.cache_owners, self.plan.pool_of_layer, strict=True):
             if layer is layers[owner]:
-                layer.allocate(block_count)
+                layer.allocate(block_counts[pool])
             else:
                 layer.share_memory(layers[owner])
 
     def _profile_run(self) -> None:
         plan = self.plan
-        self._allocate_pool(1)
+        self._allocate_pools([1] * len(plan.cache_layout.pool_groups), 1)
         self._runnable.profile_run(plan.wanted_length)
         # Two tokens at least, so that no graph is recorded over this cache.
-        token_count = max(plan.max_num_batched_tokens, 2)
+        token_count = max(plan.max_num_batched_tokens + plan.whole_image_tokens, 2)
         sequence_count = min(plan.arguments.max_num_seqs, token_count - 1)
         self._run_dummy(largest_step(sequence_count, token_count, plan.wanted_length, plan.cache_layout))
 

@@ -55,16 +55,21 @@ class StepBudget:
         self._seconds: float | None = None
         self._sure_tokens = 0
         self._prompt_tokens = self._position_sum = 0
-        self._has_image = False
+        self._has_image = self._has_overrun = False
 
     def allow(self, sequence: Sequence, position: int) -> int:
         """The most spare tokens that a chunk from `position` may take."""
         seconds = self._seconds_left()
         if seconds == math.inf:
-            return self.spare_tokens
+            return max(0, self.spare_tokens)
         cost = self._costs.estimate(position, is_image=sequence.has_image_after(position))
         fitting = self.spare_tokens if seconds >= cost * self.spare_tokens else int(seconds / cost)
-        return min(self.spare_tokens, max(fitting, self._sure_tokens))
+        return max(0, min(self.spare_tokens, max(fitting, self._sure_tokens)))
+
+    def take_overrun(self) -> bool:
+        """Whether a chunk that cannot be cut may take more than it is allowed. One in each step may."""
+        is_first, self._has_overrun = not self._has_overrun, True
+        return is_first
 
     def spend(self, sequence: Sequence, position: int, count: int) -> None:
         is_image = sequence.has_image_after(position)

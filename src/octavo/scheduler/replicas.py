@@ -64,7 +64,7 @@ class Replicas:
 
     def reset_prefix_cache(self) -> None:
         for core in self._cores:
-            core.scheduler.pool.withdraw_all()
+            core.scheduler.cache.reset()
 
     def close(self) -> None:
         with ExitStack() as closers:
@@ -96,6 +96,7 @@ class Replicas:
             preemption_count=sum(part.preemption_count for part in parts),
             prefix_query_count=sum(part.prefix_query_count for part in parts),
             prefix_hit_count=sum(part.prefix_hit_count for part in parts),
+            prefix_recomputed_count=sum(part.prefix_recomputed_count for part in parts),
         )
 
     def _wait(self) -> list[EngineCore]:

@@ -10,10 +10,8 @@ import time
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
-from octavo.config.cache_layout import CacheGroup, CacheLayout, FullAttention
-from octavo.errors import InvalidRequestError
+from octavo.config.cache_layout import CacheLayout
 from octavo.scheduler.budget import PromptCosts, StepBudget
-from octavo.scheduler.cache.block_pool import BlockPool
 from octavo.scheduler.cache.manager import CacheManager
 from octavo.scheduler.capacity import Capacity
 from octavo.scheduler.fairness import choose_victim, promote_smaller_call
@@ -28,13 +26,15 @@ from octavo.scheduler.waiting_queue import WaitingQueue
 class SchedulerStats:
     running_count: int
     waiting_count: int
-    # The share of blocks that sequences hold, from 0 to 1.
+    # The share that sequences hold of the cache's fullest pool, from 0 to 1.
     cache_usage: float
     # The rest are totals since the start.
     preemption_count: int
     # Prompt tokens that were looked for in the prefix cache, and those that were found.
     prefix_query_count: int
     prefix_hit_count: int
+    # Those that matched, but were computed again for want of a snapshot or a window.
+    prefix_recomputed_count: int = 0
 
 
 class Scheduler:
@@ -43,25 +43,22 @@ class Scheduler:
     def __init__(
         self,
         *,
+        layout: CacheLayout,
         block_count: int,
-        block_size: int,
         max_num_seqs: int,
         max_num_batched_tokens: int,
-        cache_groups: tuple[CacheGroup, ...] = (FullAttention(),),
         enable_prefix_caching: bool = True,
         long_prefill_token_threshold: int = 0,
         token_gap_seconds: float = 0,
         start_conditions: Iterable[StartCondition] = (),
         lookahead: int = 0,
+        waits_for_encodings: bool = False,
     ) -> None:
         """`lookahead` is the most draft tokens in a chunk. With any, no step may hold a placeholder."""
         self._lookahead = lookahead
-        self.pool = BlockPool(block_count * len(cache_groups))
-        self.cache = CacheManager(
-            self.pool, CacheLayout(block_size, max_num_batched_tokens, cache_groups), enable_prefix_caching
-        )
-        self._block_count = block_count
-        self._block_size = block_size
+        self._waits_for_encodings = waits_for_encodings
+        self.cache = CacheManager(layout, block_count, enable_prefix_caching)
+        self._block_size = layout.block_size
         self._token_budget = max_num_batched_tokens
         self._longest_chunk = long_prefill_token_threshold or max_num_batched_tokens
         self._token_gap_seconds = token_gap_seconds
@@ -95,21 +92,15 @@ class Scheduler:
         return SchedulerStats(
             running_count=len(self._running),
             waiting_count=len(self._waiting),
-            cache_usage=self.pool.used_count / self.pool.block_count,
+            cache_usage=self.cache.usage,
             preemption_count=self._preemption_count,
             prefix_query_count=self._prefix_query_count,
             prefix_hit_count=self.cache.hit_count,
+            prefix_recomputed_count=self.cache.recomputed_count,
         )
 
     def add(self, sequence: Sequence) -> None:
-        # The last token is never computed. Whatever fits alone will finish, since the first in rank always wins.
-        if self.cache.layout.count_blocks(sequence.max_length - 1) > self._block_count:
-            longest = self.cache.layout.longest_sequence(self._block_count, sequence.max_length)
-            raise InvalidRequestError(
-                f"The request may reach {sequence.max_length} tokens, but the KV cache holds "
-                f"{longest}. Lower max_tokens, or enlarge the cache.",
-                "max_tokens",
-            )
+        self.cache.expect(sequence)
         self._waiting.add(sequence)
 
     def abort(self, sequence_id: int) -> None:
@@ -129,7 +120,7 @@ class Scheduler:
         if self._lookahead:
             self._reserve_draft_slots(step)
         step.released, self._released = self._released, []
-        return step if step.chunks or step.released else None
+        return step if step.chunks or step.admitted or step.released else None
 
     def complete(self, step: Step, results: list[ChunkResult]) -> list[SequenceUpdate]:
         """Take in a step's results."""
@@ -190,13 +181,15 @@ class Scheduler:
             count = known_count - sequence.computed_count
             if count > 1:
                 count = self._size_chunk(sequence, budget)
+            elif sequence.inputs.images:
+                count = self._limit_chunk(sequence, 1, budget)
+            if not count:
+                budget.spare_tokens += 1
+                continue
             end = sequence.computed_count + count
-            if (
-                end > sequence.allocated_end
-                and (missing_blocks := self.cache.count_missing(sequence, end)) > self.pool.free_count
-            ):
+            if end > sequence.allocated_end and not self.cache.has_room(sequence, end):
                 is_crowded = True
-                if not self._preempt_for_blocks(sequence, missing_blocks):
+                if not self._preempt_for_room(sequence, end):
                     # Those of lower rank pause too, so that their steps complete and they can be preempted.
                     break
             if count > 1:
@@ -216,7 +209,14 @@ class Scheduler:
         spare_tokens = budget.allow(sequence, sequence.computed_count)
         if sequence.missing_count > spare_tokens > 1 and 2 * self._shortest_prompt() < sequence.missing_count:
             spare_tokens //= 2
-        return self.cache.limit_chunk(sequence, min(sequence.missing_count, 1 + spare_tokens, longest))
+        return self._limit_chunk(sequence, min(sequence.missing_count, 1 + spare_tokens, longest), budget)
+
+    def _limit_chunk(self, sequence: Sequence, count: int, budget: StepBudget) -> int:
+        """What a chunk takes if `count` tokens fit. That is 0 for one that must wait at an image."""
+        if self._waits_for_encodings and sequence.inputs.images:
+            count = min(count, sequence.readable_end - sequence.computed_count)
+        wanted = self.cache.limit_chunk(sequence, count)
+        return wanted if wanted <= count or budget.take_overrun() else 0
 
     def _shortest_prompt(self) -> int:
         """The fewest tokens that a prompt lacks, of the running ones and the next to start."""
@@ -234,7 +234,11 @@ class Scheduler:
                 return
             hit = self.cache.find_cached(sequence)
             spare_tokens = budget.allow(sequence, hit.token_count)
-            if not spare_tokens or not self.cache.can_start(sequence, hit):
+            if (
+                not spare_tokens
+                or not self.cache.can_start(sequence, hit)
+                or self.cache.is_better_hit_coming(sequence, hit)
+            ):
                 return
             self._waiting.discard(sequence)
             self._running.add(sequence)
@@ -246,13 +250,15 @@ class Scheduler:
                 if self.cache.caches_prefixes:
                     self._prefix_query_count += len(sequence.token_ids)
             self.cache.adopt(sequence, hit)
-            count = self.cache.limit_chunk(sequence, min(sequence.missing_count, spare_tokens, self._longest_chunk))
-            budget.spend(sequence, sequence.computed_count, count)
-            self._add_chunk(step, sequence, count)
+            if count := self._limit_chunk(
+                sequence, min(sequence.missing_count, spare_tokens, self._longest_chunk), budget
+            ):
+                budget.spend(sequence, sequence.computed_count, count)
+                self._add_chunk(step, sequence, count)
 
     def _reserve_draft_slots(self, step: Step) -> None:
         """Draft tokens get what is left of the token budget and of the pool."""
-        step.spare_tokens = self._token_budget - sum(len(chunk.token_ids) for chunk in step.chunks)
+        step.spare_tokens = max(0, self._token_budget - sum(len(chunk.token_ids) for chunk in step.chunks))
         for chunk in step.chunks:
             if chunk.samples and len(chunk.token_ids) == 1:
                 sequence = self._running.by_id[chunk.sequence_id]
@@ -264,12 +270,11 @@ class Scheduler:
     def _add_chunk(self, step: Step, sequence: Sequence, count: int) -> None:
         start = sequence.computed_count
         end = start + count
-        if end > sequence.allocated_end:
-            self.cache.allocate(sequence, end, step)
+        state = self.cache.allocate(sequence, end) if end > sequence.allocated_end else None
         sequence.computed_count = end
         token_ids = [PLACEHOLDER_TOKEN] if sequence.placeholder_count else sequence.token_ids[start:end]
         samples = end >= len(sequence.token_ids)
-        step.chunks.append(Chunk(sequence.sequence_id, start, token_ids, sequence.block_ids, samples))
+        step.chunks.append(Chunk(sequence.sequence_id, start, token_ids, sequence.block_ids, samples, state))
         sequence.placeholder_count += samples
         sequence.steps_in_flight += 1
 
@@ -280,9 +285,9 @@ class Scheduler:
         elif not is_stale:
             self.cache.free_before(sequence, min(chunk.start + len(chunk.token_ids), sequence.computed_count))
 
-    def _preempt_for_blocks(self, sequence: Sequence, block_count: int) -> bool:
-        """Preempt the last in rank until the blocks are free. False if `sequence` must wait, or was preempted."""
-        while self.pool.free_count < block_count:
+    def _preempt_for_room(self, sequence: Sequence, end: int) -> bool:
+        """Preempt the last in rank until a chunk up to `end` fits. False if `sequence` must wait, or was preempted."""
+        while not self.cache.has_room(sequence, end):
             victim = next(reversed(self._running))
             if victim.steps_in_flight or self._draining:
                 return False

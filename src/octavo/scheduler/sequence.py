@@ -6,6 +6,7 @@ import struct
 from array import array
 from dataclasses import dataclass
 
+from octavo.common.image_input import ImageInput
 from octavo.outputs import FinishReason
 from octavo.sampling_params import RequestOutputKind
 from octavo.scheduler.block_hashes import hash_block, root_hash
@@ -42,6 +43,8 @@ class Sequence:
             root_hash(cache_salt) if inputs.adapter is None else root_hash(cache_salt, inputs.adapter.digest)
         ]
         self._later_hashes: list[bytes] = []
+        # Positions at which other prompts are likely to leave this one.
+        self.branch_points: tuple[int, ...] = ()
 
         # For the prompt's tokens from the second on, as far as their steps have completed.
         self.prompt_logprobs: list[TokenLogprobs] = []
@@ -66,9 +69,8 @@ class Sequence:
         self.published_count = 0
         # Blocks that only the tokens before this position read have been freed.
         self.freed_before = 0
-        # The row that holds its state, in a model that has one, and whether that is a snapshot from the prefix cache.
-        self.state_row: int | None = None
-        self.is_state_shared = False
+        # The images before this position are encoded.
+        self.encoded_end = 0
 
     @property
     def priority(self) -> int:
@@ -94,6 +96,16 @@ class Sequence:
 
     def has_image_after(self, position: int) -> bool:
         return bool(self.inputs.images) and position < self.inputs.images[-1].end
+
+    @property
+    def readable_end(self) -> int:
+        """Where the first image that is neither computed nor encoded stops its chunks."""
+        start = max(self.computed_count, self.encoded_end)
+        return next((max(image.start, start) for image in self.inputs.images if image.end > start), self.max_length)
+
+    def image_around(self, position: int) -> ImageInput | None:
+        """The image that a cut before the token at `position` would divide."""
+        return next((image for image in self.inputs.images if image.start < position < image.end), None)
 
     @property
     def is_scoring_prompt(self) -> bool:

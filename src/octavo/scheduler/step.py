@@ -37,6 +37,16 @@ class NewSequence:
     second_text_start: int | None = None
 
 
+class StateSlots(NamedTuple):
+    """What a chunk does with the recurrent states, in the fields of the ops' `StateUse`."""
+
+    # `NO_BLOCK` at the start of a sequence.
+    source: int
+    destination: int
+    accepted_count: int = 0
+    draft_count: int = 0
+
+
 @dataclass(slots=True)
 class Chunk:
     """Consecutive tokens of one sequence, to be computed in this step."""
@@ -49,18 +59,12 @@ class Chunk:
     block_ids: array[int]
     # Whether the chunk reaches the sequence's last known token, so that the next one is sampled.
     samples: bool
+    # None in a model that has no state.
+    state: StateSlots | None = None
     # How many draft tokens the executor may append. The blocks cover them too.
     spare_count: int = 0
     # The sequence's. While it stays the same, so do the blocks that the sequence had.
     preemption_count: int = 0
-
-
-class BlockCopy(NamedTuple):
-    """Copy one block to another, in every layer of a cache group."""
-
-    group: int
-    source: int
-    destination: int
 
 
 @dataclass(slots=True)
@@ -81,8 +85,6 @@ class Step:
     admitted: list[NewSequence] = field(default_factory=list)
     # Sequences that no later step names. A step with no chunks may carry only these.
     released: list[int] = field(default_factory=list)
-    # To be made before the forward pass. Only groups that keep a state ask for any.
-    copies: list[BlockCopy] = field(default_factory=list)
     # What the chunks leave of the step's budget, for draft tokens.
     spare_tokens: int = 0
     prompt_load: PromptLoad | None = None

@@ -2,13 +2,14 @@
 
 A pool block belongs to one group at a time. So one layer from each group can use the same memory, and the groups draw
 on one budget without moving anything. This works best when the groups have equal numbers of layers, so the layers of
-one kind are split into several groups.
+one kind are split into several groups. Only layers of one shape can share memory, so windowed layers whose shape is not
+that of the others get a pool of their own.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from octavo.config.cache_layout import CacheGroup, CacheLayout, FullAttention, SlidingWindow
@@ -24,10 +25,15 @@ class LayerGroups:
     groups: tuple[CacheGroup, ...]
     # For each layer, the index of its group.
     of_layer: tuple[int, ...]
+    # How many of the last groups are in the windows' own pool.
+    window_group_count: int = 0
 
     @classmethod
     def single(cls, layer_count: int) -> LayerGroups:
         return cls((FullAttention(),), (0,) * layer_count)
+
+    def find_pool(self, group: int) -> int:
+        return int(group >= len(self.groups) - self.window_group_count)
 
 
 def group_layers(
@@ -41,6 +47,13 @@ def group_layers(
     ]
     if set(kinds) <= {FullAttention()}:
         return ungrouped
+    windowed = [index for index, kind in enumerate(kinds) if kind != FullAttention()]
+    full_shapes = {_shape(layer) for layer, kind in zip(layers, kinds, strict=True) if kind == FullAttention()}
+    if full_shapes and full_shapes != {_shape(layers[index]) for index in windowed}:
+        windows = _split_evenly([kinds[index] for index in windowed])
+        group_of = dict(zip(windowed, windows.of_layer, strict=True))
+        of_layer = tuple(1 + group_of.get(index, -1) for index in range(len(layers)))
+        return LayerGroups((FullAttention(), *windows.groups), of_layer, len(windows.groups))
     grouped = _split_evenly(kinds)
 
     def measure(grouping: LayerGroups, stage: slice) -> int:
@@ -51,16 +64,22 @@ def group_layers(
     return grouped if all(measure(grouped, stage) <= measure(ungrouped, stage) for stage in stages) else ungrouped
 
 
-def find_owners(layers: Sequence[AttentionSpec], group_of_layer: Sequence[int]) -> list[int]:
-    """For each layer, the index of the first layer that uses the same memory. Only layers of one shape can share."""
-    counts: Counter[tuple[int, int, int]] = Counter()
-    firsts: dict[tuple[int, int, int], int] = {}
+def find_owners(
+    layers: Sequence[AttentionSpec], group_of_layer: Sequence[int], find_pool: Callable[[int], int] = lambda group: 0
+) -> list[int]:
+    """For each layer, the index of the first layer that uses the same memory."""
+    counts: Counter[tuple[int, ...]] = Counter()
+    firsts: dict[tuple[int, ...], int] = {}
     owners = []
     for index, (layer, group) in enumerate(zip(layers, group_of_layer, strict=True)):
-        shape = (layer.kv_heads, layer.head_size)
+        shape = (*_shape(layer), find_pool(group))
         counts[(*shape, group)] += 1
         owners.append(firsts.setdefault((*shape, counts[(*shape, group)]), index))
     return owners
+
+
+def _shape(layer: AttentionSpec) -> tuple[int, int]:
+    return layer.kv_heads, layer.head_size
 
 
 def _split_evenly(kinds: Sequence[CacheGroup]) -> LayerGroups:

@@ -11,6 +11,7 @@ import torch
 
 from octavo.common.logs import logger
 from octavo.config import machine
+from octavo.config.cache_layout import CacheCost
 from octavo.config.cache_size import GIB, count_blocks, is_size_given
 from octavo.config.machine import describe_size
 from octavo.errors import ConfigurationError
@@ -56,7 +57,7 @@ class HostBudget:
             sizes = [min(size, left) for size in sizes]
         return cls(sizes[0], max(sizes), sharers)
 
-    def estimate(self, plan: ModelPlan, weight_bytes: int, block_bytes: int) -> Estimate:
+    def estimate(self, plan: ModelPlan, weight_bytes: int, cost: CacheCost) -> Estimate:
         warnings: list[str] = []
         left = self.available - weight_bytes
         if left <= 0:
@@ -66,9 +67,9 @@ class HostBudget:
         # Few adapters have the highest rank, so they may not crowd the cache out.
         adapter_bytes = min(most_adapters, max(0, left) // 2)
         # Weights that swap still get a cache for one sequence. The default size is half of what is spare.
-        spare = left - adapter_bytes if left > 0 else 2 * plan.limits.max_blocks_per_sequence * block_bytes
-        block_count = count_blocks(plan.arguments, plan.context_length, block_bytes, spare, layout=plan.cache_layout)
-        cache_bytes = block_count * block_bytes
+        spare = left - adapter_bytes if left > 0 else 2 * cost.measure(plan.limits.max_blocks_per_sequence)
+        block_count = count_blocks(plan.arguments, plan.context_length, cost, spare)
+        cache_bytes = cost.measure(block_count)
         if cache_bytes > max(0, left) and is_size_given(plan.arguments):
             shortage = (
                 f"The KV cache would grow to {describe_size(cache_bytes)} beside {describe_size(weight_bytes)} of "
@@ -125,7 +126,7 @@ class GpuBudget:
             )
             self.limit = free
 
-    def estimate(self, plan: ModelPlan, weight_bytes: int, block_bytes: int) -> Estimate:
+    def estimate(self, plan: ModelPlan, weight_bytes: int, cost: CacheCost) -> Estimate:
         if weight_bytes + _RESERVE >= self.limit:
             raise ConfigurationError(
                 f"The weights need {weight_bytes / GIB:.1f} GiB, and {self.limit / GIB:.1f} GiB of the GPU may be "
@@ -133,13 +134,11 @@ class GpuBudget:
                 "raise --gpu-memory-utilization, or pass --device cpu."
             )
         spare = self.limit - weight_bytes - _RESERVE
-        block_count = count_blocks(
-            plan.arguments, plan.context_length, block_bytes, spare, is_on_gpu=True, layout=plan.cache_layout
-        )
+        block_count = count_blocks(plan.arguments, plan.context_length, cost, spare, is_on_gpu=True)
         # As in vLLM, a size that is given may go past the engine's share.
-        if block_count * block_bytes > (left := self._free_at_start - weight_bytes):
+        if cost.measure(block_count) > (left := self._free_at_start - weight_bytes):
             raise ConfigurationError(
-                f"The KV cache was given {describe_size(block_count * block_bytes)}, but the GPU has "
+                f"The KV cache was given {describe_size(cost.measure(block_count))}, but the GPU has "
                 f"{describe_size(left)} beside the weights. Lower --kv-cache-memory-bytes or --num-gpu-blocks-override."
             )
         return Estimate(spare, block_count)

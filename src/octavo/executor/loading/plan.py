@@ -11,7 +11,7 @@ from octavo.checkpoints.checkpoint import FoundModel
 from octavo.checkpoints.conversion import Conversion, plan_conversion
 from octavo.checkpoints.discovery import find_model
 from octavo.config.arguments import EngineArgs
-from octavo.config.cache_layout import CacheLayout
+from octavo.config.cache_layout import CacheCost, CacheLayout
 from octavo.config.cache_size import wanted_model_length
 from octavo.config.rank import ParallelRank, parallel_ranks
 from octavo.config.settings import ModelSource
@@ -20,16 +20,17 @@ from octavo.errors import ConfigurationError
 from octavo.executor.loading.implementation import choose_implementation
 from octavo.executor.loading.layer_groups import LayerGroups, find_owners, group_layers
 from octavo.executor.loading.override_check import check_overrides
+from octavo.executor.loading.pool_shares import add_pools
 from octavo.executor.loading.pooling_plan import plan_pooling, require_whole_prompts
 from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import DecoderSpec
-from octavo.models.interface import ModelSpec, ReadsSettings
+from octavo.models.interface import LayerCache, ModelSpec, ReadsSettings
 from octavo.models.own_adapter import merge_own_adapter
 from octavo.models.pooling.description import describe_body
 from octavo.models.pooling.encoder import TextEncoderSpec
 from octavo.models.pooling.pooler import PoolerSpec
 from octavo.models.registry import describe_model
-from octavo.models.shards import shard_heads, shard_layers
+from octavo.models.shards import shard_heads, shard_layers, shard_states
 from octavo.models.vision.model import VisionModelSpec
 from octavo.ops.choice import Choice, ModelNeeds, choose
 from octavo.ops.hardware import read_environment
@@ -69,6 +70,18 @@ class ModelPlan:
         """This rank's shard of the layers that have a cache."""
         return _own_attention(self.spec, self.parallel_rank)
 
+    @property
+    def max_drafts(self) -> int:
+        speculation = read_speculation(self.arguments)
+        return 0 if speculation is None else speculation.num_speculative_tokens
+
+    @property
+    def whole_image_tokens(self) -> int:
+        """The longest image that must be read in one step, because its tokens see each other. 0 if none must."""
+        if not isinstance(self.spec, VisionModelSpec) or not any(own.sees_whole_images for own in self.spec.attention):
+            return 0
+        return 1120
+
     @cached_property
     def layer_groups(self) -> LayerGroups:
         """Of the whole model. Every rank and the driver must agree, so this does not depend on the device."""
@@ -77,33 +90,49 @@ class ModelPlan:
         # A draft model uses its target's block table, and may have to read a sequence from the start at any time.
         if not layers or self.is_draft or (speculation is not None and speculation.model is not None):
             return LayerGroups.single(len(layers))
-        stages = [shard_layers(len(layers), rank) for rank in parallel_ranks(1, self.parallel_rank.stage_count)]
+        stages = [_kv_layers(self.spec, rank) for rank in parallel_ranks(1, self.parallel_rank.stage_count)]
         single = CacheLayout(arguments.block_size, arguments.max_num_batched_tokens or _BATCHED_TOKENS_ON_CPU)
         return group_layers(layers, stages, single, self.wanted_length)
 
     @property
     def group_of_layer(self) -> Sequence[int]:
         """The cache group of each layer in `attention`."""
-        of_layer = self.layer_groups.of_layer
-        return of_layer and of_layer[shard_layers(len(of_layer), self.parallel_rank)]
+        return self.layer_groups.of_layer[_kv_layers(self.spec, self.parallel_rank)]
+
+    @property
+    def pool_of_layer(self) -> Sequence[int]:
+        return [self.layer_groups.find_pool(group) for group in self.group_of_layer]
 
     @property
     def cache_owners(self) -> Sequence[int]:
         """For each layer in `attention`, the index of the layer whose cache memory it uses."""
-        return find_owners(self.attention, self.group_of_layer)
+        return find_owners(self.attention, self.group_of_layer, self.layer_groups.find_pool)
 
     @property
     def group_count(self) -> int:
         return len(self.layer_groups.groups)
 
-    @property
+    @cached_property
     def cache_layout(self) -> CacheLayout:
-        return CacheLayout(self.arguments.block_size, self.max_num_batched_tokens, self.layer_groups.groups)
+        layout = CacheLayout(
+            self.arguments.block_size,
+            max(self.max_num_batched_tokens, self.whole_image_tokens),
+            self.layer_groups.groups,
+            keeps_images_whole=self.whole_image_tokens > 0,
+        )
+        state_bytes = _measure_states(self.spec.layer_caches, ParallelRank(), self.max_drafts)
+        return add_pools(
+            layout, self.arguments, self.wanted_length, self.spec.attention, self.layer_groups, state_bytes
+        )
 
-    def measure_block(self, measure_layer: Callable[[AttentionSpec, CacheSpec], int]) -> int:
-        """The bytes that this rank needs for `block_size` tokens in all its layers: a pool block for each group."""
-        layers = self.attention
-        return self.group_count * sum(measure_layer(layers[index], self.cache) for index in set(self.cache_owners))
+    def measure_cache(self, measure_layer: Callable[[AttentionSpec, CacheSpec], int]) -> CacheCost:
+        layers, pools, block_bytes = self.attention, self.pool_of_layer, [0] * len(self.cache_layout.pool_groups)
+        for index in set(self.cache_owners):
+            block_bytes[pools[index]] += measure_layer(layers[index], self.cache)
+        own = self.spec.layer_caches[_stage_layers(self.spec, self.parallel_rank)]
+        return CacheCost(
+            self.cache_layout, tuple(block_bytes), _measure_states(own, self.parallel_rank, self.max_drafts)
+        )
 
     @property
     def tasks(self) -> tuple[str, ...]:
@@ -177,6 +206,10 @@ def plan_model(arguments: EngineArgs, parallel_rank: ParallelRank | None = None)
             "A model that runs through its Transformers module cannot be split. "
             "Drop --tensor-parallel-size and --pipeline-parallel-size; --data-parallel-size works."
         )
+    # These refuse a split that is too fine, whichever stage has the layers.
+    _measure_states(spec.layer_caches, parallel_rank, 0)
+    for layer in spec.attention:
+        shard_heads(layer, parallel_rank)
     # Ray's ranks may be on other machines, and choose for themselves.
     is_remote = is_driver and arguments.distributed_executor_backend == "ray"
     local = replace(arguments, device="cpu", backend="auto") if is_remote else arguments
@@ -223,10 +256,21 @@ def _describe_again(
     return describe_model(config, arguments.max_model_len)
 
 
+def _stage_layers(spec: ModelSpec, parallel_rank: ParallelRank) -> slice:
+    """A stage's part of `spec.layer_caches`."""
+    return shard_layers(len(spec.layer_caches), parallel_rank) if spec.layer_caches else slice(0, 0)
+
+
+def _kv_layers(spec: ModelSpec, parallel_rank: ParallelRank) -> slice:
+    """A stage's part of `spec.attention`, which may be empty."""
+    own, has_kv = _stage_layers(spec, parallel_rank), [layer.kv is not None for layer in spec.layer_caches]
+    return slice(sum(has_kv[: own.start]), sum(has_kv[: own.stop]))
+
+
 def _own_attention(spec: ModelSpec, parallel_rank: ParallelRank) -> Sequence[AttentionSpec]:
-    if not spec.attention:
-        return []
-    return [
-        shard_heads(layer, parallel_rank).spec
-        for layer in spec.attention[shard_layers(len(spec.attention), parallel_rank)]
-    ]
+    return [shard_heads(layer, parallel_rank).spec for layer in spec.attention[_kv_layers(spec, parallel_rank)]]
+
+
+def _measure_states(layers: Sequence[LayerCache], parallel_rank: ParallelRank, max_drafts: int) -> int:
+    """The bytes of one slot."""
+    return sum(state.state_bytes(max_drafts) for layer in layers for state in shard_states(layer.states, parallel_rank))

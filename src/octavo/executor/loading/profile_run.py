@@ -1,4 +1,4 @@
-"""Dummy steps that run before any request, to measure memory and to record graphs. They write to block 0 only."""
+"""Dummy steps that run before any request, to measure memory and to record graphs. They write to block and slot 0."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from array import array
 
 from octavo.config.cache_layout import CacheLayout
 from octavo.sampling_params import SamplingParams
-from octavo.scheduler.step import Chunk, NewSequence, Step
+from octavo.scheduler.step import NO_BLOCK, Chunk, NewSequence, StateSlots, Step
 
 
 def largest_step(sequence_count: int, token_count: int, length: int, layout: CacheLayout) -> Step:
@@ -25,12 +25,12 @@ def decoding_step(sequence_count: int, layout: CacheLayout) -> Step:
 
 
 def _step(starts: list[int], counts: list[int], layout: CacheLayout, params: SamplingParams) -> Step:
-    step = Step()
+    step, state = Step(), layout.states and StateSlots(NO_BLOCK, 0)
     for index, (start, count) in enumerate(zip(starts, counts, strict=True)):
         # No request has a negative id.
         sequence_id = -1 - index
         step.admitted.append(NewSequence(sequence_id, [0], params, 0, frozenset()))
         table = array("i", [0]) * (-(-(start + count) // layout.block_size) * len(layout.groups))
-        step.chunks.append(Chunk(sequence_id, start, [0] * count, table, True))
+        step.chunks.append(Chunk(sequence_id, start, [0] * count, table, True, state))
         step.released.append(sequence_id)
     return step

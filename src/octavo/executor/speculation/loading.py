@@ -7,6 +7,7 @@ from dataclasses import replace
 from tokenizers import Tokenizer
 
 from octavo.common.logs import logger
+from octavo.config.cache_layout import CacheCost
 from octavo.config.cache_size import GIB, count_blocks
 from octavo.config.settings import EmbeddedTokenizer, ModelSource
 from octavo.config.speculation import Speculation
@@ -49,6 +50,11 @@ def plan_draft(target: ModelPlan, speculation: Speculation) -> ModelPlan | None:
         raise type(error)(f"The draft model cannot be used. {error}") from error
     if "generate" not in plan.tasks:
         raise ConfigurationError(f"The draft model {plan.source.name} generates no text. Name one that does.")
+    if any(layer.states for layer in plan.spec.layer_caches):
+        raise ConfigurationError(
+            f"The draft model {plan.source.name} ({plan.source.config['model_type']}) keeps a recurrent state, which "
+            'cannot be taken back after a wrong draft. Name a model without one, or use "method": "ngram".'
+        )
     if not _shard_tokens(plan, target):
         raise ConfigurationError(
             f"The draft model {plan.source.name} has other tokens than {target.source.name}, so its drafts would "
@@ -69,18 +75,23 @@ def load_draft(plan: ModelPlan, target_plan: ModelPlan, target: Worker) -> tuple
         plan = replace(plan, arguments=replace(plan.arguments, gpu_memory_utilization=share))
     worker = target.draft = Worker(plan)
     if before and (after := target.ops.gpu_memory()):
-        spare = report.block_count * report.block_bytes - (before[0] - after[0]) - _GRAPH_BYTES
+        spare = report.cost.measure(report.block_count) - (before[0] - after[0]) - _GRAPH_BYTES
     else:
         spare = target.spare
-    arguments, block_bytes = target_plan.arguments, report.block_bytes + worker.report.block_bytes
-    fitting = count_blocks(arguments, target_plan.spec.context_length, block_bytes, spare, is_on_gpu=report.is_on_gpu)
+    arguments, cost = target_plan.arguments, add_draft(report.cost, worker.report.cost)
+    fitting = count_blocks(arguments, target_plan.spec.context_length, cost, spare, is_on_gpu=report.is_on_gpu)
     block_count = min(fitting, report.block_count)
     length = min(report.max_model_len, block_count * arguments.block_size)
     if length < report.max_model_len:
         logger.warning("with the draft model's share of the KV cache, sequences are limited to %d tokens", length)
     worker.allocate(block_count)
-    report = replace(report, block_count=block_count, block_bytes=block_bytes, max_model_len=length)
+    report = replace(report, block_count=block_count, cost=cost, max_model_len=length)
     return DraftModel(worker, plan, target_plan.spec.vocabulary_size), report
+
+
+def add_draft(target: CacheCost, draft: CacheCost) -> CacheCost:
+    """Both models have one cache group."""
+    return replace(target, block_bytes=(target.block_bytes[0] + draft.block_bytes[0],))
 
 
 def _shard_tokens(draft: ModelPlan, target: ModelPlan) -> bool:

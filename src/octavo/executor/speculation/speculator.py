@@ -22,7 +22,7 @@ from octavo.executor.speculation.ngrams import NgramProposer
 from octavo.executor.speculation.proposer import DraftCandidate, Proposer
 from octavo.ops.interface import Batch, Ops
 from octavo.sampling.sequence_sampler import SequenceSampler
-from octavo.scheduler.step import ChunkResult, Step, TokenLogprobs
+from octavo.scheduler.step import Chunk, ChunkResult, Step, TokenLogprobs
 
 # Logits take memory. A GPU is profiled with `max_num_seqs` rows, and this many fit in its reserve.
 _DRAFTS_ALWAYS_ALLOWED = 64
@@ -131,9 +131,7 @@ class Speculator(GenerationProcessor):
     def _repack(self, model_input: ModelInput, drafts: dict[int, list[int]], plain_count: int) -> None:
         """The draft rows go after the `plain_count` that were sampled already, and before the scored ones."""
         model_input.chunks = [
-            replace(chunk, token_ids=chunk.token_ids + drafts[chunk.sequence_id])
-            if chunk.sequence_id in drafts
-            else chunk
+            _with_drafts(chunk, drafts[chunk.sequence_id]) if chunk.sequence_id in drafts else chunk
             for chunk in model_input.chunks
         ]
         old, new = model_input.batch, self.pack(Step(model_input.chunks))
@@ -145,6 +143,11 @@ class Speculator(GenerationProcessor):
         model_input.batch = new._replace(
             output_rows=np.array(moved[:plain_count] + added + moved[plain_count:], np.int32)
         )
+
+
+def _with_drafts(chunk: Chunk, token_ids: list[int]) -> Chunk:
+    state = chunk.state and chunk.state._replace(draft_count=len(token_ids))
+    return replace(chunk, token_ids=chunk.token_ids + token_ids, state=state)
 
 
 def _accept(draft: _Draft, model_output: ModelOutput) -> None:

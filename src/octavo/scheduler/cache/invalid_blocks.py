@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
-from octavo.scheduler.sequence import Sequence
-from octavo.scheduler.step import NO_BLOCK
+from octavo.scheduler.cache.block_pool import BlockPool
+
+PoolBlock: TypeAlias = tuple[BlockPool, int]
 
 
 def trace_invalid_blocks(
-    holders: Mapping[int, Sequence], first_invalid: Mapping[int, int]
-) -> tuple[set[int], list[Sequence]]:
-    """The invalid blocks, those computed from them and so on, and the sequences that hold any.
+    holdings: Mapping[int, Sequence[tuple[int, PoolBlock]]], first_invalid: Mapping[int, int]
+) -> tuple[set[PoolBlock], list[int]]:
+    """The invalid blocks, those computed from them and so on, and the ids of the sequences that hold any.
 
-    `first_invalid` has, for some sequences' ids, an index into the block table. All blocks from there on are invalid.
+    `holdings` has each sequence's blocks, with the row of the last token that each depends on. `first_invalid` has,
+    for some sequences, the row from which all are invalid.
     """
-    invalid: set[int] = set()
-    dependents: dict[int, Sequence] = {}
+    invalid: set[PoolBlock] = set()
     found = dict(first_invalid)
-    while found:
+    while True:
         invalid_before = len(invalid)
-        for sequence_id, index in found.items():
-            dependents[sequence_id] = holders[sequence_id]
-            invalid.update(holders[sequence_id].block_ids[index:])
-        invalid.discard(NO_BLOCK)
+        for sequence_id, first_row in found.items():
+            invalid.update(block for row, block in holdings[sequence_id] if row >= first_row)
         if len(invalid) == invalid_before:
-            break
-        for sequence_id, sequence in holders.items():
-            for index, block_id in enumerate(sequence.block_ids):
-                if block_id in invalid:
-                    found[sequence_id] = index
-                    break
-    return invalid, list(dependents.values())
+            return invalid, list(found)
+        for sequence_id, held in holdings.items():
+            if rows := [row for row, block in held if block in invalid]:
+                found[sequence_id] = min(rows)

@@ -1,4 +1,4 @@
-"""The cache manager. It gives sequences their blocks in every cache group, and takes them back.
+"""The cache manager. It gives sequences their blocks in every cache group and their states, and takes them back.
 
 A sequence has one block table for all groups. It has a row for each `block_size` tokens and a column for each group,
 and is stored row by row. An entry is `NO_BLOCK` where the group keeps nothing.
@@ -9,36 +9,68 @@ from __future__ import annotations
 from array import array
 from collections.abc import Container, Mapping
 
-from octavo.config.cache_layout import CacheGroup, CacheLayout, FullAttention, RecurrentState
+from octavo.config.cache_layout import CacheLayout, FullAttention
+from octavo.errors import InvalidRequestError
 from octavo.scheduler.cache.block_pool import BlockPool
-from octavo.scheduler.cache.invalid_blocks import trace_invalid_blocks
-from octavo.scheduler.cache.prefix_index import NO_HIT, PrefixHit, PrefixIndex
-from octavo.scheduler.cache.states import StateBlocks
+from octavo.scheduler.cache.branch_points import Arrivals, add_branch_point, list_branch_points
+from octavo.scheduler.cache.invalid_blocks import PoolBlock, trace_invalid_blocks
+from octavo.scheduler.cache.prefix_index import NO_HIT, HashOf, PrefixHit, PrefixIndex
+from octavo.scheduler.cache.states import SPACING, StateCache
 from octavo.scheduler.sequence import Sequence
-from octavo.scheduler.step import NO_BLOCK, Step
+from octavo.scheduler.step import NO_BLOCK, StateSlots
 
 
 class CacheManager:
-    def __init__(self, pool: BlockPool, layout: CacheLayout, caches_prefixes: bool) -> None:
+    def __init__(self, layout: CacheLayout, block_count: int, caches_prefixes: bool) -> None:
         self.layout = layout
         self.caches_prefixes = caches_prefixes
-        # Prompt tokens that were found in the prefix cache, since the start.
-        self.hit_count = 0
-        self._pool = pool
+        # Prompt tokens since the start: those found in the prefix cache, and those that lacked a snapshot or a window.
+        self.hit_count = self.recomputed_count = 0
+        self._block_count = block_count
         self._block_size = layout.block_size
         self._width = len(layout.groups)
-        self._index = PrefixIndex(pool, layout)
-        columns: dict[CacheGroup, list[int]] = {}
-        for column, group in enumerate(layout.groups):
-            columns.setdefault(group, []).append(column)
+        self.pools = [BlockPool(count) for count in layout.size_pools(block_count)]
+        self._columns = dict(zip(self.pools, layout.pool_groups, strict=True))
+        self._pool_of_column = [pool for pool, columns in self._columns.items() for _ in columns]
+        self._index = PrefixIndex(self._pool_of_column, layout)
         # The columns of the groups that leave blocks behind as a sequence goes on.
-        self._sliding = {group: own for group, own in columns.items() if group != FullAttention()}
-        self.frees_early = bool(self._sliding)
-        state_columns = columns.get(RecurrentState(), [])
-        self._token_columns = [column for column in range(self._width) if column not in state_columns]
-        self._states = None
-        if state_columns:
-            self._states = StateBlocks(pool, self._index, layout, state_columns, caches_prefixes)
+        self._sliding = {
+            group: [column for column, own in enumerate(layout.groups) if own == group]
+            for group in layout.groups
+            if group != FullAttention()
+        }
+        self._states = layout.states and StateCache(layout, block_count, caches_prefixes)
+        if self._states:
+            self.pools.append(self._states.pool)
+        self.frees_early = bool(self._sliding or self._states)
+        # Pools beside the main one are too small to keep every position.
+        self._arrivals = Arrivals(layout.block_size) if caches_prefixes and len(self.pools) > 1 else None
+
+    @property
+    def usage(self) -> float:
+        """The share that sequences hold of the fullest pool, which is the one that makes others wait."""
+        return max(pool.used_count / pool.block_count for pool in self.pools)
+
+    def expect(self, sequence: Sequence) -> None:
+        """Take note of a new sequence, or refuse one that could never finish."""
+        layout = self.layout
+        # The last token is never computed. Whatever fits alone will finish, since the first in rank always wins.
+        if layout.count_blocks(sequence.max_length - 1) > self._block_count:
+            raise InvalidRequestError(
+                f"The request may reach {sequence.max_length} tokens, but the KV cache holds "
+                f"{layout.longest_sequence(self._block_count, sequence.max_length)}. Lower max_tokens, or enlarge the "
+                "cache.",
+                "max_tokens",
+            )
+        for image in sequence.inputs.images if layout.keeps_images_whole else ():
+            if image.length > layout.chunk_size:
+                raise InvalidRequestError(
+                    f"An image has {image.length} tokens, which this model must read in one step of at most "
+                    f"{layout.chunk_size}. Ask for fewer image tokens, or raise max_num_batched_tokens.",
+                    "mm_processor_kwargs",
+                )
+        if self._arrivals is not None:
+            self._arrivals.add(sequence)
 
     def find_cached(self, sequence: Sequence) -> PrefixHit:
         """The cached tokens that would follow the sequence's own blocks."""
@@ -46,68 +78,98 @@ class CacheManager:
             return NO_HIT
         size = self._block_size
         # The last token is always computed, for its logits.
-        return self._index.find(sequence.block_hash, sequence.slot_count // size, (len(sequence.token_ids) - 1) // size)
+        start, end = sequence.slot_count // size, (len(sequence.token_ids) - 1) // size
+
+        def restrict(row: int) -> int:
+            if self.layout.keeps_images_whole and (image := sequence.image_around(row * size)):
+                return image.start // size
+            return self._find_state(sequence.block_hash, start, row)
+
+        return self._index.find(sequence.block_hash, start, end, restrict)
 
     def count_cached(self, hashes: list[bytes], expected: Container[bytes]) -> int:
         """The cached tokens of a prompt with these block hashes, once the `expected` blocks have been computed."""
-        return self._index.find(lambda row, _: hashes[row], 0, len(hashes), expected).token_count
+
+        def hash_of(row: int, block_size: int) -> bytes:
+            return hashes[row]
+
+        hit = self._index.find(
+            hash_of, 0, len(hashes), lambda row: self._find_state(hash_of, 0, row, expected), expected
+        )
+        return hit.token_count
+
+    def is_better_hit_coming(self, sequence: Sequence, hit: PrefixHit) -> bool:
+        """Whether the sequence should wait for what a running one is about to compute."""
+        if self._states is None or sequence.is_scoring_prompt:
+            return False
+        return self._states.is_snapshot_coming(sequence, hit.token_count)
 
     def can_start(self, sequence: Sequence, hit: PrefixHit) -> bool:
         """Whether its whole prompt fits. Starting one that does not would only lead to its preemption."""
-        needed = self.layout.count_pool_blocks(len(sequence.token_ids))
-        return needed - sum(map(self._pool.is_held, hit.block_ids)) <= self._pool.free_count
+        for pool, needed in zip(self._columns, self.layout.count_pool_blocks(len(sequence.token_ids)), strict=True):
+            if needed - sum(map(pool.is_held, self._select(hit.block_ids, pool))) > pool.free_count:
+                return False
+        return self._states is None or self._states.can_start(sequence, hit.token_count)
 
     def adopt(self, sequence: Sequence, hit: PrefixHit) -> None:
-        """Skip the tokens that `find_cached` found. The sequence's own blocks must be full."""
-        if not hit.token_count:
-            return
-        self._publish(sequence)
-        self._pool.share(self._without_gaps(hit.block_ids))
-        sequence.block_ids = sequence.block_ids + hit.block_ids
-        sequence.computed_count = sequence.slot_count = sequence.slot_count + hit.token_count
-        sequence.published_count = sequence.slot_count // self._block_size
-        if not sequence.preemption_count and len(sequence.token_ids) == len(sequence.inputs.prompt_token_ids):
-            sequence.cached_token_count += hit.token_count
-            self.hit_count += hit.token_count
+        """Start a sequence, or let it skip the tokens that `find_cached` found. Its own blocks must be full."""
+        is_first_reading = not sequence.preemption_count and len(sequence.token_ids) == len(
+            sequence.inputs.prompt_token_ids
+        )
+        if is_first_reading and not sequence.slot_count:
+            self.recomputed_count += hit.matched_count - hit.token_count
+            if self._arrivals is not None:
+                add_branch_point(sequence, hit.matched_count)
+        if hit.token_count:
+            self._publish(sequence)
+            for pool in self._columns:
+                pool.share(self._select(hit.block_ids, pool))
+            sequence.block_ids = sequence.block_ids + hit.block_ids
+            sequence.computed_count = sequence.slot_count = sequence.slot_count + hit.token_count
+            sequence.published_count = sequence.slot_count // self._block_size
+            if is_first_reading:
+                sequence.cached_token_count += hit.token_count
+                self.hit_count += hit.token_count
         if self._states is not None:
             self._states.adopt(sequence)
         if self.frees_early and not sequence.steps_in_flight:
             self.free_before(sequence, sequence.computed_count)
 
     def limit_chunk(self, sequence: Sequence, count: int) -> int:
-        """How many of the next `count` prompt tokens one chunk should take."""
-        return count if self._states is None else self._states.limit_chunk(sequence, count)
+        """How many tokens a chunk should take if `count` fit. For an image that must stay whole, that may be more."""
+        start = sequence.computed_count
+        end = start + count if self._states is None else self._states.limit_chunk(sequence, start + count)
+        if self.layout.keeps_images_whole and (image := sequence.image_around(end)):
+            end = image.start if image.start > start else image.end
+        return end - start
 
-    def count_missing(self, sequence: Sequence, end: int) -> int:
-        """How many free blocks `allocate` would take."""
-        count = 0 if self._states is None else self._states.count_missing(sequence)
-        if end > sequence.slot_count:
-            count += self._count_new_rows(sequence, end) * len(self._token_columns)
-        return count
+    def has_room(self, sequence: Sequence, end: int) -> bool:
+        """Whether `allocate` can be called. A sequence whose state is lost has none until it is preempted."""
+        if self._states is not None and self._states.is_lost(sequence):
+            return False
+        return end <= sequence.slot_count or self._has_rows(self._count_new_rows(sequence, end))
 
-    def allocate(self, sequence: Sequence, end: int, step: Step) -> None:
-        """Get the blocks for a chunk of `step` that ends at `end`, and enter the full ones in the prefix cache."""
+    def allocate(self, sequence: Sequence, end: int) -> StateSlots | None:
+        """Get the blocks for a chunk that ends at `end`, and enter the full ones in the prefix cache."""
         if end > sequence.slot_count:
             self._grow(sequence, end)
-        if self._states is not None:
-            step.copies += self._states.advance(sequence, end)
+        slots = None if self._states is None else self._states.advance(sequence, end)
         sequence.computed_count = end
         self._publish(sequence)
-        if self._states is None:
+        if slots is None:
             next_full = (
                 (sequence.published_count + 1) * self._block_size if self.caches_prefixes else sequence.max_length
             )
             sequence.allocated_end = min(sequence.slot_count, next_full - 1)
+        return slots
 
     def allocate_lookahead(self, sequence: Sequence, end: int, running_count: int) -> None:
         """Get slots for draft tokens up to `end`, if that leaves each running sequence blocks for its next token."""
-        if end > sequence.slot_count:
-            row_count = self._count_new_rows(sequence, end) + running_count
-            if row_count * len(self._token_columns) <= self._pool.free_count:
-                self._grow(sequence, end)
+        if end > sequence.slot_count and self._has_rows(self._count_new_rows(sequence, end) + running_count):
+            self._grow(sequence, end)
 
     def free_before(self, sequence: Sequence, position: int) -> None:
-        """Free the blocks that no token from `position` on reads. Those in the prefix cache stay until evicted.
+        """Free what no token from `position` on reads. Whatever is in the prefix cache stays until it is evicted.
 
         No step in flight, and no later one, may compute an earlier token of this sequence.
         """
@@ -118,47 +180,94 @@ class CacheManager:
                 continue
             self._publish(sequence)
             table = sequence.block_ids = sequence.block_ids[:]
-            # Accepted draft tokens take a sequence past the row of its state.
-            kept_row = sequence.state_row if isinstance(group, RecurrentState) else None
-            entries = [row * width + column for row in rows if row != kept_row for column in columns]
-            self._pool.free([table[entry] for entry in entries if table[entry] != NO_BLOCK])
-            for entry in entries:
-                table[entry] = NO_BLOCK
+            pool = self._pool_of_column[columns[0]]
+            kept = self._select_kept(rows, columns[0], list_branch_points(sequence))
+            for is_minor in (False, True):
+                entries = [row * width + column for row in rows if (row in kept) != is_minor for column in columns]
+                pool.free([table[entry] for entry in entries if table[entry] != NO_BLOCK], is_minor=is_minor)
+                for entry in entries:
+                    table[entry] = NO_BLOCK
+        if self._states is not None:
+            self._states.free_before(sequence, position)
         sequence.freed_before = position
 
     def free(self, sequence: Sequence) -> None:
         # A block whose last token was a placeholder could not be published when it was scheduled.
         self._publish(sequence)
-        # Blocks that were freed on the way would be evicted first, though a prefix is likelier to be shared than what
-        # follows it. Freeing them again with the rest puts the sequence's tail first.
-        table = self._index.share_freed(sequence) if self.frees_early else sequence.block_ids
-        self._pool.free(self._without_gaps(table))
+        table = sequence.block_ids
+        if self.frees_early and sequence.computed_count:
+            # Blocks that were freed on the way would be evicted first, though a prefix is likelier to be shared than
+            # what follows it. Freeing them again with the rest puts the sequence's tail first.
+            table, points = table[:], [*list_branch_points(sequence), sequence.computed_count]
+            for column in range(self._width):
+                rows = self._select_kept(range(sequence.published_count), column, points)
+                self._index.take_cached(sequence, table, column, rows)
+        for pool in self._columns:
+            pool.free(self._select(table, pool))
+        if self._states is not None:
+            self._states.free(sequence)
+        if self._arrivals is not None:
+            self._arrivals.discard(sequence)
         sequence.forget_blocks()
 
     def invalidate(self, holders: Mapping[int, Sequence], invalid_from: Mapping[int, int]) -> list[Sequence]:
         """Withdraw each named sequence's blocks from that position on. Returns the sequences that rely on them."""
-        first_invalid = {key: position // self._block_size * self._width for key, position in invalid_from.items()}
-        invalid, dependents = trace_invalid_blocks(holders, first_invalid)
-        self._pool.withdraw(invalid)
-        for sequence in dependents:
+        holdings = {key: self._list_held(sequence) for key, sequence in holders.items()}
+        first_rows = {key: position // self._block_size for key, position in invalid_from.items()}
+        invalid, dependents = trace_invalid_blocks(holdings, first_rows)
+        for pool, block_id in invalid:
+            pool.withdraw([block_id])
+        for key in dependents:
             # This leaves it nothing to publish when its blocks are freed.
-            sequence.computed_count = 0
-        return dependents
+            holders[key].computed_count = 0
+        return [holders[key] for key in dependents]
 
-    def _without_gaps(self, table: array[int]) -> array[int]:
-        return array("i", [block_id for block_id in table if block_id != NO_BLOCK]) if self.frees_early else table
+    def reset(self) -> None:
+        """Empty the prefix cache."""
+        for pool in self.pools:
+            pool.withdraw_all()
+
+    def _find_state(self, hash_of: HashOf, start: int, end: int, expected: Container[bytes] = ()) -> int:
+        return end if self._states is None else self._states.find_last(hash_of, start, end, expected)
+
+    def _select(self, table: array[int], pool: BlockPool) -> array[int]:
+        """The table's blocks in one pool."""
+        if not self._sliding:
+            return table
+        columns, width = self._columns[pool], self._width
+        return array("i", [own for entry, own in enumerate(table) if own != NO_BLOCK and entry % width in columns])
+
+    def _select_kept(self, rows: range, column: int, points: list[int]) -> range | set[int]:
+        """The rows that are worth keeping. In the windows' own pool, that is what a hit near those points needs."""
+        if self._pool_of_column[column] is self.pools[0]:
+            return rows
+        group, size = self.layout.groups[column], self._block_size
+        spans = [(group.first_block(point - SPACING, size), point // size + 1) for point in points]
+        return {row for first, end in spans for row in range(max(first, rows.start), min(end, rows.stop))}
+
+    def _list_held(self, sequence: Sequence) -> list[tuple[int, PoolBlock]]:
+        held = [
+            (entry // self._width, (self._pool_of_column[entry % self._width], block_id))
+            for entry, block_id in enumerate(sequence.block_ids)
+            if block_id != NO_BLOCK
+        ]
+        if self._states is not None:
+            held += [(row, (self._states.pool, slot)) for row, slot in self._states.list_held(sequence)]
+        return held
 
     def _count_new_rows(self, sequence: Sequence, end: int) -> int:
         return -(-(end - sequence.slot_count) // self._block_size)
 
+    def _has_rows(self, row_count: int) -> bool:
+        return all(row_count * len(columns) <= pool.free_count for pool, columns in self._columns.items())
+
     def _grow(self, sequence: Sequence, end: int) -> None:
-        row_count, columns = self._count_new_rows(sequence, end), self._token_columns
-        rows = array("i", self._pool.allocate(row_count * len(columns)))
-        if self._states is not None:
-            block_ids, rows = rows, array("i", [NO_BLOCK]) * (row_count * self._width)
-            for index, column in enumerate(columns):
-                rows[column :: self._width] = block_ids[index :: len(columns)]
-        sequence.block_ids = sequence.block_ids + rows
+        row_count = self._count_new_rows(sequence, end)
+        if len(self._columns) == 1:
+            block_ids = self.pools[0].allocate(row_count * self._width)
+        else:
+            block_ids = [pool.allocate(1)[0] for pool in self._pool_of_column * row_count]
+        sequence.block_ids = sequence.block_ids + array("i", block_ids)
         sequence.slot_count += row_count * self._block_size
 
     def _publish(self, sequence: Sequence) -> None:
@@ -167,5 +276,5 @@ class CacheManager:
             return
         full_count = min(sequence.computed_count, len(sequence.token_ids)) // self._block_size
         if full_count > sequence.published_count:
-            self._index.publish(sequence, range(sequence.published_count, full_count), self._token_columns)
+            self._index.publish(sequence, range(sequence.published_count, full_count))
             sequence.published_count = full_count

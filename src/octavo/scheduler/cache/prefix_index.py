@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple, TypeAlias
 
 from octavo.config.cache_layout import CacheLayout
@@ -12,72 +12,87 @@ from octavo.scheduler.sequence import Sequence
 from octavo.scheduler.step import NO_BLOCK
 
 # A row of the block table and the block size -> the hash of the tokens up to that row's end.
-_HashOf: TypeAlias = Callable[[int, int], bytes]
+HashOf: TypeAlias = Callable[[int, int], bytes]
 
 
 class PrefixHit(NamedTuple):
     token_count: int
     # The rows that those tokens add to a block table.
     block_ids: array[int]
+    # The tokens that the first group has. The hit is shorter where a window or a snapshot is missing.
+    matched_count: int = 0
 
 
 NO_HIT = PrefixHit(0, array("i"))
 
 
 class PrefixIndex:
-    """Full attention needs all the blocks of a prefix, a window needs its last few, and a state needs one snapshot."""
+    """Full attention needs all the blocks of a prefix, and a window needs its last few."""
 
-    def __init__(self, pool: BlockPool, layout: CacheLayout) -> None:
-        self._pool = pool
+    def __init__(self, pools: list[BlockPool], layout: CacheLayout) -> None:
+        """`pools` has the pool of each group."""
+        self._pools = pools
         self._groups = layout.groups
         self._block_size = layout.block_size
         # The same tokens have another block in each group, so a key is their hash and the group's suffix.
         self._suffixes = [b"%d" % column if column else b"" for column in range(len(layout.groups))]
 
-    def publish(self, sequence: Sequence, rows: range, columns: list[int]) -> None:
+    def publish(self, sequence: Sequence, rows: range) -> None:
         hashes, width = sequence.block_hashes(rows.start, rows.stop, self._block_size), len(self._groups)
-        for column in columns:
-            block_ids, suffix = sequence.block_ids[rows.start * width + column :: width], self._suffixes[column]
+        for column, (pool, suffix) in enumerate(zip(self._pools, self._suffixes, strict=True)):
+            block_ids = sequence.block_ids[rows.start * width + column :: width]
             for block_id, block_hash in zip(block_ids, hashes, strict=False):
                 if block_id != NO_BLOCK:
-                    self._pool.publish(block_id, block_hash + suffix)
+                    pool.publish(block_id, block_hash + suffix)
 
-    def share_freed(self, sequence: Sequence) -> array[int]:
-        """The sequence's table, with a new reference to each of its cached blocks that it no longer holds."""
-        table, width = sequence.block_ids[:], len(self._groups)
-        for row, block_hash in enumerate(sequence.block_hashes(0, sequence.published_count, self._block_size)):
-            for entry, suffix in enumerate(self._suffixes, row * width):
-                if table[entry] == NO_BLOCK and (block_id := self._pool.find(block_hash + suffix)) is not None:
-                    self._pool.share([block_id])
-                    table[entry] = block_id
-        return table
+    def take_cached(self, sequence: Sequence, table: array[int], column: int, rows: Iterable[int]) -> None:
+        """Put the cached blocks of those rows into `table`, where the sequence holds none or only a second copy."""
+        pool, suffix, width = self._pools[column], self._suffixes[column], len(self._groups)
+        for row in rows:
+            key, own = sequence.block_hash(row, self._block_size) + suffix, table[row * width + column]
+            cached = pool.find(key)
+            if cached is None:
+                if own != NO_BLOCK:
+                    pool.publish(own, key)
+            elif cached != own:
+                pool.share([cached])
+                pool.free([] if own == NO_BLOCK else [own])
+                table[row * width + column] = cached
 
-    def find(self, hash_of: _HashOf, start: int, end: int, expected: Container[bytes] = ()) -> PrefixHit:
+    def find(
+        self, hash_of: HashOf, start: int, end: int, restrict: Callable[[int], int], expected: Container[bytes] = ()
+    ) -> PrefixHit:
         """The longest hit in the rows from `start` to `end`, for a sequence that has its own rows before them.
 
-        Blocks with the `expected` hashes count as cached, and have no id in the result.
+        `restrict` gives the last row, up to a given one, at which a hit may end for any other reason. Blocks with the
+        `expected` hashes count as cached, and have no id in the result.
         """
         width = len(self._groups)
         found: list[list[int]] = [[]] * width
-        column = agreeing = 0
-        # A group that shortens the hit moves the other groups' windows, so they are asked again.
-        while agreeing < width:
-            own_end, found[column] = self._find_in_group(column, hash_of, start, end, expected)
+        column = agreeing = matched_count = 0
+        # Whatever shortens the hit moves the groups' windows, so they are asked again.
+        while agreeing <= width:
+            if column == width:
+                own_end = restrict(end)
+            else:
+                own_end, found[column] = self._find_in_group(column, hash_of, start, end, expected)
+            matched_count = matched_count or max(0, own_end - start) * self._block_size
             if own_end <= start:
-                return NO_HIT
-            agreeing = agreeing + 1 if own_end == end else 1
-            end, column = own_end, (column + 1) % width
+                return NO_HIT._replace(matched_count=matched_count) if matched_count else NO_HIT
+            agreeing = agreeing + 1 if own_end == end else int(column < width)
+            end, column = own_end, (column + 1) % (width + 1)
         rows = array("i", [NO_BLOCK]) * ((end - start) * width)
         for column, block_ids in enumerate(found):
             if block_ids:
                 rows[len(rows) - len(block_ids) * width + column :: width] = array("i", block_ids)
-        return PrefixHit((end - start) * self._block_size, rows)
+        return PrefixHit((end - start) * self._block_size, rows, matched_count)
 
     def _find_in_group(
-        self, column: int, hash_of: _HashOf, start: int, end: int, expected: Container[bytes]
+        self, column: int, hash_of: HashOf, start: int, end: int, expected: Container[bytes]
     ) -> tuple[int, list[int]]:
         """The last row up to `end` from which this group can go on, and the blocks that it then needs."""
-        group, suffix, size, find = self._groups[column], self._suffixes[column], self._block_size, self._pool.find
+        group, suffix, size = self._groups[column], self._suffixes[column], self._block_size
+        find = self._pools[column].find
         while True:
             first = max(start, group.first_block(end * size, size))
             block_ids = []

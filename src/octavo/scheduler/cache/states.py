@@ -1,71 +1,212 @@
-"""The blocks of the cache groups that keep a state of a fixed size."""
+"""The slots of recurrent states, and the snapshots that let a prefix hit start from one.
+
+A sequence has one slot, which each chunk updates in place. A state cannot be taken back to an earlier token, so a
+prefix can be reused only where a snapshot was kept. To keep one, the sequence leaves its slot to the prefix cache, and
+its next chunk reads that slot and writes a new one. Nothing is copied. Snapshots lie at the borders of blocks:
+
+- at the branch points, where a prompt's chunk is made to end;
+- now and then in a long sequence, where a chunk ends anyway;
+- near the end of the reply. That is not known beforehand, so each one takes the place of the one before.
+"""
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
+
 from octavo.config.cache_layout import CacheLayout
-from octavo.scheduler.cache.block_pool import BlockPool
-from octavo.scheduler.cache.prefix_index import PrefixIndex
+from octavo.scheduler.cache.block_pool import MINOR_SHARE, BlockPool
+from octavo.scheduler.cache.branch_points import SHORTEST_KEPT, list_branch_points
+from octavo.scheduler.cache.prefix_index import HashOf
 from octavo.scheduler.sequence import Sequence
-from octavo.scheduler.step import NO_BLOCK, BlockCopy
+from octavo.scheduler.step import NO_BLOCK, StateSlots
+
+# The fewest tokens between two snapshots. With the header of a turn, a conversation reads at most 64 again.
+SPACING = 48
+# The next prompt may lack a reply's last tokens, such as a stop string and what ran ahead of it.
+_UNSURE_TOKENS = 16
+_SHORTEST_INTERVAL = 512
 
 
-class StateBlocks:
-    """A chunk updates, in place, the block in the row of its last token. From position 0 it starts with an empty state.
+@dataclass(slots=True)
+class _State:
+    slot: int
+    # The slot that the next chunk reads, and the tokens that it has taken in. Accepted drafts lie beside it.
+    source: int = NO_BLOCK
+    end: int = 0
+    snapshot_end: int = 0
+    # The snapshots near the end of the reply so far.
+    reply_ends: list[int] = field(default_factory=list)
+    # The snapshots that chunks in flight read: the chunk's start, the slot, and whether it is a minor one.
+    sources: deque[tuple[int, int, bool]] = field(default_factory=deque)
 
-    A state cannot be taken back to an earlier token, so a prefix can be reused only where a snapshot was kept. Where a
-    chunk ends at a block's border within the prompt, its block stays behind as a snapshot, and the sequence goes on in
-    a copy. A prefix hit starts from such a copy too. The executor must never ask for a position to be computed again.
-    """
 
-    def __init__(
-        self, pool: BlockPool, index: PrefixIndex, layout: CacheLayout, columns: list[int], keeps_snapshots: bool
-    ) -> None:
-        self._pool = pool
-        self._index = index
+class StateCache:
+    def __init__(self, layout: CacheLayout, block_count: int, keeps_snapshots: bool) -> None:
+        assert layout.states is not None
+        self.pool = BlockPool(layout.count_slots(block_count))
+        self._most_running = layout.count_running_states(block_count)
         self._block_size = layout.block_size
-        self._width = len(layout.groups)
-        self._columns = columns
+        # A long sequence's snapshots then take no more memory than its keys and values.
+        self._interval = max(_SHORTEST_INTERVAL, layout.states.tokens_per_slot)
         self._keeps_snapshots = keeps_snapshots
+        self._states: dict[int, _State] = {}
+        self._in_prompt: dict[int, Sequence] = {}
+        # By a snapshot's slot: how many of the draft tokens beside it belong to it.
+        self._accepted_counts: dict[int, int] = {}
+
+    def find_last(self, hash_of: HashOf, start: int, end: int, expected: Container[bytes]) -> int:
+        """The last row after `start` and up to `end` that a snapshot stands before, or else `start`."""
+        for row in range(end, start, -1):
+            block_hash = hash_of(row - 1, self._block_size)
+            if self.pool.find(block_hash) is not None or block_hash in expected:
+                return row
+        return start
+
+    def is_snapshot_coming(self, sequence: Sequence, position: int) -> bool:
+        """Whether a running sequence, no less urgent, is on its way to one that is far better than `position`."""
+        return any(
+            position + SPACING <= stop < len(sequence.token_ids) and self._key(sequence, stop) == self._key(other, stop)
+            for other in self._in_prompt.values()
+            if other.priority <= sequence.priority
+            for stop in self._list_stops(other)
+        )
+
+    def can_start(self, sequence: Sequence, position: int) -> bool:
+        snapshot = self._find(sequence, position)
+        needed = 1 + (snapshot is not None and not self.pool.is_held(snapshot))
+        return len(self._states) < self._most_running and needed <= self.pool.free_count
+
+    def is_lost(self, sequence: Sequence) -> bool:
+        """Whether the state has passed a position that must be computed again."""
+        return sequence.computed_count < self._states[sequence.sequence_id].end
 
     def adopt(self, sequence: Sequence) -> None:
-        """The sequence's table now ends in a snapshot."""
-        sequence.state_row = sequence.computed_count // self._block_size - 1
-        sequence.is_state_shared = True
-
-    def limit_chunk(self, sequence: Sequence, count: int) -> int:
-        """A chunk stops at the last border that it reaches before the prompt's end, so that a snapshot is kept."""
-        start = sequence.computed_count
-        end = min(start + count, len(sequence.inputs.prompt_token_ids) - 1)
-        border = end - end % self._block_size
-        return border - start if self._keeps_snapshots and border > start else count
-
-    def count_missing(self, sequence: Sequence) -> int:
-        return len(self._columns) if sequence.state_row is None or self._is_at_snapshot(sequence) else 0
-
-    def advance(self, sequence: Sequence, end: int) -> list[BlockCopy]:
-        """Bring the state to the row of a chunk that ends at `end`. Returns the copies that must come first."""
-        old_row, row = sequence.state_row, (end - 1) // self._block_size
-        if row == old_row:
-            return []
-        table = sequence.block_ids = sequence.block_ids[:]
-        is_at_snapshot, copies = self._is_at_snapshot(sequence), []
-        if old_row is not None and is_at_snapshot:
-            self._index.publish(sequence, range(old_row, old_row + 1), self._columns)
-        for column in self._columns:
-            entry = row * self._width + column
-            if old_row is None:
-                [table[entry]] = self._pool.allocate(1)
-                continue
-            old_entry = old_row * self._width + column
-            if is_at_snapshot:
-                [table[entry]] = self._pool.allocate(1)
-                copies.append(BlockCopy(column, table[old_entry], table[entry]))
-            else:
-                table[entry], table[old_entry] = table[old_entry], NO_BLOCK
-        sequence.state_row, sequence.is_state_shared = row, False
-        return copies
-
-    def _is_at_snapshot(self, sequence: Sequence) -> bool:
+        """The sequence starts, or goes on, from the snapshot at its computed count. At position 0 there is none."""
         position = sequence.computed_count
-        is_in_prompt = position < len(sequence.inputs.prompt_token_ids)
-        return sequence.is_state_shared or (self._keeps_snapshots and is_in_prompt and not position % self._block_size)
+        snapshot = self._find(sequence, position)
+        self.pool.share([] if snapshot is None else [snapshot])
+        state = self._states.get(sequence.sequence_id)
+        if state is None:
+            state = self._states[sequence.sequence_id] = _State(self._take_slot(sequence))
+            if self._keeps_snapshots:
+                self._in_prompt[sequence.sequence_id] = sequence
+        if snapshot is not None:
+            state.source, state.end, state.snapshot_end = snapshot, position - self._accepted_counts[snapshot], position
+            state.sources.append((position, snapshot, False))
+
+    def limit_chunk(self, sequence: Sequence, end: int) -> int:
+        """Where a chunk that could reach `end` should stop."""
+        if sequence.sequence_id not in self._in_prompt:
+            return end
+        start, border = sequence.computed_count, end - end % self._block_size
+        is_due = border - self._states[sequence.sequence_id].snapshot_end >= self._interval
+        if is_due and start < border and end < len(sequence.token_ids):
+            end = border
+        return min([end, *(stop for stop in self._list_stops(sequence) if stop > start)])
+
+    def advance(self, sequence: Sequence, end: int) -> StateSlots:
+        """The slots of a chunk from the sequence's computed count to `end`."""
+        state, start = self._states[sequence.sequence_id], sequence.computed_count
+        if self._keeps_snapshots and (border := self._find_border(sequence, state)):
+            self._pass_border(sequence, state, border)
+        slots = StateSlots(state.source, state.slot, start - state.end)
+        state.source, state.end = state.slot, end
+        if end >= len(sequence.token_ids):
+            self._in_prompt.pop(sequence.sequence_id, None)
+        return slots
+
+    def free_before(self, sequence: Sequence, position: int) -> None:
+        sources = self._states[sequence.sequence_id].sources
+        while sources and sources[0][0] < position:
+            _, slot, is_minor = sources.popleft()
+            self.pool.free([slot], is_minor=is_minor)
+
+    def free(self, sequence: Sequence) -> None:
+        if sequence.sequence_id not in self._states:
+            return
+        self.free_before(sequence, sequence.max_length)
+        state = self._states.pop(sequence.sequence_id)
+        self._in_prompt.pop(sequence.sequence_id, None)
+        # A sequence that ends at a border leaves a snapshot for nothing. The steps of a beam search rely on that.
+        if self._keeps_snapshots and (border := self._find_border(sequence, state)) >= SPACING:
+            self._publish(sequence, state, border)
+        self.pool.free([state.slot])
+        self._refresh(sequence, [*list_branch_points(sequence), *state.reply_ends])
+
+    def list_held(self, sequence: Sequence) -> Iterator[tuple[int, int]]:
+        """Its snapshots' slots, each after the row of the last token that it may depend on."""
+        for start, slot, _ in self._states[sequence.sequence_id].sources:
+            yield (start - 1) // self._block_size, slot
+
+    def _list_stops(self, sequence: Sequence) -> list[int]:
+        """The borders in the rest of its prompt at which the sequence is to leave a snapshot."""
+        stops, last = [], self._states[sequence.sequence_id].snapshot_end
+        for point in list_branch_points(sequence):
+            border = point - point % self._block_size
+            if border >= max(sequence.computed_count, last + SPACING):
+                stops.append(last := border)
+        return stops
+
+    def _find_border(self, sequence: Sequence, state: _State) -> int:
+        """The border that the sequence's own slot stands for, with some of its accepted drafts. 0 if there is none."""
+        known_count = min(sequence.computed_count, len(sequence.token_ids))
+        border = known_count - known_count % self._block_size
+        return border if border >= state.end and state.source == state.slot else 0
+
+    def _pass_border(self, sequence: Sequence, state: _State, border: int) -> None:
+        distance, ends = border - state.snapshot_end, state.reply_ends
+        if len(ends) > 1 and distance >= _UNSURE_TOKENS:
+            older = ends.pop(0)
+            slot = self._find(sequence, older)
+            if slot is not None and self.pool.is_minor(slot) and older // self._interval == ends[0] // self._interval:
+                self.pool.withdraw([slot])
+        if sequence.sequence_id in self._in_prompt:
+            is_stop = border in self._list_stops(sequence)
+            if is_stop or distance >= self._interval:
+                self._leave_snapshot(sequence, state, border, is_minor=not is_stop)
+            return
+        is_due = distance >= SPACING and (sequence.branch_points or border >= SHORTEST_KEPT)
+        if is_due and self._leave_snapshot(sequence, state, border, is_minor=True):
+            ends.append(border)
+
+    def _leave_snapshot(self, sequence: Sequence, state: _State, border: int, *, is_minor: bool) -> bool:
+        """False if no slot can be spared. Many minor ones at once must not evict those that are used most."""
+        if self._find(sequence, border) is None:
+            if self.pool.free_count <= is_minor * self.pool.block_count // MINOR_SHARE:
+                return False
+            self._publish(sequence, state, border)
+            state.sources.append((sequence.computed_count, state.slot, is_minor))
+            state.slot = self._take_slot(sequence)
+        state.snapshot_end = border
+        return True
+
+    def _publish(self, sequence: Sequence, state: _State, border: int) -> None:
+        self.pool.publish(state.slot, self._key(sequence, border))
+        self._accepted_counts[state.slot] = border - state.end
+
+    def _take_slot(self, sequence: Sequence) -> int:
+        self._refresh(sequence, list_branch_points(sequence))
+        return self.pool.allocate(1)[0]
+
+    def _refresh(self, sequence: Sequence, points: list[int]) -> None:
+        """Count the snapshots that serve those points as just used, and the earliest as the most valuable.
+
+        A loop of tool calls goes on from its last snapshot, and later comes back to the one before its first reply.
+        """
+        size = self._block_size
+        for point in reversed(points):
+            end = point // size
+            start = max(0, end - -(-SPACING // size))
+            if (row := self.find_last(sequence.block_hash, start, end, ())) > start:
+                slot = self._find(sequence, row * size)
+                assert slot is not None
+                self.pool.share([slot])
+                self.pool.free([slot])
+
+    def _find(self, sequence: Sequence, border: int) -> int | None:
+        return self.pool.find(self._key(sequence, border)) if border else None
+
+    def _key(self, sequence: Sequence, border: int) -> bytes:
+        return sequence.block_hash(border // self._block_size - 1, self._block_size)

@@ -81,7 +81,7 @@ class _ModelMetrics:
             "num_requests_waiting": (stats.waiting_count, "Sequences that wait for their turn."),
             "kv_cache_usage_perc": (
                 stats.cache_usage,
-                "The fraction of the KV cache that sequences hold, from 0 to 1.",
+                "The fraction that sequences hold of the KV cache's blocks, windows or states, whichever is highest.",
             ),
         }
         for name, (level, description) in gauges.items():
@@ -102,6 +102,10 @@ class _ModelMetrics:
             "num_preemptions": (stats.preemption_count, "Times that a sequence was preempted."),
             "prefix_cache_queries": (stats.prefix_query_count, "Tokens looked for in the prefix cache."),
             "prefix_cache_hits": (stats.prefix_hit_count, "Tokens found in the prefix cache."),
+            "prefix_cache_recomputed": (
+                stats.prefix_recomputed_count,
+                "Tokens that matched the prefix cache, but were computed again for want of a snapshot or a window.",
+            ),
         }
         for name, (total, description) in counters.items():
             yield self._add(Metric(f"vllm:{name}", description, "counter"), "_total", total)
