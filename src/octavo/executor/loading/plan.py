@@ -207,6 +207,8 @@ def plan_model(arguments: EngineArgs, parallel_rank: ParallelRank | None = None)
             "Drop --tensor-parallel-size and --pipeline-parallel-size; --data-parallel-size works."
         )
     # These refuse a split that is too fine, whichever stage has the layers.
+    if isinstance(decoder := spec.decoder if isinstance(spec, VisionModelSpec) else spec, DecoderSpec):
+        decoder.check_stages(parallel_rank.stage_count)
     _measure_states(spec.layer_caches, parallel_rank, 0)
     for layer in spec.attention:
         shard_heads(layer, parallel_rank)
