@@ -103,6 +103,19 @@ def tokenizer_keys(tokenizer, pre="gpt-2"):
     }
 
 
+def wordpiece_keys(tokenizer):
+    tokens, special = tokenizer.convert_ids_to_tokens(range(len(tokenizer))), tokenizer.all_special_tokens
+    keys = gguf.Keys.Tokenizer
+    return {
+        keys.MODEL: "bert",
+        keys.LIST: [token if token in special else f"▁{token}".removeprefix("▁##") for token in tokens],
+        keys.TOKEN_TYPE: [int(gguf.TokenType["CONTROL" if token in special else "NORMAL"]) for token in tokens],
+        keys.BOS_ID: tokenizer.cls_token_id,
+        keys.SEP_ID: tokenizer.sep_token_id,
+        keys.UNK_ID: tokenizer.unk_token_id,
+    }
+
+
 def _converted_parameters(model):
     """Views of the parameters, in the layout and under the names that llama.cpp's converter gives to its table."""
     for name, parameter in model.named_parameters():

@@ -34,6 +34,7 @@ _TOKENIZER_FILES = {
 _VOCABULARY_FILES = {
     "tokenizer.model",
     "spiece.model",
+    "tekken.json",
     "vocab.json",
     "vocab.txt",
     "merges.txt",

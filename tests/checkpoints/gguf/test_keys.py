@@ -141,7 +141,6 @@ def test_values_that_change_nothing_pass(path):
         ("llama", {"llama.logit_scale": 8.0}),
         ("llama", {"llama.nextn_predict_layers": 1}),
         ("llama", {"prism.hadamard.version": 1}),
-        ("llama", {"tokenizer.ggml.suppress_tokens": [5]}),
         ("llama", {"tokenizer.ggml.normalizer.lowercase": True}),
         ("llama", {"tokenizer.ggml.metaspace.prepend_scheme": "first"}),
         ("mixtral", {"llama.expert_group_count": 2}),

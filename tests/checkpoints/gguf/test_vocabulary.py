@@ -7,15 +7,24 @@ import pytest
 import sentencepiece
 import tokenizers
 from huggingface_hub import hf_hub_download
-from transformers import AutoTokenizer, LlamaTokenizer, Qwen2Tokenizer
+from transformers import (
+    AutoTokenizer,
+    BertTokenizer,
+    GemmaTokenizer,
+    LlamaTokenizer,
+    Qwen2Tokenizer,
+    Qwen3_5Tokenizer,
+    XLMRobertaTokenizer,
+)
 
 from octavo import LLM, SamplingParams
 from octavo.checkpoints.gguf.files import GgufFiles
-from octavo.checkpoints.gguf.vocabulary import read_end_token_ids, read_tokenizer
+from octavo.checkpoints.gguf.tokens import Tokens
+from octavo.checkpoints.gguf.vocabulary import read_tokenizer
 from octavo.checkpoints.repository import Folder
 from octavo.text.templates.chat_template import ChatTemplate
 from octavo.text.tokenizer import Tokenizer
-from tests.support.gguf_models import save_gguf, tiny_model, tokenizer_keys, write_file
+from tests.support.gguf_models import save_gguf, tiny_model, tokenizer_keys, wordpiece_keys, write_file
 from tests.support.tiny_models import tiny_tokenizer
 
 TEXTS = [
@@ -53,11 +62,14 @@ def test_smollm2(smollm2, tmp_path):
     assert tokenizer.special_token_ids == set(expected.get_added_tokens_decoder())
 
 
-def test_qwen2(smollm2, tmp_path):
+@pytest.mark.parametrize(("pre", "kind"), [("qwen2", Qwen2Tokenizer), ("qwen35", Qwen3_5Tokenizer)])
+def test_qwen(smollm2, tmp_path, pre, kind):
     model = json.loads(AutoTokenizer.from_pretrained(smollm2).backend_tokenizer.to_str())["model"]
-    expected = Qwen2Tokenizer(vocab=model["vocab"], merges=list(map(tuple, model["merges"])))
+    expected = kind(vocab=model["vocab"], merges=list(map(tuple, model["merges"])))
     expected.add_tokens(["<tool call>"])
-    tokenizer = load(tmp_path, tokenizer_keys(expected, "qwen2"))
+    tokenizer = load(tmp_path, tokenizer_keys(expected, pre))
+    cut = expected.backend_tokenizer.pre_tokenizer.pre_tokenize_str
+    assert tokenizer.backend.pre_tokenizer.pre_tokenize_str("हिन्दी !\u0301a") == cut("हिन्दी !\u0301a")
     for text in [*TEXTS, "a<tool call>b<|endoftext|>"]:
         assert tokenizer.encode(text) == expected.encode(text)
     assert tokenizer.decode(tokenizer.encode("<tool call><|endoftext|>"), skip_special_tokens=True) == "<tool call>"
@@ -69,6 +81,8 @@ def test_qwen2(smollm2, tmp_path):
         ("gpt-2", ["getURL", "'", "S", "Ġ12345"]),
         ("llama-bpe", ["getURL", "'S", "Ġ", "123", "45"]),
         ("tekken", ["get", "URL", "'S", "Ġ", *"12345"]),
+        ("tekken-num3", ["get", "URL", "'S", "Ġ", "12", "345"]),
+        *((pre, ["getURL", "'S", "Ġ", "123", "45"]) for pre in ("glm4", "lfm2")),
         ("gpt-4o", ["get", "URL'S", "Ġ", "123", "45"]),
     ],
 )
@@ -84,6 +98,63 @@ def test_llama3_adds_bos_and_prefers_whole_words(tmp_path):
     tokenizer = load(tmp_path, keys)
     assert tokenizer.encode("zqzq") == [0, 509]
     assert tokenizer.decode([509, 510]) == "zqzq"
+
+
+@pytest.mark.parametrize(("architecture", "whole"), [("llama", False), ("smollm3", True)])
+def test_smollm3_prefers_whole_words_though_its_kind_does_not(tmp_path, architecture, whole):
+    keys = tokenizer_keys(tiny_tokenizer(), "smaug-bpe")
+    keys["tokenizer.ggml.tokens"] += ["zqzq"]
+    keys["tokenizer.ggml.token_type"] += [int(gguf.TokenType.NORMAL)]
+    assert (load(tmp_path, keys, architecture).encode("zqzq") == [509]) is whole
+
+
+def test_gemma4_follows_its_merges_and_keeps_its_markers_special(tmp_path):
+    markers = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", '<|"|>']
+    control = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<turn|>"]
+    # The merges are not in the order of the tokens, and every score is the same.
+    plain = ["▁", "a", "b", "\n", "</s>", "▁a", "ab", "\n\n", *(f"<0x{byte:02X}>" for byte in range(256))]
+    merges, tokens = [("a", "b"), ("▁", "a"), ("\n", "\n")], [*control, *markers, *plain]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    expected = GemmaTokenizer(vocabulary, merges, extra_special_tokens=["<turn|>", *markers])
+    keys = {
+        "model": "gemma4",
+        "tokens": tokens,
+        "token_type": [3] * len(control) + [4] * len(markers) + [1] * 8 + [6] * 256,
+        "merges": [" ".join(merge) for merge in merges],
+        "bos_token_id": 2,
+        "add_bos_token": False,
+    }
+    keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    tokenizer = load(tmp_path, keys, "gemma4")
+    for text in [" ab a\n\n\n🦜", 'a<|tool_call>b<|"|> a</s><turn|>']:
+        assert tokenizer.encode(text) == [2, *expected.encode(text, add_special_tokens=False)]
+        assert tokenizer.decode(tokenizer.encode(text, False)) == text
+    assert tokenizer.special_token_ids == set(expected.all_special_ids)
+    ends = Tokens(metadata_of(tmp_path, keys)).end_ids
+    assert [tokens[token_id] for token_id in ends] == ["<eos>", "<turn|>", "<|tool_response>"]
+
+
+@pytest.mark.parametrize(("lowercase", "first"), [(None, "cls"), (False, "bos")])
+def test_wordpiece(tmp_path, lowercase, first):
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "un", "##able", "able", "Able", "cafe", "日", ",", "["]
+    expected = BertTokenizer({piece: index for index, piece in enumerate(pieces)}, do_lower_case=lowercase is None)
+    keys = wordpiece_keys(expected) | {"tokenizer.ggml.normalizer.lowercase": lowercase}
+    keys[f"tokenizer.ggml.{first}_token_id"] = keys.pop("tokenizer.ggml.bos_token_id")
+    tokenizer = load(tmp_path, keys, "bert")
+    for text in ["", "Able, unable ableun Café 日本 [MASK] [able"]:
+        assert tokenizer.encode(text) == expected.encode(text)
+
+
+def test_unigram(tmp_path):
+    pieces = [(piece, 0.0) for piece in ("<s>", "<pad>", "</s>", "<unk>")]
+    pieces += [("▁", -2.0), ("a", -3.0), ("b", -3.0), ("▁a", -4.5), ("ab", -1.0), ("<mask>", 0.0)]
+    expected, (tokens, scores) = XLMRobertaTokenizer(pieces), map(list, zip(*pieces, strict=True))
+    keys = {"model": "t5", "tokens": tokens, "scores": scores, "token_type": [3, 3, 3, 2, 1, 1, 1, 1, 1, 3]}
+    keys |= {"bos_token_id": 0, "eos_token_id": 2, "unknown_token_id": 3, "add_space_prefix": True}
+    keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {"bert.attention.causal": False}
+    tokenizer = load(tmp_path, keys, "bert")
+    for text in ["", " ab  a\nba c"]:
+        assert tokenizer.encode(text) == expected.encode(text)
 
 
 @pytest.mark.parametrize("space_prefix", [True, False])
@@ -150,8 +221,9 @@ def test_a_file_that_asks_for_composed_characters(tmp_path):
 @pytest.mark.parametrize(
     ("pre", "stated", "adds"),
     [
-        *((pre, None, True) for pre in ("sentencepiece", "llama-bpe", "llama3", "llama-v3", "tekken")),
+        *((pre, None, True) for pre in ("sentencepiece", "llama-bpe", "llama3", "llama-v3", "tekken", "lfm2")),
         *((pre, None, False) for pre in ("gpt-2", "qwen2", "smollm", "command-r", "deepseek-coder", "dbrx")),
+        *((pre, None, False) for pre in ("qwen35", "glm4", "gpt-4o", "smaug-bpe", "refact")),
         ("sentencepiece", False, False),
         ("llama-bpe", False, False),
         ("qwen2", True, True),
@@ -193,7 +265,7 @@ def test_end_tokens_are_special(tmp_path, types, keys, ends):
     keys = {**PIECES, **{f"tokenizer.ggml.{key}": value for key, value in keys.items()}}
     keys["tokenizer.ggml.tokens"] = [*PIECES["tokenizer.ggml.tokens"], *types]
     keys["tokenizer.ggml.token_type"] = [*PIECES["tokenizer.ggml.token_type"], *types.values()]
-    assert read_end_token_ids(metadata_of(tmp_path, keys)) == [2, *ends]
+    assert Tokens(metadata_of(tmp_path, keys)).end_ids == [2, *ends]
     assert load(tmp_path, keys).special_token_ids == {0, 1, 2, 6, *ends}
 
 
@@ -201,7 +273,7 @@ def test_end_tokens_are_special(tmp_path, types, keys, ends):
 def test_the_html_tag_ends_no_reply(tmp_path, kind, ends):
     types = [2, 3, int(gguf.TokenType[kind]), 1, 1, 1, 3]
     keys = {**PIECES, "tokenizer.ggml.token_type": types, "tokenizer.ggml.eos_token_id": 6}
-    assert read_end_token_ids(metadata_of(tmp_path, keys)) == ends
+    assert Tokens(metadata_of(tmp_path, keys)).end_ids == ends
 
 
 def test_named_chat_templates(tmp_path):

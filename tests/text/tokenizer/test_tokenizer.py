@@ -17,7 +17,7 @@ TEXTS = [
     "The object's  method,\n\n\tcalled   12345 times",
     "  leading space, trailing  1 ",
     "<s>a</s> b <s> c<extra> <tool> d<|endoftext|><pad>",
-    "cafe\u0301 龘🦜 日本語 \x00",
+    "cafe\u0301 龘🦜 日本語 \x00 हिन्दी",
 ]
 DECLARED = {
     "900": {"content": "<tool>", "special": False, "lstrip": True, "normalized": False},
@@ -52,6 +52,7 @@ def assert_same_as_transformers(folder):
         ("byte_level", {"tokenizer_class": "LlamaTokenizerFast"}),
         ("byte_level", {"tokenizer_class": "Qwen2Tokenizer", "model_type": "qwen2", "bos_token": None}),
         ("byte_level", {"model_type": "qwen2"}),
+        ("byte_level", {"tokenizer_class": "Qwen2Tokenizer", "model_type": "qwen3_5"}),
         ("byte_fallback", {}),
         ("byte_fallback", {"tokenizer_class": "LlamaTokenizer"}),
         ("byte_fallback", {"tokenizer_class": "LlamaTokenizer", "legacy": True}),
@@ -77,6 +78,18 @@ def test_each_model_type_with_each_class_equals_transformers(make_folder, model_
     }.items():
         for name in classes:
             assert_same_as_transformers(make_folder(style, model_type, tokenizer_class=name))
+
+
+@pytest.mark.slow
+def test_the_newer_model_types_get_the_class_that_transformers_chooses(make_folder):
+    model_types = (
+        "qwen3_5_text qwen3_5_moe qwen3_5_moe_text qwen3_next qwen3_vl qwen3_vl_moe qwen2_moe gemma4 gemma4_text "
+        "gemma4_unified gemma4_unified_text gpt_oss lfm2 lfm2_moe lfm3 granite granitemoe mistral3 ministral3 "
+        "glm4_moe smollm3 modernbert"
+    )
+    for model_type in model_types.split():
+        for name in (None, "GPT2Tokenizer"):
+            assert_same_as_transformers(make_folder("byte_level", model_type, tokenizer_class=name))
 
 
 @pytest.mark.parametrize(
@@ -192,7 +205,8 @@ def test_missing_vocabulary_is_an_error(make_folder):
 @pytest.mark.slow
 def test_transformers_and_torch_are_not_imported(make_folder, style, model_type, name):
     script = (
-        "import pathlib, sys; from octavo.text import chat_template, tokenizer;"
+        "import pathlib, sys; from octavo.text import tokenizer;"
+        "from octavo.text.templates import chat_template;"
         "t = tokenizer.Tokenizer.load(pathlib.Path(sys.argv[1]));"
         "t.encode(chat_template.ChatTemplate.load(t).render([{'role': 'user', 'content': 'a'}]));"
         "assert not {'torch', 'transformers'} & set(sys.modules)"

@@ -93,6 +93,7 @@ def read_generation_config(metadata: Metadata) -> dict[str, Any]:
     values: dict[str, Any] = {
         name: metadata.find(f"general.sampling.{key}", kind) for name, (key, kind) in _SAMPLING_KEYS.items()
     }
+    values["suppress_tokens"] = metadata.get_list("tokenizer.ggml.suppress_tokens", int, []) or None
     return {name: value for name, value in values.items() if value is not None}
 
 

@@ -13,7 +13,8 @@ from octavo.checkpoints.gguf.naming import all_parts
 from octavo.checkpoints.gguf.ollama import OTHER_PARTS, restate_keys
 from octavo.checkpoints.gguf.pooling import is_embedding_decoder, read_encoder_pooling
 from octavo.checkpoints.gguf.tensor_table import TensorTable
-from octavo.checkpoints.gguf.vocabulary import read_end_token_ids, read_tokenizer
+from octavo.checkpoints.gguf.tokens import Tokens
+from octavo.checkpoints.gguf.vocabulary import read_tokenizer
 from octavo.checkpoints.repository import Repository
 from octavo.checkpoints.source import choose_generation_config, fetch_other_tokenizer
 from octavo.config.arguments import EngineArgs
@@ -40,7 +41,7 @@ def find_gguf_model(arguments: EngineArgs, repository: Repository, file_name: st
     is_quantized = len(dtypes) < len(types)
     # A quantised file does not say what it was made from, and a GPU's float16 might not hold its activations.
     config["dtype"] = str(dtypes[0]).removeprefix("torch.") if dtypes and not is_quantized else "bfloat16"
-    config["eos_token_id"] = read_end_token_ids(metadata)
+    config["eos_token_id"] = Tokens(metadata).end_ids
     if not architecture.is_encoder and arguments.runner != "generate" and is_embedding_decoder(keys):
         # The name of a checkpoint that has no output layer.
         config["architectures"] = [f"{config['model_type'].title()}Model"]

@@ -52,7 +52,7 @@ _SIZES = {
     "rope.dimension_count": "head_dim",
 }
 # This key means that weights are stored rotated.
-_NEUTRAL_FOR_THE_FILE: dict[str, Sequence[Any]] = {"prism.hadamard.version": [], "tokenizer.ggml.suppress_tokens": []}
+_NEUTRAL_FOR_THE_FILE: dict[str, Sequence[Any]] = {"prism.hadamard.version": []}
 
 
 def refuse_other_settings(keys: Keys, config: Config) -> None:

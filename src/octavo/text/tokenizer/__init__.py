@@ -12,10 +12,12 @@ from typing import Any
 
 import tokenizers
 
+from octavo.checkpoints.word_splitting import BYTE_CHARACTERS
 from octavo.config.settings import EmbeddedTokenizer
 from octavo.errors import InvalidRequestError
 from octavo.text.tokenizer.files import (
     add_declared_tokens,
+    has_only_tekken,
     load_with_transformers,
     named_special_tokens,
     read_tokenizer,
@@ -36,16 +38,7 @@ _WORD_END = re.compile(r"(?<=\S)\s|(?<=[^\W\d_])[^\w\s]")
 _MANY_IDS = 2**14
 # The library keeps the first 10,000 words that each thread meets, which a client can make 80 MB a thread.
 _CACHED_WORDS = 256
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = sorted(set(range(256)).difference(printable))
-    return {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(others)}
-
-
-_BYTE_OF_CHARACTER = _byte_level_alphabet()
+_BYTE_OF_CHARACTER = {character: byte for byte, character in BYTE_CHARACTERS.items()}
 
 
 def require_unicode(text: str, field: str) -> None:
@@ -166,7 +159,7 @@ class Tokenizer:
     def to_transformers(self) -> Any:
         """The same tokenizer as a Transformers object. The first call imports Transformers."""
         if self._transformers_tokenizer is None:
-            if self.folder is not None:
+            if self.folder is not None and not has_only_tekken(self.folder):
                 self._transformers_tokenizer = load_with_transformers(self.folder, self._trust_remote_code)
             else:
                 from transformers import PreTrainedTokenizerFast

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +12,32 @@ import tokenizers
 from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers
 
 from octavo.checkpoints.damage import download_again
-from octavo.checkpoints.word_splitting import QWEN2_WORDS, byte_level_words
+from octavo.checkpoints.word_splitting import QWEN2_WORDS, QWEN3_5_WORDS, byte_level_words
 from octavo.errors import CheckpointError
 from octavo.text.tokenizer.encoder_stages import ENCODER_TOKENS, has_usual_model, set_encoder_stages
+from octavo.text.tokenizer.tekken import TEKKEN_FILE, read_tekken
 
 _END_OF_TEXT = "<|endoftext|>"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _PLAIN_CLASS = "TokenizersBackend"
 # For each model type that is imitated here: the class to use if the files declare none.
 _DEFAULT_CLASSES: dict[str | None, str] = {
-    **dict.fromkeys((None, "llama", "idefics3"), _PLAIN_CLASS),
-    **dict.fromkeys(("qwen3", "qwen3_moe", "qwen2_vl", "qwen2_5_vl"), "Qwen2Tokenizer"),
+    **dict.fromkeys((None, "llama", "idefics3", "gpt_oss", "lfm2", "lfm2_moe", "lfm3", "smollm3"), _PLAIN_CLASS),
+    **dict.fromkeys(("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"), _PLAIN_CLASS),
+    **dict.fromkeys(("qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), "Qwen2Tokenizer"),
+    "qwen3_5_text": "Qwen3_5Tokenizer",
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
     "gpt2": "GPT2Tokenizer",
-    "bert": "BertTokenizer",
+    **dict.fromkeys(("bert", "nomic_bert"), "BertTokenizer"),
     "xlm-roberta": "XLMRobertaTokenizer",
 }
 # For these, Transformers distrusts the declared class.
 _FORCED_CLASSES: dict[str | None, str] = {
     "qwen2": "Qwen2Tokenizer",
-    **dict.fromkeys(("mistral", "mixtral", "phi3", "smolvlm"), _PLAIN_CLASS),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
+    **dict.fromkeys(("mistral", "mixtral", "mistral3", "ministral3", "phi3", "smolvlm"), _PLAIN_CLASS),
+    **dict.fromkeys(("granite", "granitemoe", "glm4_moe", "modernbert"), _PLAIN_CLASS),
 }
 _PROBE = " It's  12345 cafe\u0301s,\n\tÉTÉ 日本語 🦜 "
 
@@ -52,6 +59,9 @@ def read_tokenizer(folder: Path, trust_remote_code: bool = False) -> tuple[token
     """The tokenizer in a folder, and its settings in the shape of tokenizer_config.json."""
     path = folder / "tokenizer.json"
     settings = read_settings(folder / "tokenizer_config.json")
+    if has_only_tekken(folder):
+        backend, own = read_tekken(folder / TEKKEN_FILE, read_settings(folder / TEKKEN_FILE))
+        return backend, {**own, "chat_template": settings.get("chat_template")}
     if not path.is_file():
         return _borrow_from_transformers(folder, settings, trust_remote_code)
     try:
@@ -81,6 +91,10 @@ def read_tokenizer(folder: Path, trust_remote_code: bool = False) -> tuple[token
             rebuilt.post_processor = backend.post_processor
     rebuilt.add_tokens([token for _, token in sorted(backend.get_added_tokens_decoder().items())])
     return rebuilt, settings
+
+
+def has_only_tekken(folder: Path) -> bool:
+    return (folder / TEKKEN_FILE).is_file() and not (folder / "tokenizer.json").is_file()
 
 
 def load_with_transformers(folder: Path, trust_remote_code: bool = False) -> Any:
@@ -185,9 +199,9 @@ def _set_gpt2_stages(backend: tokenizers.Tokenizer, settings: dict[str, Any]) ->
     return dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT)
 
 
-def _set_qwen2_stages(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> dict[str, str]:
+def _set_qwen_stages(words: Sequence[str], backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> dict[str, str]:
     backend.normalizer = normalizers.NFC()
-    backend.pre_tokenizer = byte_level_words(QWEN2_WORDS, bool(settings.get("add_prefix_space")))
+    backend.pre_tokenizer = byte_level_words(words, bool(settings.get("add_prefix_space")))
     backend.decoder = decoders.ByteLevel()
     return dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT)
 
@@ -213,7 +227,8 @@ def _set_gemma_stages(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -
 # Each function sets those stages, and gives the class's default special tokens.
 _STAGES: dict[str, Callable[[tokenizers.Tokenizer, dict[str, Any]], dict[str, str]]] = {
     "GPT2Tokenizer": _set_gpt2_stages,
-    "Qwen2Tokenizer": _set_qwen2_stages,
+    "Qwen2Tokenizer": partial(_set_qwen_stages, QWEN2_WORDS),
+    "Qwen3_5Tokenizer": partial(_set_qwen_stages, QWEN3_5_WORDS),
     "LlamaTokenizer": _set_llama_stages,
     "GemmaTokenizer": _set_gemma_stages,
 }
