@@ -15,7 +15,7 @@ from octavo.sampling_params import BeamSearchParams
 from tests.support.gguf_models import save_gguf, tiny_model
 from tests.support.logits import random_token_ids, transformers_logprobs
 from tests.support.peft_adapters import ATTENTION, SCORED, assert_matches, load_base, peft_model, save_adapter
-from tests.support.tiny_models import save_tiny_model, tiny_tokenizer
+from tests.support.tiny_models import cycle_value_heads, save_family, save_tiny_model, tiny_tokenizer
 
 # Without prompt logprobs, which the prefix cache cannot serve.
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)
@@ -64,6 +64,35 @@ def test_other_families(tmp_path, family, sizes, settings):
     base = save_tiny_model(tmp_path / "base", family, **sizes)
     adapter = save_adapter(tmp_path / "adapter", base, **settings)
     check_one(base, adapter, peft_model(base, adapter))
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("qwen3_5_moe_text", r".*(attn\.\w*proj\w*|shared_expert_gate|shared_expert\.\w+_proj)"),
+        ("qwen3_next", r".*attn\.\w*proj\w*"),
+        ("gemma4_text", r".*layers.*(proj|gate|projection)"),
+        ("gemma4_unified_text", "all-linear"),
+        ("lfm3", "all-linear"),
+        ("gpt_oss", ATTENTION),
+    ],
+)
+@pytest.mark.slow
+def test_gated_recurrent_and_shared_layers(tmp_path, family, targets):
+    base = save_family(tmp_path / "base", family)
+    model = load_base(base)
+    # PEFT puts the adapter into `model`.
+    check_one(base, save_adapter(tmp_path / "adapter", model, target_modules=targets), model)
+
+
+def test_a_base_whose_value_heads_are_in_another_order_than_the_adapters(tmp_path):
+    base = save_family(tmp_path / "base", "qwen3_5_text")
+    model, kernel = load_base(base), save_adapter(tmp_path / "kernel", base, target_modules=["conv1d"], r=192)
+    adapter = save_adapter(tmp_path / "adapter", model)
+    cycle_value_heads(base)
+    check_one(base, adapter, model)
+    with pytest.raises(InvalidRequestError, match="a convolution's kernel"):
+        check_one(base, kernel, model)
 
 
 @pytest.mark.parametrize("kind", ["qwen2_vl", "idefics3"])

@@ -24,7 +24,16 @@ from octavo.multimodal.processors import PROCESSORS
 from tests.support.image_prompts import greedy, image_prompt, noise
 from tests.support.logits import octavo_logprobs, random_token_ids
 from tests.support.pooling_models import save_pooling_model, write_modules
-from tests.support.tiny_models import SIZES, randomize, save_tiny_model, tiny_tokenizer
+from tests.support.tiny_models import (
+    FAMILY_SETTINGS,
+    GEMMA4_EXPERTS,
+    SIZES,
+    WHOLE_MODELS,
+    randomize,
+    save_tiny_model,
+    save_whole_model,
+    tiny_tokenizer,
+)
 from tests.support.vision_models import KINDS, save_tiny_vision_model
 
 TOKEN_IDS = random_token_ids(24)
@@ -43,7 +52,11 @@ DECODERS = {
     "gemma3_text": GEMMA3,
     "phi3": WINDOW,
     "gpt2": {},
+    **{name: settings | (WINDOW if "sliding_window" in settings else {}) for name, settings in FAMILY_SETTINGS.items()},
 }
+DECODERS["qwen2_moe"] |= QWEN_WINDOW
+DECODERS["smollm3"] |= {"use_sliding_window": True, **WINDOW}
+DECODERS["gemma4_text"] |= {key: GEMMA4_EXPERTS[key] for key in GEMMA4_EXPERTS if "moe" in key or "experts" in key}
 TOWERS = (*KINDS, "smolvlm")
 
 TRAINED = {"original_max_position_embeddings": 16}
@@ -56,12 +69,13 @@ ROPES = [
     {"rope_theta": 30.0},
     {"partial_rotary_factor": 0.5},
     {"mrope_section": [1, 2, 3]},
+    {"rope_type": "proportional", "partial_rotary_factor": 0.5, "factor": 2.0},
 ]
 ACTIVATIONS = ["relu", "tanh"]
 # For the keys whose present value does not tell what else they may hold.
 VALUES = {
     "is_causal": [False, True],
-    "use_bidirectional_attention": [True],
+    "use_bidirectional_attention": [True, "all", "vision"],
     "layer_types": [["full_attention", "sliding_attention"], ["sliding_attention", "full_attention"], None],
     "sliding_window": [5, None],
     "sliding_window_pattern": [1],
@@ -74,10 +88,13 @@ VALUES = {
     "original_max_position_embeddings": [8],
     "per_layer_config": [{"1": {"sliding_window": 3}}, {"1": {"rms_norm_eps": 0.5, "layer_norm_eps": 0.5}}],
     "mlp_only_layers": [[0]],
+    "no_rope_layers": [[0, 1]],
+    "full_attn_idxs": [[0]],
+    "position_embedding_type": ["nope"],
     "fullatt_block_indexes": [[0]],
     "window_size": [56],
     **dict.fromkeys(["hidden_act", "hidden_activation", "activation_function"], ACTIVATIONS),
-    **{key: [0.5] for key in ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon")},
+    **{key: [0.5] for key in ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps")},
     **{key: [2.0, None] for key in ("attn_logit_softcapping", "final_logit_softcapping")},
 }
 # They say which class to make and in which type, or how Transformers returns its results.
@@ -102,6 +119,8 @@ def keys_of(config):
 
 
 def other_values(key, value):
+    if key == "layer_types" and len(value or ()) > 2:
+        return [value[::-1], ["full_attention"] * len(value), None]
     if key in VALUES:
         return VALUES[key]
     if isinstance(value, bool):
@@ -111,10 +130,10 @@ def other_values(key, value):
     return [value * 2 + 0.25] if isinstance(value, float) else [3] if value is None else []
 
 
-def changed_configs(folder, left_out):
+def changed_configs(folder, left_out=()):
     """Each key with other values, and left out."""
     stored, config = json.loads(Path(folder, "config.json").read_text()), AutoConfig.from_pretrained(folder)
-    for part in (None, *(name for name in config.sub_configs if name != left_out)):
+    for part in (None, *(name for name in config.sub_configs if name not in left_out)):
         own = getattr(config, part) if part else config
         for key in keys_of(own):
             for value in [*other_values(key, getattr(own, key, None)), ...]:
@@ -133,11 +152,11 @@ def changed_configs(folder, left_out):
 def rebuilt(model, folder):
     """Transformers' module for the folder's config, with the same weights. None if they do not fit it."""
     config = AutoConfig.from_pretrained(folder)
-    if max(getattr(part, "num_hidden_layers", 0) for part in (config, config.get_text_config())) > 3:
+    if max(getattr(part, "num_hidden_layers", 0) for part in (config, config.get_text_config())) > 4:
         return None
     if getattr(model.config, "tie_word_embeddings", False) > getattr(config, "tie_word_embeddings", False):
         return None
-    kind = getattr(transformers, type(model).__name__.replace("Mistral", config.model_type.title()))
+    kind = getattr(transformers, type(model).__name__.replace("MistralFor", f"{config.model_type.title()}For"))
     with torch.device("meta"), no_init_weights():
         other = kind._from_config(config, attn_implementation="eager", experts_implementation="eager")
     weights = model.state_dict()
@@ -162,7 +181,7 @@ def outline(value):
     return value.tolist() if isinstance(value, torch.Tensor) else value
 
 
-def sweep(folder, model, theirs, ours, left_out=None):
+def sweep(folder, model, theirs, ours, left_out=()):
     """`theirs` takes a module, and `ours` takes nothing. Returns the keys that move Transformers' results."""
     faults, moving, usual, results = [], set(), theirs(model), []
     for key, change, config in changed_configs(folder, left_out):
@@ -206,18 +225,18 @@ def load(kind, folder):
     return kind.from_pretrained(folder, attn_implementation="eager", experts_implementation="eager")
 
 
-def sweep_decoder(folder, kind=AutoModelForCausalLM):
+def sweep_decoder(folder, kind=AutoModelForCausalLM, left_out=()):
     return sweep(
         folder,
         load(kind, folder),
         lambda model: model(torch.tensor([TOKEN_IDS]), use_cache=False).logits[0].log_softmax(1),
         lambda: octavo_logprobs(folder, TOKEN_IDS, decoded=1, num_threads=1),
-        left_out="vision_config",
+        left_out=("vision_config", "audio_config", *left_out),
     )
 
 
 def test_every_family_is_swept():
-    assert {*DECODERS, *TOWERS, "gemma3"} == set(FAMILIES)
+    assert {*DECODERS, *TOWERS, *WHOLE_MODELS, "gemma3"} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("model_type", DECODERS)
@@ -235,6 +254,13 @@ def test_the_text_part_of_gemma3(tmp_path):
     randomize(AutoModelForImageTextToText.from_config(config)).save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
     assert "sliding_window" in sweep_decoder(tmp_path, AutoModelForImageTextToText)
+
+
+@pytest.mark.parametrize("model_type", WHOLE_MODELS)
+@pytest.mark.slow
+def test_the_keys_around_a_decoder_that_is_swept_by_itself(tmp_path, model_type):
+    save_whole_model(tmp_path, model_type)
+    sweep_decoder(tmp_path, AutoModelForImageTextToText, ["text_config"])
 
 
 @pytest.mark.parametrize("kind", TOWERS)
@@ -267,7 +293,7 @@ def test_a_vision_model(tmp_path, kind):
         return torch.tensor([entries[token_id].logprob for entries, token_id in pairs])
 
     # These two have the decoders of the other two.
-    left_out = "text_config" if kind in ("qwen2_5_vl", "smolvlm") else None
+    left_out = ["text_config"] if kind in ("qwen2_5_vl", "smolvlm") else []
     assert "hidden_act" in sweep(folder, model, theirs, ours, left_out)
 
 

@@ -1,13 +1,23 @@
+import re
+
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
 from octavo import LLM
 from octavo.errors import CheckpointError, ConfigurationError
 from octavo.models.config_reader import ConfigReader
 from octavo.models.registry import FAMILIES
-from tests.support.logits import assert_matches_transformers, mean_kl, octavo_logprobs, random_token_ids
-from tests.support.quantized_models import save_quantized
+from tests.support.checkpoint_files import edit_tensors
+from tests.support.logits import (
+    assert_matches_transformers,
+    mean_kl,
+    octavo_logprobs,
+    random_token_ids,
+    transformers_logprobs,
+)
+from tests.support.quantized_models import SCHEMES, save_quantized
 from tests.support.same_answer import assert_same_answer
 from tests.support.tiny_models import (
     FAMILY_SETTINGS,
@@ -62,10 +72,13 @@ def save(folder, case, **changes):
     return save_tiny_model(folder, model_type, **{**settings, **changes})
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize("case", CASES)
-def test_float32(tmp_path, case, backend):
-    assert_matches_transformers(save(tmp_path, case), backend=backend)
+def test_float32(tmp_path, case):
+    model, token_ids = save(tmp_path, case), random_token_ids(300)
+    expected = transformers_logprobs(model, token_ids)
+    assert expected.std(1).min() > 0.5, "near-uniform logits would match anything"
+    for backend in ("cpu", "reference"):
+        torch.testing.assert_close(octavo_logprobs(model, token_ids, backend=backend), expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -113,12 +126,23 @@ def test_gpt2_has_no_positions_past_its_table(tmp_path, monkeypatch):
         ("mixtral", "num_experts_per_tok", 5),
         ("phi3", "rope_scaling", {"rope_type": "longrope"}),
         ("llama", "rope_scaling", {"rope_type": "linear", "factor": 0}),
+        ("qwen3_5_text", "layer_types", ["mamba"] * 3),
+        ("qwen3_5_text", "layer_types", ["linear_attention"] * 3),
+        ("qwen3_5_text", "linear_num_value_heads", 4),
+        ("qwen3_5_text", "output_gate_type", "sigmoid"),
+        ("gemma4_text", "num_kv_shared_layers", 3),
+        ("gemma4_text", "vocab_size_per_layer_input", 100),
+        ("glm4_moe", "n_group", 3),
+        ("glm4_moe", "topk_group", 1),
+        ("granitemoehybrid", "layer_types", ["attention", "mamba"]),
+        ("smollm3", "no_rope_layers", [1]),
     ],
 )
 def test_a_bad_value_is_named(case, key, value):
     model_type, settings = CASES[case]
-    with pytest.raises(CheckpointError, match="In the model's config"):
+    with pytest.raises(CheckpointError, match="In the model's config") as refusal:
         FAMILIES[model_type](ConfigReader({**SIZES, **settings, key: value}))
+    assert key in str(refusal.value) or isinstance(value, dict)
 
 
 def test_a_rope_override_reaches_gemma3s_full_layers(tmp_path):
@@ -150,6 +174,41 @@ def test_fused_and_normed_layers_when_quantised(tmp_path, case, scheme):
     source = save(tmp_path / "source", case, hidden_size=128, intermediate_size=192, num_attention_heads=4)
     expected = save_quantized(source, tmp_path / "model", scheme, group_size=64)
     assert_matches_transformers(tmp_path / "model", expected_model=expected, backend="reference")
+
+
+@pytest.mark.parametrize(
+    ("case", "scheme"),
+    [
+        ("qwen3_5_moe_text", "awq"),
+        ("qwen3_5_text", "gptq-int4-desc-act"),
+        ("qwen3_next", "fp8-block"),
+        ("gemma4_text", "w4a16"),
+        ("lfm2_moe", "gptq-int8"),
+        ("glm4_moe", "fp8-dynamic"),
+        ("ministral3", "fp8-tensor"),
+    ],
+)
+@pytest.mark.slow
+def test_a_quantised_checkpoint_with_some_modules_left_as_floats(tmp_path, case, scheme):
+    floats, model, kept = save(tmp_path / "floats", case), tmp_path / "model", r"[._]gate$|in_proj_(a|b|ba)$"
+    save_quantized(floats, model, scheme, group_size=32, keep=kept, dequantized=False)
+    rounded = {
+        name: SCHEMES[scheme].quantize(name.removesuffix(".weight"), tensor, 32)[1]().contiguous()
+        for name, tensor in load_file(f"{floats}/model.safetensors").items()
+        if tensor.ndim == 2 and not re.search(f"{kept}|embed|lm_head", name.removesuffix(".weight"))
+    }
+    edit_tensors(floats, rounded)
+    assert_matches_transformers(model, expected_model=floats, length=40, backend="reference")
+
+
+@pytest.mark.parametrize("case", ["qwen3_next", "gemma4_text", "gemma4 with experts", "gpt_oss", "lfm3"])
+@pytest.mark.slow
+def test_quantising_while_loading(tmp_path, case):
+    model, token_ids = save(tmp_path, case), random_token_ids(60)
+    floats = octavo_logprobs(model, token_ids)
+    error = mean_kl(floats, octavo_logprobs(model, token_ids, quantization="int8"))
+    print("KL", case, error)
+    assert 1e-6 < error < 0.03
 
 
 def test_quantised_experts(tmp_path):

@@ -1,5 +1,6 @@
 """Every family and form, cut among ranks that are threads. Real processes are too slow to start for this breadth."""
 
+import json
 import threading
 from array import array
 from concurrent.futures import ThreadPoolExecutor
@@ -13,14 +14,15 @@ from octavo.errors import ConfigurationError
 from octavo.executor.batch import pack_batch
 from octavo.executor.loading.plan import plan_model
 from octavo.executor.worker import Worker
+from octavo.models.decoder import Block
 from octavo.models.shards import cut, shard_heads, shard_layers
 from octavo.ops.interface import AttentionSpec, StepLimits
-from octavo.scheduler.step import Chunk
+from octavo.scheduler.step import Chunk, StateSlots
 from tests.models.test_families import CASES, save
 from tests.support.gguf_models import save_gguf, tiny_model
-from tests.support.logits import random_token_ids
+from tests.support.logits import load_worker, random_token_ids
 from tests.support.quantized_models import SCHEMES, save_quantized
-from tests.support.tiny_models import save_tiny_model
+from tests.support.tiny_models import FAMILY_SETTINGS, SIZES, cycle_value_heads, save_tiny_model
 
 
 class ThreadGroup:
@@ -64,11 +66,16 @@ def on_ranks(size, model, run, **arguments):
         return list(threads.map(rank_main, range(size)))[-1]
 
 
-def logits(worker):
-    model, ops, group_count = worker.model, worker.ops, worker.plan.group_count
-    program = ops.step_program(lambda batch: model.head(model.forward(batch)), 0, StepLimits(1, 4, group_count))
-    chunk = Chunk(0, 0, random_token_ids(50), array("i", range(4 * group_count)), True)
-    return ops.to_tensor(program(pack_batch([chunk], range(50), 16, group_count)))
+def run_prompt(worker, forward, *inputs, rows=range(50)):
+    ops, layout, group_count = worker.ops, worker.plan.cache_layout, worker.plan.group_count
+    program = ops.step_program(forward, len(inputs), StepLimits(1, 4, group_count))
+    blocks = [row * len(own) + index for row in range(4) for own in layout.pool_groups for index in range(len(own))]
+    chunk = Chunk(0, 0, random_token_ids(50), array("i", blocks), True, layout.states and StateSlots(-1, 0))
+    return ops.to_tensor(program(pack_batch([chunk], rows, 16, group_count), *map(ops.from_tensor, inputs)))
+
+
+def logits(worker, rows=range(50)):
+    return run_prompt(worker, lambda batch: worker.model.head(worker.model.forward(batch)), rows=rows)
 
 
 def assert_split_changes_nothing(model, size, run=logits, backend="reference", **arguments):
@@ -81,7 +88,66 @@ def assert_split_changes_nothing(model, size, run=logits, backend="reference", *
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.slow
 def test_families(tmp_path, case, size):
-    assert_split_changes_nothing(save(tmp_path, case), size, backend="cpu" if size == 2 else "reference")
+    count = min(size, CASES[case][1].get("linear_num_key_heads", size))
+    assert_split_changes_nothing(save(tmp_path, case), count, backend="cpu" if size == 2 else "reference")
+
+
+@pytest.mark.parametrize("case", ["qwen3_5_moe_text", "lfm2", "lfm3", "gemma4_unified_text", "gpt_oss", "glm4_moe"])
+@pytest.mark.slow
+def test_a_stage_for_each_layer(tmp_path, case):
+    model, count = save(tmp_path, case), CASES[case][1].get("num_hidden_layers", 2)
+    arguments, hidden = EngineArgs(model, max_model_len=64, num_threads=1), ()
+    for stage in range(count):
+        worker = Worker(plan_model(arguments, ParallelRank(stage=stage, stage_count=count)))
+        worker.allocate(worker.report.block_count)
+
+        def forward(batch, *x, stage=worker.model):
+            return stage.transform(*(x or [stage.embed(batch)]), batch)
+
+        hidden = (run_prompt(worker, forward, *hidden),)
+    whole = load_worker(model, max_model_len=64, num_threads=1)
+    assert torch.equal(hidden[0], run_prompt(whole, whole.model.forward))
+
+
+@pytest.mark.parametrize(
+    ("changes", "split", "words"),
+    [
+        ({"model_type": "gemma4_text"}, {"pipeline_parallel_size": 2}, "per-layer embeddings"),
+        (
+            {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0},
+            {"pipeline_parallel_size": 2},
+            "Layer 2 reads the KV cache of layer 0",
+        ),
+        ({"model_type": "qwen3_5_text"}, {"tensor_parallel_size": 4}, "3 key heads, too few for 4 ranks"),
+    ],
+)
+def test_a_split_that_cannot_work_is_refused_before_the_weights_are_opened(tmp_path, changes, split, words):
+    (tmp_path / "config.json").write_text(json.dumps(SIZES | FAMILY_SETTINGS[changes["model_type"]] | changes))
+    (tmp_path / "model.safetensors").write_text("damaged")
+    with pytest.raises(ConfigurationError, match=words):
+        plan_model(EngineArgs(str(tmp_path), skip_tokenizer_init=True, **split))
+
+
+def test_value_heads_in_the_order_of_gguf(tmp_path):
+    model = save(tmp_path, "qwen3_5_text")
+    expected = on_ranks(1, model, logits)
+    cycle_value_heads(model)
+    torch.testing.assert_close(on_ranks(2, model, logits), expected, atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_only_the_output_rows_pass_the_layers_that_write_no_cache(tmp_path, backend, monkeypatch):
+    worker = load_worker(save(tmp_path, "gemma4_text"), backend=backend, enforce_eager=True, max_model_len=64)
+    expected, heights, feed_forward = logits(worker), [], Block.feed_forward
+
+    def counting(block, mixed, *others):
+        heights.append(len(worker.ops.to_tensor(mixed)))
+        return feed_forward(block, mixed, *others)
+
+    monkeypatch.setattr(Block, "feed_forward", counting)
+    # On cpu, a row's result does not depend on the others.
+    torch.testing.assert_close(logits(worker, [7, 49]), expected[[7, 49]], atol=2e-5 * (backend != "cpu"), rtol=0)
+    assert heights == [50, 2, 2, 2]
 
 
 @pytest.fixture(scope="module")

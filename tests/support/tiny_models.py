@@ -6,9 +6,11 @@ import re
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
+from tests.support.checkpoint_files import edit_tensors
 from tests.support.text import english_text
 
 VOCABULARY_SIZE = 509
@@ -65,6 +67,9 @@ FAMILY_SETTINGS = {
     "lfm3": {"num_hidden_layers": 3, "layer_types": [SLIDING, "conv", FULL], "head_dim": 16, "sliding_window": 33},
     "granite": _GRANITE,
     "granitemoe": _GRANITE | {"num_local_experts": 4},
+    "granitemoehybrid": _GRANITE
+    | {"layer_types": [FULL] * 2, "position_embedding_type": "rope", "mamba_n_heads": 4}
+    | {"num_local_experts": 0, "shared_intermediate_size": 53},
     "ministral3": {"head_dim": 16, "rope_parameters": {**_YARN, "llama_4_scaling_beta": 0.2}},
     "glm4_moe": {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 41, "use_qk_norm": True}
     | {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5, "attention_bias": True, "head_dim": 16},
@@ -80,6 +85,18 @@ GEMMA4_EXPERTS = FAMILY_SETTINGS["gemma4_unified_text"] | {
     "num_experts": 6,
     "top_k_experts": 3,
     "moe_intermediate_size": 41,
+}
+_TOWER = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+_QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 72}
+_GEMMA4_TOWER = _TOWER | {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 64}
+_AUDIO = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "output_proj_dims": 8}
+# By the model type of a checkpoint as it is published: that of its decoder, and the configs of its other parts.
+WHOLE_MODELS = {
+    "qwen3_5": ("qwen3_5_text", {"vision_config": _QWEN_TOWER}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": _QWEN_TOWER}),
+    "gemma4": ("gemma4_text", {"vision_config": _GEMMA4_TOWER, "audio_config": _AUDIO}),
+    "gemma4_unified": ("gemma4_unified_text", {"vision_config": {"mm_embed_dim": 8, "output_proj_dims": 8}}),
+    "mistral3": ("ministral3", {"vision_config": _TOWER | {"model_type": "pixtral", "head_dim": 16}}),
 }
 # The norms of these are stored less one.
 _ZERO_CENTERED = re.compile(r"gemma(?!4)|qwen3_5|qwen3_next")
@@ -133,6 +150,35 @@ def save_tiny_model(folder, model_type="llama", *, dtype=torch.float32, seed=0, 
 def save_family(folder, model_type, **changes):
     """A model type of FAMILY_SETTINGS."""
     return save_tiny_model(folder, model_type, **{**FAMILY_SETTINGS[model_type], **changes})
+
+
+def save_whole_model(folder, model_type, **saving):
+    """A model type of WHOLE_MODELS. Returns Transformers' model."""
+    text_type, parts = copy.deepcopy(WHOLE_MODELS[model_type])
+    text = copy.deepcopy({**SIZES, **FAMILY_SETTINGS[text_type], "model_type": text_type, "pad_token_id": 1})
+    config = AutoConfig.for_model(model_type, text_config=text, **parts)
+    implementations = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = randomize(AutoModelForImageTextToText.from_config(config, **implementations))
+    model.save_pretrained(folder, **saving)
+    tiny_tokenizer().save_pretrained(folder)
+    return model
+
+
+def cycle_value_heads(folder):
+    """Puts the value heads of a tiny `qwen3_5_text` into the order that they have in a GGUF file."""
+    changes, shape = {}, (_QWEN3_5["linear_num_key_heads"], -1)
+    heads = torch.arange(_QWEN3_5["linear_num_value_heads"]).view(shape).T.flatten()
+    size = _QWEN3_5["linear_value_head_dim"]
+    values = (heads[:, None] * size + torch.arange(size)).flatten()
+    for name, tensor in load_file(Path(folder, "model.safetensors")).items():
+        if re.search(r"in_proj_[ab]|A_log|dt_bias", name):
+            changes[name] = tensor[heads]
+        elif re.search(r"in_proj_(qkv|z)|conv1d", name):
+            changes[name] = torch.cat([tensor[: -len(values)], tensor[-len(values) :][values]])
+        elif "out_proj" in name:
+            changes[name] = tensor[:, values].contiguous()
+    edit_tensors(folder, changes)
+    edit_json(Path(folder, "config.json"), linear_cycles_key_heads=True)
 
 
 def edit_json(path, remove=(), **values):

@@ -38,7 +38,13 @@ def weight_file_names(source: ModelSource, repository: Repository) -> list[str]:
                 raise MissingFileError(f"{source.name} lacks {name}, which {_INDEX} names. Download it again.")
     else:
         names = [name for name in repository.files if name.endswith(".safetensors") and "/" not in name]
-        names = [name for name in names if name != "adapter_model.safetensors"]
+        own_layout = [name for name in names if name.startswith("consolidated")]
+        names = [name for name in names if name not in ("adapter_model.safetensors", *own_layout)]
+        if own_layout and not names:
+            raise MissingFileError(
+                f"{source.name} has only Mistral's own layout ({own_layout[0]}). "
+                "Give the model in the Hugging Face layout, or a GGUF file."
+            )
     if not names:
         raise MissingFileError(
             f"{source.name} has no safetensors weights. Other formats can run code when they are read; "

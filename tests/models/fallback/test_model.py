@@ -37,7 +37,8 @@ FAMILIES = {
     # Multiplies by the transposes of its matrices.
     "falcon": {},
     "gpt_neox": {"rotary_pct": 0.5},
-    "granite": {"attention_multiplier": 0.2, "embedding_multiplier": 3.0, "logits_scaling": 0.8},
+    # Scales its scores and its residual stream.
+    "hyperclovax": {"attention_multiplier": 0.2, "embedding_multiplier": 3.0, "logits_scaling": 0.8},
     "olmo2": {},
     # Learned positions, in a subclass of the embedding.
     "opt": {"ffn_dim": 107, "word_embed_proj_dim": 40},

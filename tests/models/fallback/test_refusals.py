@@ -47,7 +47,7 @@ def save_config(folder, model_type, **settings):
         ("roberta", {**SIZES, "is_decoder": True, "pad_token_id": 1}, "does not count positions from 0"),
         ("bloom", {}, "attention by itself"),
         ("falcon", {**SIZES, "alibi": True}, "ALiBi"),
-        ("gpt_oss", {**SIZES, "num_local_experts": 4}, "attention sinks"),
+        ("granite_swa", SIZES, "attention sinks"),
         ("llama4_text", {**SIZES, "attention_chunk_size": 64, "attn_temperature_tuning": False}, "chunked"),
         ("gemma3n_text", {}, "share the keys and values"),
     ],
