@@ -4,6 +4,7 @@ import json
 import threading
 from array import array
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -98,7 +99,7 @@ def test_a_stage_for_each_layer(tmp_path, case):
     model, count = save(tmp_path, case), CASES[case][1].get("num_hidden_layers", 2)
     arguments, hidden = EngineArgs(model, max_model_len=64, num_threads=1), ()
     for stage in range(count):
-        worker = Worker(plan_model(arguments, ParallelRank(stage=stage, stage_count=count)))
+        worker = Worker(plan_model(arguments, ParallelRank(stage=stage, stage_count=count)), link=Mock())
         worker.allocate(worker.report.block_count)
 
         def forward(batch, *x, stage=worker.model):

@@ -13,6 +13,7 @@ import torch
 from octavo.checkpoints.adapter_config import MERGE, AdapterConfig
 from octavo.errors import CheckpointError, ConfigurationError
 from octavo.lora.adapter import Adapter, LowRank
+from octavo.models.adapters import adapter_key
 from octavo.models.attention import Attention
 from octavo.models.decoder import BlockSpec, DecoderSpec
 from octavo.models.experts import MixtureOfExperts
@@ -79,7 +80,8 @@ class AdaptableModel:
 
     def key(self, module: str) -> str:
         """Its name in `Adapter.updates`."""
-        return next((module.removeprefix(prefix) for prefix in self._prefixes if module.startswith(prefix)), "")
+        keys = (module.removeprefix(prefix) for prefix in self._prefixes if module.startswith(prefix))
+        return adapter_key(next(keys, ""))
 
     def _update(self, module: str, halves: Mapping[str, torch.Tensor], config: AdapterConfig) -> LowRank:
         if len(halves) != 2 or any(half.ndim != 2 or not half.is_floating_point() for half in halves.values()):

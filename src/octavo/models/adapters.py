@@ -16,6 +16,11 @@ from octavo.ops.interface import Batch, Integers, Ops, Updates
 Selection: TypeAlias = slice | Integers
 
 
+def adapter_key(module: str) -> str:
+    """Transformers renames LFM3's attention gate as it loads, so a base and its adapter may have either name."""
+    return module.replace(".self_attn.gate_proj", ".self_attn.g_proj")
+
+
 @dataclass(frozen=True)
 class _Site:
     """Some rows and columns of a module's matrix, which has that shape."""
@@ -90,5 +95,5 @@ class AdaptedLayer:
     sees_output_rows: bool
 
     def updates(self, module: str, shape: tuple[int, int], rows: Selection, columns: Selection) -> Updates:
-        key = f"{self.index}{module.removeprefix(self.path)}"
+        key = adapter_key(f"{self.index}{module.removeprefix(self.path)}")
         return self.bank.add_site(key, shape, rows, columns, sees_output_rows=self.sees_output_rows)

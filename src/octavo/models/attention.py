@@ -39,7 +39,7 @@ class Attention:
     # Empty, or the norm of each query head and that of each key head.
     head_norms: tuple[str, ...] = ()
     output: str = "o_proj"
-    # Empty, or the names that a module with one sigmoid gate for each head may have.
+    # Empty, or the names that a module with one sigmoid gate for each head may have. Adapters have the last.
     head_gates: tuple[str, ...] = ()
 
     @property
@@ -71,7 +71,7 @@ class Attention:
             widths = {self.qkv[0]: query_rows + 2 * keys}
         else:
             widths = {self.qkv[0]: query_rows} | dict.fromkeys(self.qkv[1:] if self.kv_cache else (), keys)
-        widths |= dict.fromkeys(self.head_gates, heads.query_heads)
+        widths |= dict.fromkeys(self.head_gates[-1:], heads.query_heads)
         shapes = {self.output: (hidden_size, queries)} | {name: (width, hidden_size) for name, width in widths.items()}
         return {f"{self.module}.{name}": shape for name, shape in shapes.items()}
 
