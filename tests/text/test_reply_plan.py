@@ -71,12 +71,12 @@ def test_foreign_ids_are_shortened_alike_for_mistral():
 
 def test_names_override_and_unknown_ones_are_refused(detect):
     choice = detect(source("hermes"), tool_call_parser="llama4_json", reasoning_parser="qwen3")
-    assert (choice.tool_format, choice.reasoning_tags) == ("llama3_json", ("<think>", "</think>"))
-    assert detect(PLAIN + "<think>", reasoning_parser="none").reasoning_tags is None
+    assert (choice.tool_format, choice.reasoning_format.end) == ("llama3_json", "</think>")
+    assert detect(PLAIN + "<think>", reasoning_parser="none").reasoning_format is None
     assert detect(PLAIN).for_template(source("pythonic")).tool_format == "pythonic"
     for flag in ("tool_call_parser", "reasoning_parser"):
-        with pytest.raises(ConfigurationError, match=r"'granite'.*mistral"):
-            detect(PLAIN, **{flag: "granite"})
+        with pytest.raises(ConfigurationError, match=r"'marble'.*mistral"):
+            detect(PLAIN, **{flag: "marble"})
 
 
 def test_auto_is_refused_for_an_unknown_format(detect):
@@ -131,7 +131,7 @@ def test_templates_get_reasoning_documents_and_text_arguments():
     assert render(text + "{% endfor %}{% endfor %}", history()) == 'f{"level": 7}'
 
 
-@pytest.mark.parametrize("arguments", ['{"a": ', "[1]", 3])
+@pytest.mark.parametrize("arguments", ["a: 1", "[1]", 3])
 def test_bad_arguments_in_the_history_are_named(arguments):
     with pytest.raises(InvalidRequestError) as caught:
         render(PLAIN, history(arguments))
@@ -185,7 +185,7 @@ def test_forced_schemas_keep_each_tools_references(detect, name, arguments, is_v
         ("required", False, call, [[call]]),
         (NamedTool(name), True, call, [{**call, "name": "b" if name == "a" else "a"}]),
     ]:
-        plan = detect(PLAIN).plan("", TOOLS, choice, is_parallel)
+        plan = detect(source(None)).plan("", TOOLS, choice, is_parallel)
         schema = plan.structured_outputs.json
         validator = jsonschema.Draft202012Validator(schema)
         assert validator.is_valid(reply) == is_valid

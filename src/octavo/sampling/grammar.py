@@ -23,7 +23,7 @@ from octavo.sampling.grammar_source import write_arguments_grammar, write_call_g
 from octavo.sampling.grammar_trial import start_matcher, start_trials, summary
 from octavo.sampling_params import ReasoningSpan, StructuredOutputsParams
 from octavo.sampling_params.schemas import find_mistake
-from octavo.sampling_params.structured import FIELD, AnswerOrCalls, CallGrammar
+from octavo.sampling_params.structured import FIELD, AnswerOrCalls, CallGrammar, OnlyCalls
 
 # A grammar's first masks are its slowest, so it may run ahead of its allowance by this many tokens' worth.
 _TOKENS_IN_RESERVE = 50
@@ -126,9 +126,18 @@ class _Index(NamedTuple):
     vocabulary: LLTokenizer
     trials: LimitedSubprocesses
 
-    def find_special_token(self, text: str) -> int | None:
-        token_ids = self.vocabulary.tokenize_str(text, parse_special=True)
-        return token_ids[0] if len(token_ids) == 1 and self.vocabulary.is_special_token(token_ids[0]) else None
+    def split_tag(self, text: str) -> list[str | int]:
+        """Its plain text, and the ids of its special tokens."""
+        parts: list[str | int] = []
+        for token_id in filter(
+            self.vocabulary.is_special_token, self.vocabulary.tokenize_str(text, parse_special=True)
+        ):
+            before, token, after = text.partition(self.vocabulary.decode_str([token_id]))
+            # A character that the vocabulary lacks reads as a special token too.
+            if token:
+                parts += [before, token_id]
+                text = after
+        return [part for part in (*parts, text) if part != ""]
 
     def run_trial(self, step: str, text: str | list[str], verb: str) -> Any:
         try:
@@ -205,9 +214,15 @@ class GrammarCompiler:
         _refuse("enforced", find_mistake(constraint.json or {}))
         lark = None if constraint.grammar is None else index.run_trial("translate", constraint.grammar, "read")
         try:
-            source = write_grammar(constraint, lark, reasoning, index.find_special_token)
+            source = write_grammar(constraint, lark, reasoning, index.split_tag)
         except (ValueError, RecursionError) as error:
             raise InvalidRequestError(f"The constraint cannot be read: {summary(str(error))}", FIELD) from None
+        if isinstance(constraint, OnlyCalls):
+            index.run_trial("compile", source, "enforced")
+            are_kept = [True] * len(constraint.calls.tools)
+            return index.compile(
+                write_call_grammar(constraint.calls, are_kept, reasoning, index.split_tag, False), True
+            )
         answer = index.compile(source)
         if not isinstance(constraint, AnswerOrCalls):
             return answer
@@ -218,17 +233,16 @@ class GrammarCompiler:
         """A schema that cannot be enforced is replaced by its fallback, as all are if together they cost too much."""
 
         def attempt(are_kept: list[bool]) -> _Compiled:
-            schemas = (pair[not is_kept] for pair, is_kept in zip(calls.schemas, are_kept, strict=True))
-            return index.compile(write_call_grammar(calls, schemas, reasoning, index.find_special_token), True)
+            return index.compile(write_call_grammar(calls, are_kept, reasoning, index.split_tag, True), True)
 
-        schemas = [schema for schema, _ in calls.schemas]
-        are_shallow = [not _is_deeper(schema, self._max_schema_depth) for schema in schemas]
+        are_shallow = [not _is_deeper(tool.schema, self._max_schema_depth) for tool in calls.tools]
         with suppress(InvalidRequestError):
             return attempt(are_shallow)
         with suppress(InvalidRequestError):
-            compiles = index.run_trial("screen", list(map(write_arguments_grammar, schemas)), "enforced")
+            sources = [write_arguments_grammar(calls, tool, index.split_tag) for tool in calls.tools]
+            compiles = index.run_trial("screen", sources, "enforced")
             return attempt(list(map(all, zip(are_shallow, compiles, strict=True))))
-        return attempt([False] * len(schemas))
+        return attempt([False] * len(calls.tools))
 
 
 def _refuse(verb: str, problem: str | None) -> None:

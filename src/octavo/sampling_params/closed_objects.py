@@ -20,7 +20,7 @@ def closed(schema: Schema) -> Schema:
     Where several schemas describe one value, each would forbid the others' keys, so all within them stays open.
     """
     root: Schema = json.loads(json.dumps(schema))
-    references = _References(root)
+    references = References(root)
     # By identity: whether it describes a value together with another schema.
     visited: dict[int, tuple[Schema, bool]] = {}
     pending = [(root, False)]
@@ -52,7 +52,7 @@ def _lists_every_key(node: Schema) -> bool:
     return all(str(name) in properties for name in required)
 
 
-def _joins_schemas(node: Schema, references: _References) -> bool:
+def _joins_schemas(node: Schema, references: References) -> bool:
     if "allOf" in node or {"properties", "patternProperties"} <= node.keys():
         return True
     if len(_DESCRIBES_WHOLE.intersection(node)) + bool(_DESCRIBES_CONTENTS.intersection(node)) > 1:
@@ -84,7 +84,9 @@ def _tags(branch: Schema) -> dict[str, list[Any]]:
     return {name: values for name, values in listed.items() if isinstance(values, list)}
 
 
-class _References:
+class References:
+    """The parts of a schema that a `$ref` within it can name."""
+
     def __init__(self, root: Schema) -> None:
         self._named = {"": root}
         for node in walk(root):

@@ -26,14 +26,14 @@ _ASSERTIONS = (
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength", "maxLength"),
     *("pattern", "format", "minItems", "maxItems", "uniqueItems", "minContains", "maxContains", "$dynamicRef"),
 )
-_DEMANDS = frozenset({*SCHEMA_MAPS, *_APPLICATORS, *_ASSERTIONS}.difference(DEFINITIONS))
-_KEYWORDS = _DEMANDS | {
+DEMANDS = frozenset({*SCHEMA_MAPS, *_APPLICATORS, *_ASSERTIONS}.difference(DEFINITIONS))
+_KEYWORDS = DEMANDS | {
     *(*DEFINITIONS, "$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$vocabulary", "$comment", "title"),
     *("description", "default", "examples", "deprecated", "readOnly", "writeOnly", "contentEncoding"),
     *("contentMediaType", "contentSchema", "example", "nullable", "discriminator"),
 }
 # `note` is not a misspelling of `not`, nor `when` of `then`.
-_WORTH_SUGGESTING = sorted(_DEMANDS - {"if", "then", "else", "not"})
+_WORTH_SUGGESTING = sorted(DEMANDS - {"if", "then", "else", "not"})
 # Pydantic leaves these untranslated on a union, and after a validator.
 _PYDANTIC_BOUNDS = {
     "ge": "minimum",
@@ -54,7 +54,7 @@ def unwrapped(schema: Schema) -> Schema:
 
     The bounds that pydantic writes under its own names get their keywords, in place.
     """
-    while schema.get("type") in _WRAPPER_TYPES and _DEMANDS.intersection(schema) <= {"type"}:
+    while schema.get("type") in _WRAPPER_TYPES and DEMANDS.intersection(schema) <= {"type"}:
         held = [schema[key] for key in _HOLDERS if isinstance(schema.get(key), dict)]
         # With schemas beside it, it is one of several properties.
         if len(held) != 1 or sum(isinstance(value, dict) for value in schema.values()) > 1:
@@ -71,7 +71,7 @@ def find_mistake(schema: Schema) -> str | None:
     """Why a part of the schema that was meant to constrain would be ignored, with the remedy."""
     strangers = ((node, key) for node in walk(schema) for key in node if key not in _KEYWORDS and key[:2] != "x-")
     for node, key in islice(strangers, _MAX_COMPARED_KEYS):
-        shown, demands = reprlib.repr(key), {keyword for keyword in _DEMANDS if keyword in node}
+        shown, demands = reprlib.repr(key), {keyword for keyword in DEMANDS if keyword in node}
         if (keyword := misspelt(key, _WORTH_SUGGESTING)) and keyword not in node:
             return (
                 f"It has the key {shown}, which is no keyword of JSON Schema and would be ignored. Did you mean "

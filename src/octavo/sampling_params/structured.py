@@ -12,6 +12,8 @@ from octavo.errors import InvalidRequestError
 from octavo.sampling_params.schemas import Schema, unwrapped
 
 FIELD = "structured_outputs"
+# Enough for any indentation. Unbounded, a model can loop in whitespace until its tokens run out.
+JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,24}"
 _CONSTRAINTS = ("json", "regex", "choice", "grammar", "json_object")
 
 
@@ -73,17 +75,43 @@ class StructuredOutputsParams:
 
 
 @dataclass(frozen=True)
+class TaggedText:
+    """A rule for a terminal, which may be empty, and then a tag. Only the compiler knows the tag's special tokens."""
+
+    name: str
+    pattern: str
+    tag: str
+
+
+# In llguidance's Lark.
+Rule = str | TaggedText
+
+
+@dataclass(frozen=True)
+class ToolGrammar:
+    """One tool's arguments. Both sets of rules define `name`."""
+
+    name: str
+    schema: Schema
+    rules: Sequence[Rule]
+    # For when the schema cannot be enforced.
+    fallback: Sequence[Rule]
+    # Whether `rules` enforce all that a grammar for JSON would.
+    is_exact: bool
+
+
+@dataclass(frozen=True)
 class CallGrammar:
     """What tool calls look like."""
 
     # A reply is calls, and no answer, once a rule with this capture is complete.
     CAPTURE: ClassVar[str] = "call"
 
-    # It names the markers `marker_N`, since each may be a special token, and the schemas `@schema_N`.
-    lark: str
-    markers: Sequence[str]
-    # Each schema is paired with a fallback, for when it cannot be enforced.
-    schemas: Sequence[tuple[Schema, Schema]]
+    # They may use the rule `answer_header`, for what stands before an answer.
+    rules: Sequence[Rule]
+    # Shared by all rules.
+    terminals: str
+    tools: Sequence[ToolGrammar]
 
 
 @dataclass(kw_only=True)
@@ -91,6 +119,11 @@ class AnswerOrCalls(StructuredOutputsParams):
     """The output obeys the constraint, or else is tool calls."""
 
     calls: CallGrammar
+
+
+@dataclass(kw_only=True)
+class OnlyCalls(AnswerOrCalls):
+    """The output is tool calls. The constraint is their schema as plain JSON, and is refused as any other would be."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +134,8 @@ class ReasoningSpan:
     end: str
     # Whether the prompt has already written `start`.
     is_open: bool
+    # One of these stands before the answer, with or without reasoning.
+    answer_headers: tuple[str, ...] = ()
 
 
 def _read_schema(schema: Any) -> Schema:

@@ -4,32 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from octavo.common.logs import logger
 from octavo.errors import ConfigurationError, InvalidRequestError
 from octavo.sampling_params import ReasoningSpan, StructuredOutputsParams
 from octavo.sampling_params.schemas import Schema
-from octavo.sampling_params.structured import AnswerOrCalls
-from octavo.text.parsers.call_formats import CALL_FORMATS, FORCED, CallFormat
-from octavo.text.parsers.call_grammar import choose_syntaxes, write_calls
+from octavo.sampling_params.structured import AnswerOrCalls, OnlyCalls
+from octavo.text.parsers import harmony
+from octavo.text.parsers.bare_values import ParameterTypes
+from octavo.text.parsers.call_format import CallFormat, CallSyntax
+from octavo.text.parsers.call_formats import CALL_FORMATS, HARMONY, PLAIN_JSON, TOOL_PARSERS
+from octavo.text.parsers.call_grammar import can_name, choose_syntaxes, write_calls
 from octavo.text.parsers.cursor import Markers
+from octavo.text.parsers.reasoning_formats import CHANNELS, REASONING_PARSERS, ReasoningFormat, find_reasoning_format
 from octavo.text.parsers.reply_parser import CallRules, Parsed, ReplyParser, ToolCallPiece
 from octavo.text.parsers.tool_schemas import call_schema, read_tools
 from octavo.text.templates.chat_template import ChatTemplate
-from octavo.text.templates.tool_prompts import HOW_TO_CALL
+from octavo.text.templates.tool_prompts import CALLED, HOW_TO_CALL
 from octavo.text.tokenizer import Tokenizer
 
 __all__ = ["NamedTool", "Parsed", "ParserChoice", "ReplyParser", "ReplyPlan", "ToolCallPiece"]
-
-_THINK_TAGS = ("<think>", "</think>")
-_TOOL_PARSERS = {name: name for name in CALL_FORMATS} | {"llama4_json": "llama3_json", "llama4_pythonic": "pythonic"}
-_REASONING_PARSERS = {
-    **dict.fromkeys(("deepseek_r1", "deepseek_v3", "glm45", "qwen3"), _THINK_TAGS),
-    "mistral": ("[THINK]", "[/THINK]"),
-    "none": None,
-}
 
 
 @dataclass(frozen=True)
@@ -43,8 +39,11 @@ class NamedTool:
 class ReplyPlan:
     structured_outputs: StructuredOutputsParams | None
     reasoning: ReasoningSpan | None
+    # Tokens that end a reply in this format, whether or not the checkpoint lists them.
+    end_token_ids: Sequence[int]
     _rules: CallRules
     _hidden: Markers | None
+    _reasoning_format: ReasoningFormat | None
 
     @property
     def keeps_special_tokens(self) -> bool:
@@ -55,7 +54,7 @@ class ReplyPlan:
         """A parser for one choice, or None if the text is all content."""
         if self.reasoning is None and not self._rules.formats:
             return None
-        return ReplyParser(self.reasoning, self._rules, self._hidden)
+        return ReplyParser(self.reasoning, self._rules, self._hidden, self._reasoning_format)
 
 
 class ParserChoice:
@@ -71,15 +70,25 @@ class ParserChoice:
     ) -> None:
         self._origin = (chat_template, tokenizer, tool_call_parser, reasoning_parser)
         self._special_tokens = {tokenizer.added_tokens[token_id] for token_id in tokenizer.special_token_ids}
+        self._added_ids = {token: token_id for token_id, token in tokenizer.added_tokens.items()}
         source = chat_template.source(template, has_tools=False)
         self._header = chat_template.traits(source).reply_header
         self._traits = chat_template.traits(chat_template.source(template, has_tools=True))
-        self.tool_format = _TOOL_PARSERS[tool_call_parser] if tool_call_parser else self._traits.call_format
-        if reasoning_parser:
-            self.reasoning_tags = _REASONING_PARSERS[reasoning_parser]
-        else:
-            found = [tags for tags in _REASONING_PARSERS.values() if tags and any(tag in source for tag in tags)]
-            self.reasoning_tags = found[0] if found else None
+        self.tool_format = TOOL_PARSERS[tool_call_parser] if tool_call_parser else self._traits.call_format
+        self.reasoning_format = find_reasoning_format(source + self._header, reasoning_parser)
+        # Harmony's calls and reasoning are messages of one kind, so it reads both or neither.
+        if self.tool_format == "openai" and reasoning_parser is None:
+            self.reasoning_format = CHANNELS
+        if self.reasoning_format is CHANNELS:
+            self.tool_format = self.tool_format or "openai"
+        elif self.tool_format == "openai":
+            if tool_call_parser:
+                raise ConfigurationError(
+                    "--tool-call-parser openai reads the reasoning too. Leave --reasoning-parser out, or make it "
+                    "openai_gptoss."
+                )
+            self.tool_format = None
+        self._has_special_tokens = lru_cache(maxsize=16)(self._find_special_tokens)
         self._has_warned = False
 
     @classmethod
@@ -98,8 +107,8 @@ class ParserChoice:
     @staticmethod
     def check_names(tool_call_parser: str | None, reasoning_parser: str | None) -> None:
         """Needs no model, so a wrong name can be refused before one loads."""
-        _check_name("--tool-call-parser", tool_call_parser, _TOOL_PARSERS)
-        _check_name("--reasoning-parser", reasoning_parser, _REASONING_PARSERS)
+        _check_name("--tool-call-parser", tool_call_parser, TOOL_PARSERS)
+        _check_name("--reasoning-parser", reasoning_parser, REASONING_PARSERS)
 
     def for_template(self, template: str | None) -> ParserChoice:
         """The choice for a request that may bring a chat template of its own."""
@@ -115,13 +124,13 @@ class ParserChoice:
     ) -> ReplyPlan:
         """`answer` is the request's own constraint, beside which "auto" lets the model call tools instead."""
         schemas = read_tools(tools)
-        constraint = openings = None
+        constraint: StructuredOutputsParams | None = None
+        openings: list[str] | None = None if answer is None else []
         formats: list[CallFormat] = []
         if isinstance(tool_choice, NamedTool) or tool_choice == "required":
             allows_several = parallel_tool_calls and tool_choice == "required"
-            schema = call_schema(_demanded(schemas, tool_choice), allows_several=allows_several)
-            constraint = StructuredOutputsParams(json=schema)
-            formats = [FORCED]
+            constraint, form = self._forced(prompt_text, _demanded(schemas, tool_choice), allows_several)
+            formats, openings = [form], [""]
         elif tool_choice not in ("auto", "none"):
             raise InvalidRequestError(
                 f'`tool_choice` must be "auto", "none", "required" or a named tool, not {tool_choice!r}.', "tool_choice"
@@ -129,29 +138,64 @@ class ParserChoice:
         elif tool_choice == "auto" and schemas and answer is not None:
             syntaxes = choose_syntaxes(self._own_formats(prompt_text), schemas, answer)
             constraint = AnswerOrCalls(**vars(answer), calls=write_calls(syntaxes, schemas, parallel_tool_calls))
-            formats = [CALL_FORMATS[name] for name in dict.fromkeys(syntax.format for syntax in syntaxes)]
-            openings = [syntax.opening(name) for syntax in syntaxes for name in schemas]
+            formats = list(dict.fromkeys(form for form, _ in syntaxes))
+            openings = [syntax.opening(name) for form, syntax in syntaxes if form is not HARMONY for name in schemas]
         elif tool_choice == "auto" and schemas:
             formats = self._free_formats(prompt_text)
 
-        reasoning = self._reasoning_after(prompt_text)
-        markers = [marker for form in formats for marker in (*form.openers, *form.inner_markers)]
-        if reasoning is not None:
-            markers += [reasoning.start, reasoning.end]
+        tags = self.reasoning_format
+        reasoning = tags and tags.span_after(prompt_text, self._header)
+        if tags and tags.resumes_after and reasoning is None and openings is None:
+            reasoning = ReasoningSpan(tags.start, tags.end, is_open=False)
+        markers = [marker for form in formats for marker in (*form.openers, *form.closers, *form.inner_markers)]
+        if tags and reasoning:
+            markers += [tags.start, tags.end, *(tags.answer_tags or ()), *(harmony.MESSAGE_ENDS * (tags is CHANNELS))]
+        hides = self._has_special_tokens(" ".join(markers)) or (tags and reasoning and tags.strays)
         has_short_ids = self._traits.needs_short_ids or self.tool_format == "mistral"
-        rules = CallRules(formats, frozenset(schemas), parallel_tool_calls, has_short_ids, openings)
-        hidden = None if self._special_tokens.isdisjoint(markers) else self._hidden
-        return ReplyPlan(constraint, reasoning, rules, hidden)
+        types = {name: ParameterTypes(parameters) for name, parameters in schemas.items()}
+        rules = CallRules(formats, types, parallel_tool_calls, has_short_ids, openings)
+        end_tokens = CALL_FORMATS[self.tool_format].end_tokens if self.tool_format else ()
+        end_token_ids = [self._added_ids[token] for token in end_tokens if token in self._added_ids]
+        return ReplyPlan(constraint, reasoning, end_token_ids, rules, self._hidden if hides else None, tags)
+
+    def _find_special_tokens(self, text: str) -> bool:
+        return any(token in text for token in self._special_tokens)
 
     @cached_property
     def _hidden(self) -> Markers:
-        return Markers(self._special_tokens)
+        return Markers([*self._special_tokens, *(self.reasoning_format.strays if self.reasoning_format else ())])
 
-    def _own_formats(self, prompt_text: str) -> list[str]:
-        """The names of the formats in which the model may call a tool unforced."""
-        names = [self.tool_format] if self.tool_format else []
+    def _forced(
+        self, prompt_text: str, schemas: dict[str, Schema], allows_several: bool
+    ) -> tuple[StructuredOutputsParams, CallFormat]:
+        """In the format that the prompt asks for. Plain JSON serves if that cannot hold the names or the schemas."""
+        schema = call_schema(schemas, allows_several=allows_several)
+        if name := "hermes" if self._describes_tools(prompt_text) else self.tool_format:
+            form = CALL_FORMATS[name]
+            if syntaxes := [(form, syntax) for syntax in self._own_syntaxes(form) if can_name(syntax, schemas)]:
+                calls = write_calls(syntaxes, schemas, allows_several, is_forced=True)
+                if all(tool.is_exact for tool in calls.tools):
+                    return OnlyCalls(json=schema, calls=calls), form
+        return StructuredOutputsParams(json=schema), PLAIN_JSON
+
+    def _own_syntaxes(self, form: CallFormat) -> Sequence[CallSyntax]:
+        """Of a format's variants, those that the template writes, or else the first whose opener is a token."""
+        if form is HARMONY:
+            return form.syntaxes
+        rendered = "".join(self._traits.rendered_call.split())
+        if shown := [syntax.opening(CALLED) for syntax in form.syntaxes if syntax.opening(CALLED) in rendered]:
+            return [syntax for syntax in form.syntaxes if syntax.opening(CALLED) == max(shown, key=len)]
+        tokens = tuple(opener for opener in form.openers if opener in self._added_ids)
+        return [syntax for syntax in form.syntaxes if syntax.before.startswith(tokens)] or form.syntaxes[:1]
+
+    def _describes_tools(self, prompt_text: str) -> bool:
         # If the template fails on this request's tools, the prompt describes them as text too.
-        if self._traits.ignores_tools or HOW_TO_CALL in prompt_text:
+        return self._traits.ignores_tools or HOW_TO_CALL in prompt_text
+
+    def _own_formats(self, prompt_text: str) -> list[CallFormat]:
+        """The formats in which the model may call a tool unforced."""
+        names = [self.tool_format] if self.tool_format else []
+        if self._describes_tools(prompt_text):
             names.append("hermes")
             if not self._has_warned:
                 self._has_warned = True
@@ -160,35 +204,17 @@ class ParserChoice:
                     "first message. The model may not have been trained to call them: "
                     '`tool_choice` "required" forces a call.'
                 )
-        return names
+        return [CALL_FORMATS[name] for name in dict.fromkeys(names)]
 
     def _free_formats(self, prompt_text: str) -> list[CallFormat]:
-        if not (names := self._own_formats(prompt_text)):
+        if not (formats := self._own_formats(prompt_text)):
             raise InvalidRequestError(
                 '`tool_choice` "auto" needs to read this model\'s tool calls, and its chat template shows none of the '
                 f'formats that Octavo knows ({", ".join(CALL_FORMATS)}). Set `tool_choice` to "required", "none" '
                 "or a named tool, or start the server with --tool-call-parser if the model writes one of those.",
                 "tool_choice",
             )
-        return [CALL_FORMATS[name] for name in dict.fromkeys(names)]
-
-    def _reasoning_after(self, prompt_text: str) -> ReasoningSpan | None:
-        """Looks only at the reply's own beginning, since a user's message may hold the tags too."""
-        if self.reasoning_tags is None:
-            return None
-        start, end = self.reasoning_tags
-        ending = prompt_text.rstrip()
-        if ending.endswith(end):
-            return None
-        if ending.endswith(start):
-            return ReasoningSpan(start, end, is_open=True)
-        header = self._header.partition(start)[0].partition(end)[0].strip()
-        if header and header in prompt_text:
-            # A final message that is being continued.
-            begun = prompt_text.rpartition(header)[2].lstrip()
-            if begun.startswith(start):
-                return None if end in begun else ReasoningSpan(start, end, is_open=True)
-        return ReasoningSpan(start, end, is_open=False)
+        return formats
 
 
 def _check_name(flag: str, name: str | None, known: Mapping[str, object]) -> None:

@@ -7,19 +7,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo.sampling_params import ReasoningSpan
-from octavo.text.parsers.call_formats import CALL_FORMATS, FORCED
+from octavo.text.parsers.call_formats import CALL_FORMATS, PLAIN_JSON
 from octavo.text.parsers.cursor import Markers
 from octavo.text.parsers.reply_parser import CallRules, ReplyParser
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
-FORMATS = {**CALL_FORMATS, "forced": FORCED}
+FORMATS = {name: CALL_FORMATS[name] for name in ("hermes", "llama3_json", "mistral", "pythonic")} | {"forced": PLAIN_JSON}
 THINK, OPENED = ReasoningSpan("<think>", "</think>", False), ReasoningSpan("<think>", "</think>", True)
 VOLUME, TIME = ("set_volume", '{"level":7}'), ("get_time", "{}")
 VOLUME_JSON, TIME_JSON = '{"name": "set_volume", "arguments": {"level":7}}', '{"name": "get_time", "arguments": {}}'
 
 
 def new_parser(form, reasoning=None, hidden=None, **rules):
-    return ReplyParser(reasoning, CallRules([FORMATS[form]], {"set_volume", "get_time"}, **rules), hidden)
+    return ReplyParser(reasoning, CallRules([FORMATS[form]], dict.fromkeys(["set_volume", "get_time"]), **rules), hidden)
 
 
 def parse(pieces, form="hermes", **options):

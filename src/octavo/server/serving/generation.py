@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -11,12 +12,12 @@ from typing import Literal
 from octavo.engine.async_llm import AsyncLLM
 from octavo.engine.input_processor import Request
 from octavo.outputs import FinishReason, PromptLogprobs, SampleLogprobs
-from octavo.sampling_params import ReasoningSpan
 from octavo.text.reply_plan import ReplyParser, ReplyPlan, ToolCallPiece
 from octavo.text.tokenizer import Tokenizer
 
 # Deltas that are ready, and writes that fit their buffer, never give the event loop a turn.
 _DELTAS_A_TURN = 128
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 @dataclass(slots=True)
@@ -44,32 +45,23 @@ class Usage:
 
 
 class _ReasoningCounter:
-    """Counts the tokens of the block that begins a reply, with its marks."""
+    """Counts the tokens that hold a part of the reasoning or of its tags."""
 
-    def __init__(self, span: ReasoningSpan, tokenizer: Tokenizer) -> None:
-        self._start, self._end = span.start.encode(), span.end.encode()
+    def __init__(self, tokenizer: Tokenizer, skips_special_tokens: bool) -> None:
         self._token_bytes = tokenizer.token_bytes
-        self._is_open = span.is_open
-        self._is_over = False
-        self._recent = b""
-        self._uncounted = 0
+        self._skipped_ids = tokenizer.special_token_ids if skips_special_tokens else frozenset()
+        self._waiting: deque[int] = deque()
+        # In characters of the reply, where the first waiting token starts.
+        self._offset = 0
 
-    def count(self, token_ids: Sequence[int]) -> int:
+    def count(self, token_ids: Sequence[int], ranges: Iterable[tuple[int, int]]) -> int:
+        self._waiting += token_ids
         counted = 0
-        for token_id in token_ids:
-            if self._is_over:
-                break
-            self._uncounted += 1
-            self._recent += self._token_bytes(token_id)
-            if not self._is_open:
-                self._recent = self._recent.lstrip()
-                self._is_open = self._recent.startswith(self._start)
-            if self._is_open:
-                counted += self._uncounted
-                self._is_over = self._end in self._recent
-                self._uncounted, self._recent = 0, self._recent[-len(self._end) :]
-            else:
-                self._is_over = not self._start.startswith(self._recent)
+        for start, end in ranges:
+            while self._waiting and self._offset < end:
+                if (token_id := self._waiting.popleft()) not in self._skipped_ids:
+                    self._offset += len(self._token_bytes(token_id).translate(None, _CONTINUATION_BYTES))
+                counted += self._offset > start
         return counted
 
 
@@ -89,7 +81,7 @@ class _ChoiceReader:
         if self.has_called and delta.finish_reason == "stop":
             delta.finish_reason = "tool_calls"
         if self.counter is not None:
-            usage.reasoning_tokens += self.counter.count(delta.token_ids)
+            usage.reasoning_tokens += self.counter.count(delta.token_ids, parsed.reasoning_ranges)
 
 
 class Generation:
@@ -175,8 +167,8 @@ class Generation:
         """None if the text needs no parsing."""
         if (parser := plan.new_parser()) is None:
             return None
-        counter = None if plan.reasoning is None else _ReasoningCounter(plan.reasoning, self._engine.text_tokenizer)
-        return _ChoiceReader(parser, counter)
+        counter = _ReasoningCounter(self._engine.text_tokenizer, self.params.skip_special_tokens)
+        return _ChoiceReader(parser, None if plan.reasoning is None else counter)
 
 
 def join_deltas(deltas: Iterable[Delta]) -> list[Delta]:

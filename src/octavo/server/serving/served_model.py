@@ -172,6 +172,9 @@ class ServedModel:
                     field_names["structured_outputs"] = "tools"
             if plan.keeps_special_tokens:
                 settings["skip_special_tokens"] = False
+            unlisted = [token_id for token_id in plan.end_token_ids if token_id not in self.engine.config.end_token_ids]
+            if unlisted and not settings.get("ignore_eos"):
+                settings["stop_token_ids"] = [*(settings.get("stop_token_ids") or ()), *unlisted]
         else:
             prompts = call.prompts
         options = RequestOptions(

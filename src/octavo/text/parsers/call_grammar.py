@@ -1,142 +1,101 @@
-"""Writes the grammar of the tool calls that a model may make in place of a constrained answer."""
+"""Writes the grammar of the tool calls that a model must make, or may make in place of a constrained answer."""
 
 from __future__ import annotations
 
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 
 from octavo.sampling_params.schemas import Schema
-from octavo.sampling_params.structured import CallGrammar, StructuredOutputsParams
-from octavo.text.parsers.call_formats import CALL_FORMATS, NAME
-from octavo.text.parsers.tool_schemas import argument_schemas, arguments_schema
+from octavo.sampling_params.structured import JSON_WHITESPACE, CallGrammar, Rule, StructuredOutputsParams, ToolGrammar
+from octavo.text.parsers.argument_grammar import TERMINALS, ArgumentGrammar, RuleWriter
+from octavo.text.parsers.call_format import NAME, CallFormat, CallSyntax, Notation, XmlTags
+from octavo.text.parsers.call_formats import CALL_FORMATS, HARMONY
+from octavo.text.parsers.literals import quoted
+from octavo.text.parsers.schema_branches import UnreadableSchema
+from octavo.text.parsers.tool_schemas import arguments_schema
 
-_MARKERS = sorted({mark for form in CALL_FORMATS.values() for mark in form.openers + form.closers + form.inner_markers})
-_PIECES = re.compile(f"( |ARGUMENTS|KEYWORDS|{'|'.join(map(re.escape, _MARKERS))}|ID)")
-_TERMINALS = r"""
-GAP: /[ \n]{1,4}/
-ID: /[A-Za-z0-9]{9}/
-KEY: /[A-Za-z_][A-Za-z0-9_]*=/
-any_keywords: (KEY any_value ("," GAP? KEY any_value)*)?
-any_value: %json {"x-guidance": {"whitespace_pattern": " "}}"""
+_PLACEHOLDERS = re.compile(r"(\$name|\$id|\$arguments)")
 
-
-@dataclass(frozen=True)
-class CallSyntax:
-    """One way to write calls, which its format's reader reads.
-
-    A space stands for optional whitespace, NAME for the tool's name, ID for a call's id, ARGUMENTS for a JSON object,
-    and KEYWORDS for `key=value, ...` with values in JSON.
-    """
-
-    format: str
-    before: str
-    head: str
-    """The start of one call. With `before`, it tells calls from an answer."""
-    rest: str
-    between: str
-    after: str = ""
-    signs: tuple[str, ...] = ()
-    """A constraint whose text has all of these describes answers that look like such a call."""
-
-    def opening(self, name: str) -> str:
-        """Without whitespace."""
-        brace = "{" if self.rest.lstrip().startswith("ARGUMENTS") else ""
-        return "".join((self.before + self.head.replace("NAME", _escaped(name)) + brace).split())
+# Each syntax with the format that reads it.
+Syntaxes = Sequence[tuple[CallFormat, CallSyntax]]
 
 
-def _marked(form: str, opener: str, head: str, rest: str, between: str, closer: str = "") -> CallSyntax:
-    return CallSyntax(form, opener, head, rest, between, closer, (_PIECES.split(opener)[1],))
+def can_name(syntax: CallSyntax, names: Collection[str]) -> bool:
+    """Only JSON can hold any name."""
+    return (syntax.notation == "json" and '"$name"' in syntax.head) or all(map(NAME.fullmatch, names))
 
 
-_HERMES, _LLAMA = (f'{{ "name" : "NAME" , "{key}" :' for key in ("arguments", "parameters"))
-_SYNTAXES = (
-    _marked("hermes", "<tool_call> ", _HERMES, " ARGUMENTS }", " </tool_call> <tool_call> ", " </tool_call>"),
-    _marked("mistral", "[TOOL_CALLS] [ ", _HERMES, " ARGUMENTS }", " , ", " ]"),
-    _marked("mistral", "[TOOL_CALLS] [ ", _HERMES, ' ARGUMENTS , "id" : "ID" }', " , ", " ]"),
-    _marked("mistral", "[TOOL_CALLS]", "NAME[ARGS]", "ARGUMENTS", "[TOOL_CALLS]"),
-    _marked("mistral", "[TOOL_CALLS]", "NAME[CALL_ID]", "ID[ARGS]ARGUMENTS", "[TOOL_CALLS]"),
-    CallSyntax("llama3_json", "", _LLAMA, " ARGUMENTS }", "; ", signs=('"name"', '"parameters"')),
-    _marked("llama3_json", "<|python_tag|>", _LLAMA, " ARGUMENTS }", "; "),
-    _marked("llama3_json", "<|python_start|>", _LLAMA, " ARGUMENTS }", "; ", "<|python_end|>"),
-    CallSyntax("pythonic", "[", "NAME(", "KEYWORDS)", ", ", "]", signs=("[", "NAME", "(")),
-    _marked("pythonic", "<|python_tag|>[", "NAME(", "KEYWORDS)", ", ", "]"),
-    _marked("pythonic", "<|python_start|>[", "NAME(", "KEYWORDS)", ", ", "]<|python_end|>"),
-    _marked("pythonic", "<|tool_call_start|>[", "NAME(", "KEYWORDS)", ", ", "]<|tool_call_end|>"),
-)
-
-
-def choose_syntaxes(
-    formats: Collection[str], names: Collection[str], answer: StructuredOutputsParams
-) -> list[CallSyntax]:
+def choose_syntaxes(formats: Sequence[CallFormat], names: Collection[str], answer: StructuredOutputsParams) -> Syntaxes:
     """Those of the model's formats that can name every tool and that no answer is meant to have, or else another."""
     texts = [json.dumps(answer.json)] if answer.json else answer.choice or [answer.regex or answer.grammar or ""]
     described = "\n".join(texts).replace("\\", "")
     names_a_tool = not set(NAME.findall(described)).isdisjoint(names)
-    are_words = all(map(NAME.fullmatch, names))
 
-    def is_usable(syntax: CallSyntax) -> bool:
-        if syntax.head.startswith("NAME") and not are_words:
+    def is_usable(form: CallFormat, syntax: CallSyntax) -> bool:
+        if not can_name(syntax, names):
             return False
-        # JSON can be taken only for a call that is bare JSON.
-        if answer.json is not None and syntax.before:
+        # JSON can be taken only for a call that is bare JSON, and nothing for a message to a function.
+        if form is HARMONY or (answer.json is not None and syntax.before):
             return True
-        return not all(names_a_tool if sign == "NAME" else sign in described for sign in syntax.signs)
+        signs = syntax.signs or [opener for opener in form.openers if syntax.before.startswith(opener)]
+        return not all(names_a_tool if sign == "$name" else sign in described for sign in signs)
 
-    usable = list(filter(is_usable, _SYNTAXES)) or _SYNTAXES[:1]
-    return [syntax for syntax in usable if syntax.format in formats] or [usable[0]]
+    def usable(forms: Sequence[CallFormat]) -> Syntaxes:
+        return [(form, syntax) for form in forms for syntax in form.syntaxes if is_usable(form, syntax)]
+
+    hermes = CALL_FORMATS["hermes"]
+    return usable(formats) or usable([hermes, CALL_FORMATS["mistral"]])[:1] or [(hermes, hermes.syntaxes[0])]
 
 
-def write_calls(syntaxes: Sequence[CallSyntax], tools: Mapping[str, Schema], allows_several: bool) -> CallGrammar:
-    rules: list[str] = []
-    schemas: list[tuple[Schema, Schema]] = []
-    arguments = []
-    for index, parameters in enumerate(tools.values()):
-        uses = {}
-        if any("ARGUMENTS" in syntax.rest for syntax in syntaxes):
-            uses["ARGUMENTS"] = f"@schema_{len(schemas)}"
-            schemas.append((arguments_schema(parameters), {"type": "object"}))
-        if any("KEYWORDS" in syntax.rest for syntax in syntaxes):
-            uses["KEYWORDS"] = _add_keywords(f"keywords_{index}", parameters, rules, schemas)
-        arguments.append(uses)
+def write_calls(
+    syntaxes: Syntaxes, tools: Mapping[str, Schema], allows_several: bool, *, is_forced: bool = False
+) -> CallGrammar:
+    writer = RuleWriter("call")
+    notations = list(dict.fromkeys(syntax.notation for _, syntax in syntaxes))
 
-    forms = list(dict.fromkeys((syntax.head, syntax.rest) for syntax in syntaxes))
-    for number, (head, rest) in enumerate(forms):
-        calls = []
-        for index, (name, uses) in enumerate(zip(tools, arguments, strict=True)):
-            rules.append(f'head_{number}_{index}[capture="{CallGrammar.CAPTURE}"]: {_lark(head, name=_escaped(name))}')
-            calls.append(f"head_{number}_{index} {_lark(rest, **uses)}")
-        rules.append(f"call_{number}: {' | '.join(calls)}")
+    def lark(syntax: CallSyntax, template: str, name: str = "", index: int = 0) -> str:
+        known = {
+            "$name": quoted(syntax.spelling(name)),
+            "$id": "ID",
+            "$arguments": f"arguments_{index}_{notations.index(syntax.notation)}",
+        }
+        gap = "LINES" if isinstance(syntax.notation, XmlTags) else "GAP"
+        return " ".join(known.get(piece) or writer.fixed(piece, gap) for piece in _PLACEHOLDERS.split(template))
+
     choices = []
-    for syntax in syntaxes:
-        call = f"call_{forms.index((syntax.head, syntax.rest))}"
-        more = f"({_lark(syntax.between)} {call})*" if allows_several else ""
-        choices.append(f"{_lark(syntax.before)} {call} {more} {_lark(syntax.after)}")
-    return CallGrammar("\n".join([f"start: {' | '.join(choices)}", *rules, _TERMINALS]), _MARKERS, schemas)
+    for form, syntax in syntaxes:
+        calls = []
+        for index, name in enumerate(tools):
+            head = writer.new_name()
+            writer.rules.append(f'{head}[capture="{CallGrammar.CAPTURE}"]: {lark(syntax, syntax.head, name)}')
+            calls.append(f"{head} {lark(syntax, syntax.rest, name, index)}")
+        call = writer.add(" | ".join(calls))
+        more = f"({lark(syntax, syntax.between)} {call})*" if allows_several and syntax.between is not None else ""
+        # Some models begin with a line break. Beside a constraint, that would decide against the answer.
+        gap = "LINES?" if is_forced and form is not HARMONY else ""
+        choice = f"{gap} {lark(syntax, syntax.before)} {call} {more} {lark(syntax, syntax.after)}"
+        choices.append(choice if form is HARMONY else f"answer_header {choice}")
+    grammars = [
+        _tool_grammar(f"arguments_{index}_{number}", parameters, notation)
+        for index, parameters in enumerate(tools.values())
+        for number, notation in enumerate(notations)
+    ]
+    return CallGrammar([f"start: {' | '.join(choices)}", *writer.rules], TERMINALS, grammars)
 
 
-def _add_keywords(rule: str, parameters: Schema, rules: list[str], schemas: list[tuple[Schema, Schema]]) -> str:
-    """Adds the rules for a tool's keywords in the schema's order, and returns what stands for them."""
-    values = argument_schemas(parameters)
-    if values is None or not all(key and NAME.fullmatch(key) for key in values):
-        return "any_keywords"
-    # From the last key backwards: what may come if no key has been written yet, and what if one has.
-    required, first, later = set(parameters.get("required") or ()), '""', '""'
-    for index, (key, value) in enumerate(reversed(values.items())):
-        keyword = f"{json.dumps(f'{key}=', ensure_ascii=False)} @schema_{len(schemas)} {later}"
-        schemas.append((value, {}))
-        rules.append(f"{rule}_first_{index}: {keyword}" + ("" if key in required else f" | {first}"))
-        rules.append(f'{rule}_later_{index}: "," GAP? {keyword}' + ("" if key in required else f" | {later}"))
-        first, later = f"{rule}_first_{index}", f"{rule}_later_{index}"
-    return first
+def _tool_grammar(name: str, parameters: Schema, notation: Notation) -> ToolGrammar:
+    def rules(schema: Schema) -> tuple[list[Rule], bool]:
+        if notation == "json":
+            # A keyword that cannot be enforced is passed over. A forced call has been checked for those.
+            options = {"x-guidance": {"whitespace_pattern": JSON_WHITESPACE, "lenient": True}}
+            return [f"{name}: %json {json.dumps(arguments_schema(schema) | options)}"], True
+        grammar = ArgumentGrammar(name, schema, notation)
+        return [f"{name}: {grammar.start}", *grammar.rules], grammar.is_exact
 
-
-def _escaped(name: str) -> str:
-    return json.dumps(name, ensure_ascii=False)[1:-1]
-
-
-def _lark(template: str, name: str = "", **uses: str) -> str:
-    known = {" ": "GAP?", "ID": "ID", **{mark: f"marker_{index}" for index, mark in enumerate(_MARKERS)}, **uses}
-    pieces = filter(None, _PIECES.split(template))
-    return " ".join(known.get(piece) or json.dumps(piece.replace("NAME", name), ensure_ascii=False) for piece in pieces)
+    fallback, _ = rules({"type": "object"})
+    try:
+        own, is_exact = rules(parameters)
+    except (UnreadableSchema, RecursionError):
+        own, is_exact = fallback, False
+    return ToolGrammar(name, parameters, own, fallback, is_exact)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from itertools import islice
 from typing import Any
@@ -16,7 +15,6 @@ from octavo.sampling_params.schemas import SCHEMA_MAPS, Schema, find_mistake, un
 # Under these keywords the values are data.
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")
 _MAX_COMPARED_KEYS = 8
-_MAX_COPIED_CHARACTERS = 200_000
 
 
 def read_tools(tools: object) -> dict[str, Schema]:
@@ -78,30 +76,11 @@ def call_schema(schemas: Mapping[str, Schema], *, allows_several: bool) -> Schem
 
 
 def arguments_schema(parameters: Schema) -> Schema:
-    """The schema of one tool's arguments, which a model may call of its own accord."""
+    """The schema of one tool's arguments."""
     try:
-        return _within(_definition(parameters, "tool"), "")
+        return {"$ref": "#/$defs/tool", "$defs": {"tool": _definition(parameters, "tool")}}
     except RecursionError:
         return {"type": "object"}
-
-
-def argument_schemas(parameters: Schema) -> dict[str, Schema] | None:
-    """The schema of each argument, or None if the tool has others than it lists."""
-    tool = arguments_schema(parameters).get("$defs", {}).get("tool", {})
-    properties = tool.get("properties", {})
-    if tool.get("additionalProperties") is not False or not properties.keys() >= set(tool.get("required") or ()):
-        return None
-    referring = {name for name, schema in properties.items() if "$ref" in json.dumps(schema)}
-    # Each of those needs a copy of the whole.
-    fits = len(referring) * len(json.dumps(tool)) <= _MAX_COPIED_CHARACTERS
-    return {
-        name: {"allOf": [schema]} if name not in referring else _within(tool, f"/properties/{name}") if fits else {}
-        for name, schema in properties.items()
-    }
-
-
-def _within(tool: Schema, pointer: str) -> Schema:
-    return {"$ref": f"#/$defs/tool{pointer}", "$defs": {"tool": tool}}
 
 
 def _must_be(field: str, expected: str) -> InvalidRequestError:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 from time import thread_time
@@ -15,11 +16,14 @@ from octavo.common.plain_data import plain_data
 from octavo.config.arguments import EngineArgs
 from octavo.config.text_files import read_text
 from octavo.errors import CheckpointError, ConfigurationError, InvalidRequestError
+from octavo.text.parsers.call_formats import CALL_FORMATS
 from octavo.text.templates.fitting import fit
 from octavo.text.templates.folding import Conversation, tools_as_text
+from octavo.text.templates.insertions import render_with_insertions
 from octavo.text.templates.messages import Message, read_messages, with_content_format
 from octavo.text.templates.runner import TemplateFailure, run_template, start_rendering
 from octavo.text.templates.tool_prompts import TemplateTraits, in_template_form, probe_template
+from octavo.text.templates.variables import in_template_terms
 from octavo.text.tokenizer import Tokenizer, require_unicode
 from octavo.text.tokenizer.files import read_settings
 
@@ -148,6 +152,11 @@ class ChatTemplate:
                     raise
                 return None
 
+        if any("tool_calls" in message or "reasoning" in message for message in conversation.messages):
+            traits = self.traits(source)
+            block = traits.reasoning_format.written if traits.reasoning_format else ""
+            call_format = CALL_FORMATS.get(traits.call_format or "")
+            conversation = replace(conversation, call_format=call_format, reasoning_block=block)
         if conversation.tools and self.traits(source).ignores_tools:
             conversation = tools_as_text(conversation)
         if fitted := fit(conversation, render):
@@ -165,10 +174,16 @@ class ChatTemplate:
         if any("tool_calls" in message for message in messages):
             traits = self.traits(source)
             messages = [in_template_form(message, traits) for message in messages]
-        return self._run(source, messages, {**conversation.variables(), **context})
+        preamble = conversation.call_format.preamble if conversation.call_format else None
+        return render_with_insertions(
+            messages,
+            preamble if conversation.inserts_preambles else None,
+            lambda marked: self._run(source, marked, {**conversation.variables(), **context}),
+        )
 
     def _run(self, source: str, messages: list[Message], context: Mapping[str, Any]) -> str:
         variables = {**self._special_tokens, "tools": None, "documents": None, **context, "messages": messages}
+        variables = in_template_terms(source, variables)
         if source in self.sources.values() or not source:
             return run_template(source, variables, self._seconds)
         try:

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
+from octavo.text.parsers.call_format import CallFormat
+from octavo.text.templates.insertions import with_disguised_parameters
 from octavo.text.templates.messages import (
     Content,
     Message,
@@ -35,6 +37,13 @@ class Conversation:
     messages: list[Message]
     tools: list[Any] | None
     content_format: str
+    # The model's own way to write calls, and a block of reasoning with `{}` for its text.
+    call_format: CallFormat | None = None
+    reasoning_block: str = ""
+    # Whether the current turn's reasoning goes into its text, as such a block.
+    tags_reasoning: bool = False
+    # Whether text before a call is put into the prompt after the template has run.
+    inserts_preambles: bool = False
     # Whether a reply without reasoning gets an empty one.
     fills_reasoning: bool = False
     # Whether the template also gets the two variables that FireFunction's demands.
@@ -42,7 +51,8 @@ class Conversation:
 
     def template_messages(self) -> list[Message]:
         empty = {"reasoning_content": ""} if self.fills_reasoning else {}
-        filled = (empty | message if message["role"] == "assistant" else message for message in self.messages)
+        messages = _reasoning_in_text(self.messages, self.reasoning_block, "") if self.tags_reasoning else self.messages
+        filled = (empty | message if message["role"] == "assistant" else message for message in messages)
         return [with_content_format(message, self.content_format) for message in filled]
 
     def variables(self) -> dict[str, Any]:
@@ -195,16 +205,26 @@ def _reasoning_under_other_keys(messages: list[Message]) -> list[Message]:
     ]
 
 
-@_of_messages
-def _reasoning_as_text(messages: list[Message]) -> list[Message]:
+def _insert_preambles(conversation: Conversation) -> Conversation:
+    form = conversation.call_format
+    return replace(conversation, inserts_preambles=form is not None and form.preamble is not None)
+
+
+def _reasoning_in_text(messages: list[Message], block: str, separator: str) -> list[Message]:
     start = current_turn_start(messages)
     rewritten = []
     for index, message in enumerate(messages):
         if index >= start and "reasoning" in message:
-            content = joined_content([message["reasoning"], message["content"]], "\n\n")
+            thought = message["reasoning"] and block.format(message["reasoning"])
+            content = joined_content([thought, message["content"]], separator)
             message = {**_without(message, *REASONING_KEYS), "content": content}
         rewritten.append(message)
     return rewritten
+
+
+@_of_messages
+def _reasoning_as_text(messages: list[Message]) -> list[Message]:
+    return _reasoning_in_text(messages, "{}", "\n\n")
 
 
 @_of_messages
@@ -344,23 +364,28 @@ def _results_as_text(messages: list[Message]) -> list[Message]:
     return _results_as_user(messages, keeps_answers=False)
 
 
-@_of_messages
-def _calls_as_text(messages: list[Message]) -> list[Message]:
-    return [
-        {
-            **_without(message, "tool_calls"),
-            "content": joined_content([message["content"], *map(call_text, message["tool_calls"])], "\n"),
-        }
-        if "tool_calls" in message
-        else message
-        for message in messages
+def _calls_as_text(conversation: Conversation) -> Conversation:
+    write = conversation.call_format and conversation.call_format.write
+
+    def content(message: Message) -> Content:
+        calls = message["tool_calls"]
+        if write is None:
+            return joined_content([message["content"], *map(call_text, calls)], "\n")
+        functions = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
+        return joined_content([message["content"], write(functions)], "")
+
+    messages = [
+        {**_without(message, "tool_calls"), "content": content(message)} if "tool_calls" in message else message
+        for message in conversation.messages
     ]
+    return replace(conversation, messages=messages)
 
 
 def tools_as_text(conversation: Conversation) -> Conversation:
     """The tools are described at the start, and calls and results are written as that description says."""
     if not conversation.tools:
         return conversation
+    conversation = replace(conversation, call_format=None)
     first, *others = _results_as_text(_calls_as_text(_reasoning_as_text(conversation))).messages
     description = describe_tools(conversation.tools)
     if is_system(first):
@@ -376,12 +401,15 @@ REWRITES: Sequence[Rewrite] = (
     lambda conversation: replace(conversation, lists_functions=True),
     lambda conversation: replace(conversation, fills_reasoning=True),
     _complete_tools,
+    lambda conversation: replace(conversation, tools=with_disguised_parameters(conversation.tools)),
     _one_text_part,
     _parts_from_user_alone,
     _name_results,
     _name_in_call_ids,
     _drop_empty_messages,
     _reasoning_under_other_keys,
+    _insert_preambles,
+    lambda conversation: replace(conversation, tags_reasoning=bool(conversation.reasoning_block)),
     _reasoning_as_text,
     _one_opening_system_message,
     _other_roles_as_user,

@@ -119,16 +119,24 @@ def _read_call(call: Any, field: str) -> dict[str, Any]:
     field += ".function.arguments"
     arguments = function.get("arguments")
     if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments.strip() or "{}")
-        except (ValueError, RecursionError) as error:
-            raise InvalidRequestError(
-                f"`{field}` is not valid JSON: {error}. Repair it, or leave the call out.", field
-            ) from error
+        arguments = _read_arguments(arguments.strip() or "{}", field)
     if not isinstance(arguments, dict | None):
         raise InvalidRequestError(f"`{field}` must hold a JSON object.", field)
     call_id = call.get("id") if isinstance(call.get("id"), str) else _DEFAULT_CALL_ID
     return {"type": "function", **call, "id": call_id, "function": {**function, "arguments": arguments or {}}}
+
+
+def _read_arguments(text: str, field: str) -> object:
+    """A model's own call must be able to come back, even if the length limit cut it off or the model got it wrong."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if not text.startswith("{") or isinstance(error, RecursionError):
+            raise InvalidRequestError(
+                f"`{field}` is not valid JSON: {error}. Repair it, or leave the call out.", field
+            ) from error
+    # As on Anthropic's route, the model sees what it wrote, and that it was no JSON.
+    return {"INVALID_JSON": text}
 
 
 def _read_part(part: object, field: str) -> dict[str, Any]:

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from octavo.text.parsers.call_formats import CALL_FORMATS
+from octavo.text.parsers.reasoning_formats import ReasoningFormat, find_reasoning_format
 from octavo.text.templates.messages import Content, Message, joined_content
 
 _QUESTION = "octavo_question"
 _LISTED = "octavo_offered"
-_CALLED = "octavo_called"
+CALLED = "octavo_called"
 _SPEAKER = re.compile("assistant|model", re.IGNORECASE)
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 HOW_TO_CALL = """To call one, write its name and its arguments as JSON between these tags:
@@ -31,6 +32,9 @@ class TemplateTraits:
     runs_replies_together: bool
     """Whether an assistant's message that follows another lacks the header that names its speaker."""
     call_format: str | None
+    rendered_call: str
+    """A prompt with a call of `CALLED`."""
+    reasoning_format: ReasoningFormat | None
     reply_header: str
     """What the template writes between a user's words and the reply."""
 
@@ -44,29 +48,32 @@ def probe_template(source: str, render: Callable[[list[Message], list[Any] | Non
         return [{"role": "user", "content": _QUESTION}]
 
     def render_call(arguments: object) -> str | None:
-        call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _CALLED, "arguments": arguments}}
+        call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": CALLED, "arguments": arguments}}
         result = {"role": "tool", "tool_call_id": call["id"], "name": _LISTED, "content": "C"}
         return render([*question(), {"role": "assistant", "content": "", "tool_calls": [call]}, result], tools)
 
     with_tools = render(question(), tools)
     with_object = render_call({"a": "b"})
     with_call = with_object or render_call('{"a": "b"}')
-    ignores_calls = with_call is not None and _CALLED not in with_call
+    ignores_calls = with_call is not None and CALLED not in with_call
     matches = [
         name
         for name, call_format in CALL_FORMATS.items()
-        if re.search(call_format.signature.replace("NAME", _CALLED), with_call or "")
+        if re.search(call_format.signature.replace("NAME", CALLED).replace("KEY", "a"), with_call or "")
     ]
-    if ignores_calls and re.search(r'<tool_call>\s*\{\s*"(name|arguments)"', with_tools or ""):
-        matches.append("hermes")
-    replies = [{"role": "assistant", "content": text} for text in (_LISTED, _CALLED)]
-    gaps = re.split(f"{_QUESTION}|{_LISTED}|{_CALLED}", render([*question(), *replies], None) or "")[1:-1]
+    if ignores_calls:
+        announced = {name: form.announcement for name, form in CALL_FORMATS.items() if form.announcement}
+        matches += [name for name, pattern in announced.items() if re.search(pattern, with_tools or "")]
+    replies = [{"role": "assistant", "content": text} for text in (_LISTED, CALLED)]
+    gaps = re.split(f"{_QUESTION}|{_LISTED}|{CALLED}", render([*question(), *replies], None) or "")[1:-1]
     return TemplateTraits(
         runs_replies_together=[bool(_SPEAKER.search(gap)) for gap in gaps] == [True, False],
         ignores_tools=with_tools is not None and _LISTED not in with_tools,
         needs_text_arguments=with_object is None and with_call is not None,
         needs_short_ids="[TOOL_CALLS]" in source,
         call_format=matches[0] if matches else None,
+        rendered_call=with_call or "",
+        reasoning_format=find_reasoning_format(source),
         reply_header=(render(question(), None) or "").partition(_QUESTION)[2],
     )
 

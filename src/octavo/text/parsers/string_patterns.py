@@ -1,0 +1,68 @@
+"""Writes what a schema demands of a string as a terminal in llguidance's Lark, for strings that are not JSON."""
+
+from __future__ import annotations
+
+import re
+
+from llguidance import regex_to_lark
+
+from octavo.sampling_params.schemas import Schema
+
+_DAY = r"((0[13578]|1[02])-(0[1-9]|[12][0-9]|3[01])|(0[469]|11)-(0[1-9]|[12][0-9]|30)|02-(0[1-9]|[12][0-9]))"
+_DATE = "[0-9]{4}-" + _DAY
+_MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_MINUTE}:[0-5][0-9](\.[0-9]+)?([zZ]|[+-]{_MINUTE})"
+_LABEL = "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
+_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}[tT]{_TIME}",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "email": rf"[\w%+'-]+(\.[\w%+'-]+)*@{_LABEL}(\.{_LABEL})+",
+    "uri": r"[A-Za-z][A-Za-z0-9+.-]*:([\w.~:/?#@!$&'()*+,;=-]|%[0-9a-fA-F]{2})*",
+}
+# An escape, a class of characters, or one character.
+_ATOM = re.compile(r"(?s)\\.|\[\^?(?:\\.|[^\]\\])*+\]?|.")
+ANY_TEXT = "(?s:.*)"
+
+
+def terminal(pattern: str) -> str:
+    return f"/{regex_to_lark(pattern, 'dw')}/"
+
+
+def escaped(text: str) -> str:
+    return "".join(character if character.isalnum() else f"\\x{{{ord(character):x}}}" for character in text)
+
+
+def string_conditions(schema: Schema) -> list[str | None]:
+    """Terminals that the string must all match. None stands for a demand that cannot be written as one."""
+    patterns = []
+    if "minLength" in schema or "maxLength" in schema:
+        longest = int(schema["maxLength"]) if "maxLength" in schema else ""
+        patterns.append(f"(?s:.{{{int(schema.get('minLength', 0))},{longest}}})")
+    others = [_whole_match(schema["pattern"])] if "pattern" in schema else []
+    others += [_FORMATS.get(schema["format"])] if "format" in schema else []
+    return [pattern and terminal(pattern) for pattern in (*patterns, *others)]
+
+
+def _whole_match(pattern: str) -> str | None:
+    """A schema's pattern may match anywhere unless it has anchors, and a terminal has none."""
+    choices: list[list[str]] = [[]]
+    depth = 0
+    for atom in _ATOM.findall(pattern):
+        depth += (atom == "(") - (atom == ")")
+        if atom == "|" and not depth:
+            choices.append([])
+        else:
+            choices[-1].append(atom)
+    written = []
+    for atoms in choices:
+        starts, ends = atoms[:1] == ["^"], atoms[-1:] == ["$"]
+        inner = atoms[starts : len(atoms) - ends]
+        if "^" in inner or "$" in inner:
+            return None
+        written.append(f"{'' if starts else ANY_TEXT}({''.join(inner)}){'' if ends else ANY_TEXT}")
+    return "|".join(written)
