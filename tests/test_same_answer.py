@@ -5,8 +5,8 @@ from transformers import AutoModelForCausalLM
 from octavo.ops.cpu import _native
 from tests.support.gguf_models import save_gguf
 from tests.support.quantized_models import save_quantized
-from tests.support.same_answer import assert_same_answer
-from tests.support.tiny_models import save_tiny_model
+from tests.support.same_answer import assert_same_answer, assert_same_answer_with_drafts
+from tests.support.tiny_models import save_family, save_tiny_model
 
 
 @pytest.mark.parametrize("instruction_set", _native.usable_instruction_sets())
@@ -25,6 +25,20 @@ def test_quantised_checkpoint(tmp_path, monkeypatch, instruction_set, scheme):
     source = save_tiny_model(tmp_path / "source", hidden_size=128, intermediate_size=256, num_attention_heads=4)
     save_quantized(source, tmp_path / "model", scheme, group_size=64, dequantized=False)
     assert_same_answer(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "qwen3_5_text",
+        "gemma4_text",
+        *[pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_5_moe_text", "lfm2", "gpt_oss")],
+    ],
+)
+def test_states_windows_and_shared_keys(tmp_path, model_type):
+    model = save_family(tmp_path, model_type)
+    assert_same_answer(model)
+    assert_same_answer_with_drafts(model)
 
 
 def test_gguf_of_mixed_types(tmp_path):

@@ -1,8 +1,11 @@
 """Checks that a request's tokens and logprobs do not depend on anything around it."""
 
 import random
+from contextlib import contextmanager
+from unittest.mock import patch
 
 from octavo import LLM, SamplingParams
+from octavo.executor.speculation import speculator
 
 
 def answers(llm, prompts, params):
@@ -32,6 +35,7 @@ def assert_same_answer(model, *, vocabulary_size=509, prompt_length=250, max_tok
         return LLM(model, **{"backend": "cpu", "num_threads": 2, **arguments, **settings})
 
     with start() as llm:
+        has_states = llm._input_processor.config.cache_layout.states is not None
         expected = []
         for params in ours:
             llm.reset_prefix_cache()
@@ -59,9 +63,50 @@ def assert_same_answer(model, *, vocabulary_size=509, prompt_length=250, max_tok
     # The older requests and our prompt fit, but their outputs do not, even with the blocks that a window frees.
     older_count = -(-prompt_length // 16)
     blocks = 2 * older_count
+    if has_states:
+        # So small a cache has the states of only a few sequences.
+        older_count, blocks = 1, older_count + 1
     with start(num_gpu_blocks_override=blocks, enable_prefix_caching=False) as llm:
         for params, answer in zip(ours, expected, strict=True):
             older_params = [SamplingParams(**common)] * older_count
             results, found = answers(llm, [*[prompt[:3]] * older_count, prompt], [*older_params, params])
             assert results[-1].metrics.num_preemptions > 0
             assert found[-1] == answer, "after preemption"
+
+
+@contextmanager
+def drafts_of_random_lengths():
+    """So that nothing depends on a clock. Gives a list that gets (drafted, accepted) for each draft."""
+    numbers, seen, accept = random.Random(1), [], speculator._accept
+
+    def choose_at_random(candidates, *_, budget, **__):
+        for candidate in candidates:
+            candidate.length = min(budget, numbers.randint(0, len(candidate.chances)))
+            budget -= candidate.length
+
+    def accept_and_note(draft, model_output):
+        accept(draft, model_output)
+        seen.append((draft.result.draft_count, draft.result.accepted_count))
+
+    with patch.multiple(speculator, choose_lengths=choose_at_random, _accept=accept_and_note):
+        yield seen
+
+
+def assert_same_answer_with_drafts(model, speculative_config=None, **arguments):
+    """A second prompt holds the first answer, and so starts from what the steps with drafts left in the cache."""
+    # Random weights repeat themselves only when few tokens are allowed.
+    params = SamplingParams(temperature=2, seed=3, allowed_token_ids=[70, 71], max_tokens=90, logprobs=2)
+    prompts = [random.Random(length).choices(range(3, 509), k=length) for length in (130, 141)]
+
+    def converse(**settings):
+        with LLM(model, backend="cpu", num_threads=1, **settings) as llm:
+            first = answers(llm, prompts, params)[1]
+            results, second = answers(
+                llm, [own + reply for own, (reply, _) in zip(prompts, first, strict=True)], params
+            )
+        assert all(len(result.prompt_token_ids) - result.num_cached_tokens <= 64 for result in results)
+        return first, second
+
+    with drafts_of_random_lengths() as drafts:
+        assert converse(speculative_config=speculative_config or {"method": "ngram"}, **arguments) == converse()
+    assert any(0 < accepted < drafted for drafted, accepted in drafts)

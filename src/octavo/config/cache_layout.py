@@ -11,8 +11,8 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-# A running sequence, and snapshots after its system message, before its last turn and at the end of its reply.
-FEWEST_STATES = 4
+# One conversation's: its own, and snapshots after the system message, after the last question and the last two.
+FEWEST_STATES = 5
 
 
 class CacheGroup(Protocol):
@@ -84,6 +84,11 @@ class CacheLayout:
     keeps_images_whole: bool = False
 
     @property
+    def needs_branch_points(self) -> bool:
+        """Whether there is a pool beside the main one. It is too small to serve a prefix hit at every position."""
+        return self.windows is not None or self.states is not None
+
+    @property
     def pool_groups(self) -> list[range]:
         """For each pool of blocks, the indices of its groups."""
         width = len(self.groups)
@@ -106,9 +111,9 @@ class CacheLayout:
         return min(count, self.states.most_slots or count)
 
     def count_running_states(self, block_count: int) -> int:
-        """The slots that sequences may take. Snapshots need the others most when the engine is busiest."""
+        """The slots that sequences may take. Snapshots keep a quarter, which they need most in a busy engine."""
         count = self.count_slots(block_count)
-        return count if self.states is None or self.states.most_slots else count - count // FEWEST_STATES
+        return count if self.states is None or self.states.most_slots else count - count // 4
 
     def count_pool_blocks(self, length: int) -> list[int]:
         """What a sequence needs of each pool in order to reach `length` tokens."""
@@ -140,6 +145,8 @@ class CacheCost:
     block_bytes: tuple[int, ...]
     # Of one slot.
     state_bytes: int = 0
+    # Of all the states of a draft model.
+    draft_state_bytes: int = 0
 
     def measure_pools(self, block_count: int) -> list[int]:
         """Of each pool of blocks, and then of the states."""
@@ -147,7 +154,7 @@ class CacheCost:
         return [*(count * size for count, size in sizes), self.layout.count_slots(block_count) * self.state_bytes]
 
     def measure(self, block_count: int) -> int:
-        return sum(self.measure_pools(block_count))
+        return sum(self.measure_pools(block_count)) + self.draft_state_bytes
 
     def count_fitting(self, byte_count: int, limit: int) -> int:
         """The largest block count, up to `limit`, whose pools fit."""

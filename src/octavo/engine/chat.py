@@ -15,6 +15,8 @@ from octavo.text.templates.control_tokens import ControlTokens
 from octavo.text.tokenizer import Tokenizer
 from octavo.text.tokenizer.literals import MARK, ChatPrompt
 
+_SEARCHED_CHARACTERS = 200
+
 
 @dataclass(frozen=True)
 class ChatOptions:
@@ -32,6 +34,12 @@ class ChatOptions:
     default_template_kwargs: Mapping[str, Any] | None = None
     # Whether the tokenizer is going to add its own BOS.
     add_special_tokens: bool = False
+
+
+@dataclass(frozen=True)
+class RenderedChat(ChatPrompt):
+    # Where in the text the user's first message seems to start, and the last one to end.
+    user_span: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,8 @@ class ChatRenderer:
             error.args = (str(error).replace(MARK, ""),)
             raise
         bos = "" if options.add_special_tokens else self.tokenizer.chat_bos
-        return ChatPrompt.from_marked(text if text.lstrip().startswith(bos) else bos + text)
+        prompt = ChatPrompt.from_marked(text if text.lstrip().startswith(bos) else bos + text)
+        return RenderedChat(prompt.text, prompt.literal_offsets, _find_user_span(prompt.text, messages))
 
     @cached_property
     def _control_tokens(self) -> ControlTokens:
@@ -82,6 +91,26 @@ class ChatRenderer:
             variables["reasoning_effort"] = options.reasoning_effort
             variables["enable_thinking"] = options.reasoning_effort != "none"
         return {**variables, **(options.chat_template_kwargs or {})}
+
+
+def _find_user_span(prompt: str, messages: Sequence[Mapping[str, Any]]) -> tuple[int, ...]:
+    """It is only a hint for the prefix cache, so it does no harm if a template has changed the texts."""
+    users = [index for index, message in enumerate(messages) if message.get("role") == "user"]
+    if not users:
+        return ()
+    before = _read_text(messages[users[0] - 1])[-_SEARCHED_CHARACTERS:] if users[0] else ""
+    first, last = (
+        _read_text(messages[users[0]])[:_SEARCHED_CHARACTERS],
+        _read_text(messages[users[-1]])[-_SEARCHED_CHARACTERS:],
+    )
+    start, end = prompt.find(first, max(0, prompt.find(before) + len(before))), prompt.rfind(last)
+    return (start, end + len(last)) if 0 <= start <= end else ()
+
+
+def _read_text(message: Mapping[str, Any]) -> str:
+    content = message.get("content")
+    parts = content if isinstance(content, list | tuple) else [content]
+    return "".join(str((part.get("text") if isinstance(part, Mapping) else part) or "") for part in parts).strip()
 
 
 @cache

@@ -12,9 +12,10 @@ from typing import Any, Literal
 from octavo.common import checks
 from octavo.common.image_input import ImageInput
 from octavo.config.settings import EngineConfig
-from octavo.engine.chat import ChatOptions, ChatRenderer
+from octavo.engine.chat import ChatOptions, ChatRenderer, RenderedChat
 from octavo.engine.lora_store import AdapterStore, NamedAdapter
 from octavo.engine.tasks import require_task
+from octavo.engine.turns import TurnFinder
 from octavo.errors import InvalidRequestError
 from octavo.inputs import ChatMessage, PromptType
 from octavo.lora.adapter import Adapter
@@ -51,6 +52,8 @@ class Request:
     images: tuple[ImageInput, ...] = ()
     adapter: Adapter | None = None
     second_text_start: int | None = None
+    # Positions at which later prompts are likely to leave this one, for a cache that cannot keep them all.
+    branch_points: tuple[int, ...] = ()
     # The caller's request for the adapter, which the outputs report.
     lora_request: LoRARequest | None = None
     # Called with each step's token count, on the engine's thread. An `OctavoError` from it ends the request.
@@ -107,6 +110,10 @@ class InputProcessor:
     @cached_property
     def chats(self) -> ChatRenderer:
         return ChatRenderer(self.chat_template, self.tokenizer, self.config.arguments.allow_special_tokens_in_messages)
+
+    @cached_property
+    def _turns(self) -> TurnFinder:
+        return TurnFinder(self.tokenizer)
 
     def from_prompt(
         self, prompt: PromptType, params: SamplingParams | None, request_id: str, options: RequestOptions = _PLAIN
@@ -188,9 +195,23 @@ class InputProcessor:
         request = Request(
             request_id, shown, token_ids, params, max_length, arrival_time, rules, priority, images=images
         )
+        if self.config.cache_layout.needs_branch_points:
+            # Images and truncation move the tokens away from their text.
+            whole = text if keep is None and not images else None
+            request = replace(request, branch_points=self._find_branch_points(token_ids, whole, options))
         if options.adapter is None:
             return request
         return replace(request, adapter=options.adapter.adapter, lora_request=options.adapter.request)
+
+    def _find_branch_points(self, token_ids: list[int], text: object, options: RequestOptions) -> tuple[int, ...]:
+        points = self._turns.find_branch_points(token_ids)
+        if points or not isinstance(text, RenderedChat) or not text.user_span:
+            return points
+        # The template opens its turns with plain words.
+        start, end = text.user_span
+        head = self.long_texts.encode(text.text[:start], options.add_special_tokens, options.prompt_field)
+        tail = self.long_texts.encode(text.text[end:], False, options.prompt_field)
+        return min(len(head), len(token_ids) - 1), max(0, len(token_ids) - len(tail) - 1)
 
     def _rules(self, params: SamplingParams, reasoning: ReasoningSpan | None) -> TokenRules:
         bad_sequences = []

@@ -16,6 +16,7 @@ from octavo.config.speculation import read_speculation
 from octavo.engine.input_processor import Request
 from octavo.engine.observer import EngineObserver, StepRecord
 from octavo.engine.output_processor import Completion, RequestProgress
+from octavo.engine.turns import find_call_tokens
 from octavo.errors import DeadEndError, GenerationError, InvalidRequestError, OctavoError
 from octavo.outputs import RequestOutput
 from octavo.scheduler.core import EngineCore
@@ -39,6 +40,7 @@ class SyncEngine:
         """There is one executor for each replica."""
         self._config = config
         self._tokenizer = tokenizer
+        self._call_tokens = find_call_tokens(tokenizer)
         self._cores = [EngineCore(_make_scheduler(config), executor) for executor in executors]
         self._replicas = Replicas(self._cores)
         self.max_stall_seconds = config.arguments.max_stall_seconds or (
@@ -138,6 +140,7 @@ class SyncEngine:
                 Sequence(new_sequence, max_length, request.cache_salt, request.priority, turn, self._call_turn)
             )
             sequences[-1].share_prompt_hashes(sequences[0])
+            sequences[-1].branch_points, sequences[-1].branch_token_ids = request.branch_points, self._call_tokens
         progress = RequestProgress(request, sequences, self._tokenizer)
         self._replicas.add(sequences)
         self._requests[request.request_id] = progress

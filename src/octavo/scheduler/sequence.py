@@ -45,6 +45,8 @@ class Sequence:
         self._later_hashes: list[bytes] = []
         # Positions at which other prompts are likely to leave this one.
         self.branch_points: tuple[int, ...] = ()
+        # The first of these tokens in its reply is such a position too.
+        self.branch_token_ids: frozenset[int] = frozenset()
 
         # For the prompt's tokens from the second on, as far as their steps have completed.
         self.prompt_logprobs: list[TokenLogprobs] = []

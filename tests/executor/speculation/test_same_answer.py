@@ -11,6 +11,7 @@ from octavo.lora.request import LoRARequest
 from octavo.sampling_params import StructuredOutputsParams
 from tests.support.app import served_in_process
 from tests.support.peft_adapters import ATTENTION, save_adapter
+from tests.support.same_answer import drafts_of_random_lengths
 from tests.support.tiny_models import save_tiny_model
 
 NGRAM = {"method": "ngram"}
@@ -25,22 +26,9 @@ OTHER_SIZES = {
 
 
 @pytest.fixture(autouse=True)
-def drafts(monkeypatch):
-    """(drafted, accepted) for each draft."""
-    numbers, seen, accept = random.Random(1), [], processor._accept
-
-    def choose_at_random(candidates, *_, budget, **__):
-        for candidate in candidates:
-            candidate.length = min(budget, numbers.randint(0, len(candidate.chances)))
-            budget -= candidate.length
-
-    def accept_and_note(draft, model_output):
-        accept(draft, model_output)
-        seen.append((draft.result.draft_count, draft.result.accepted_count))
-
-    monkeypatch.setattr(processor, "choose_lengths", choose_at_random)
-    monkeypatch.setattr(processor, "_accept", accept_and_note)
-    return seen
+def drafts():
+    with drafts_of_random_lengths() as seen:
+        yield seen
 
 
 def requests():

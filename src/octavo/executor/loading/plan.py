@@ -20,7 +20,7 @@ from octavo.errors import ConfigurationError
 from octavo.executor.loading.implementation import choose_implementation
 from octavo.executor.loading.layer_groups import LayerGroups, find_owners, group_layers
 from octavo.executor.loading.override_check import check_overrides
-from octavo.executor.loading.pool_shares import add_pools
+from octavo.executor.loading.pool_shares import DRAFT_STATES, add_pools
 from octavo.executor.loading.pooling_plan import plan_pooling, require_whole_prompts
 from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import DecoderSpec
@@ -36,8 +36,8 @@ from octavo.ops.choice import Choice, ModelNeeds, choose
 from octavo.ops.hardware import read_environment
 from octavo.ops.interface import AttentionSpec, CacheSpec, StepLimits
 
-# Trained in bfloat16, and reported to overflow in float16.
-_UNSAFE_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
+# The starts of the types of models that were trained in bfloat16, and are reported to overflow in float16.
+_UNSAFE_IN_FLOAT16 = ("gemma2", "gemma3", "gemma4", "glm4", "gpt_oss")
 # A CPU is busy with few tokens, and a longer step only holds up the streams.
 _BATCHED_TOKENS_ON_CPU, _BATCHED_TOKENS_ON_GPU = 512, 4096
 # An encoder has no streams, and a text that does not fit what is left of a step waits for the next.
@@ -121,6 +121,8 @@ class ModelPlan:
             keeps_images_whole=self.whole_image_tokens > 0,
         )
         state_bytes = _measure_states(self.spec.layer_caches, ParallelRank(), self.max_drafts)
+        if self.is_draft:
+            return replace(layout, states=DRAFT_STATES) if state_bytes else layout
         return add_pools(
             layout, self.arguments, self.wanted_length, self.spec.attention, self.layer_groups, state_bytes
         )
@@ -243,7 +245,7 @@ def model_needs(
         tower_attention=[shard_heads(tower, parallel_rank).spec for tower in towers],
         stored_dtype=conversion.stored_dtype,
         is_quantized=bool(conversion.stored_scheme or conversion.asked_scheme),
-        is_unsafe_in_float16=config.get("model_type") in _UNSAFE_IN_FLOAT16,
+        is_unsafe_in_float16=str(config.get("model_type")).startswith(_UNSAFE_IN_FLOAT16),
     )
 
 

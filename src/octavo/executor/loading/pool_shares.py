@@ -17,6 +17,8 @@ from octavo.ops.interface import AttentionSpec
 
 # Where states are small, one for every so many tokens is plenty.
 _FEWEST_TOKENS_PER_SLOT = 128
+# Whatever the block count: two for each of eight sequences. With more at once, drafts seldom pay.
+DRAFT_STATES = StatePool(1, most_slots=16)
 
 
 def add_pools(

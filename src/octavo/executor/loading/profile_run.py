@@ -25,12 +25,14 @@ def decoding_step(sequence_count: int, layout: CacheLayout) -> Step:
 
 
 def _step(starts: list[int], counts: list[int], layout: CacheLayout, params: SamplingParams) -> Step:
-    step, state = Step(), layout.states and StateSlots(NO_BLOCK, 0)
+    step = Step()
     for index, (start, count) in enumerate(zip(starts, counts, strict=True)):
         # No request has a negative id.
         sequence_id = -1 - index
         step.admitted.append(NewSequence(sequence_id, [0], params, 0, frozenset()))
         table = array("i", [0]) * (-(-(start + count) // layout.block_size) * len(layout.groups))
+        # No two chunks may write one slot, so the others are padding.
+        state = layout.states and StateSlots(NO_BLOCK, NO_BLOCK if index else 0)
         step.chunks.append(Chunk(sequence_id, start, [0] * count, table, True, state))
         step.released.append(sequence_id)
     return step

@@ -1,4 +1,8 @@
-"""Proposes tokens with a smaller model. Its cache uses the target's block ids, and is filled only when needed."""
+"""Proposes tokens with a smaller model. Its cache uses the target's block ids, and is filled only when needed.
+
+If it has a recurrent state, a sequence takes two slots: one for its known tokens, and one for the drafts that go on
+from there. Accepted drafts are read again, and no prefix is shared.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ from octavo.executor.speculation.proposer import DraftCandidate
 from octavo.executor.worker import Worker
 from octavo.ops.sample_request import SampleRequest
 from octavo.sampling.sequence_sampler import SequenceSampler
-from octavo.scheduler.step import Chunk
+from octavo.scheduler.step import NO_BLOCK, Chunk, StateSlots
 
 _FIRST_RATE = 0.75
 _WARM_UP_RUNS = 5
@@ -38,6 +42,8 @@ class _Progress:
     # Draft tokens that are in the cache after those, and stay there if they were right.
     computed_drafts: int = 0
     preemption_count: int = 0
+    # The first of its two slots, in a model with state.
+    slot: int | None = None
 
 
 class DraftModel:
@@ -53,6 +59,8 @@ class DraftModel:
         self._sequences: dict[int, _Progress] = {}
         # The hash of each full block of this cache. A prefix hit of the large model's need not be one here.
         self._contents: dict[int, int] = {}
+        self._has_state = plan.cache_layout.states is not None
+        self._free_slots = list(range(0, plan.cache_layout.count_slots(1), 2))[::-1]
         self._costs = StepCosts()
         self._probe_credit = 0.0
         # The first choice needs costs too. Only the best runs count, since the first ones touch new memory.
@@ -64,7 +72,8 @@ class DraftModel:
 
     def assess(self, chunk: Chunk, sampler: SequenceSampler, limit: int) -> DraftCandidate:
         limit = min(limit, self._longest - chunk.start)
-        if limit <= 0:
+        lacks_slots = self._has_state and not self._free_slots and chunk.sequence_id not in self._sequences
+        if limit <= 0 or lacks_slots:
             return DraftCandidate(chunk, sampler, [])
         progress = self._follow(chunk, sampler)
         candidate = DraftCandidate(chunk, sampler, [progress.acceptance.rate] * limit)
@@ -99,16 +108,17 @@ class DraftModel:
             token_ids = self._run(list(zip(chunks, sample_requests, strict=True)))
             still_going, chunks = [], []
             for (candidate, sampler, draft), token_id in zip(going, token_ids, strict=True):
-                self._sequences[candidate.chunk.sequence_id].computed_drafts = len(draft)
+                progress = self._sequences[candidate.chunk.sequence_id]
+                progress.computed_drafts = 0 if self._has_state else len(draft)
                 if 0 <= token_id < self._vocabulary_size:
                     draft.append(token_id)
                     if len(draft) < candidate.length:
                         sampler.accept(token_id)
                         position = candidate.chunk.start + len(draft)
                         self._contents.pop(candidate.chunk.block_ids[position // self._block_size], None)
-                        chunks.append(
-                            Chunk(candidate.chunk.sequence_id, position, [token_id], candidate.chunk.block_ids, True)
-                        )
+                        slot = progress.slot
+                        state = None if slot is None else StateSlots(slot + (len(draft) > 1), slot + 1)
+                        chunks.append(replace(candidate.chunk, start=position, token_ids=[token_id], state=state))
                         still_going.append((candidate, sampler, draft))
             going = still_going
         return drafts
@@ -120,11 +130,14 @@ class DraftModel:
             progress.acceptance.record(index < accepted_count)
 
     def release(self, sequence_id: int) -> None:
-        self._sequences.pop(sequence_id, None)
+        progress = self._sequences.pop(sequence_id, None)
+        if progress is not None and progress.slot is not None:
+            self._free_slots.append(progress.slot)
 
     def _time_dummy(self, token_count: int) -> float:
         started = time.perf_counter()
-        self._run([(Chunk(-1, 0, [0] * token_count, array("i", [0]), True), SampleRequest(0))])
+        state = StateSlots(NO_BLOCK, 0) if self._has_state else None
+        self._run([(Chunk(-1, 0, [0] * token_count, array("i", [0]), True, state), SampleRequest(0))])
         return time.perf_counter() - started
 
     def _next_sample_request(self, sampler: SequenceSampler) -> SampleRequest:
@@ -148,6 +161,7 @@ class DraftModel:
         progress = self._sequences.get(chunk.sequence_id)
         if progress is None:
             progress = self._sequences[chunk.sequence_id] = _Progress(Acceptance(self._acceptance))
+            progress.slot = self._free_slots.pop() if self._has_state else None
         token_ids, hashes, size = progress.token_ids, progress.hashes, self._block_size
         prompt, output = sampler.prompt_token_ids, sampler.output_token_ids
         new_token_ids = output[len(token_ids) - len(prompt) :] if token_ids else prompt + output
@@ -160,6 +174,8 @@ class DraftModel:
         return progress
 
     def _skip_cached(self, progress: _Progress, chunk: Chunk) -> None:
+        if self._has_state:
+            return
         for index in range(progress.computed_count // self._block_size, chunk.start // self._block_size):
             if self._contents.get(chunk.block_ids[index]) != progress.hashes[index]:
                 break
@@ -175,7 +191,8 @@ class DraftModel:
         self._contents.pop(chunk.block_ids[chunk.start // size], None)
         self._contents.update(zip(chunk.block_ids[first : end // size], progress.hashes[first:], strict=True))
         progress.computed_count = end
-        return Chunk(chunk.sequence_id, start, progress.token_ids[start:], chunk.block_ids, True)
+        state = None if progress.slot is None else StateSlots(progress.slot if start else NO_BLOCK, progress.slot)
+        return Chunk(chunk.sequence_id, start, progress.token_ids[start:], chunk.block_ids, True, state)
 
     def _run(self, asked: list[tuple[Chunk, SampleRequest]]) -> list[int]:
         """A token after each chunk, in as many steps as the budget calls for."""
@@ -189,7 +206,8 @@ class DraftModel:
             while offset < len(chunk.token_ids):
                 part = chunk.token_ids[offset : offset + self._token_budget - used]
                 is_last = offset + len(part) == len(chunk.token_ids)
-                chunks.append(Chunk(chunk.sequence_id, chunk.start + offset, part, chunk.block_ids, is_last))
+                state = chunk.state._replace(source=chunk.state.destination) if chunk.state and offset else chunk.state
+                chunks.append(Chunk(chunk.sequence_id, chunk.start + offset, part, chunk.block_ids, is_last, state))
                 offset, used = offset + len(part), used + len(part)
                 if is_last:
                     sample_request.row = len(rows)

@@ -50,11 +50,6 @@ def plan_draft(target: ModelPlan, speculation: Speculation) -> ModelPlan | None:
         raise type(error)(f"The draft model cannot be used. {error}") from error
     if "generate" not in plan.tasks:
         raise ConfigurationError(f"The draft model {plan.source.name} generates no text. Name one that does.")
-    if any(layer.states for layer in plan.spec.layer_caches):
-        raise ConfigurationError(
-            f"The draft model {plan.source.name} ({plan.source.config['model_type']}) keeps a recurrent state, which "
-            'cannot be taken back after a wrong draft. Name a model without one, or use "method": "ngram".'
-        )
     if not _shard_tokens(plan, target):
         raise ConfigurationError(
             f"The draft model {plan.source.name} has other tokens than {target.source.name}, so its drafts would "
@@ -90,8 +85,9 @@ def load_draft(plan: ModelPlan, target_plan: ModelPlan, target: Worker) -> tuple
 
 
 def add_draft(target: CacheCost, draft: CacheCost) -> CacheCost:
-    """Both models have one cache group."""
-    return replace(target, block_bytes=(target.block_bytes[0] + draft.block_bytes[0],))
+    """Both models have one cache group. The draft model's states do not grow with the cache."""
+    block_bytes = (target.block_bytes[0] + draft.block_bytes[0],)
+    return replace(target, block_bytes=block_bytes, draft_state_bytes=draft.measure_pools(1)[-1])
 
 
 def _shard_tokens(draft: ModelPlan, target: ModelPlan) -> bool:

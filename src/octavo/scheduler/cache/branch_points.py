@@ -26,6 +26,17 @@ def add_branch_point(sequence: Sequence, position: int) -> None:
         sequence.branch_points = (*sequence.branch_points, position)
 
 
+def find_branch_token(sequence: Sequence, start: int, end: int) -> bool:
+    """Whether those tokens hold the reply's first branch token, which then becomes a branch point."""
+    prompt_length = len(sequence.inputs.prompt_token_ids)
+    if max(sequence.branch_points, default=0) < prompt_length:
+        for position in range(max(start, prompt_length), end):
+            if sequence.token_ids[position] in sequence.branch_token_ids:
+                add_branch_point(sequence, position)
+                return True
+    return False
+
+
 class Arrivals:
     """Compares a new prompt with the latest ones, so that the first to be read keeps what they share."""
 

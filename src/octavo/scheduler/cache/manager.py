@@ -43,8 +43,7 @@ class CacheManager:
         if self._states:
             self.pools.append(self._states.pool)
         self.frees_early = bool(self._sliding or self._states)
-        # Pools beside the main one are too small to keep every position.
-        self._arrivals = Arrivals(layout.block_size) if caches_prefixes and len(self.pools) > 1 else None
+        self._arrivals = Arrivals(layout.block_size) if caches_prefixes and layout.needs_branch_points else None
 
     @property
     def usage(self) -> float:

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 
 from octavo.config.cache_layout import CacheLayout
 from octavo.scheduler.cache.block_pool import MINOR_SHARE, BlockPool
-from octavo.scheduler.cache.branch_points import SHORTEST_KEPT, list_branch_points
+from octavo.scheduler.cache.branch_points import SHORTEST_KEPT, find_branch_token, list_branch_points
 from octavo.scheduler.cache.prefix_index import HashOf
 from octavo.scheduler.sequence import Sequence
 from octavo.scheduler.step import NO_BLOCK, StateSlots
@@ -158,10 +158,7 @@ class StateCache:
     def _pass_border(self, sequence: Sequence, state: _State, border: int) -> None:
         distance, ends = border - state.snapshot_end, state.reply_ends
         if len(ends) > 1 and distance >= _UNSURE_TOKENS:
-            older = ends.pop(0)
-            slot = self._find(sequence, older)
-            if slot is not None and self.pool.is_minor(slot) and older // self._interval == ends[0] // self._interval:
-                self.pool.withdraw([slot])
+            self._supersede(sequence, ends.pop(0), ends[0])
         if sequence.sequence_id in self._in_prompt:
             is_stop = border in self._list_stops(sequence)
             if is_stop or distance >= self._interval:
@@ -170,6 +167,13 @@ class StateCache:
         is_due = distance >= SPACING and (sequence.branch_points or border >= SHORTEST_KEPT)
         if is_due and self._leave_snapshot(sequence, state, border, is_minor=True):
             ends.append(border)
+
+    def _supersede(self, sequence: Sequence, older: int, newer: int) -> None:
+        """Give up the older of a reply's snapshots, so that the next one takes its memory."""
+        if find_branch_token(sequence, older, newer) or older // self._interval != newer // self._interval:
+            return
+        if (slot := self._find(sequence, older)) is not None and self.pool.is_minor(slot):
+            self.pool.withdraw([slot])
 
     def _leave_snapshot(self, sequence: Sequence, state: _State, border: int, *, is_minor: bool) -> bool:
         """False if no slot can be spared. Many minor ones at once must not evict those that are used most."""
