@@ -7,7 +7,7 @@ from transformers import AutoModelForSequenceClassification as Classifier
 
 from octavo import LLM
 from octavo.errors import GenerationError
-from tests.support.pooling_models import ENCODERS, save_pooling_model, write_modules
+from tests.support.pooling_models import ENCODERS, MARK_SECOND_TEXT, save_pooling_model, write_modules
 from tests.support.text import english_text
 from tests.support.tiny_models import edit_json
 
@@ -38,7 +38,8 @@ def logits(model, folder):
     tokenizer = AutoTokenizer.from_pretrained(folder).backend_tokenizer
     results = []
     for pair in (tokenizer.encode(QUERY, document) for document in DOCUMENTS):
-        types = {"token_type_ids": torch.tensor([pair.type_ids])} if model.config.model_type == "bert" else {}
+        has_types = model.config.model_type in MARK_SECOND_TEXT
+        types = {"token_type_ids": torch.tensor([pair.type_ids])} if has_types else {}
         results.append(model(torch.tensor([pair.ids]), **types).logits[0, 0])
     return torch.stack(results)
 
@@ -128,7 +129,7 @@ def test_a_decoder_pools_its_last_token_across_chunks_and_cache_hits(tmp_path, m
     assert_close(torch.tensor([result.outputs.embedding for result in again]), expected)
 
 
-@pytest.mark.parametrize(("model_type", "split"), [("bert", "tensor"), ("llama", "pipeline")])
+@pytest.mark.parametrize(("model_type", "split"), [("bert", "tensor"), ("modernbert", "tensor"), ("llama", "pipeline")])
 @pytest.mark.slow
 def test_ranks_give_the_same_scores(tmp_path, model_type, split):
     model = save_pooling_model(tmp_path, model_type, Classifier, num_labels=1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,11 +11,19 @@ from octavo.config.pooling import PoolerOverrides
 from octavo.errors import CheckpointError
 from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import DecoderSpec
-from octavo.models.pooling.encoder import ENCODER_FAMILIES, TextEncoderSpec
+from octavo.models.pooling import bert, modernbert, nomic_bert
+from octavo.models.pooling.encoder import TextEncoderSpec
 from octavo.models.pooling.heads import describe_cross_encoder, describe_embedder
 from octavo.models.pooling.pooler import PoolerSpec
 from octavo.models.registry import FAMILIES, GENERATOR_SUFFIXES
 
+ENCODER_FAMILIES: dict[str, Callable[[ConfigReader], TextEncoderSpec]] = {
+    "bert": bert.describe_bert,
+    "modernbert": modernbert.describe,
+    "nomic_bert": nomic_bert.describe,
+    "roberta": bert.describe_roberta,
+    "xlm-roberta": bert.describe_roberta,
+}
 _CLASSIFIER_SUFFIX = "ForSequenceClassification"
 # Their heads can be left out.
 _EMBEDDER_SUFFIXES = ("Model", "ForMaskedLM", "ForPreTraining", *GENERATOR_SUFFIXES)

@@ -1,47 +1,88 @@
-"""BERT and RoBERTa: every token sees its whole text, and a norm follows each residual sum."""
+"""The encoder that the families share: every token sees its whole text, or a window on both sides."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 import torch
 
-from octavo.errors import ConfigurationError
-from octavo.models.builder import LayerBuilder
+from octavo.config.pooling import PoolingMode
+from octavo.models.builder import LayerBuilder, NormSpec
 from octavo.models.config_reader import ConfigReader
+from octavo.models.rope import Rope
 from octavo.ops.interface import Activation, AttentionSpec, Batch, Integers, Norm, Value
 
-_WORDS = "embeddings.word_embeddings"
-# Heads for other jobs, and tables that follow from the config.
-_IGNORED = ("cls.", "lm_head.")
-_IGNORED_AFTER_PREFIX = ("embeddings.position_ids", "embeddings.token_type_ids", "pooler.")
+
+@dataclass(frozen=True)
+class EncoderNames:
+    """Where an encoder's weights are in a checkpoint. The defaults are BERT's."""
+
+    # A checkpoint with a head has one of these before the other names.
+    prefixes: tuple[str, ...] = ("bert.",)
+    # Heads for other jobs.
+    ignored: tuple[str, ...] = ("cls.", "lm_head.")
+    ignored_after_prefix: tuple[str, ...] = ("embeddings.position_ids", "embeddings.token_type_ids", "pooler.")
+    words: str = "embeddings.word_embeddings"
+    embedding_norm: str = "embeddings.LayerNorm"
+    layers: str = "encoder.layer"
+    # Only where a norm comes before each part of a layer, and not after each sum. The first layer then lacks its first.
+    final_norm: str | None = None
+
+    # In a layer. A single name for queries, keys and values means one fused matrix.
+    qkv: tuple[str, ...] = ("attention.self.query", "attention.self.key", "attention.self.value")
+    output: str = "attention.output.dense"
+    attention_norm: str = "attention.output.LayerNorm"
+    # One projection, or the gate and up ones. The same name twice means one matrix, with the gate's rows first.
+    mlp_inner: tuple[str, ...] = ("intermediate.dense",)
+    mlp_outer: str = "output.dense"
+    mlp_norm: str = "output.LayerNorm"
+
+
+@dataclass(frozen=True)
+class ClassifierSpec:
+    """The head that classifies a text: a dense layer, an activation, perhaps a norm, and the output layer."""
+
+    dense: str
+    output: str = "classifier"
+    mode: PoolingMode = "cls"
+    dense_bias: bool = True
+    # None for tanh.
+    activation: Activation | None = None
+    norm: str | None = None
+
+
+@dataclass(frozen=True)
+class EncoderLayer:
+    window: int | None = None
+    # Layers that have the same object share its angles.
+    rope: Rope | None = None
 
 
 @dataclass(frozen=True)
 class TextEncoderSpec:
     vocabulary_size: int
     hidden_size: int
-    depth: int
     heads: AttentionSpec
+    layers: tuple[EncoderLayer, ...]
     mlp_width: int
     activation: Activation
-    epsilon: float
-    position_count: int
-    type_count: int
-    # Where the weights are if the checkpoint has a head.
-    prefix: str
-    # The two layers of the head that classifies a text, with a tanh between them.
-    classifier: tuple[str, str]
+    norm: NormSpec
+    context_length: int
+    # The first of these that fits the checkpoint is used.
+    names: tuple[EncoderNames, ...]
+    classifier: ClassifierSpec
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    # The rows of these two tables, or 0 for a model that has none.
+    position_count: int = 0
+    type_count: int = 0
     # RoBERTa gives this token the position of that number, and counts the others from the next.
     padding_id: int | None = None
     # Whether only `batch.output_rows` are wanted, and not every token.
     selects_rows: bool = False
-
-    @property
-    def context_length(self) -> int:
-        return self.position_count - (0 if self.padding_id is None else self.padding_id + 1)
 
     @property
     def attention(self) -> tuple[AttentionSpec, ...]:
@@ -51,6 +92,10 @@ class TextEncoderSpec:
     @property
     def layer_caches(self) -> tuple[()]:
         return ()
+
+    @property
+    def packed_attention(self) -> list[AttentionSpec]:
+        return [replace(self.heads, window=layer.window) for layer in self.layers]
 
     @property
     def marks_second_text(self) -> bool:
@@ -64,111 +109,104 @@ class TextEncoderSpec:
         positions: Integers = (counts + (-1 if self.padding_id is None else self.padding_id)).astype(np.int32)
         return positions
 
-    def build(self, builder: LayerBuilder) -> Bert:
-        return Bert(builder, self)
+    def build(self, builder: LayerBuilder) -> Encoder:
+        return Encoder(builder, self)
+
+    def read_norm(self, builder: LayerBuilder, module: str) -> Norm:
+        # The first checkpoints kept TensorFlow's names.
+        if not builder.checkpoint.has_tensor(f"{module}.gamma"):
+            return builder.read_norm(module, self.hidden_size, self.norm)
+        weight, bias = (builder.checkpoint.tensor(f"{module}.{name}", self.hidden_size) for name in ("gamma", "beta"))
+        return Norm(weight.float().clone(), self.norm.epsilon, bias.float().clone(), centers=True)
 
 
-def describe_bert(config: ConfigReader) -> TextEncoderSpec:
-    return _describe(config, 30_522, None)
-
-
-def describe_roberta(config: ConfigReader) -> TextEncoderSpec:
-    padding_id = config.number("pad_token_id", 1)
-    if padding_id % 1 or padding_id + 1 >= config.size("max_position_embeddings", 512):
-        raise config.fault("pad_token_id", "an integer below the last position")
-    spec = _describe(config, 50_265 if config.values["model_type"] == "roberta" else 30_522, int(padding_id))
-    return replace(spec, prefix="roberta.", classifier=("classifier.dense", "classifier.out_proj"))
-
-
-def _describe(config: ConfigReader, vocabulary_size: int, padding_id: int | None) -> TextEncoderSpec:
-    config.choice("position_embedding_type", "absolute", {"absolute": None})
+def read_heads(config: ConfigReader, width: int, head_size: int | None = None) -> AttentionSpec:
+    """Also refuses the keys that change the attention of any encoder in Transformers."""
     for key in ("is_decoder", "is_causal"):
         config.require(key, False, "in an encoder that embeds or scores")
     if config.values.get("per_layer_config"):
         raise config.fault("per_layer_config", "empty")
-    width, heads = config.size("hidden_size", 768), config.size("num_attention_heads", 12)
-    if width % heads:
+    heads = config.size("num_attention_heads", 12)
+    if head_size is None and width % heads:
         raise config.fault("num_attention_heads", f"a divisor of the hidden size, {width}")
-    spec = TextEncoderSpec(
-        vocabulary_size=config.size("vocab_size", vocabulary_size),
-        hidden_size=width,
-        depth=config.size("num_hidden_layers", 12),
-        heads=AttentionSpec(heads, heads, width // heads, (width // heads) ** -0.5),
-        mlp_width=config.size("intermediate_size", 3072),
-        activation=config.activation("hidden_act", "gelu"),
-        epsilon=config.number("layer_norm_eps", 1e-12),
-        position_count=config.size("max_position_embeddings", 512),
-        type_count=config.size("type_vocab_size", 2),
-        prefix="bert.",
-        classifier=("bert.pooler.dense", "classifier"),
-        padding_id=padding_id,
-    )
-    if (config.max_model_len or 0) > spec.context_length:
-        raise ConfigurationError(
-            f"The model has embeddings for {spec.context_length:,} positions only. Lower max_model_len."
-        )
-    return spec
-
-
-ENCODER_FAMILIES: dict[str, Callable[[ConfigReader], TextEncoderSpec]] = {
-    "bert": describe_bert,
-    "roberta": describe_roberta,
-    "xlm-roberta": describe_roberta,
-}
+    size = head_size or width // heads
+    return AttentionSpec(heads, heads, size, size**-0.5)
 
 
 class _Block:
-    def __init__(self, build: LayerBuilder, spec: TextEncoderSpec, layer: str) -> None:
-        width, heads = spec.hidden_size, spec.heads
-        modules = [f"{layer}.attention.self.{name}" for name in ("query", "key", "value")]
-        self._qkv = build.qkv(modules, heads, width, bias=True)
+    def __init__(
+        self, build: LayerBuilder, spec: TextEncoderSpec, names: EncoderNames, prefix: str, index: int
+    ) -> None:
+        width, heads, layer = spec.hidden_size, spec.packed_attention[index], f"{prefix}{names.layers}.{index}"
+        self._qkv = build.qkv([f"{layer}.{name}" for name in names.qkv], heads, width, bias=spec.attention_bias)
         self._attention = build.packed_attention(heads)
-        self._output = build.attention_output(f"{layer}.attention.output.dense", heads, width, bias=True)
-        self._attention_norm = build.ops.add_norm(_read_norm(build, spec, f"{layer}.attention.output"))
-        sizes = (width, spec.mlp_width, width)
-        inner, outer = f"{layer}.intermediate.dense", f"{layer}.output.dense"
-        self._mlp = build.mlp([inner], outer, sizes, spec.activation, bias=True)
-        self._mlp_norm = build.ops.add_norm(_read_norm(build, spec, f"{layer}.output"))
+        self._output = build.attention_output(f"{layer}.{names.output}", heads, width, bias=spec.attention_bias)
+        inner, outer = [f"{layer}.{name}" for name in names.mlp_inner], f"{layer}.{names.mlp_outer}"
+        self._mlp = build.mlp(inner, outer, (width, spec.mlp_width, width), spec.activation, bias=spec.mlp_bias)
+        # Either way, a norm follows each sum. The difference is whether the residual goes on from its result.
+        self._norms_residual = names.final_norm is None
+        norms = [f"{layer}.{names.attention_norm}", f"{layer}.{names.mlp_norm}"]
+        if names.final_norm is not None:
+            is_last = index + 1 == len(spec.layers)
+            following = names.final_norm if is_last else f"{names.layers}.{index + 1}.{names.attention_norm}"
+            norms = [norms[1], prefix + following]
+        self._after_attention, self._after_mlp = (build.ops.add_norm(spec.read_norm(build, name)) for name in norms)
 
     def attend(self, x: Value, angles: Value, starts: Value) -> Value:
         return self._attention(self._qkv(x), angles, starts)
 
-    def feed_forward(self, attended: Value, x: Value) -> Value:
+    def feed_forward(self, attended: Value, residual: Value) -> tuple[Value, Value]:
         """The rest of the block, in which each token stands alone."""
-        x = self._attention_norm(self._output(attended), x)[0]
-        return self._mlp_norm(self._mlp(x), x)[0]
+        x, total = self._after_attention(self._output(attended), residual)
+        x, total = self._after_mlp(self._mlp(x), x if self._norms_residual else total)
+        return x, x if self._norms_residual else total
 
 
-class Bert:
+class Encoder:
     def __init__(self, build: LayerBuilder, spec: TextEncoderSpec) -> None:
-        prefix, width = spec.prefix if build.has(spec.prefix + _WORDS) else "", spec.hidden_size
-        for name in (*_IGNORED, *(prefix + name for name in _IGNORED_AFTER_PREFIX)):
+        ops, width, (names, prefix) = build.ops, spec.hidden_size, _find_names(build, spec)
+        for name in (*names.ignored, *(prefix + name for name in names.ignored_after_prefix)):
             build.ignore(name)
-        self._ops = build.ops
-        self._selects_rows = spec.selects_rows
-        self._words = build.embedding(prefix + _WORDS, spec.vocabulary_size, width)
-        self._positions = build.embedding(f"{prefix}embeddings.position_embeddings", spec.position_count, width)
-        self._types = build.embedding(f"{prefix}embeddings.token_type_embeddings", spec.type_count, width)
-        self._norm = build.ops.add_norm(_read_norm(build, spec, f"{prefix}embeddings"))
-        self._no_angles = build.ops.rotary_angles(torch.empty(0), 1.0)
-        self._blocks = [_Block(build, spec, f"{prefix}encoder.layer.{index}") for index in range(spec.depth)]
+        self._ops, self._spec = ops, spec
+        tables = [
+            (names.words, spec.vocabulary_size),
+            ("embeddings.token_type_embeddings", spec.type_count),
+            ("embeddings.position_embeddings", spec.position_count),
+        ]
+        self._tables = [build.embedding(prefix + name, rows, width) if rows else None for name, rows in tables]
+        norm = spec.read_norm(build, prefix + names.embedding_norm)
+        self._sum_and_norm = _sum_and_norm(build, norm, sum(table is not None for table in self._tables))
+        self._angles = {
+            rope: ops.rotary_angles(rope.frequencies, rope.scale) if rope else ops.rotary_angles(torch.empty(0), 1.0)
+            for rope in dict.fromkeys(layer.rope for layer in spec.layers)
+        }
+        self._blocks = [_Block(build, spec, names, prefix, index) for index in range(len(spec.layers))]
 
     def encode(self, batch: Batch, token_types: Value) -> Value:
-        ops, starts, angles = self._ops, batch.query_starts, self._no_angles(batch.positions)
-        x = ops.add(self._words(batch.token_ids), self._types(token_types))
-        x = self._norm(x, self._positions(batch.positions))[0]  # [tokens, hidden]
-        *blocks, last = self._blocks
-        for block in blocks:
-            x = block.feed_forward(block.attend(x, angles, starts), x)
-        attended = last.attend(x, angles, starts)
-        if self._selects_rows:
-            attended, x = (ops.select_rows(table, batch.output_rows) for table in (attended, x))
-        return last.feed_forward(attended, x)
+        angles = {rope: layer(batch.positions) for rope, layer in self._angles.items()}
+        pairs = zip(self._tables, (batch.token_ids, token_types, batch.positions), strict=True)
+        x = residual = self._sum_and_norm([table(ids) for table, ids in pairs if table])  # [tokens, hidden]
+        for block, layer in zip(self._blocks, self._spec.layers, strict=True):
+            attended = block.attend(x, angles[layer.rope], batch.query_starts)
+            if self._spec.selects_rows and block is self._blocks[-1]:
+                attended, residual = (self._ops.select_rows(table, batch.output_rows) for table in (attended, residual))
+            x, residual = block.feed_forward(attended, residual)
+        return x
 
 
-def _read_norm(build: LayerBuilder, spec: TextEncoderSpec, parent: str) -> Norm:
-    module = f"{parent}.LayerNorm"
-    # The first checkpoints kept TensorFlow's names.
-    names = ("gamma", "beta") if build.checkpoint.has_tensor(f"{module}.gamma") else ("weight", "bias")
-    weight, bias = (build.checkpoint.tensor(f"{module}.{name}", spec.hidden_size).float() for name in names)
-    return Norm(weight.clone(), spec.epsilon, bias.clone(), centers=True)
+def _find_names(build: LayerBuilder, spec: TextEncoderSpec) -> tuple[EncoderNames, str]:
+    """And their prefix. If none fit, the first are those that the error will give."""
+    options = [
+        (names, next((prefix for prefix in names.prefixes if build.has(prefix + names.words)), ""))
+        for names in spec.names
+    ]
+    fitting = [(names, prefix) for names, prefix in options if build.has(f"{prefix}{names.layers}.0.{names.output}")]
+    return (fitting or options)[0]
+
+
+def _sum_and_norm(build: LayerBuilder, norm: Norm, count: int) -> Callable[[list[Value]], Value]:
+    if count == 1:
+        normalize = build.ops.norm(norm)
+        return lambda tables: normalize(tables[0])
+    add, add_norm = build.ops.add, build.ops.add_norm(norm)
+    return lambda tables: add_norm(reduce(add, tables[:-1]), tables[-1])[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -84,8 +85,7 @@ def describe_cross_encoder(
     steps: list[Dense | Transform]
     mode: PoolingMode
     if isinstance(body, TextEncoderSpec):
-        inner, outer = body.classifier
-        mode, steps = "cls", [_stored(inner, width, width, bias=True), np.tanh, _stored(outer, 1, width, bias=True)]
+        mode, steps = body.classifier.mode, _classifier_steps(body)
     else:
         mode, steps = "lasttoken", [_stored("score", 1, width, bias=False)]
         texts = replace(texts, padding_id=config.values.get("pad_token_id"))
@@ -94,6 +94,15 @@ def describe_cross_encoder(
     return PoolerSpec(
         (overrides.mode or mode,), tuple(steps), is_cross_encoder=True, length=read_length(files), texts=texts
     )
+
+
+def _classifier_steps(body: TextEncoderSpec) -> list[Dense | Transform]:
+    head, width = body.classifier, body.hidden_size
+    dense, output = _stored(head.dense, width, width, bias=head.dense_bias), _stored(head.output, 1, width, bias=True)
+    if head.activation is None:
+        return [dense, np.tanh, output]
+    read_norm = None if head.norm is None else partial(body.read_norm, module=head.norm)
+    return [replace(dense, activation=head.activation, read_norm=read_norm), output]
 
 
 def _later_modules(files: SentenceFiles | None) -> Sequence[SentenceModule]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from octavo.checkpoints.checkpoint import Checkpoint
 from octavo.config.pooling import PoolingMode, TextSettings
 from octavo.models.builder import LayerBuilder
-from octavo.ops.interface import Integers, Ops, Projection, Value
+from octavo.ops.interface import Activation, Integers, Norm, Ops, Projection, Value
 from octavo.weights.forms import Weight
 
 # [texts, width]. They are few, and NumPy wakes no threads that would take cores from the kernels.
@@ -25,11 +25,16 @@ Transform: TypeAlias = Callable[[Vectors], Vectors]
 class Dense:
     # Gives the weight and the bias. They may lie in a file of their own.
     read: Callable[[Checkpoint], tuple[Weight, torch.Tensor | None]]
+    activation: Activation = "identity"
+    # Of the norm that follows, if one does.
+    read_norm: Callable[[LayerBuilder], Norm] | None = None
 
     def build(self, builder: LayerBuilder) -> Transform:
         """Never quantised while loading: it is small, and nothing after it evens out an error."""
         ops, (weight, bias) = builder.ops, self.read(builder.checkpoint)
-        layer = ops.program(ops.linear([Projection(ops.matrix(weight), bias)]), 1)
+        project = ops.linear([Projection(ops.matrix(weight), bias)], self.activation)
+        norm = None if self.read_norm is None else ops.norm(self.read_norm(builder))
+        layer = ops.program(project if norm is None else lambda x: norm(project(x)), 1)
         return lambda vectors: ops.to_tensor(layer(ops.from_tensor(torch.from_numpy(vectors)))).cpu().numpy()
 
 
