@@ -126,8 +126,8 @@ def test_a_note_gives_the_layer_the_replacement_and_the_reason(needs):
         ({"flashinfer_version": "0.7.10.post1+cu128"}, 128, {}, "flashinfer triton torch", ""),
         ({"can_build_flashinfer": False}, 128, {}, "triton torch", "CUDA toolkit"),
         ({}, 96, {}, "triton torch", "not 96"),
-        ({}, 512, {}, "flashinfer torch", ""),
-        ({}, 320, {}, "torch", "from 8 to 256, not 320"),
+        ({}, 512, {}, "flashinfer triton torch", ""),
+        ({}, 576, {}, "torch", "from 8 to 512, not 576"),
         ({}, 128, {"kv_cache_dtype": "float16"}, "triton torch", "no float16 cache beside bfloat16"),
         ({}, 128, {"kv_cache_dtype": "fp8_e5m2"}, "flashinfer triton torch", ""),
         ({"triton_version": "3.0.0"}, 128, {}, "flashinfer torch", "too old"),
@@ -143,6 +143,14 @@ def test_each_limit_of_a_kernel(changes, head_size, arguments, kernels, reason):
     choice = decide(environment, replace(PLAIN, attention=[layer]), attention_backend="FLASHINFER", **arguments)
     assert choice.attention[layer] == tuple(kernels.split())
     assert reason in said(choice) if reason else not choice.notes
+
+
+@pytest.mark.parametrize(("field", "reason"), [("has_sinks", "sinks"), ("sees_whole_images", "an image's tokens")])
+def test_what_flashinfer_cannot_do_goes_to_another_kernel(field, reason):
+    layer = replace(LAYER, **{field: True})
+    choice = decide(WITH_FLASHINFER, replace(PLAIN, attention=[layer]), attention_backend="FLASHINFER")
+    assert choice.attention[layer] == ("triton", "torch")
+    assert reason in said(choice)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ _FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)
 _TRITON_RANGE = ">=3.1"
 # Below this, Triton's products use no tensor cores, and some do not compile.
 _TRITON_CAPABILITY = 80
-_TRITON_HEAD_SIZES = range(8, 257)
+_TRITON_HEAD_SIZES = range(8, 513)
 
 
 def triton_obstacle(environment: Environment, gpu: Gpu) -> str | None:
@@ -91,7 +91,7 @@ class GpuKernels:
         return self._order("the vision tower's attention", preference, obstacles)
 
     def products(self, is_quantized: bool) -> tuple[Kernel, ...]:
-        """Of quantised weights and experts. Norms and activations have the same needs."""
+        """Of quantised weights and experts. Norms, activations and recurrent layers have the same needs."""
         if self._triton_obstacle is None:
             return ("triton", "torch")
         layers = "norms, experts and quantised products" if is_quantized else "norms and experts"
@@ -145,4 +145,8 @@ class GpuKernels:
             return f"FlashInfer takes no {type_name(self.cache_dtype)} cache beside {type_name(self.dtype)} activations"
         if spec.head_size not in _FLASHINFER_HEAD_SIZES:
             return f"FlashInfer takes head sizes {', '.join(map(str, _FLASHINFER_HEAD_SIZES))}, not {spec.head_size}"
+        if spec.has_sinks:
+            return "Octavo gives FlashInfer no attention sinks"
+        if spec.sees_whole_images:
+            return "Octavo gives FlashInfer no layer in which an image's tokens see each other"
         return None

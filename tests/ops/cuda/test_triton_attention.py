@@ -209,8 +209,8 @@ def test_no_tokens(target):
 
 
 def test_a_head_that_is_too_large_is_refused(target):
-    with pytest.raises(NotImplementedError, match="up to 256, not 512"):
-        TritonAttention(target, AttentionSpec(1, 1, 512, 1.0), CacheSpec(torch.float16, 16))
+    with pytest.raises(NotImplementedError, match="up to 512, not 576"):
+        TritonAttention(target, AttentionSpec(1, 1, 576, 1.0), CacheSpec(torch.float16, 16))
 
 
 @pytest.mark.parametrize(

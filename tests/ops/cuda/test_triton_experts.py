@@ -3,8 +3,9 @@ import dataclasses
 import pytest
 import torch
 
-from octavo.ops.cuda.triton_experts import triton_experts, triton_router
-from octavo.ops.interface import Projection, RouterSpec
+from octavo.ops.cuda.triton_experts import triton_experts
+from octavo.ops.cuda.triton_router import triton_router
+from octavo.ops.interface import ClampedSwiglu, Projection, RouterSpec
 from octavo.ops.reference.backend import ReferenceOps
 from tests.support.cuda import make_target
 from tests.support.cuda_products import assert_close, each_dtype, on_device, random_table
@@ -22,7 +23,7 @@ def random_experts(target, count, form="float", hidden=24, width=20, has_bias=Fa
 
 
 def build(target, experts, activation, top_count, normalizes):
-    route = triton_router(len(experts), top_count, normalizes)
+    route = triton_router(target, RouterSpec(len(experts), top_count, normalizes))
     mix = triton_experts(target, [tuple(on_device(target, part) for part in expert) for expert in experts], activation)
     return lambda x, logits: mix(x, *route(logits))
 
@@ -72,6 +73,31 @@ def test_experts_take_any_routes(target):
     assert_close(target, mix(x, indices.to(target.device), weights.to(target.device)), expected, layers=2)
 
 
+def test_biases_and_a_clamped_activation(target):
+    check(target, random_experts(target, 2, has_bias=True), torch.randn(3, 2), activation=ClampedSwiglu(1.702, 0.7))
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        RouterSpec(12, 3, True, "sigmoid", epsilon=0.5, group_count=4, top_group_count=2),
+        RouterSpec(6, 2, False, group_count=2),
+        RouterSpec(5, 5, False, "sigmoid"),
+        RouterSpec(8, 2, True, group_count=2, top_group_count=2),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_routing_rules(target, spec):
+    # The bias makes every key negative.
+    logits, bias, scales = torch.randn(40, spec.expert_count), *torch.rand(2, spec.expert_count) - 2
+    for parts in [(bias, scales), (None, None)]:
+        routes = triton_router(target, spec, *parts)(logits.to(target.device))
+        expected = ReferenceOps().router(spec, *parts)(logits)
+        torch.testing.assert_close([part.cpu() for part in routes], list(expected), atol=1e-6, rtol=0)
+    indices, _ = triton_router(target, spec, bias)(logits.to(target.device) * torch.nan)
+    assert all(len(set(row) & set(range(spec.expert_count))) == spec.top_count for row in indices.tolist())
+
+
 def test_one_token_of_many_experts(target):
     check(target, random_experts(target, 40), torch.randn(1, 40), top_count=3)
 
@@ -106,7 +132,9 @@ def test_the_weights_are_not_copied(target):
     experts = [tuple(on_device(target, part) for part in expert) for expert in random_experts(target, 2, "int4")]
     mix = triton_experts(target, experts, "silu")
     experts[1][2].matrix.codes.fill_(0x88)
-    result = mix(random_table(target, 2, 24), *triton_router(2, 1, True)(torch.eye(2, device=target.device)))
+    result = mix(
+        random_table(target, 2, 24), *triton_router(target, RouterSpec(2, 1, True))(torch.eye(2, device=target.device))
+    )
     assert result.any(1).tolist() == [True, False]
 
 

@@ -1,12 +1,15 @@
-"""The products, norms, activations and experts compile for each GPU, within its shared memory."""
+"""The products, norms, activations, experts and recurrent layers compile for each GPU, within its shared memory."""
 
 import pytest
 import torch
 
-from octavo.ops.cuda.triton_experts import triton_experts, triton_router
+from octavo.ops.cuda.triton_convolution import TritonConvolution
+from octavo.ops.cuda.triton_delta_rule import TritonDeltaRule
+from octavo.ops.cuda.triton_experts import triton_experts
 from octavo.ops.cuda.triton_linear import triton_projector
+from octavo.ops.cuda.triton_router import triton_router
 from octavo.ops.cuda.triton_rowwise import triton_add_norm, triton_gated_activation, triton_norm
-from octavo.ops.interface import Norm, Projection
+from octavo.ops.interface import Batch, ClampedSwiglu, ConvolutionSpec, DeltaRuleSpec, Norm, Projection, RouterSpec
 from tests.support.cuda import SHARED_MEMORY, make_target
 from tests.support.triton_compile import compile_launches
 from tests.support.weight_forms import random_weight
@@ -39,13 +42,23 @@ def launch_all(capability):
     x = table(target, 3, 3420)
     triton_norm(target, Norm(torch.ones(3420), 1e-6, torch.ones(3420), centers=True))(x)
     triton_add_norm(target, Norm(torch.ones(3420), 1e-6))(x, x)
-    for activation in "gelu", "gelu_tanh":
+    for activation in "gelu", "gelu_tanh", ClampedSwiglu(1.702, 7):
         triton_gated_activation(target, activation)(x, x)
 
     expert = (Projection(random_weight("int4, zero points", 256, 256, columns=256)),) * 3
     triton_experts(target, [expert] * 60, "silu")(
-        table(target, 4, 256), *triton_router(60, 4, True)(table(target, 4, 60))
+        table(target, 4, 256), *triton_router(target, RouterSpec(60, 4, True))(table(target, 4, 60))
     )
+    grouped = RouterSpec(24, 2, True, "sigmoid", 1e-20, group_count=3, top_group_count=2)
+    triton_router(target, grouped, torch.zeros(24), torch.ones(24))(table(target, 4, 24))
+
+    # Qwen3.5's sizes.
+    starts, uses = (torch.empty(count, dtype=torch.int32, device="meta") for count in (2, 4))
+    batch, rule = Batch(*[starts] * 8, uses), DeltaRuleSpec(16, 32, 128, 128)
+    x, convolution = table(target, 3, rule.qkv_width), ConvolutionSpec(rule.qkv_width, 4, "silu")
+    TritonConvolution(target, convolution, torch.ones(rule.qkv_width, 4), None, 3)(x, batch=batch)
+    for max_drafts in (0, 3):
+        TritonDeltaRule(target, rule, torch.ones(32), torch.ones(32), max_drafts)(x, table(target, 3, 64), batch=batch)
 
 
 @pytest.mark.parametrize("capability", [80, 89, 90])
@@ -54,6 +67,6 @@ def test_every_kernel_compiles_within_shared_memory(capability):
     kernels = compile_launches("tests.ops.cuda.test_triton_products_compile:launch_all", capability)
     assert {kernel.name for kernel in kernels} == {
         *("multiply", "add_splits", "order_inputs", "_normalize", "_gate"),
-        *("_choose_experts", "_sort_rows", "_sum_experts"),
+        *("_choose_experts", "_sort_rows", "_sum_experts", "_convolve", "_delta_rule", "_keep_drafts"),
     }
     assert max(kernel.shared_bytes for kernel in kernels) <= SHARED_MEMORY[capability]

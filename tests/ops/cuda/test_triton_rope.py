@@ -6,7 +6,7 @@ pytest.importorskip("triton")
 from octavo.ops.cuda.triton_rope import TritonRope
 from octavo.ops.interface import AttentionSpec, CacheSpec, Norm
 from octavo.ops.reference.attention import split_and_rotate
-from octavo.ops.reference.backend import ReferenceOps
+from octavo.ops.reference.norm import normalizer
 from tests.support.cuda import make_target
 
 FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2]
@@ -36,7 +36,7 @@ def test_rotation_and_cache_write(dtype, step, size, pairs, norm):
     qkv = torch.randn(5, 12 * size + 3).to(target.device, dtype)[:, 3:]
     angles = torch.rand(5, 2 * pairs + 1).to(target.device)[:, 1:]
     before = qkv.clone()
-    expected = split_and_rotate(spec, qkv.float().cpu(), angles.cpu(), [ReferenceOps().norm(norm) for norm in norms])
+    expected = split_and_rotate(spec, qkv.float().cpu(), angles.cpu(), [normalizer(norm) for norm in norms])
 
     rope, stored = TritonRope(target, spec, norms), make_cache(target, spec, cache)
     slots = torch.tensor([31, -1, 0, 16, 7], dtype=torch.int32)

@@ -29,6 +29,11 @@ def test_norms(dtype, rows, width, centers, has_bias):
     assert torch.equal(residual.float().cpu(), plain[1])
 
 
+def test_a_norm_over_runs_of_a_row(target):
+    x, norm = random_table(target, 3, 40)[:, 4:], Norm(torch.randn(12), 0.1)
+    assert_close(target, triton_norm(target, norm)(x), ReferenceOps().norm(norm)(x.cpu()))
+
+
 def test_squares_do_not_overflow_float16():
     target, norm = make_target(torch.float16), Norm(torch.ones(64), 1e-6)
     x = random_table(target, 2, 64) * 10_000

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -14,7 +14,15 @@ from octavo.ops.choice import Choice, Kernel
 from octavo.ops.collectives import TensorGroup
 from octavo.ops.cuda import products
 from octavo.ops.cuda.adapters import GpuAdapterRows, with_updates
-from octavo.ops.cuda.checks import KernelChecks, noise, require_close, trial_angles, try_paged_attention
+from octavo.ops.cuda.checks import (
+    KernelChecks,
+    noise,
+    require_close,
+    trial_angles,
+    try_paged_attention,
+    try_router,
+    try_state_layer,
+)
 from octavo.ops.cuda.graphs import CudaGraphRecorder, Recorder, StepProgram, graph_sizes
 from octavo.ops.cuda.sampler import DeviceSampler
 from octavo.ops.cuda.target import Target
@@ -25,6 +33,9 @@ from octavo.ops.interface import (
     AttentionSpec,
     Batch,
     CacheSpec,
+    ClampedSwiglu,
+    ConvolutionSpec,
+    DeltaRuleSpec,
     Expert,
     Layer,
     Norm,
@@ -34,6 +45,7 @@ from octavo.ops.interface import (
     Router,
     RouterSpec,
     RowLogprobs,
+    StateLayer,
     StepLimits,
     Value,
 )
@@ -48,6 +60,10 @@ if TYPE_CHECKING:
 
 # Kernels have one tiling for decoding, and another for prompts.
 _TRIAL_ROWS = (3, 70)
+# For a layer that takes any width.
+_TRIAL_WIDTH = 1024
+# PyTorch's kernels for these wait for the host, as no graph can.
+_KINDS_THAT_WAIT = ("attention", "experts", "convolution", "delta rule")
 
 
 class CudaOps(ReferenceOps):
@@ -84,44 +100,33 @@ class CudaOps(ReferenceOps):
         return lambda x: activate(project(x))
 
     def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Layer:
-        width = gate.matrix.shape[0]
-
-        def make(kernel: Kernel) -> Callable[[Tensor, Tensor], Tensor]:
-            if kernel == "torch":
-                return lambda gates, ups: ACTIVATIONS[activation](gates) * ups
-            from octavo.ops.cuda.triton_rowwise import triton_gated_activation
-
-            return triton_gated_activation(self._target, activation)
-
-        def trial(kernel: Kernel) -> None:
-            halves = self._noise(3, 2 * width).chunk(2, dim=1)
-            require_close(make(kernel)(*halves), make("torch")(*(half.float() for half in halves)))
-
-        combine = make(self._checks.first_that_works("activation", (activation, width), self._choice.rowwise, trial))
-        project = self.linear([gate, up])
+        combine, project = self._gated_activation(activation, gate.matrix.shape[0]), self.linear([gate, up])
         return lambda x: combine(*project(x).chunk(2, dim=1))
 
-    def router(self, spec: RouterSpec, bias: Tensor | None = None, scales: Tensor | None = None) -> Router:
-        expert_count, top_count, normalizes = spec.expert_count, spec.top_count, spec.normalizes
+    def multiply(self, activation: Activation = "identity") -> Callable[[Value, Value], Value]:
+        elementwise, by_runs = self._gated_activation(activation, _TRIAL_WIDTH), super().multiply(activation)
+        return lambda gates, x: (elementwise if (gates.shape, gates.dtype) == (x.shape, x.dtype) else by_runs)(gates, x)
 
+    def clamp(self, low: float, high: float) -> Layer:
+        """PyTorch refuses a finite bound that the type cannot hold."""
+        largest = torch.finfo(self.dtype).max
+        return super().clamp(-torch.inf if low < -largest else low, torch.inf if high > largest else high)
+
+    def router(self, spec: RouterSpec, bias: Tensor | None = None, scales: Tensor | None = None) -> Router:
         def make(kernel: Kernel) -> Router:
             if kernel == "torch":
                 return self._reference.router(spec, bias, scales)
-            from octavo.ops.cuda.triton_experts import triton_router
+            from octavo.ops.cuda.triton_router import triton_router
 
-            return triton_router(expert_count, top_count, normalizes)
+            return triton_router(self._target, spec, bias, scales)
 
         def trial(kernel: Kernel) -> None:
-            logits = self._noise(max(_TRIAL_ROWS), expert_count)
-            (indices, weights), (expected_indices, expected_weights) = make(kernel)(logits), make("torch")(logits)
-            require_close(weights, expected_weights)
-            # In 16 bits, two of many logits may tie, and either expert is then right.
-            require_close(logits.gather(1, indices.long()), logits.gather(1, expected_indices.long()).float())
+            try_router(make(kernel), make("torch"), max(_TRIAL_ROWS), spec.expert_count, self.device, self.dtype)
 
-        shape = (expert_count, top_count, normalizes)
+        shape = (spec, bias is None, scales is None)
         return make(self._checks.first_that_works("router", shape, self._choice.products, trial))
 
-    def experts(self, experts: Sequence[Expert], activation: Activation) -> RoutedExperts:
+    def experts(self, experts: Sequence[Expert], activation: Activation | ClampedSwiglu) -> RoutedExperts:
         def make(kernel: Kernel) -> RoutedExperts:
             if kernel == "torch":
                 return ReferenceOps.experts(self, experts, activation)
@@ -153,21 +158,26 @@ class CudaOps(ReferenceOps):
 
         return triton_add_norm(self._target, norm)
 
-    def paged_attention(self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = ()) -> PagedAttention:
+    def paged_attention(
+        self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = (), sinks: Tensor | None = None
+    ) -> PagedAttention:
         def make(kernel: Kernel, cache: CacheSpec, steps: FlashInferSteps | None) -> PagedAttention:
             if steps is not None:
                 uses_triton = "triton" in self._choice.rowwise and not self._checks.has_failed("triton")
                 return steps.attention(spec, cache, head_norms, uses_triton=uses_triton)
             if kernel == "torch":
-                return TorchAttention(self._target, spec, cache, head_norms)
+                return TorchAttention(self._target, spec, cache, head_norms, sinks)
             from octavo.ops.cuda.triton_attention import TritonAttention
 
-            return TritonAttention(self._target, spec, cache, head_norms)
+            return TritonAttention(self._target, spec, cache, head_norms, sinks)
 
         def trial(kernel: Kernel) -> None:
             steps = self._new_flashinfer() if kernel == "flashinfer" else None
             alone = replace(cache, group=0)
-            layer, reference = make(kernel, alone, steps), self._reference.paged_attention(spec, alone, head_norms)
+            layer, reference = (
+                make(kernel, alone, steps),
+                self._reference.paged_attention(spec, alone, head_norms, sinks),
+            )
             plan = steps.plan if steps else lambda batch: None
             try_paged_attention(layer, reference, plan, spec, cache, self.device, self.dtype)
 
@@ -177,22 +187,45 @@ class CudaOps(ReferenceOps):
             self._flashinfer = self._flashinfer or self._new_flashinfer()
         return make(kernel, cache, self._flashinfer if kernel == "flashinfer" else None)
 
-    def packed_attention(self, spec: AttentionSpec) -> Callable[[Value, Value, Value], Value]:
+    def packed_attention(
+        self, spec: AttentionSpec, head_norms: Sequence[Norm] = ()
+    ) -> Callable[[Value, Value, Value], Value]:
         def make(kernel: Kernel) -> Callable[[Value, Value, Value], Value]:
             if kernel == "torch":
-                return torch_packed_attention(self._target, spec)
+                return torch_packed_attention(self._target, spec, head_norms)
             from octavo.ops.cuda.triton_attention import triton_packed_attention
 
-            return triton_packed_attention(self._target, spec)
+            return triton_packed_attention(self._target, spec, head_norms)
 
         def trial(kernel: Kernel) -> None:
             qkv = self._noise(40, (spec.query_heads + 2 * spec.kv_heads) * spec.head_size)
             angles = trial_angles(40, spec.head_size, self.device)
             starts = torch.tensor([0, 4, 40], dtype=torch.int32, device=self.device)
-            expected = self._reference.packed_attention(spec)(qkv.float(), angles, starts)
+            expected = self._reference.packed_attention(spec, head_norms)(qkv.float(), angles, starts)
             require_close(make(kernel)(qkv, angles, starts), expected)
 
-        return make(self._checks.first_that_works("tower attention", spec, self._choice.tower_attention[spec], trial))
+        shape = (spec, len(head_norms))
+        return make(self._checks.first_that_works("tower attention", shape, self._choice.tower_attention[spec], trial))
+
+    def convolution(self, spec: ConvolutionSpec, weight: Tensor, bias: Tensor | None, max_drafts: int) -> StateLayer:
+        def make(kernel: Kernel) -> StateLayer:
+            if kernel == "torch":
+                return self._reference.convolution(spec, weight, bias, max_drafts)
+            from octavo.ops.cuda.triton_convolution import TritonConvolution
+
+            return TritonConvolution(self._target, spec, weight, bias, max_drafts)
+
+        return self._state_layer("convolution", (spec, bias is None), make, [spec.channels], max_drafts)
+
+    def delta_rule(self, spec: DeltaRuleSpec, decay_rates: Tensor, step_bias: Tensor, max_drafts: int) -> StateLayer:
+        def make(kernel: Kernel) -> StateLayer:
+            if kernel == "torch":
+                return ReferenceOps.delta_rule(self, spec, decay_rates, step_bias, max_drafts)
+            from octavo.ops.cuda.triton_delta_rule import TritonDeltaRule
+
+            return TritonDeltaRule(self._target, spec, decay_rates, step_bias, max_drafts)
+
+        return self._state_layer("delta rule", spec, make, [spec.qkv_width, 2 * spec.value_heads], max_drafts)
 
     def cache_block_bytes(self, spec: AttentionSpec, cache: CacheSpec) -> int:
         return block_bytes(spec, cache, is_on_gpu=True)
@@ -218,8 +251,8 @@ class CudaOps(ReferenceOps):
 
     @cached_property
     def _recorder(self) -> Recorder | None:
-        """Asked for once the model is built. PyTorch's attention and experts wait for the host, as no graph can."""
-        waits = any("torch" in self._checks.chosen.get(kind, ()) for kind in ("attention", "experts"))
+        """Asked for once the model is built."""
+        waits = any("torch" in self._checks.chosen.get(kind, ()) for kind in _KINDS_THAT_WAIT)
         if self._group is not None:
             # Graphs pad their steps, so the ranks of a group must all use them, or none.
             waits = bool(self._group.sum(torch.full((1, 1), float(waits), device=self.device)))
@@ -253,6 +286,28 @@ class CudaOps(ReferenceOps):
 
         kernel = self._checks.first_that_works("products", products.form_of(projection), self._choice.products, trial)
         return products.projector(kernel, self._target, projection)
+
+    def _gated_activation(self, activation: Activation, width: int) -> Callable[[Tensor, Tensor], Tensor]:
+        def make(kernel: Kernel) -> Callable[[Tensor, Tensor], Tensor]:
+            if kernel == "torch":
+                return lambda gates, ups: ACTIVATIONS[activation](gates) * ups
+            from octavo.ops.cuda.triton_rowwise import triton_gated_activation
+
+            return triton_gated_activation(self._target, activation)
+
+        def trial(kernel: Kernel) -> None:
+            halves = self._noise(3, 2 * width).chunk(2, dim=1)
+            require_close(make(kernel)(*halves), make("torch")(*(half.float() for half in halves)))
+
+        return make(self._checks.first_that_works("activation", (activation, width), self._choice.rowwise, trial))
+
+    def _state_layer(
+        self, kind: str, shape: Hashable, make: Callable[[Kernel], StateLayer], widths: list[int], max_drafts: int
+    ) -> StateLayer:
+        def trial(kernel: Kernel) -> None:
+            try_state_layer(make(kernel), make("torch"), widths, max_drafts, self.device, self.dtype)
+
+        return make(self._checks.first_that_works(kind, (shape, max_drafts), self._choice.rowwise, trial))
 
     def _norm_kernel(self, norm: Norm) -> Kernel:
         def trial(kernel: Kernel) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from octavo.common.logs import logger
 from octavo.ops.choice import Kernel
-from octavo.ops.interface import AttentionSpec, Batch, CacheSpec, PagedAttention
+from octavo.ops.interface import AttentionSpec, Batch, CacheSpec, PagedAttention, Router, StateLayer, StateUse
 
 # The error's norm over the result's, by the bytes of the narrowest type on the way. A wrong kernel is off by about 1.
 _TOLERANCES = {4: 2e-3, 2: 4e-2, 1: 0.15}
@@ -103,12 +103,62 @@ def try_paged_attention(
             sequence_lengths=lengths,
             block_starts=[0, *accumulate(map(len, tables))],
             block_ids=tables[0] + tables[1],
-            output_rows=[],
+            output_rows=[2, sum(counts) - 1] if seed == 0 else [],
+            # Each prompt is one image.
+            visible_ends=[span.stop for span in spans for _ in span] if spec.sees_whole_images and seed == 0 else [],
         )
         host = Batch(*[np.array(values, np.int32) for values in lists])
-        batch = Batch(*[torch.from_numpy(values).to(device) for values in host])
+        batch = _on_device(host, device)
         qkv = noise(sum(counts), (spec.query_heads + 2 * spec.kv_heads) * spec.head_size, device, dtype, seed)
         angles = trial_angles(len(qkv), spec.head_size, device)
         expected = reference(qkv.float(), angles, batch)
         plan(host)
         require_close(layer(qkv, angles, batch), expected, cache.dtype)
+        if len(rows := batch.output_rows):
+            queries = layer.write(qkv, angles, batch)[rows]
+            require_close(layer.attend_output_rows(queries, batch), expected[rows], cache.dtype)
+
+
+def try_router(
+    layer: Router, reference: Router, rows: int, count: int, device: torch.device, dtype: torch.dtype
+) -> None:
+    # No two of these are equal even in 16 bits, since a tie could be broken either way.
+    steps = torch.arange(count, device=device)
+    logits = (4 * (1 - steps % 2 * 2) * 2 ** (-(steps // 2) / 64)).to(dtype)[
+        noise(rows, count, device, torch.float32).argsort(1)
+    ]
+    actual, expected = (
+        weights.new_zeros(rows, count).scatter(1, indices.long(), weights)
+        for indices, weights in (layer(logits), reference(logits))
+    )
+    require_close(actual, expected)
+
+
+def try_state_layer(
+    layer: StateLayer,
+    reference: StateLayer,
+    widths: Sequence[int],
+    max_drafts: int,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> None:
+    """A prompt's state goes on in a copy and then in place, with drafts if there may be any, and beside padding."""
+    drafts = min(max_drafts, 2)
+    steps = [
+        {StateUse(-1, 1): 18},
+        {StateUse(1, 0, 0, drafts): 1 + drafts, StateUse(-1, -1): 1},
+        {StateUse(0, 0, min(drafts, 1)): 1, StateUse(1, 1): 1},
+    ]
+    for states in (layer, reference):
+        states.allocate(2)
+    for seed, counts in enumerate(steps):
+        lists = Batch(*[[]] * len(Batch._fields))._replace(
+            query_starts=[0, *accumulate(counts.values())], state_uses=list(counts)
+        )
+        batch = _on_device(Batch(*[np.array(values, np.int32).ravel() for values in lists]), device)
+        tables = [noise(sum(counts.values()), width, device, dtype, seed) for width in widths]
+        require_close(layer(*tables, batch=batch), reference(*(table.float() for table in tables), batch=batch))
+
+
+def _on_device(host: Batch, device: torch.device) -> Batch:
+    return Batch(*[torch.from_numpy(values).to(device) for values in host])

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from octavo.common.logs import logger
-from octavo.ops.interface import Batch, Integers, StepLimits, Value
+from octavo.ops.interface import Batch, Integers, StateUse, StepLimits, Value
 
 LARGEST_GRAPH = 512
 # Triton compiles a kernel again for a pointer that is no multiple of 16 bytes.
 _ALIGNMENT = 4
 _MOST_POSITION_AXES = 3
+_NO_STATE = np.array(StateUse(source=-1, destination=-1), np.int32)
 
 Results: TypeAlias = Tensor | tuple[Tensor, ...]
 
@@ -76,7 +77,7 @@ class StepProgram:
         self._graphs: dict[tuple[object, ...], _Graph] = {}
         self._blocks_per_sequence = limits.max_blocks_per_sequence * limits.group_count
         # Each further cache group adds a slot and a block start for each sequence.
-        fields = len(Batch._fields) + 2 * (limits.group_count - 1)
+        fields = len(Batch._fields) + len(StateUse._fields) + 2 * (limits.group_count - 1)
         capacity = (
             self._sizes[-1] * (fields + _MOST_POSITION_AXES + self._blocks_per_sequence) + 2 * fields * _ALIGNMENT
         )
@@ -108,7 +109,11 @@ class StepProgram:
         flat, spans = _flatten([*padded._replace(block_ids=padded.output_rows), padded.block_ids])
         self._lists[: len(flat)].copy_(torch.from_numpy(flat), non_blocking=True)
         self._plan(padded, size)
-        key = (size, *(len(extra) > 0 for extra in extras))
+        key = (
+            size,
+            *map(len, (padded.slots, padded.block_starts, padded.state_uses)),
+            *(len(extra) > 0 for extra in extras),
+        )
         graph = self._graphs.get(key)
         if graph is None:
             *lists, _ = (self._lists[span] for span in spans)
@@ -139,7 +144,7 @@ class StepProgram:
 
 
 def _pad(batch: Batch, size: int) -> Batch:
-    """Padding sequences have a token that is written nowhere, and attends to nothing."""
+    """Padding sequences have a token that is written nowhere, attends to nothing and has no state."""
     count = len(batch.sequence_lengths)
 
     def extend(values: Integers, length: int) -> Integers:
@@ -151,6 +156,11 @@ def _pad(batch: Batch, size: int) -> Batch:
     slots[:, :count] = batch.slots.reshape(-1, count)
     # In each cache group, the blocks of the padding sequences start and end where those of the last real one end.
     block_ends = batch.block_starts[1:].reshape(-1, count)[:, np.minimum(np.arange(size), count - 1)]
+    # Attention may put each output row's query back in its place, so no row is named twice.
+    spare_rows = np.ones(size, bool)
+    spare_rows[batch.output_rows] = False
+    state_padding = np.tile(_NO_STATE, size - count if len(batch.state_uses) else 0)
+    # `visible_ends` is left out: a chunk's only token has nothing ahead of it.
     return Batch(
         token_ids=extend(batch.token_ids, size),
         positions=extend(batch.positions, len(batch.positions) // count * size),
@@ -159,7 +169,8 @@ def _pad(batch: Batch, size: int) -> Batch:
         sequence_lengths=extend(batch.sequence_lengths, size),
         block_starts=np.append(batch.block_starts[:1], block_ends),
         block_ids=batch.block_ids,
-        output_rows=extend(batch.output_rows, size),
+        output_rows=np.append(batch.output_rows, np.flatnonzero(spare_rows)).astype(np.int32),
+        state_uses=np.append(batch.state_uses, state_padding),
     )
 
 

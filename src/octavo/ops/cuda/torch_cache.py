@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from octavo.ops.cuda.target import Target
-from octavo.ops.interface import AttentionSpec, CacheSpec, Norm, PagedAttention
+from octavo.ops.interface import AttentionSpec, Batch, CacheSpec, Norm, PagedAttention
 from octavo.ops.reference.attention import saturation_limit, split_and_rotate
 from octavo.ops.reference.norm import normalizer
 
@@ -72,3 +72,12 @@ class CudaAttention(PagedAttention):
     def share_memory(self, owner: PagedAttention) -> None:
         assert isinstance(owner, CudaAttention)
         self._cache.share_memory(owner._cache)
+
+    def attend_output_rows(self, queries: Tensor, batch: Batch) -> Tensor:
+        """The other rows attend too, with queries of zero. No row may be named twice."""
+        if not len(queries):
+            return queries.flatten(1)
+        rows = batch.output_rows.long()
+        every_row = queries.new_zeros(len(batch.token_ids), *queries.shape[1:])
+        attended: Tensor = self.attend(every_row.index_copy_(0, rows, queries), batch)
+        return attended[rows]

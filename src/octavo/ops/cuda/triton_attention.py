@@ -20,7 +20,7 @@ from octavo.ops.cuda.triton_attention_kernels import attend, merge
 from octavo.ops.cuda.triton_rope import TritonRope, as_storage
 from octavo.ops.interface import AttentionSpec, Batch, CacheSpec, Norm
 
-_LARGEST_HEAD = 256
+_LARGEST_HEAD = 512
 # The least that a matrix product may have along any side.
 _SHORTEST_SIDE = 16
 _MOST_SPLITS = 64
@@ -29,16 +29,25 @@ _DECODE_SPAN = 128
 _PREFILL_SPAN = 512
 # Decode waits on memory, and needs several programs on a multiprocessor to keep it busy.
 _DECODE_PROGRAMS_PER_MULTIPROCESSOR = 4
+# With more output rows than this for each sequence, tiles that share their keys beat a program for each row.
+_MOST_LONE_ROWS = 16
 _PRODUCT_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 _IS_INTERPRETED = not isinstance(attend, triton.JITFunction)
 
 
 class TritonAttention(CudaAttention):
-    def __init__(self, target: Target, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = ()) -> None:
+    def __init__(
+        self,
+        target: Target,
+        spec: AttentionSpec,
+        cache: CacheSpec,
+        head_norms: Sequence[Norm] = (),
+        sinks: Tensor | None = None,
+    ) -> None:
         super().__init__(target, spec, cache)
         self._rope = TritonRope(target, spec, head_norms)
-        self._prefill = _Launcher(target, spec, cache, is_decode=False)
-        self._decode = _Launcher(target, spec, cache, is_decode=True)
+        self._prefill = _Launcher(target, spec, cache, sinks, is_decode=False)
+        self._decode = _Launcher(target, spec, cache, sinks, is_decode=True)
 
     def write(self, qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
         slots = batch.group_slots(self._cache_spec.group, len(qkv))
@@ -59,14 +68,32 @@ class TritonAttention(CudaAttention):
         )
         # Every sequence has a token. Those with only one get small tiles and splits of their own, even beside a prompt.
         if token_count > sequence_count:
-            self._prefill(*tables, *lists)
+            self._prefill(*tables, *lists, batch.visible_ends if spec.sees_whole_images else None)
         if token_count == sequence_count or sequence_count > 1:
             self._decode(*tables, *lists)
         return output
 
+    def attend_output_rows(self, queries: Tensor, batch: Batch) -> Tensor:
+        rows, starts, sequence_count = batch.output_rows, batch.query_starts, len(batch.sequence_lengths)
+        is_decoding = len(batch.token_ids) == sequence_count
+        sees_ahead = self._spec.sees_whole_images and len(batch.visible_ends)
+        if is_decoding or sees_ahead or not 0 < len(rows) <= _MOST_LONE_ROWS * sequence_count:
+            return super().attend_output_rows(queries, batch)
+        # Each row decodes, as a sequence that ends with it.
+        sequences = torch.searchsorted(starts[1:], rows, right=True)
+        lengths = batch.sequence_lengths[sequences] - starts[sequences + 1] + rows + 1
+        block_starts = batch.group_block_starts(self._cache_spec.group)[sequences]
+        own_starts = torch.arange(len(rows) + 1, dtype=torch.int32, device=rows.device)
+        output = queries.new_empty((len(rows), self._spec.query_heads * self._spec.head_size))
+        keys, values = map(as_storage, self._cache.pages)
+        self._decode(queries, keys, values, output, own_starts, lengths, block_starts, batch.block_ids)
+        return output
 
-def triton_packed_attention(target: Target, spec: AttentionSpec) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    rope, launch = TritonRope(target, spec), _Launcher(target, spec, None, is_decode=False)
+
+def triton_packed_attention(
+    target: Target, spec: AttentionSpec, head_norms: Sequence[Norm] = ()
+) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    rope, launch = TritonRope(target, spec, head_norms), _Launcher(target, spec, None, None, is_decode=False)
 
     def packed_attention(qkv: Tensor, angles: Tensor, starts: Tensor) -> Tensor:
         output = qkv.new_empty((qkv.shape[0], spec.query_heads * spec.head_size))
@@ -88,7 +115,9 @@ class _Tiles(NamedTuple):
 class _Launcher:
     """One variant of the kernel, for one layer. Without a cache, it attends within packed segments."""
 
-    def __init__(self, target: Target, spec: AttentionSpec, cache: CacheSpec | None, *, is_decode: bool) -> None:
+    def __init__(
+        self, target: Target, spec: AttentionSpec, cache: CacheSpec | None, sinks: Tensor | None, *, is_decode: bool
+    ) -> None:
         if spec.head_size > _LARGEST_HEAD:
             raise NotImplementedError(
                 f"Triton attention takes heads of up to {_LARGEST_HEAD}, not {spec.head_size}. "
@@ -98,6 +127,7 @@ class _Launcher:
         self._spec = spec
         self._cache_spec = cache
         self._is_decode = is_decode
+        self._sinks = None if sinks is None else sinks.to(target.device, torch.float32) * math.log2(math.e)
         self._group = spec.query_heads // spec.kv_heads
         self._width = _padded(spec.head_size)
         stored = cache or CacheSpec(target.dtype, 1)
@@ -139,6 +169,7 @@ class _Launcher:
         sequence_lengths: Tensor | None = None,
         block_starts: Tensor | None = None,
         block_ids: Tensor | None = None,
+        visible_ends: Tensor | None = None,
     ) -> None:
         spec, token_count, sequence_count = self._spec, queries.shape[0], query_starts.shape[0] - 1
         if self._is_decode:
@@ -162,6 +193,9 @@ class _Launcher:
             block_starts,
             block_ids,
             sequence_count,
+            visible_ends,
+            0 if visible_ends is None else len(visible_ends),
+            self._sinks,
             queries.stride(0),
             keys.stride(-3),
             values.stride(-3),
@@ -208,7 +242,7 @@ def _choose_tiles(target: Target, width: int, stored: torch.dtype, decode_group:
         rows = keys = 32 if width <= 128 else 16
     else:
         # The results of a tile take at most 128 registers of each thread.
-        rows, keys = 128, 64 if width <= 128 else 32
+        rows, keys = 128 if width <= 256 else 64, 64 if width <= 128 else 32
     if decode_group is not None:
         rows = min(rows, _padded(decode_group))
 
@@ -221,5 +255,5 @@ def _choose_tiles(target: Target, width: int, stored: torch.dtype, decode_group:
         # The queries, the weights, the keys and values of each buffer, and a converted copy of those.
         needed = rows * (width + keys) * size + 2 * keys * width * ((2 + held) * stored.itemsize + converted)
         if needed <= target.shared_memory and min(rows, keys) >= _SHORTEST_SIDE:
-            return _Tiles(rows, keys, 8 if min(rows, width) >= 128 else 4, buffers=2)
+            return _Tiles(rows, keys, 8 if rows * width >= 128 * 128 else 4, buffers=2)
     return _Tiles(_SHORTEST_SIDE, _SHORTEST_SIDE, 4, buffers=1)

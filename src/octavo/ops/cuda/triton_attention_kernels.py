@@ -14,7 +14,12 @@ _LOWEST = tl.constexpr(-1e30)
 
 
 # Nothing that changes from step to step may cause another compile, and that includes the alignment of a list.
-@triton.jit(do_not_specialize=["query_starts", "sequence_lengths", "block_starts", "block_ids", "sequence_count"])
+@triton.jit(
+    do_not_specialize=[
+        *("query_starts", "sequence_lengths", "block_starts", "block_ids", "sequence_count"),
+        *("visible_ends", "visible_count"),
+    ]
+)
 def attend(
     queries,
     keys,
@@ -26,6 +31,9 @@ def attend(
     block_starts,
     block_ids,
     sequence_count,
+    visible_ends,
+    visible_count,  # 0 in a step in which no token sees ahead
+    sinks,
     query_stride,
     key_stride,
     value_stride,
@@ -47,7 +55,7 @@ def attend(
     """The grid is [tiles, KV heads, splits]. With several splits, results go to `partials` for `merge`.
 
     With a cache, a launch takes either the sequences of one token (`IS_DECODE`) or all the others. Without one,
-    a token sees its whole segment.
+    a token sees its whole segment, or a window on both sides.
     """
     kv_head = tl.program_id(1)
     split = tl.program_id(2)
@@ -57,7 +65,7 @@ def attend(
         first_row = tl.program_id(0) % ((GROUP + ROWS - 1) // ROWS) * ROWS
     else:
         # Late tokens have the most keys, so they start first.
-        sequence, first_row = _locate(
+        sequence, first_row = locate_tile(
             tl.num_programs(0) - 1 - tl.program_id(0), query_starts, sequence_count, GROUP, ROWS
         )
     query_start = tl.load(query_starts + sequence)
@@ -83,13 +91,22 @@ def attend(
     # Some row sees each key from `start` to `end`.
     start = 0
     end = query_count
+    earlier = 0
+    last_token = (first_row + ROWS - 1) // GROUP
     if block_ids is not None:
         blocks = block_ids + tl.load(block_starts + sequence)
         earlier = tl.load(sequence_lengths + sequence) - query_count
-        positions = (earlier + tokens)[:, None]
-        end = earlier + tl.minimum(query_count, (first_row + ROWS - 1) // GROUP + 1)
-        if WINDOW is not None:
-            start = tl.maximum(earlier + first_row // GROUP + 1 - WINDOW, 0)
+        row_ends = earlier + tokens + 1
+        end = earlier + tl.minimum(query_count, last_token + 1)
+        if visible_ends is not None:
+            ahead = tl.load(visible_ends + table_rows, is_row & (table_rows < visible_count), other=0)
+            row_ends = tl.maximum(row_ends, ahead)
+            end = tl.maximum(end, tl.max(ahead, 0))
+    elif WINDOW is not None:
+        row_ends = tl.minimum(tokens + WINDOW, query_count)
+        end = tl.minimum(last_token + WINDOW, query_count)
+    if WINDOW is not None:
+        start = tl.maximum(earlier + first_row // GROUP + 1 - WINDOW, 0)
     span = tl.maximum((end - start + split_count * KEYS - 1) // (split_count * KEYS) * KEYS, SHORTEST_SPAN)
     start += split * span
     end = tl.minimum(end, start + span)
@@ -98,6 +115,10 @@ def attend(
     values += kv_head * HEAD_SIZE
     highest = tl.full([ROWS], _LOWEST, tl.float32)
     total = tl.full([ROWS], 0.0, tl.float32)
+    if sinks is not None:
+        # A key with no value, which the first split has already seen.
+        highest = tl.where(split == 0, tl.maximum(tl.load(sinks + heads), highest), highest)
+        total = tl.where(highest > _LOWEST, 1.0, total)
     mixed = tl.full([ROWS, WIDTH], 0.0, tl.float32)
     for first_key in range(start, end, KEYS):
         key_positions = first_key + tl.arange(0, KEYS)
@@ -119,13 +140,13 @@ def attend(
             # The scale holds 2 / cap, which makes this cap * tanh(score / cap).
             scores = soft_cap - 2.0 * soft_cap / (tl.exp2(scores) + 1.0)
         # Every tile is masked: a branch here would stop Triton 3.1 from fetching ahead.
-        if IS_DECODE or block_ids is None:
+        if IS_DECODE or (block_ids is None and WINDOW is None):
             is_visible = is_key[None, :]
         else:
             # Spans are whole tiles, so a real row cannot see past `end`.
-            is_visible = key_positions[None, :] <= positions
+            is_visible = key_positions[None, :] < row_ends[:, None]
             if WINDOW is not None:
-                is_visible = is_visible & (key_positions[None, :] > positions - WINDOW)
+                is_visible = is_visible & (key_positions[None, :] > (earlier + tokens)[:, None] - WINDOW)
         scores = tl.where(is_visible, scores, float("-inf"))
 
         new_highest = tl.maximum(highest, tl.max(scores, 1))
@@ -191,7 +212,7 @@ def merge(
 
 
 @triton.jit
-def _locate(tile, query_starts, sequence_count, GROUP: tl.constexpr, ROWS: tl.constexpr):
+def locate_tile(tile, query_starts, sequence_count, GROUP: tl.constexpr, ROWS: tl.constexpr):
     """A tile's sequence and first row. Each sequence gets a spare tile, which makes a table of tiles needless."""
     sequence = _find_sequence(tile, query_starts, sequence_count, GROUP, ROWS, 1)
     return sequence, (tile - tl.load(query_starts + sequence) * GROUP // ROWS - sequence) * ROWS

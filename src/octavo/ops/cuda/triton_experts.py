@@ -8,43 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from octavo.ops.cuda.target import Target
 from octavo.ops.cuda.triton_linear import Product, Routes
-from octavo.ops.cuda.triton_rowwise import ceil_divide, power_of_two, row_tile, triton_gated_activation
-from octavo.ops.interface import Activation, Expert, RoutedExperts, Router
+from octavo.ops.cuda.triton_rowwise import row_tile, triton_gated_activation
+from octavo.ops.interface import Activation, ClampedSwiglu, Expert, RoutedExperts
 
-_LOGITS_PER_PROGRAM = 256
 _SORT_BLOCK = 1024
 
 
-def triton_router(expert_count: int, top_count: int, normalizes: bool) -> Router:
-    if not 1 <= top_count <= expert_count:
-        raise ValueError(f"a token cannot choose {top_count} of {expert_count} experts")
-    padded = power_of_two(expert_count)
-    height = max(1, _LOGITS_PER_PROGRAM // padded)
-
-    def route(logits: Tensor) -> tuple[Tensor, Tensor]:
-        tokens, count = logits.shape
-        if count != expert_count:
-            raise ValueError(f"the router's logits have {count} columns, and not {expert_count}")
-        indices = logits.new_empty((tokens, top_count), dtype=torch.int32)
-        weights = logits.new_empty((tokens, top_count), dtype=torch.float32)
-        if tokens:
-            _choose_experts[(ceil_divide(tokens, height),)](
-                logits, indices, weights, logits.stride(0), tokens, count, padded, top_count, normalizes, height,
-                num_warps=1,
-            )  # fmt: skip
-        return indices, weights
-
-    return route
-
-
-def triton_experts(target: Target, experts: Sequence[Expert], activation: Activation) -> RoutedExperts:
+def triton_experts(target: Target, experts: Sequence[Expert], activation: Activation | ClampedSwiglu) -> RoutedExperts:
     """Raises NotImplementedError unless all the gates have one form, and likewise the ups and the downs."""
     count = len(experts)
     gate, up, down = (Product(target, projections) for projections in zip(*experts, strict=True))
@@ -64,40 +40,6 @@ def triton_experts(target: Target, experts: Sequence[Expert], activation: Activa
         return result
 
     return mix
-
-
-@triton.jit(do_not_specialize=["token_count"])
-def _choose_experts(
-    logits,
-    row_experts,
-    weights,
-    logits_stride,
-    token_count,
-    EXPERTS: tl.constexpr,
-    PADDED_EXPERTS: tl.constexpr,
-    TOP_COUNT: tl.constexpr,
-    NORMALIZES: tl.constexpr,
-    TOKENS: tl.constexpr,
-):
-    tokens = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
-    experts = tl.arange(0, PADDED_EXPERTS)[None, :]
-    own_logits = logits + tl.minimum(tokens, token_count - 1) * logits_stride
-    scores = tl.load(own_logits + experts, mask=experts < EXPERTS, other=float("-inf")).to(tl.float32)
-    masses = tl.exp(scores - tl.max(scores, 1)[:, None])
-    # Even a token whose logits are NaN must name real experts, since their numbers become addresses.
-    keys = tl.where(experts < EXPERTS, tl.where(masses >= 0, masses, 0.0), -1.0)
-    ranks = tl.full((TOKENS, PADDED_EXPERTS), -1, tl.int32)
-    # Unrolled, since the loop crashes the compiler of Triton 3.1.
-    for rank in tl.static_range(TOP_COUNT):
-        best = tl.min(tl.where(keys == tl.max(keys, 1)[:, None], experts, PADDED_EXPERTS), 1)[:, None]
-        ranks = tl.where(experts == best, rank, ranks)
-        keys = tl.where(experts == best, -1.0, keys)
-    if NORMALIZES:
-        masses = tl.where(ranks >= 0, masses, 0.0)
-    rows = tokens * TOP_COUNT + ranks
-    is_chosen = (ranks >= 0) & (tokens < token_count)
-    tl.store(row_experts + rows, experts, mask=is_chosen)
-    tl.store(weights + rows, masses / tl.sum(masses, 1)[:, None], mask=is_chosen)
 
 
 @triton.jit(do_not_specialize=["row_count"])

@@ -30,18 +30,19 @@ class TritonRope:
 
     def __init__(self, target: Target, spec: AttentionSpec, head_norms: Sequence[Norm] = ()) -> None:
         self._spec = spec
-        self._has_norms = bool(head_norms)
-        query_norm, key_norm = head_norms or (None, None)
-        self._norm_arguments = (*_norm_arguments(target, query_norm), *_norm_arguments(target, key_norm))
+        self._norm_count = len(head_norms)
+        norms = [*head_norms, None, None, None][:3]
+        self._norm_arguments = [argument for norm in norms for argument in _norm_arguments(target, norm)]
 
     def rotate(self, qkv: Tensor, angles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The queries, the keys and the values. Any may be a view of `qkv`."""
         spec = self._spec
         heads = qkv.unflatten(1, (spec.query_heads + 2 * spec.kv_heads, spec.head_size))
         queries, keys, values = heads.split([spec.query_heads, spec.kv_heads, spec.kv_heads], dim=1)
-        if angles.shape[1] or self._has_norms:
-            keys = qkv.new_empty(keys.shape)
-            queries = self._launch(qkv, angles, None, keys, None, 1.0, 1.0)
+        if angles.shape[1] or self._norm_count:
+            keys, has_value_norm = qkv.new_empty(keys.shape), self._norm_count == 3
+            values = qkv.new_empty(values.shape) if has_value_norm else values
+            queries = self._launch(qkv, angles, None, keys, values if has_value_norm else None, 1.0, 1.0)
         return queries, keys, values
 
     def rotate_into_cache(
@@ -125,6 +126,9 @@ def _rope(
     key_norm,
     key_epsilon,
     KEY_CENTERS: tl.constexpr,
+    value_norm,
+    value_epsilon,
+    VALUE_CENTERS: tl.constexpr,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -163,10 +167,11 @@ def _rope(
             KEY_CENTERS, HEAD_SIZE, WIDTH, PAIRS, PAIR_WIDTH, LIMIT, MANTISSA,
         )  # fmt: skip
         if values is not None:
-            columns = tl.arange(0, WIDTH)[None, :]
-            mask = is_kept & (columns < HEAD_SIZE)
-            heads = tl.load(sources + KV_HEADS * HEAD_SIZE + columns, mask, other=0.0).to(tl.float32)
-            _store(values + offsets + columns, heads, mask, value_scale, LIMIT, MANTISSA)
+            _move_heads(
+                sources + KV_HEADS * HEAD_SIZE, values + offsets, is_kept,
+                None, None, value_norm, value_epsilon, value_scale,
+                VALUE_CENTERS, HEAD_SIZE, WIDTH, 0, 1, LIMIT, MANTISSA,
+            )  # fmt: skip
 
 
 @triton.jit

@@ -11,15 +11,20 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo.ops.cuda.target import Target
-from octavo.ops.interface import Activation, Layer, Norm
+from octavo.ops.interface import Activation, ClampedSwiglu, Layer, Norm
 
 # For each of 128 threads, one load of 16 bytes.
 _TILE_SIZE = 1024
 
 
 def triton_norm(target: Target, norm: Norm) -> Layer:
-    normalize = _normalizer(target, norm)
-    return lambda x: normalize(x, None, None)
+    normalize, width = _normalizer(target, norm), len(norm.weight)
+
+    def normalize_runs(x: Tensor) -> Tensor:
+        runs = x if x.shape[1] % width else x.reshape(-1, width)
+        return normalize(runs, None, None).view(x.shape)
+
+    return normalize_runs
 
 
 def triton_add_norm(target: Target, norm: Norm) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
@@ -33,8 +38,15 @@ def triton_add_norm(target: Target, norm: Norm) -> Callable[[Tensor, Tensor], tu
     return add_norm
 
 
-def triton_gated_activation(target: Target, activation: Activation) -> Callable[[Tensor, Tensor], Tensor]:
-    if activation not in get_args(Activation):
+def triton_gated_activation(
+    target: Target, activation: Activation | ClampedSwiglu
+) -> Callable[[Tensor, Tensor], Tensor]:
+    kind: tuple[str, float | None, float | None]
+    if isinstance(activation, ClampedSwiglu):
+        kind = "clamped", float(activation.alpha), float(activation.limit)
+    elif activation in get_args(Activation):
+        kind = activation, None, None
+    else:
         raise NotImplementedError(f"no Triton kernel has the activation {activation!r}")
 
     def gated_activation(gate: Tensor, up: Tensor) -> Tensor:
@@ -43,7 +55,7 @@ def triton_gated_activation(target: Target, activation: Activation) -> Callable[
         result = gate.new_empty(rows, width, dtype=target.dtype)
         if rows:
             grid, height, block = row_tile(rows, width)
-            _gate[grid](gate, up, result, gate.stride(0), up.stride(0), rows, width, activation, height, block)
+            _gate[grid](gate, up, result, gate.stride(0), up.stride(0), rows, width, *kind, height, block)
         return result
 
     return gated_activation
@@ -140,6 +152,8 @@ def _gate(
     row_count,
     width,
     ACTIVATION: tl.constexpr,
+    alpha,
+    limit,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -147,26 +161,39 @@ def _gate(
     columns = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
     is_inside = (rows < row_count) & (columns < width)
     values = tl.load(gate + rows * gate_stride + columns, mask=is_inside, other=0.0).to(tl.float32)
-    if ACTIVATION == "silu":
-        values *= _sigmoid(values)
-    elif ACTIVATION == "gelu":
-        values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
-    elif ACTIVATION == "gelu_tanh":
-        # (1 + tanh(u)) / 2 is sigmoid(2u), and the factor is 2 * sqrt(2 / pi).
-        values *= _sigmoid(1.5957691216057308 * values * (1 + 0.044715 * values * values))
-    elif ACTIVATION == "quick_gelu":
-        values *= _sigmoid(1.702 * values)
-    elif ACTIVATION == "relu":
-        # Unlike a maximum, this keeps NaN.
-        values = tl.where(values < 0, 0.0, values)
+    ups = tl.load(up + rows * up_stride + columns, mask=is_inside, other=0.0).to(tl.float32)
+    if ACTIVATION == "clamped":
+        # Unlike a minimum or a maximum, these keep NaN.
+        values = tl.where(values > limit, limit, values)
+        values *= sigmoid(alpha * values) * (tl.where(ups > limit, limit, tl.where(ups < -limit, -limit, ups)) + 1)
     else:
-        tl.static_assert(ACTIVATION == "identity")
-    values *= tl.load(up + rows * up_stride + columns, mask=is_inside, other=0.0).to(tl.float32)
+        values = activate(values, ACTIVATION) * ups
     tl.store(result + rows * width + columns, values.to(result.dtype.element_ty), mask=is_inside)
 
 
 @triton.jit
-def _sigmoid(x):
+def activate(values, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "silu":
+        values *= sigmoid(values)
+    elif ACTIVATION == "gelu":
+        values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
+    elif ACTIVATION == "gelu_tanh":
+        # (1 + tanh(u)) / 2 is sigmoid(2u), and the factor is 2 * sqrt(2 / pi).
+        values *= sigmoid(1.5957691216057308 * values * (1 + 0.044715 * values * values))
+    elif ACTIVATION == "quick_gelu":
+        values *= sigmoid(1.702 * values)
+    elif ACTIVATION == "relu":
+        # Unlike a maximum, this keeps NaN.
+        values = tl.where(values < 0, 0.0, values)
+    elif ACTIVATION == "sigmoid":
+        values = sigmoid(values)
+    else:
+        tl.static_assert(ACTIVATION == "identity")
+    return values
+
+
+@triton.jit
+def sigmoid(x):
     """Never overflows."""
     small = tl.exp(-tl.abs(x))
     return tl.where(x < 0, small, 1.0) / (1 + small)
