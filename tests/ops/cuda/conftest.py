@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from octavo.ops.cuda.backend import CudaOps
 from tests.support.cuda import make_target
 
 
@@ -8,3 +9,37 @@ from tests.support.cuda import make_target
 def target():
     torch.manual_seed(0)
     return make_target()
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Without a GPU, a graph is its function run again over the same buffers, with no help from the new batch.
+
+    Gives the rows of each replay's result. As on a GPU, recording runs nothing, and a graph cannot wait for the host.
+    """
+    counts = []
+
+    class Recorder:
+        def record(self, run):
+            result = torch.empty(0)
+
+            def replay():
+                with monkeypatch.context() as patch:
+                    for name in (
+                        "item",
+                        "tolist",
+                        "nonzero",
+                        "unique",
+                        "__bool__",
+                        "__int__",
+                        "__float__",
+                        "__index__",
+                    ):
+                        patch.setattr(torch.Tensor, name, lambda *_: pytest.fail("a graph waited for the device"))
+                    result.data = run()
+                counts.append(len(result))
+
+            return replay, result
+
+    monkeypatch.setattr(CudaOps, "_new_recorder", lambda ops: Recorder())
+    return counts

@@ -42,20 +42,6 @@ def assert_generates_as_transformers(model, oracle=None, tolerance=2e-3, **argum
         assert output.cumulative_logprob == pytest.approx(float(best.values.sum()), abs=tolerance)
 
 
-@pytest.fixture
-def replays(monkeypatch):
-    """Without a GPU, a graph is its function run again over the same buffers, with no help from the new batch."""
-    counts = []
-
-    class Recorder:
-        def record(self, run):
-            result = run()
-            return lambda: counts.append(len(result.copy_(run()))), result
-
-    monkeypatch.setattr(CudaOps, "_new_recorder", lambda ops: Recorder())
-    return counts
-
-
 @pytest.fixture(scope="module")
 def awq(tmp_path_factory):
     folder = tmp_path_factory.mktemp("awq")

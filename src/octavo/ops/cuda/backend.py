@@ -304,8 +304,11 @@ class CudaOps(ReferenceOps):
     def _state_layer(
         self, kind: str, shape: Hashable, make: Callable[[Kernel], StateLayer], widths: list[int], max_drafts: int
     ) -> StateLayer:
+        # Only the convolution has tiles of tokens.
+        prompt_length = 18 if kind == "convolution" else 2
+
         def trial(kernel: Kernel) -> None:
-            try_state_layer(make(kernel), make("torch"), widths, max_drafts, self.device, self.dtype)
+            try_state_layer(make(kernel), make("torch"), widths, prompt_length, max_drafts, self.device, self.dtype)
 
         return make(self._checks.first_that_works(kind, (shape, max_drafts), self._choice.rowwise, trial))
 

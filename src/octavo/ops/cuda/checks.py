@@ -138,6 +138,7 @@ def try_state_layer(
     layer: StateLayer,
     reference: StateLayer,
     widths: Sequence[int],
+    prompt_length: int,
     max_drafts: int,
     device: torch.device,
     dtype: torch.dtype,
@@ -145,7 +146,7 @@ def try_state_layer(
     """A prompt's state goes on in a copy and then in place, with drafts if there may be any, and beside padding."""
     drafts = min(max_drafts, 2)
     steps = [
-        {StateUse(-1, 1): 18},
+        {StateUse(-1, 1): prompt_length},
         {StateUse(1, 0, 0, drafts): 1 + drafts, StateUse(-1, -1): 1},
         {StateUse(0, 0, min(drafts, 1)): 1, StateUse(1, 1): 1},
     ]
