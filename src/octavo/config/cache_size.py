@@ -36,7 +36,8 @@ def count_blocks(
     elif is_on_gpu:
         blocks = cost.count_fitting(spare_memory, numbered)
     else:
-        blocks = cost.count_fitting(spare_memory // 2, min(most_blocks, numbered))
+        # Half of what is spare beside the states that the model needs in any case.
+        blocks = cost.count_fitting((spare_memory + cost.measure(0)) // 2, min(most_blocks, numbered))
     blocks = min(blocks, numbered)
 
     if blocks == 0 or (blocks < needed and arguments.max_model_len is not None):
