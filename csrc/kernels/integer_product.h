@@ -16,7 +16,6 @@ constexpr int kBandRows = 4;
 // A tile of no more rows than this is one band, and holds its float sums too: 4 registers a row.
 constexpr int kResidentRows = kRegisters == 32 ? 7 : 0;
 constexpr int kQuartets = kInputUnit / 4;
-constexpr int kWordBytes = kPanelWidth * 4;
 
 // A tile is [unit][row] of these and then, for offsets, [group][row] of the activations' sums.
 struct RoundedUnit {
@@ -43,8 +42,9 @@ struct IntegerCodes {
            ((bit < 4 ? fields << (4 - bit) : fields >> (bit - 4)) & splat_word(0x10101010u * ((1 << kExtra) - 1)));
   }
 };
+template <int kEntryBits>
 struct TableCodes {
-  static constexpr int kBits = 8, kUnitBytes = IntegerCodes<4>::kUnitBytes;
+  static constexpr int kBits = kEntryBits, kUnitBytes = IntegerCodes<4>::kUnitBytes;
 
   static OCTAVO_INLINE Words read(const uint8_t* unit, int quartet, const uint8_t* table) {
     return look_up(table, IntegerCodes<4>::read(unit, quartet, table));
@@ -57,7 +57,9 @@ OCTAVO_INLINE void with_integer_codes(Encoding encoding, const Body& body) {
   if (encoding == Encoding::kInt5) return body(IntegerCodes<5>{});
   if (encoding == Encoding::kInt6) return body(IntegerCodes<6>{});
   if (encoding == Encoding::kInt8) return body(IntegerCodes<8>{});
-  body(TableCodes{});
+  // Where 8 bits need no centring, they are as fast as 7, and one kernel serves both.
+  if (encoding == Encoding::kSmallTable4) return body(TableCodes<Dot<8>::kOrigin == 0 ? 8 : 7>{});
+  body(TableCodes<8>{});
 }
 
 inline size_t integer_row_bytes(const PanelLayout& layout) {

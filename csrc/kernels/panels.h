@@ -11,6 +11,10 @@ namespace octavo {
 constexpr int kPanelWidth = 32;
 // Stored rows are padded with zeros to a multiple of this.
 constexpr int kInputUnit = 32;
+// Integer codes are interleaved a word of each output at a time.
+constexpr int kWordBytes = kPanelWidth * 4;
+// A codebook of quartets is padded to this many entries.
+constexpr int kHalfTableSize = 512;
 
 enum class Encoding {
   kFloat32,   // [input][output]
@@ -23,9 +27,17 @@ enum class Encoding {
   kInt6,
   kInt8,
   kTable4,
+  // A table whose entries span no more than 7 bits, which some CPUs multiply faster. The packer chooses it.
+  kSmallTable4,
+  // These are expanded to 4 bits whenever a panel is opened: to kInt4, or to a table's codes.
+  kInt1,
+  kInt2,
+  kInt3,
+  kCodebook,
 };
 
-enum class ScalarType { kFloat32, kFloat16, kBfloat16, kInt8, kUint8 };
+// kE8m0 is a float32's exponent. kUint4 has eight columns in a word, the first in its lowest bits.
+enum class ScalarType { kFloat32, kFloat16, kBfloat16, kInt8, kUint8, kE4m3, kE8m0, kUint4 };
 enum class Role { kScale, kOffset, kZeroPoint };
 
 // A number for each output and each group of inputs, stored in the panel as [column][output].
@@ -40,16 +52,18 @@ struct Plane {
 // A panel holds its planes and then its codes, so that a product reads one stream of memory.
 // A weight is (code - zero_point) * scale + offset, where `decode_groups` makes the last two from the planes.
 struct PanelLayout {
-  Encoding encoding;
-  int inputs;       // with the padding
-  int group_size;   // 16, or a multiple of the input unit
-  int group_count;  // 0 for plain floats
+  Encoding encoding;  // after any expansion
+  int inputs;         // with the padding
+  int group_size;     // 16, or a multiple of the input unit
+  int group_count;    // 0 for plain floats
   int zero_point;
   bool has_offsets;
   float scale_factor;
   uint8_t table[16];
+  int unit_bytes;            // of one output's codes, as they are stored
+  const uint32_t* codebook;  // or null
   int plane_count;
-  Plane planes[5];  // in the order of their roles
+  Plane planes[7];  // in the order of their roles
   size_t codes_start, bytes;
 };
 

@@ -2,6 +2,7 @@
 #include "kernels/table.h"
 
 #include "kernels/attention.h"
+#include "kernels/expansion.h"
 #include "kernels/float_product.h"
 #include "kernels/groups.h"
 #include "kernels/integer_product.h"
@@ -20,6 +21,7 @@ const Kernels& kernels() {
                      integer_row_bytes, prepare_integers,
                      multiply_integers, unpack_integers};
     made.decode_groups = decode_groups;
+    made.expand_codes = expand_codes;
     made.finish_panel = finish_panel;
     made.add = add;
     made.scale = scale;

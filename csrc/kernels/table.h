@@ -94,6 +94,7 @@ struct DeltaTask {
 struct Kernels {
   Product floats, integers;
   void (*decode_groups)(const PanelLayout& layout, const uint8_t* panel, float* scales, float* offsets);
+  void (*expand_codes)(const PanelLayout& layout, const uint8_t* stored, uint8_t* nibbles);
   // output = activation(sums + bias) * (factors + factor_bias), for sums and factors of [rows][kPanelWidth].
   // All but the sums may be null.
   void (*finish_panel)(const float* sums, const float* bias, Activation activation, const float* factors,

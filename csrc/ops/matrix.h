@@ -2,34 +2,9 @@
 
 #include <vector>
 
-#include "runtime/context.h"
+#include "ops/matrix_layout.h"
 
 namespace octavo {
-
-// A caller's two-dimensional array, as rows of bytes.
-struct ByteRows {
-  const uint8_t* data;
-  int rows;
-  size_t row_bytes;
-};
-
-struct PlaneSource {
-  Role role;
-  ScalarType type;
-  int group_size;
-  ByteRows values;
-};
-
-// A weight in one of the forms of weights/forms.py.
-struct MatrixSource {
-  Encoding encoding;
-  int inputs;
-  ByteRows codes;
-  std::vector<PlaneSource> planes;
-  int zero_point;
-  std::vector<float> table;
-  std::vector<int32_t> input_order;
-};
 
 // A weight of [outputs][inputs], repacked into panels. It keeps nothing of the caller's.
 class Matrix {
@@ -39,6 +14,7 @@ class Matrix {
   int outputs() const { return outputs_; }
   int inputs() const { return inputs_; }
   int panel_count() const { return ceil_div(outputs_, kPanelWidth); }
+  size_t bytes() const { return layout_.bytes * panel_count(); }
   const Product& product() const { return product_; }
 
   // The size of a prepared row of input.
@@ -50,7 +26,7 @@ class Matrix {
 
   // `scratch` holds group_floats(), and must outlive the result.
   Panel open_panel(int index, float* scratch) const;
-  size_t group_floats() const { return size_t(2) * layout_.group_count * kPanelWidth; }
+  size_t group_floats() const { return 2 * level_floats() + expanded_bytes_ / sizeof(float); }
   // What to prefetch during one of several passes over a panel.
   Prefetch prefetch(int index, int pass, int pass_count) const;
 
@@ -58,6 +34,7 @@ class Matrix {
   void read_row(int row, float* scratch, float* output) const;
 
  private:
+  size_t level_floats() const { return size_t(layout_.group_count) * kPanelWidth; }
   const uint8_t* panel_start(int index) const { return memory_.get() + index * layout_.bytes; }
 
   const Kernels& kernels_;
@@ -67,6 +44,8 @@ class Matrix {
   const int columns_;
   const PanelLayout layout_;
   const size_t row_bytes_;
+  // Of an open panel's codes, or 0 if the kernels read them where they are.
+  const size_t expanded_bytes_;
   Bytes memory_;
 };
 

@@ -18,13 +18,20 @@ void bind_matrices(nb::module_& module) {
       .value("int5", Encoding::kInt5)
       .value("int6", Encoding::kInt6)
       .value("int8", Encoding::kInt8)
-      .value("table4", Encoding::kTable4);
+      .value("table4", Encoding::kTable4)
+      .value("int1", Encoding::kInt1)
+      .value("int2", Encoding::kInt2)
+      .value("int3", Encoding::kInt3)
+      .value("codebook", Encoding::kCodebook);
   nb::enum_<ScalarType>(module, "ScalarType")
       .value("float32", ScalarType::kFloat32)
       .value("float16", ScalarType::kFloat16)
       .value("bfloat16", ScalarType::kBfloat16)
       .value("int8", ScalarType::kInt8)
-      .value("uint8", ScalarType::kUint8);
+      .value("uint8", ScalarType::kUint8)
+      .value("e4m3", ScalarType::kE4m3)
+      .value("e8m0", ScalarType::kE8m0)
+      .value("uint4", ScalarType::kUint4);
   nb::enum_<Role>(module, "Role")
       .value("scale", Role::kScale)
       .value("offset", Role::kOffset)
@@ -36,16 +43,18 @@ void bind_matrices(nb::module_& module) {
           "__init__",
           [](Matrix* self, Context& context, Encoding encoding, int inputs, const Array<uint8_t, 2>& codes,
              const std::vector<PlaneArguments>& planes, int zero_point, const std::vector<float>& table,
-             const std::optional<Array<int32_t, 1>>& input_order) {
+             const std::optional<Array<int32_t, 1>>& input_order, const std::optional<Array<int32_t, 1>>& codebook) {
             MatrixSource source{encoding, inputs, byte_rows(codes), {}, zero_point, table, {}};
             for (const auto& [role, type, size, values] : planes)
               source.planes.push_back({role, type, size, byte_rows(values)});
             if (input_order) source.input_order = to_vector(*input_order);
+            if (codebook) source.codebook = to_vector(*codebook);
             Working working(context);
             new (self) Matrix(context, std::move(source));
           },
           "context"_a, "encoding"_a, "inputs"_a, "codes"_a, "planes"_a = nb::list(), "zero_point"_a = 0,
-          "table"_a = nb::list(), "input_order"_a = nb::none());
+          "table"_a = nb::list(), "input_order"_a = nb::none(), "codebook"_a = nb::none())
+      .def_prop_ro("nbytes", &Matrix::bytes);
 }
 
 }  // namespace octavo

@@ -21,7 +21,19 @@ std::vector<Recipe> all_recipes() {
       {Encoding::kInt8, 128, {{Role::kScale, ScalarType::kBfloat16, kWholeRow}}},
       {Encoding::kTable4, 0, {{Role::kScale, ScalarType::kFloat32, 64}}},
       {Encoding::kTable4, 0, {{Role::kScale, ScalarType::kFloat32, 16}}},
+      {Encoding::kSmallTable4, 0, {{Role::kScale, ScalarType::kE8m0, 32}}},
+      {Encoding::kSmallTable4,
+       0,
+       {{Role::kScale, ScalarType::kE4m3, 16}, {Role::kScale, ScalarType::kFloat32, kWholeRow}}},
+      {Encoding::kInt1, 0, {kHalfScales}},
+      {Encoding::kInt2,
+       0,
+       {{Role::kScale, ScalarType::kUint4, 16}, kHalfScales, kHalfScales, {Role::kOffset, ScalarType::kUint4, 32}}},
+      {Encoding::kInt3, 4, {kHalfScales}},
   };
+  for (const auto& [entry_size, index_bits] : {std::pair{8, 12}, {8, 8}, {8, 10}, {4, 8}, {4, 9}}) {
+    recipes.push_back({Encoding::kCodebook, 0, {kHalfScales}, false, false, entry_size, index_bits});
+  }
   for (Encoding encoding : {Encoding::kInt4, Encoding::kInt5, Encoding::kInt6, Encoding::kInt8}) {
     recipes.push_back({encoding, 1 << (code_bits(encoding) - 1), {kHalfScales}});
     // Two levels of scales and of offsets, as in GGUF's K types.
@@ -84,7 +96,8 @@ TEST(extreme_integers_are_exact) {
   for (int row = 0; row < input.rows; ++row) {
     for (int i = 0; i < input.width; ++i) input.row(row)[i] *= row >> i % 4 & 1 ? -1 : 1;
   }
-  for (Encoding encoding : {Encoding::kInt4, Encoding::kInt5, Encoding::kInt6, Encoding::kInt8, Encoding::kTable4}) {
+  for (Encoding encoding : {Encoding::kInt4, Encoding::kInt5, Encoding::kInt6, Encoding::kInt8, Encoding::kTable4,
+                            Encoding::kSmallTable4}) {
     const int top = (1 << code_bits(encoding)) - 1;
     for (int zero_point : {0, top / 2 + 1, top}) {
       for (int group_size : {16, 32}) {
@@ -217,7 +230,7 @@ TEST(router_and_experts) {
         for (int i = 0; i < kWidth; ++i) wanted[row * kWidth + i] += result[i] * scores[e] / total;
       }
     }
-    const RoutedExperts op(make_router(kExperts, kChosen, normalizes), make_experts(experts, Activation::kSilu));
+    const RoutedExperts op(make_router({kExperts, kChosen, normalizes}), make_experts(experts, Activation::kSilu));
     expect_near(run_in_every_batch(machine, op, {input, router}), wanted, kProductTolerance);
   }
 }

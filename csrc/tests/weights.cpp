@@ -5,6 +5,8 @@ namespace {
 
 // Whole numbers that reach 127, so that rounding the table to int8 changes nothing.
 const std::vector<float> kTableEntries = {-127, -88, -67, -50, -36, -23, -12, 0, 10, 20, 31, 43, 56, 71, 92, 127};
+// Halves, which span 7 bits.
+const std::vector<float> kSmallEntries = {-31.5, -20, -9, -4, -2, -1, -0.5, 0, 0.5, 1.5, 3, 6, 11, 17, 25, 31.5};
 
 void append_bytes(std::vector<uint8_t>& bytes, uint32_t code, int count) {
   for (int i = 0; i < count; ++i) bytes.push_back(uint8_t(code >> 8 * i));
@@ -18,17 +20,56 @@ void place_code(uint8_t* row, int bits, int column, uint32_t code) {
     bytes[4 * quartet] = uint8_t(code);
     return;
   }
+  if (bits < 4) {
+    const int word = quartet / 2, nibble = quartet % 2 * 4;
+    if (bits > 1) bytes[word / 2 * 4] |= uint8_t((code & 3) << (nibble + word % 2 * 2));
+    if (bits != 2) bytes[(bits - 1) * 4] |= uint8_t(code >> (bits - 1) << (nibble + word));
+    return;
+  }
   bytes[quartet / 2 * 4] |= uint8_t((code & 15) << quartet % 2 * 4);
   if (extra > 0) bytes[16 + quartet * extra / 8 * 4] |= uint8_t(code >> 4 << quartet * extra % 8);
 }
 
-double append_plane_number(Random& random, const Recipe& recipe, ScalarType type, std::vector<uint8_t>& bytes) {
+// Appends a unit of random indices and signs, as weights/codebooks.py describes it, and returns its codes.
+Integers append_indices(Random& random, const Recipe& recipe, const Integers& codebook, std::vector<uint8_t>& bytes) {
+  const int count = 32 / recipe.entry_size, field = recipe.index_bits - 8;
+  const bool has_signs = recipe.index_bits != 12;
+  uint32_t signs = 0, high = 0;
+  Integers codes;
+  for (int i = 0; i < count; ++i) {
+    const int index = random.below(int(codebook.size()));
+    bytes.push_back(uint8_t(index));
+    high |= index >> 8 << i * field;
+    for (int j = 0; j < recipe.entry_size; ++j) {
+      const int column = int(codes.size());
+      const uint32_t sign = has_signs ? random.below(2) : 0;
+      signs |= sign << (column % 4 * 8 + column / 4 % 2 * 4 + column / 8);
+      codes.push_back((codebook[index] >> (j % 4 * 8 + j / 4 * 4) & 15) | sign << 3);
+    }
+  }
+  append_bytes(bytes, signs, has_signs ? 4 : 0);
+  append_bytes(bytes, high, count * field / 8);
+  return codes;
+}
+
+double append_plane_number(Random& random, const Recipe& recipe, ScalarType type, int group,
+                           std::vector<uint8_t>& bytes) {
+  if (type == ScalarType::kUint4) {
+    if (group % 8 == 0) append_bytes(bytes, 0, 4);
+    const int value = random.below(16);
+    bytes[bytes.size() - 4 + group % 8 / 2] |= uint8_t(value << group % 2 * 4);
+    return value;
+  }
+  if (type == ScalarType::kE8m0) return std::ldexp(1, bytes.emplace_back(uint8_t(120 + random.below(10))) - 127);
   if (type == ScalarType::kInt8 || type == ScalarType::kUint8) {
     const int value = recipe.is_unscaled ? 1 : random.below(256) - (type == ScalarType::kInt8 ? 128 : 0);
     bytes.push_back(uint8_t(value));
     return value;
   }
-  const FloatFormat& format = type == ScalarType::kFloat32 ? kSingle : type == ScalarType::kFloat16 ? kHalf : kBrain;
+  const FloatFormat& format = type == ScalarType::kFloat32   ? kSingle
+                              : type == ScalarType::kFloat16 ? kHalf
+                              : type == ScalarType::kE4m3    ? kE4m3
+                                                             : kBrain;
   const uint32_t code = recipe.is_unscaled ? format.bias() << format.mantissa_bits : format.random_code(random);
   append_bytes(bytes, code, format.bytes());
   return format.decode(code);
@@ -53,6 +94,7 @@ void round_to_int8(Numbers& values) {
 bool has_integer_codes(Encoding encoding) { return encoding >= Encoding::kInt4; }
 
 int code_bits(Encoding encoding) {
+  if (encoding >= Encoding::kInt1) return 1 + int(encoding) - int(Encoding::kInt1);
   return encoding == Encoding::kInt8 ? 8 : encoding == Encoding::kInt6 ? 6 : encoding == Encoding::kInt5 ? 5 : 4;
 }
 
@@ -71,28 +113,40 @@ Weight::Weight(Context& context, Random& random, const Recipe& recipe, int outpu
     source.input_order = order_;
   }
   if (recipe.encoding == Encoding::kTable4) source.table = kTableEntries;
+  const bool has_codebook = recipe.encoding == Encoding::kCodebook;
+  if (recipe.encoding == Encoding::kSmallTable4 || has_codebook) source.table = kSmallEntries;
+  if (recipe.encoding == Encoding::kSmallTable4) source.encoding = Encoding::kTable4;
+  for (int i = 0; has_codebook && i < 1 << recipe.index_bits; ++i) {
+    const uint32_t word = uint32_t(random.below(1 << 16)) << 16 | random.below(1 << 16);
+    source.codebook.push_back(word & (recipe.entry_size == 4 ? 0x07070707 : recipe.index_bits < 12 ? 0x77777777 : ~0u));
+  }
 
   const int columns = int(order_.size()), bits = code_bits(recipe.encoding);
   const size_t row_bytes = round_up(columns, 32) * bits / 8;
   const FloatFormat& format = float_format(recipe.encoding);
-  std::vector<uint8_t> packed(rounds_input_ ? outputs * row_bytes : 0);
+  std::vector<uint8_t> packed(rounds_input_ && !has_codebook ? outputs * row_bytes : 0);
   std::vector<std::vector<uint8_t>> planes(recipe.planes.size());
   for (int output = 0; output < outputs; ++output) {
     Numbers& row = stored_.emplace_back();
     Numbers numbers(planes.size());
+    Integers unit;
     for (int column = 0; column < columns; ++column) {
       double scale = 1, offset = 1, zero_point = recipe.zero_point;
       bool has_offset = false;
       for (size_t i = 0; i < planes.size(); ++i) {
         const PlaneRecipe& plane = recipe.planes[i];
-        if (column % plane.group_size == 0) numbers[i] = append_plane_number(random, recipe, plane.type, planes[i]);
+        if (column % plane.group_size == 0)
+          numbers[i] = append_plane_number(random, recipe, plane.type, column / plane.group_size, planes[i]);
         if (plane.role == Role::kScale) scale *= numbers[i];
         if (plane.role == Role::kOffset) offset *= numbers[i];
         if (plane.role == Role::kZeroPoint) zero_point = numbers[i];
         has_offset |= plane.role == Role::kOffset;
       }
       double value;
-      if (rounds_input_) {
+      if (has_codebook) {
+        if (column % 32 == 0) unit = append_indices(random, recipe, source.codebook, packed);
+        value = source.table[unit[column % 32]];
+      } else if (rounds_input_) {
         const uint32_t code = codes ? codes(output, column) : random.below(1 << bits);
         place_code(packed.data() + output * row_bytes, bits, column, code);
         value = source.table.empty() ? code - zero_point : source.table[code];

@@ -19,11 +19,14 @@ struct Recipe {
   bool reorders_inputs = false;
   // Every number in the planes is 1.
   bool is_unscaled = false;
+  // For a codebook: the codes in an entry, and the bits of an index. Only those of 12 bits have no signs.
+  int entry_size = 0, index_bits = 0;
 };
 
 constexpr int kWholeRow = 1 << 20;
 
 bool has_integer_codes(Encoding encoding);
+// Of the codes that `Weight` takes: for a codebook, those that its entries hold.
 int code_bits(Encoding encoding);
 const FloatFormat& float_format(Encoding encoding);
 

@@ -2,8 +2,9 @@
 
 import torch
 
+from octavo.weights.codebooks import LAYOUTS
 from octavo.weights.codes import BIT_WIDTHS, pack_codes
-from octavo.weights.forms import Float8Weight, FloatWeight, Groups, IntegerWeight, TableWeight
+from octavo.weights.forms import CodebookWeight, Float8Weight, FloatWeight, Groups, IntegerWeight, TableWeight
 from octavo.weights.quantize import NF4_TABLE
 
 BY_ROW = 100_003
@@ -50,6 +51,21 @@ def _table(entries, size):
     return make
 
 
+def _codebook(layout):
+    def make(shape, **common):
+        mask = 0x07070707 if layout.entry_size == 4 else 0x77777777 if layout.has_signs else -1
+        return CodebookWeight(
+            codes=torch.randint(256, (shape[0], -(-shape[1] // 32) * layout.unit_bytes), dtype=torch.uint8),
+            codebook=torch.randint(-(2**31), 2**31, (2**layout.index_bits,), dtype=torch.int32) & mask,
+            layout=layout,
+            table=(torch.randperm(16) - 8) / 8,
+            scales=(_scales(shape, 16, torch.float16, 0.5),),
+            **common,
+        )
+
+    return make
+
+
 def _float8(size):
     def make(shape, **common):
         finite = torch.randint(0x7F, shape) + 0x80 * torch.randint(2, shape)
@@ -70,6 +86,7 @@ _QUANTIZED = {
     "int8, every level": _integers(8, 16, torch.float32, zero_points=torch.uint8, offsets=True, outer_size=64),
     "nf4": _table(NF4_TABLE, 64),
     "fp4": _table(FP4_TABLE, 16),
+    **{f"{layout.index_bits} bits for {layout.entry_size}": _codebook(layout) for layout in LAYOUTS},
     "float8, by row": _float8(BY_ROW),
     "float8, blocks": _float8(128),
 }

@@ -100,6 +100,22 @@ OCTAVO_INLINE Words look_up(const uint8_t* table, Words indices) {
   const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
   return {_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), indices.raw)};
 }
+OCTAVO_INLINE Words widen_bytes(const void* source) { return {_mm256_cvtepu8_epi32(load_bytes(source))}; }
+OCTAVO_INLINE Floats as_floats(Words a) { return {_mm256_castsi256_ps(a.raw)}; }
+OCTAVO_INLINE Words gather(const uint32_t* table, Words indices) {
+  return {_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), indices.raw, 4)};
+}
+
+struct HalfTable {
+  const int* entries;
+
+  OCTAVO_INLINE explicit HalfTable(const void* source) : entries(static_cast<const int*>(source)) {}
+  OCTAVO_INLINE Words look_up(Words indices) const {
+    const __m256i first = _mm256_i32gather_epi32(entries, (indices & splat_word(0xffff)).raw, 2);
+    const __m256i second = _mm256_i32gather_epi32(entries, (indices >> 16).raw, 2);
+    return {_mm256_blend_epi16(first, _mm256_slli_epi32(second, 16), 0xaa)};
+  }
+};
 
 OCTAVO_INLINE __m256i widen_pairs(__m256i halves) { return _mm256_madd_epi16(halves, _mm256_set1_epi16(1)); }
 

@@ -91,6 +91,34 @@ OCTAVO_INLINE Words operator>>(Words a, int bits) { return {_mm512_srli_epi32(a.
 OCTAVO_INLINE Words look_up(const uint8_t* table, Words indices) {
   return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_bytes(table)), indices.raw)};
 }
+OCTAVO_INLINE Words widen_bytes(const void* source) { return {_mm512_cvtepu8_epi32(load_bytes(source))}; }
+OCTAVO_INLINE Floats as_floats(Words a) { return {_mm512_castsi512_ps(a.raw)}; }
+OCTAVO_INLINE Words gather(const uint32_t* table, Words indices) {
+  return {_mm512_i32gather_epi32(indices.raw, table, 4)};
+}
+
+// It takes half of the registers, and is several times as fast as a gather.
+struct HalfTable {
+  __m512i parts[16];
+
+  OCTAVO_INLINE explicit HalfTable(const void* source) {
+    OCTAVO_UNROLL for (int i = 0; i < 16; ++i) parts[i] = _mm512_loadu_si512(static_cast<const __m512i*>(source) + i);
+  }
+  OCTAVO_INLINE Words look_up(Words indices) const {
+    const __mmask32 is_odd = _mm512_test_epi16_mask(indices.raw, _mm512_set1_epi16(64));
+    const __mmask32 is_even = _mm512_testn_epi16_mask(indices.raw, _mm512_set1_epi16(64));
+    __m512i found[4];
+    OCTAVO_UNROLL for (int i = 0; i < 4; ++i) {
+      // A permutation reaches 64 entries, and leaves the indices that it skips for the next one.
+      found[i] = _mm512_mask2_permutex2var_epi16(parts[4 * i], indices.raw, is_even, parts[4 * i + 1]);
+      found[i] = _mm512_mask2_permutex2var_epi16(parts[4 * i + 2], found[i], is_odd, parts[4 * i + 3]);
+    }
+    const __mmask32 has_128 = _mm512_test_epi16_mask(indices.raw, _mm512_set1_epi16(128));
+    return {_mm512_mask_blend_epi16(_mm512_test_epi16_mask(indices.raw, _mm512_set1_epi16(256)),
+                                    _mm512_mask_blend_epi16(has_128, found[0], found[1]),
+                                    _mm512_mask_blend_epi16(has_128, found[2], found[3]))};
+  }
+};
 
 // VNNI adds in 32 bits, so nothing saturates.
 template <int kBits>

@@ -93,6 +93,27 @@ OCTAVO_INLINE Words look_up(const uint8_t* table, Words indices) {
   return {vreinterpretq_u32_u8(vqtbl1q_u8(entries, vreinterpretq_u8_u32(indices.low))),
           vreinterpretq_u32_u8(vqtbl1q_u8(entries, vreinterpretq_u8_u32(indices.high)))};
 }
+OCTAVO_INLINE Words widen_bytes(const void* source) {
+  const uint16x8_t halves = vmovl_u8(vld1_u8(static_cast<const uint8_t*>(source)));
+  return {vmovl_u16(vget_low_u16(halves)), vmovl_high_u16(halves)};
+}
+
+// There is no gather, so the lanes go through memory.
+template <typename T>
+OCTAVO_INLINE Words look_up_each(const T* table, Words indices) {
+  T lanes[sizeof(Words) / sizeof(T)];
+  store_words(lanes, indices);
+  OCTAVO_UNROLL for (T& lane : lanes) lane = table[lane];
+  return load_words(lanes);
+}
+OCTAVO_INLINE Words gather(const uint32_t* table, Words indices) { return look_up_each(table, indices); }
+
+struct HalfTable {
+  const uint16_t* entries;
+
+  OCTAVO_INLINE explicit HalfTable(const void* source) : entries(static_cast<const uint16_t*>(source)) {}
+  OCTAVO_INLINE Words look_up(Words indices) const { return look_up_each(entries, indices); }
+};
 
 OCTAVO_INLINE Floats as_floats(Words a) { return {vreinterpretq_f32_u32(a.low), vreinterpretq_f32_u32(a.high)}; }
 OCTAVO_INLINE uint16x8_t load_halves(const void* source) { return vld1q_u16(static_cast<const uint16_t*>(source)); }

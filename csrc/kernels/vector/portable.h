@@ -149,6 +149,29 @@ OCTAVO_INLINE Words look_up(const uint8_t* table, Words indices) {
   for (uint8_t& byte : bytes) byte = table[byte];
   return load_words(bytes);
 }
+// A byte for each lane.
+OCTAVO_INLINE Words widen_bytes(const void* source) {
+  return each_word([&](int i) { return element<uint8_t>(source, i); });
+}
+// The same bits.
+OCTAVO_INLINE Floats as_floats(Words a) { return element<Floats>(&a, 0); }
+OCTAVO_INLINE Words gather(const uint32_t* table, Words indices) {
+  return each_word([&](int i) { return table[indices.lane[i]]; });
+}
+
+// 512 entries of 16 bits, and then a word of padding.
+struct HalfTable {
+  const void* entries;
+
+  OCTAVO_INLINE explicit HalfTable(const void* source) : entries(source) {}
+  // Replaces each half of each word with its entry.
+  OCTAVO_INLINE Words look_up(Words indices) const {
+    return each_word([&](int i) {
+      const uint32_t second = element<uint16_t>(entries, indices.lane[i] >> 16);
+      return element<uint16_t>(entries, indices.lane[i] & 0xffff) | second << 16;
+    });
+  }
+};
 
 // In each lane, `start` plus the exact sum of up to eight products of four unsigned codes with four signed
 // activations in [-127, 127]. Each code counts as itself less kOrigin, which suits the instruction set.

@@ -7,16 +7,18 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
+from octavo.weights.codebooks import LAYOUTS, IndexLayout, expand_indices
 from octavo.weights.codes import BIT_WIDTHS, UNIT, unpack_codes
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 SMALLEST_GROUP = 16
 Rows: TypeAlias = slice | Tensor
+NarrowType: TypeAlias = Literal["uint4", "e4m3", "e8m0"]
 Form = TypeVar("Form", bound="Weight")
 
 
@@ -67,6 +69,9 @@ class Groups:
     values: Tensor
     # A multiple of 16, unless one group covers the row. The last group may be short.
     size: int
+    # A type of half the size that holds each value too, and in which a back end may keep them. The values are then
+    # of uint8, float16 and bfloat16, in that order.
+    narrow: NarrowType | None = None
 
     def expand(self, rows: Rows, columns: int) -> Tensor:
         values = self.values[rows].float()
@@ -170,12 +175,32 @@ class TableWeight(QuantizedWeight):
     # [16] of float32
     table: Tensor
 
+    def nibbles(self, rows: Rows) -> Tensor:
+        return self.codes[rows]
+
     def _row_width(self) -> int:
         return math.ceil(self.columns / UNIT) * UNIT // 2
 
     def _stored_values(self, rows: Rows) -> Tensor:
-        codes = unpack_codes(self.codes[rows], 4)[:, : self.columns]
+        codes = unpack_codes(self.nibbles(rows), 4)[:, : self.columns]
         return self.table[codes.int()] * self._product(self.scales, rows)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CodebookWeight(TableWeight):
+    """Each run of four or eight codes is an entry of a codebook. `codes` holds their indices: see `codebooks.py`."""
+
+    # [2 ** index_bits] of int32
+    codebook: Tensor
+    layout: IndexLayout
+
+    def nibbles(self, rows: Rows) -> Tensor:
+        return expand_indices(self.codes[rows], self.layout, self.codebook)
+
+    def _row_width(self) -> int:
+        if self.layout not in LAYOUTS or len(self.codebook) != 2**self.layout.index_bits:
+            raise ValueError(f"a codebook of {len(self.codebook)} entries with {self.layout} is not supported")
+        return math.ceil(self.columns / UNIT) * self.layout.unit_bytes
 
 
 @dataclass(frozen=True, kw_only=True)

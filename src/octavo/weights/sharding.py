@@ -12,11 +12,13 @@ from torch import Tensor
 from octavo.weights.codes import UNIT, pack_codes, reorder, unpack_codes
 from octavo.weights.forms import (
     SMALLEST_GROUP,
+    CodebookWeight,
     Float8Weight,
     FloatWeight,
     Groups,
     IntegerWeight,
     QuantizedWeight,
+    TableWeight,
     Weight,
 )
 from octavo.weights.rows import convert_rows
@@ -42,6 +44,8 @@ def select_columns(weight: Weight, columns: slice) -> Weight:
     assert isinstance(weight, QuantizedWeight)
     sizes = [level.size for level in weight.all_groups()]
     selection = plan_selection(weight.inputs, columns, sizes, weight.input_order)
+    if isinstance(weight, CodebookWeight) and not isinstance(selection.stored, slice):
+        weight = _without_codebook(weight)
     codes, scales = _select_codes(weight, selection.stored), tuple(map(selection.select_groups, weight.scales))
     inputs, order = columns.stop - columns.start, selection.input_order
     if not isinstance(weight, IntegerWeight):
@@ -79,10 +83,10 @@ class Selection:
     def select_groups(self, level: Groups) -> Groups:
         stored, (values, size) = self.stored, (level.values, level.size)
         if values.shape[1] == 1:
-            return Groups(values, size if isinstance(stored, slice) else len(stored))
+            return replace(level, size=size if isinstance(stored, slice) else len(stored))
         if isinstance(stored, slice):
-            return Groups(values[:, stored.start // size : math.ceil(stored.stop / size)], size)
-        return Groups(values[:, stored[:: self.run] // size], self.run)
+            return replace(level, values=values[:, stored.start // size : math.ceil(stored.stop / size)])
+        return replace(level, values=values[:, stored[:: self.run] // size], size=self.run)
 
 
 def plan_selection(inputs: int, columns: slice, group_sizes: Iterable[int], input_order: Tensor | None) -> Selection:
@@ -132,6 +136,14 @@ def _choose_runs(counts: Tensor, group_size: int) -> tuple[int, int]:
     return min(plans, key=lambda plan: (plan[0] + _RUN_COST) * plan[1])
 
 
+def _without_codebook(weight: CodebookWeight) -> TableWeight:
+    """An entry cannot be cut."""
+    (codes,) = convert_rows(len(weight.codes), weight.columns, lambda rows: [weight.nibbles(rows)])
+    return TableWeight(
+        codes=codes, inputs=weight.inputs, scales=weight.scales, input_order=weight.input_order, table=weight.table
+    )
+
+
 def _select_codes(weight: QuantizedWeight, stored: slice | Tensor) -> Tensor:
     codes = weight.codes
     if isinstance(weight, Float8Weight):
@@ -139,7 +151,8 @@ def _select_codes(weight: QuantizedWeight, stored: slice | Tensor) -> Tensor:
         return (octets[:, stored] if isinstance(stored, slice) else reorder(octets, stored)).view(codes.dtype)
     bits = weight.bits if isinstance(weight, IntegerWeight) else 4
     if isinstance(stored, slice):
-        return codes[:, stored.start * bits // 8 : math.ceil(stored.stop / UNIT) * UNIT * bits // 8]
+        unit_bytes = codes.shape[1] // math.ceil(weight.columns / UNIT)
+        return codes[:, stored.start // UNIT * unit_bytes : math.ceil(stored.stop / UNIT) * unit_bytes]
 
     def convert(rows: slice) -> list[Tensor]:
         return [pack_codes(reorder(unpack_codes(codes[rows], bits), stored), bits)]

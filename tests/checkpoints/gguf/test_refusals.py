@@ -19,9 +19,9 @@ def path(tmp_path):
 
 
 def test_another_type_is_refused_by_name(path):
-    blocks = np.zeros((96, 110), np.uint8)
-    save_gguf(path, tiny_model(), edit=lambda tensors: tensors.update({"blk.1.ffn_down.weight": (blocks, "Q3_K")}))
-    with pytest.raises(CheckpointError, match=r"model\.gguf.*blk\.1\.ffn_down\.weight has the type Q3_K.*Q4_K, Q5_K"):
+    blocks = np.zeros((96, 292), np.uint8)
+    save_gguf(path, tiny_model(), edit=lambda tensors: tensors.update({"blk.1.ffn_down.weight": (blocks, "Q8_K")}))
+    with pytest.raises(CheckpointError, match=r"model\.gguf.*blk\.1\.ffn_down\.weight has the type Q8_K.*Q4_K, Q5_K"):
         plan_model(EngineArgs(path))
 
 

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from octavo.checkpoints.gguf.blocks import TYPES, UNSUPPORTED_TYPES, DamagedTensorError, FloatType, TensorType
+from octavo.checkpoints.gguf.blocks import TYPES, UNSUPPORTED_TYPES
 from octavo.checkpoints.gguf.header import Metadata, StoredTensor, damaged, read_header
 from octavo.checkpoints.gguf.naming import projector_files
+from octavo.checkpoints.gguf.tensor_types import DamagedTensorError, FloatType, TensorType
 from octavo.checkpoints.part import ALL, Part
 from octavo.checkpoints.repository import Repository
 from octavo.errors import CheckpointError

@@ -5,9 +5,21 @@ from __future__ import annotations
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn import functional
 
 from octavo.ops.cpu import _native
-from octavo.weights.forms import Float8Weight, FloatWeight, Groups, IntegerWeight, QuantizedWeight, TableWeight, Weight
+from octavo.weights.forms import (
+    CodebookWeight,
+    Float8Weight,
+    FloatWeight,
+    Groups,
+    IntegerWeight,
+    QuantizedWeight,
+    TableWeight,
+    Weight,
+)
+from octavo.weights.fp4 import narrow_e4m3, narrow_e8m0
+from octavo.weights.rows import convert_rows
 
 
 def pack(context: _native.Context, weight: Weight) -> _native.Matrix:
@@ -17,7 +29,7 @@ def pack(context: _native.Context, weight: Weight) -> _native.Matrix:
 
     assert isinstance(weight, QuantizedWeight)
     planes = [(_native.Role.scale, level) for level in weight.scales]
-    zero_point, table = 0, []
+    zero_point, table, codebook = 0, [], None
     if isinstance(weight, IntegerWeight):
         encoding = _native.Encoding[f"int{weight.bits}"]
         planes += [(_native.Role.offset, level) for level in weight.offsets]
@@ -27,6 +39,8 @@ def pack(context: _native.Context, weight: Weight) -> _native.Matrix:
             zero_point = 2 ** (weight.bits - 1)
         else:
             zero_point = weight.zero_points
+    elif isinstance(weight, CodebookWeight):
+        encoding, table, codebook = _native.Encoding.codebook, weight.table.tolist(), weight.codebook.numpy()
     elif isinstance(weight, TableWeight):
         encoding, table = _native.Encoding.table4, weight.table.tolist()
     else:
@@ -37,18 +51,29 @@ def pack(context: _native.Context, weight: Weight) -> _native.Matrix:
         encoding,
         weight.inputs,
         _byte_rows(weight.codes),
-        [
-            (role, _native.ScalarType[dtype_name(groups.values.dtype)], groups.size, _byte_rows(groups.values))
-            for role, groups in planes
-        ],
+        [_plane(role, groups) for role, groups in planes],
         zero_point,
         table,
         None if weight.input_order is None else weight.input_order.int().contiguous().numpy(),
+        codebook,
     )
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _plane(role: _native.Role, groups: Groups) -> tuple[_native.Role, _native.ScalarType, int, NDArray[np.uint8]]:
+    values = groups.values
+    if groups.narrow is not None:
+        narrow = {"uint4": _narrow_uint4, "e4m3": narrow_e4m3, "e8m0": narrow_e8m0}[groups.narrow]
+        (values,) = convert_rows(len(values), values.shape[1], lambda rows: [narrow(groups.values[rows])])
+    return role, _native.ScalarType[groups.narrow or dtype_name(values.dtype)], groups.size, _byte_rows(values)
+
+
+def _narrow_uint4(values: torch.Tensor) -> torch.Tensor:
+    pairs = functional.pad(values, (0, -values.shape[1] % 8)).contiguous().view(torch.int16)
+    return (pairs | pairs >> 4).to(torch.uint8)
 
 
 def _byte_rows(table: torch.Tensor) -> NDArray[np.uint8]:

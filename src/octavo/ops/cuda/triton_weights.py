@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 import triton
@@ -11,7 +12,17 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo.ops.cuda.target import Target
-from octavo.weights.forms import Float8Weight, FloatWeight, Groups, IntegerWeight, QuantizedWeight, TableWeight, Weight
+from octavo.weights.codebooks import IndexLayout
+from octavo.weights.forms import (
+    CodebookWeight,
+    Float8Weight,
+    FloatWeight,
+    Groups,
+    IntegerWeight,
+    QuantizedWeight,
+    TableWeight,
+    Weight,
+)
 
 _LEVELS = ("scales", "outer_scales", "zero_points", "offsets", "outer_offsets")
 _FIRST_CAPABILITY_WITH_E4M3 = 89
@@ -42,10 +53,15 @@ def weight_arguments(target: Target, weight: Weight) -> WeightArguments:
         kind = "e4m3" if target.capability >= _FIRST_CAPABILITY_WITH_E4M3 else "e4m3 bits"
         bits, codes = 8, weight.codes.view(torch.int8)
     elif isinstance(weight, TableWeight):
-        kind, bits, codes, table = "table", 4, weight.codes.view(torch.int32), weight.table
-        if target.dtype != torch.float32:
-            # Triton would prefetch look-ups of 4 bytes into shared memory, and overflow that of sm_89.
-            table = table.half()
+        # Triton would prefetch look-ups of 4 bytes into shared memory, and overflow that of sm_89.
+        table = weight.table if target.dtype == torch.float32 else weight.table.half()
+        if isinstance(weight, CodebookWeight):
+            layout, codes = weight.layout, weight.codes
+            kind, bits = "octets" if layout.entry_size == 8 else "quartets", layout.index_bits
+            entries = weight.codebook.cpu().numpy().tobytes()
+            table = _entry_values(entries, layout, tuple(table.tolist()), table.dtype, table.device)
+        else:
+            kind, bits, codes = "table", 4, weight.codes.view(torch.int32)
     elif isinstance(weight, IntegerWeight):
         kind, bits, codes = "integer", weight.bits, weight.codes.view(torch.int32)
         levels |= _named_levels("offsets", weight.offsets)
@@ -72,6 +88,16 @@ def weight_arguments(target: Target, weight: Weight) -> WeightArguments:
         **{f"{name.upper()}_GROUP": sizes.get(name, 0) for name in _LEVELS},
     }
     return WeightArguments(tensors, constants, input_order, columns, common & -common or None)
+
+
+@cache
+def _entry_values(
+    entries: bytes, layout: IndexLayout, table: tuple[float, ...], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """[1 or 2, entries, entry_size], flat: without the sign, and then with it. Thousands of experts share one."""
+    nibbles = torch.tensor(list(entries)).view(-1, 4)
+    codes = torch.cat([nibbles & 15, nibbles >> 4], dim=1)[:, : layout.entry_size].flatten()
+    return torch.tensor(table)[torch.cat([codes, codes | 8]) if layout.has_signs else codes].to(device, dtype)
 
 
 def _named_levels(name: str, levels: tuple[Groups, ...]) -> dict[str, Groups]:
@@ -133,6 +159,10 @@ def load_values(
         nibbles = tl.arange(0, 8)[None, None, :]
         numbers = (words[:, :, None] >> (nibbles % 4 * 8 + nibbles // 4 * 4)) & 15
         values = tl.load(table + tl.reshape(numbers, (outputs.shape[0], DEPTH)))
+    elif KIND == "quartets":
+        values = _load_entries(codes, table, outputs, step, 4, BITS, COLUMNS, DEPTH)
+    elif KIND == "octets":
+        values = _load_entries(codes, table, outputs, step, 8, BITS, COLUMNS, DEPTH)
     else:
         quartets = _load_quartets(codes, outputs, step, BITS, COLUMNS, DEPTH)
         # A join keeps a word's codes in the thread that loaded it.
@@ -145,6 +175,31 @@ def load_values(
 
 
 @triton.jit
+def _load_entries(
+    codes, table, outputs, step, SIZE: tl.constexpr, BITS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr
+):
+    """[outputs, DEPTH] values from a codebook, whose indices have BITS. See `weights/codebooks.py`."""
+    UNITS: tl.constexpr = (COLUMNS + 31) // 32
+    COUNT: tl.constexpr = 32 // SIZE
+    SIGN_BYTES: tl.constexpr = 4 * (BITS < 12)
+    UNIT_BYTES: tl.constexpr = COUNT * BITS // 8 + SIGN_BYTES
+    columns = tl.arange(0, DEPTH)[None, :]
+    units = (
+        codes + (outputs[:, None] * UNITS + tl.minimum(step * (DEPTH // 32) + columns // 32, UNITS - 1)) * UNIT_BYTES
+    )
+    entries = columns % 32 // SIZE
+    indices = tl.load(units + entries).to(tl.int32)
+    if BITS > 8:
+        first_bit = entries * (BITS - 8)
+        high = tl.load(units + COUNT + SIGN_BYTES + first_bit // 8).to(tl.int32)
+        indices |= ((high >> (first_bit % 8)) & ((1 << (BITS - 8)) - 1)) << 8
+    if SIGN_BYTES > 0:
+        signs = tl.load(units + COUNT + columns % 4).to(tl.int32)
+        indices |= ((signs >> (columns // 4 % 2 * 4 + columns % 32 // 8)) & 1) << BITS
+    return tl.load(table + indices * SIZE + columns % SIZE)
+
+
+@triton.jit
 def _load_quartets(codes, outputs, step, BITS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr):
     """[outputs, DEPTH / 4] words, each with four neighbouring codes in its bytes. See `weights/codes.py`."""
     UNITS: tl.constexpr = (COLUMNS + 31) // 32
@@ -154,6 +209,16 @@ def _load_quartets(codes, outputs, step, BITS: tl.constexpr, COLUMNS: tl.constex
     else:
         if BITS == 4:
             low = load_columns(rows, step * (DEPTH // 8), UNITS * 4, DEPTH // 8)
+            first, second = low & 0x0F0F0F0F, (low >> 4) & 0x0F0F0F0F
+        elif BITS < 4:
+            words = tl.arange(0, DEPTH // 8)[None, :]
+            units = rows[:, None] + tl.minimum(step * (DEPTH // 32) + words // 4, UNITS - 1) * BITS
+            if BITS == 1:
+                low = (tl.load(units) >> (words % 4)) & 0x11111111
+            else:
+                low = (tl.load(units + words % 4 // 2) >> (words % 2 * 2)) & 0x33333333
+            if BITS == 3:
+                low |= ((tl.load(units + 2) >> (words % 4)) & 0x11111111) << 2
             first, second = low & 0x0F0F0F0F, (low >> 4) & 0x0F0F0F0F
         else:
             EXTRA: tl.constexpr = BITS - 4
