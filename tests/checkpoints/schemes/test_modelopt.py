@@ -46,7 +46,7 @@ def test_fp8_runs_as_its_dequantised_weights_do(tmp_path, algorithm):
     assert_matches_transformers(model, length=30, expected_model=expected, quantization="modelopt")
 
 
-@pytest.mark.parametrize("algorithm", ["NVFP4", "W4A16_AWQ", "MIXED_PRECISION"])
+@pytest.mark.parametrize("algorithm", ["NVFP4_AWQ", "W4A16_AWQ", "MXFP8"])
 def test_other_formats_are_refused_before_the_weights_are_opened(tiny_llama, tmp_path, algorithm):
     shutil.copytree(tiny_llama, tmp_path, dirs_exist_ok=True)
     (tmp_path / "model.safetensors").write_text("damaged")

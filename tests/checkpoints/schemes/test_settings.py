@@ -39,6 +39,11 @@ def compressed(weights=None, **settings):
     return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"a": group}, **settings}
 
 
+def mixed_modelopt(*algorithms):
+    layers = {f"layer{index}": {"quant_algo": name} for index, name in enumerate(algorithms)}
+    return {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+
+
 def assert_runs(folder, expected):
     assert_matches_transformers(folder, length=24, expected_model=expected, backend="reference")
 
@@ -47,7 +52,11 @@ def assert_runs(folder, expected):
     ("settings", "message"),
     [
         ({"quant_method": "aqlm"}, "'aqlm'"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "modelopt and quant_algo='NVFP4'"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "modelopt and quant_algo='NVFP4_AWQ'"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 32}, "group_size=32"),
+        ({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, "no quantized_layers"),
+        (mixed_modelopt("NVFP4", "MXFP8"), "quant_algo='MXFP8'"),
+        (mixed_modelopt("FP8", "FP8_PB_WO"), "must not mix fp8 and fp8_pb_wo"),
         ({"bits": 4, "group_size": 64}, "a scheme without a name"),
         ({**AWQ, "version": "GEMV"}, "awq and version='GEMV'"),
         ({**AWQ, "bits": 8}, "bits=8"),
@@ -65,7 +74,12 @@ def assert_runs(folder, expected):
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "LLM.int8"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size=[128]"),
-        (compressed({"type": "float", "group_size": 16}, format="nvfp4-pack-quantized"), "nvfp4-pack-quantized"),
+        (compressed({"type": "float", "group_size": 32}, format="nvfp4-pack-quantized"), "group_size=32"),
+        (
+            compressed({"type": "float", "group_size": 32, "actorder": "group"}, format="mxfp4-pack-quantized"),
+            "actorder",
+        ),
+        (compressed({"type": "float", "num_bits": 8}, format="mxfp8-quantized"), "mxfp8-quantized"),
         (compressed({"type": "float"}), "num_bits=4"),
         (compressed({"num_bits": 3}), "num_bits=3"),
         (compressed({"group_size": 8}), "group_size=8"),
@@ -125,6 +139,18 @@ def test_a_float_tower_beside_a_quantised_text_model(tmp_path, scheme):
     assert torch.equal(checkpoint.matrix("visual.merger", 8, 20).values, tower)
     assert torch.equal(checkpoint.matrix(module, 16, 128).dequantize(), dequantize())
     checkpoint.finish()
+
+
+@pytest.mark.parametrize("zeros", [0x77, 0x88])
+def test_qwen3_5s_gptq_settings_with_either_symmetric_zero_point(tmp_path, zeros):
+    module = "model.language_model.layers.0.mlp.experts.0.up_proj"
+    parts, dequantize = SCHEMES["gptq-int4"].quantize(module, torch.randn(16, 256), 128)
+    parts["qzeros"] = torch.full((2, 8), zeros, dtype=torch.uint8).view(torch.int32)
+    patterns = ["lm_head", "model.language_model.embed_tokens", "-:.*attn.*", "-:.*shared_expert.*", "-:.*mtp.*"]
+    settings = {**GPTQ, "sym": True, "desc_act": False, "modules_to_not_convert": []}
+    settings["dynamic"] = {pattern: {} for pattern in patterns}
+    checkpoint = open_tensors(tmp_path, settings, {f"{module}.{suffix}": part for suffix, part in parts.items()})
+    assert torch.equal(checkpoint.matrix(module, 16, 256).dequantize(), dequantize())
 
 
 def test_targets_have_the_priority_of_compressed_tensors(tmp_path):

@@ -1,4 +1,4 @@
-"""compressed-tensors, as llm-compressor writes it: [outputs, inputs] of FP8, int8 or packed integers."""
+"""compressed-tensors, as llm-compressor writes it: [outputs, inputs] of FP8, int8, or packed integers or FP4."""
 
 from __future__ import annotations
 
@@ -10,16 +10,24 @@ from torch import Tensor
 
 from octavo.checkpoints.part import Part
 from octavo.checkpoints.schemes.columns import plan_columns
+from octavo.checkpoints.schemes.fp4 import read_mxfp4, read_nvfp4, read_pairs
 from octavo.checkpoints.schemes.groups import Grid, sort_by_group, zero_points
 from octavo.checkpoints.schemes.scheme import Settings
 from octavo.checkpoints.schemes.words import read_words, unpack_range, word_count
 from octavo.checkpoints.tensor_files import TensorFiles
 from octavo.weights.codes import pack_codes
 from octavo.weights.forms import Float8Weight, Groups, IntegerWeight, Weight
+from octavo.weights.fp4 import MXFP4_GROUP, NVFP4_GROUP
 from octavo.weights.rows import convert_rows
 from octavo.weights.sharding import Selection
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+# Each one's strategy, group size and type of scales.
+_FP4_FORMATS = {
+    "nvfp4-pack-quantized": ("tensor_group", NVFP4_GROUP, "torch.float8_e4m3fn"),
+    "mxfp4-pack-quantized": ("group", MXFP4_GROUP, "torch.uint8"),
+}
+_REORDERED = ("group", "dynamic", True)
 _INDEX_TYPES = (torch.int32, torch.int64)
 
 
@@ -31,6 +39,12 @@ class _Layout:
     is_symmetric: bool
     is_reordered: bool
 
+    @property
+    def kind(self) -> str:
+        if not self.is_float:
+            return f"int{self.bits}"
+        return "fp8" if self.bits == 8 else "nvfp4" if self.grid.columns == NVFP4_GROUP else "mxfp4"
+
 
 class CompressedTensors:
     def __init__(self, settings: Settings) -> None:
@@ -39,17 +53,21 @@ class CompressedTensors:
         layouts: dict[str, _Layout] = {}
         for group in map(groups.part, groups.values):
             if group.values.get("weights") is not None:
-                (group if group.values.get("format") else settings).choice("format", among=_FORMATS)
-                layouts |= dict.fromkeys(group.strings("targets"), _read_layout(group.part("weights")))
+                source, weights = group if group.values.get("format") else settings, group.part("weights")
+                fp4 = _FP4_FORMATS.get(source.choice("format", among=[*_FORMATS, *_FP4_FORMATS]))
+                layout = _read_fp4_layout(weights, *fp4) if fp4 else _read_layout(weights)
+                layouts |= dict.fromkeys(group.strings("targets"), layout)
         self._layouts = layouts
         self._patterns = {
             target: settings.compile(target[3:]) if target.startswith("re:") else re.compile(re.escape(target) + "$")
             for target in (*layouts, *settings.strings("ignore"))
         }
         self._ignored = settings.strings("ignore")
-        kinds = sorted({"fp8" if layout.is_float else f"int{layout.bits}" for layout in layouts.values()})
+        kinds = sorted({layout.kind for layout in layouts.values()})
         self.description = f"compressed-tensors {' and '.join(kinds)}" if kinds else None
-        self.names = frozenset({"compressed-tensors", "compressed_tensors", *(kinds if kinds == ["fp8"] else ())})
+        self.names = frozenset(
+            {"compressed-tensors", "compressed_tensors", *(kinds if kinds in (["fp8"], ["nvfp4"], ["mxfp4"]) else ())}
+        )
 
     def is_quantized(self, files: TensorFiles, module: str) -> bool:
         is_packed = f"{module}.weight_packed" in files or f"{module}.weight_shape" in files
@@ -60,8 +78,13 @@ class CompressedTensors:
         is_packed = not files.holds_codes(f"{module}.weight")
         name = f"{module}.weight_packed" if is_packed else f"{module}.weight"
         layout = self._layout_of(module)
-        if layout is None or (layout.is_float and is_packed):
+        if layout is None or (layout.is_float and is_packed != (layout.bits == 4)):
             raise files.fault(name, "is quantised in a way that the config does not give for it")
+        if layout.kind == "mxfp4":
+            return read_mxfp4(files, read_pairs(files, name, part), f"{module}.weight_scale", part)
+        if layout.kind == "nvfp4":
+            names = f"{module}.weight_scale", f"{module}.weight_global_scale"
+            return read_nvfp4(files, read_pairs(files, name, part), *names, part, divides=True)
         if is_packed:
             stored = files.read(name, (outputs, word_count(inputs, layout.bits)), [torch.int32])
         else:
@@ -131,8 +154,20 @@ def _read_layout(weights: Settings) -> _Layout:
         grid = Grid(1, weights.group_size("group_size"))
     else:
         grid = Grid(1 if strategy == "channel" else None, None)
-    is_reordered = strategy == "group" and weights.values.get("actorder") in ("group", "dynamic", True)
+    is_reordered = strategy == "group" and weights.values.get("actorder") in _REORDERED
     return _Layout(is_float, bits, grid, is_symmetric, is_reordered)
+
+
+def _read_fp4_layout(weights: Settings, strategy: str, size: int, scale_type: str) -> _Layout:
+    weights.choice("type", among=["float"])
+    weights.choice("num_bits", among=[4])
+    weights.choice("group_size", among=[size])
+    weights.choice("symmetric", among=[True], default=True)
+    weights.choice("strategy", among=[strategy], default=strategy)
+    weights.choice("scale_dtype", among=[scale_type, scale_type.removeprefix("torch.")], default=scale_type)
+    if weights.values.get("actorder") in _REORDERED:
+        raise weights.refuse("actorder", "groups of FP4 must be in order")
+    return _Layout(True, 4, Grid(1, size), True, False)
 
 
 def _read_order(files: TensorFiles, name: str, layout: _Layout, inputs: int) -> Tensor | None:

@@ -11,11 +11,12 @@ from octavo.checkpoints.part import Part, covering, shifted, widened
 from octavo.checkpoints.schemes.columns import plan_columns
 from octavo.checkpoints.schemes.groups import read_transposed_scales, sort_by_group, zero_points
 from octavo.checkpoints.schemes.scheme import Settings
-from octavo.checkpoints.schemes.words import read_words, unpack_range, word_count
+from octavo.checkpoints.schemes.words import as_bytes, read_words, unpack_range, word_count
 from octavo.checkpoints.tensor_files import TensorFiles
 from octavo.weights.forms import IntegerWeight, Weight
 
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
+_CENTRED_BYTES = {4: 0x88, 8: 0x80}
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class _Layout:
     bits: int
     group_size: int | None
     is_reordered: bool
+    is_symmetric: bool
 
 
 class Gptq:
@@ -60,7 +62,9 @@ class Gptq:
         words = files.read(f"{module}.qweight", (word_count(inputs, bits), outputs), [torch.int32])
         zeros = files.read(f"{module}.qzeros", (groups, word_count(outputs, bits)), [torch.int32])
         zeros = zeros[:, covering(part.rows, 32 // bits)]
-        if self._stores_zero_less_one:
+        # Qwen3.5's checkpoints name no version, and yet store a symmetric zero point as it is.
+        is_centred = layout.is_symmetric and bool(as_bytes(zeros).eq(_CENTRED_BYTES[bits]).all())
+        if self._stores_zero_less_one and not is_centred:
             # GPTQModel subtracts from the whole word, so a zero point of 0 has borrowed from its neighbour.
             zeros = zeros + _ONE_IN_EACH_FIELD[bits]
         zeros = unpack_range(zeros, bits, shifted(part.rows, -widened(part.rows, 32 // bits).start))
@@ -84,4 +88,5 @@ def _read_layout(settings: Settings) -> _Layout:
         settings.choice("bits", "wbits", among=[4, 8]),
         settings.group_size("group_size", default=-1),
         settings.get("desc_act", kind=bool, default=False),
+        settings.values.get("sym") is True,
     )

@@ -9,6 +9,7 @@ from octavo.checkpoints.repository import Repository
 from octavo.checkpoints.schemes.awq import Awq
 from octavo.checkpoints.schemes.bitsandbytes import Bitsandbytes
 from octavo.checkpoints.schemes.compressed_tensors import CompressedTensors
+from octavo.checkpoints.schemes.fp4 import Mxfp4
 from octavo.checkpoints.schemes.fp8 import Fp8
 from octavo.checkpoints.schemes.gptq import Gptq
 from octavo.checkpoints.schemes.modelopt import ModelOpt
@@ -26,10 +27,11 @@ _SCHEMES: dict[str, Callable[[Settings], Scheme]] = {
     "fp8": Fp8,
     "gptq": Gptq,
     "modelopt": ModelOpt,
+    "mxfp4": Mxfp4,
 }
 _SUPPORTED = (
-    "awq (GEMM, 4-bit), gptq (4- and 8-bit), compressed-tensors (FP8, 4- and 8-bit integers), fp8, fbgemm_fp8, "
-    "modelopt (FP8), bitsandbytes (NF4, FP4) and GGUF"
+    "awq (GEMM, 4-bit), gptq (4- and 8-bit), compressed-tensors (FP8, NVFP4, MXFP4, 4- and 8-bit integers), "
+    "fp8, fbgemm_fp8, modelopt (FP8, NVFP4), mxfp4, bitsandbytes (NF4, FP4) and GGUF"
 )
 # AutoGPTQ and AutoAWQ put their settings beside config.json, and at first nowhere else.
 _SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
