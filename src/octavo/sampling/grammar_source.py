@@ -35,7 +35,7 @@ def write_call_grammar(
     if has_rival:
         # Forced text would complete the capture before the model has written it.
         rules.insert(0, '%llguidance {"no_forcing": true}')
-    return _source(_lark(rules, split), reasoning, "", split)
+    return _source(_lark(rules, split), reasoning, "", split, may_stay_open=not has_rival)
 
 
 def write_arguments_grammar(calls: CallGrammar, tool: ToolGrammar, split: SplitTag) -> str:
@@ -56,10 +56,11 @@ def _lark(rules: Iterable[Rule], split: SplitTag) -> dict[str, Any]:
     return {"lark_grammar": "\n".join(lines)}
 
 
-def _source(main: dict[str, Any], reasoning: ReasoningSpan | None, header: str, split: SplitTag) -> str:
+def _source(main: dict[str, Any], reasoning: ReasoningSpan | None, header: str, split: SplitTag, may_stay_open: bool = False) -> str:
+    """With `may_stay_open`, a special token that starts both a line and `main` ends the reasoning too."""
     if reasoning is None:
         return json.dumps({"grammars": [main]})
-    outer = {"lark_grammar": _after_reasoning(reasoning, header, split)}
+    outer = {"lark_grammar": _after_reasoning(reasoning, header, split, may_stay_open)}
     return json.dumps({"grammars": [outer, {**main, "name": "answer"}]})
 
 
@@ -79,12 +80,14 @@ def _answer(constraint: StructuredOutputsParams) -> dict[str, Any]:
     return {"json_schema": {**schema, "x-guidance": options}}
 
 
-def _after_reasoning(span: ReasoningSpan, header: str, split: SplitTag) -> str:
+def _after_reasoning(span: ReasoningSpan, header: str, split: SplitTag, may_stay_open: bool) -> str:
     text, tokens = _leading_text(split(span.end))
     thoughts = f"thoughts[lazy]: TEXT {text}" if text else "thoughts: TEXT"
     # Headers follow one another directly. Around a block in tags, models put line breaks.
     gap = "" if span.answer_headers else "GAP?"
     block = f"thoughts {tokens} {gap}"
+    if may_stay_open and not span.answer_headers:
+        block = f"({block} | /(?s:.*)\\n/)"
     opening = block if span.is_open else f"({gap} {_sequence(split(span.start))} {block})?"
     return f"start: {opening} {header} @answer\n{thoughts}\nTEXT: /(?s:.*)/\nGAP: /\\n{{1,2}}/"
 

@@ -124,27 +124,30 @@ class ParserChoice:
     ) -> ReplyPlan:
         """`answer` is the request's own constraint, beside which "auto" lets the model call tools instead."""
         schemas = read_tools(tools)
+        tags = self.reasoning_format
+        reasoning = tags and tags.span_after(prompt_text, self._header)
+        # Harmony has no calls within an answer that is being continued.
+        own = None if self.tool_format == "openai" and reasoning is None else self.tool_format
         constraint: StructuredOutputsParams | None = None
         openings: list[str] | None = None if answer is None else []
         formats: list[CallFormat] = []
         if isinstance(tool_choice, NamedTool) or tool_choice == "required":
             allows_several = parallel_tool_calls and tool_choice == "required"
-            constraint, form = self._forced(prompt_text, _demanded(schemas, tool_choice), allows_several)
+            name = "hermes" if self._describes_tools(prompt_text) else own
+            constraint, form = self._forced(name, _demanded(schemas, tool_choice), allows_several)
             formats, openings = [form], [""]
         elif tool_choice not in ("auto", "none"):
             raise InvalidRequestError(
                 f'`tool_choice` must be "auto", "none", "required" or a named tool, not {tool_choice!r}.', "tool_choice"
             )
         elif tool_choice == "auto" and schemas and answer is not None:
-            syntaxes = choose_syntaxes(self._own_formats(prompt_text), schemas, answer)
+            syntaxes = choose_syntaxes(self._own_formats(own, prompt_text), schemas, answer)
             constraint = AnswerOrCalls(**vars(answer), calls=write_calls(syntaxes, schemas, parallel_tool_calls))
             formats = list(dict.fromkeys(form for form, _ in syntaxes))
             openings = [syntax.opening(name) for form, syntax in syntaxes if form is not HARMONY for name in schemas]
         elif tool_choice == "auto" and schemas:
             formats = self._free_formats(prompt_text)
 
-        tags = self.reasoning_format
-        reasoning = tags and tags.span_after(prompt_text, self._header)
         if tags and tags.resumes_after and reasoning is None and openings is None:
             reasoning = ReasoningSpan(tags.start, tags.end, is_open=False)
         markers = [marker for form in formats for marker in (*form.openers, *form.closers, *form.inner_markers)]
@@ -166,11 +169,11 @@ class ParserChoice:
         return Markers([*self._special_tokens, *(self.reasoning_format.strays if self.reasoning_format else ())])
 
     def _forced(
-        self, prompt_text: str, schemas: dict[str, Schema], allows_several: bool
+        self, name: str | None, schemas: dict[str, Schema], allows_several: bool
     ) -> tuple[StructuredOutputsParams, CallFormat]:
-        """In the format that the prompt asks for. Plain JSON serves if that cannot hold the names or the schemas."""
+        """In the named format. Plain JSON serves if that cannot hold the names or the schemas."""
         schema = call_schema(schemas, allows_several=allows_several)
-        if name := "hermes" if self._describes_tools(prompt_text) else self.tool_format:
+        if name is not None:
             form = CALL_FORMATS[name]
             if syntaxes := [(form, syntax) for syntax in self._own_syntaxes(form) if can_name(syntax, schemas)]:
                 calls = write_calls(syntaxes, schemas, allows_several, is_forced=True)
@@ -192,9 +195,9 @@ class ParserChoice:
         # If the template fails on this request's tools, the prompt describes them as text too.
         return self._traits.ignores_tools or HOW_TO_CALL in prompt_text
 
-    def _own_formats(self, prompt_text: str) -> list[CallFormat]:
+    def _own_formats(self, name: str | None, prompt_text: str) -> list[CallFormat]:
         """The formats in which the model may call a tool unforced."""
-        names = [self.tool_format] if self.tool_format else []
+        names = [name] if name else []
         if self._describes_tools(prompt_text):
             names.append("hermes")
             if not self._has_warned:
@@ -207,14 +210,16 @@ class ParserChoice:
         return [CALL_FORMATS[name] for name in dict.fromkeys(names)]
 
     def _free_formats(self, prompt_text: str) -> list[CallFormat]:
-        if not (formats := self._own_formats(prompt_text)):
+        if not (formats := self._own_formats(self.tool_format, prompt_text)):
             raise InvalidRequestError(
                 '`tool_choice` "auto" needs to read this model\'s tool calls, and its chat template shows none of the '
                 f'formats that Octavo knows ({", ".join(CALL_FORMATS)}). Set `tool_choice` to "required", "none" '
                 "or a named tool, or start the server with --tool-call-parser if the model writes one of those.",
                 "tool_choice",
             )
-        return formats
+        # Models whose calls are XML within these tags sometimes write their forerunners' JSON.
+        hermes = CALL_FORMATS["hermes"]
+        return list(dict.fromkeys([*formats, hermes])) if hermes.openers[0] in formats[0].openers else formats
 
 
 def _check_name(flag: str, name: str | None, known: Mapping[str, object]) -> None:

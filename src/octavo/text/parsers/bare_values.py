@@ -86,7 +86,8 @@ class BareValue:
     def _typed(self, text: str) -> str | None:
         if "string" not in self._types:
             value = _CONSTANTS.get(text.strip().lower()) or as_json(text.strip())
-            return None if value is None or value[0] == '"' else value
+            is_stranger = value is None or (value[0] in '"{[' and _TYPES_BY_START[value[0]] not in self._types)
+            return None if is_stranger else value
         if any(branch.get("const") == text for branch in self._branches) or (value := as_json(text)) is None:
             return None
         # Python reads more as a number than a template writes, such as `1_000` and `0x1f`.

@@ -180,7 +180,7 @@ class ReplyParser:
         return marker
 
     def _read_marked_calls(self, opener: str) -> Reading[None]:
-        """A prompt that describes the tools as text asks for JSON, perhaps after the model's own opener."""
+        """Several formats share `hermes`'s opener. It comes last among them, and reads a JSON object."""
         formats = [form for form in self._rules.formats if opener in form.openers]
         yield from self._cursor.space()
         is_json = (yield from self._cursor.peek()) == "{"
@@ -206,7 +206,7 @@ class ReplyParser:
             return False
         cursor.take()
         self._add_reasoning()
-        markers = _markers(span.end, *(() if self.is_constrained else self._by_opener))
+        markers = _markers(span.end, *self._by_opener)
         while (marker := (yield from cursor.until(markers, self._add_reasoning))) in self._by_opener:
             if (yield from self._look_for_last_calls(marker, span.end)):
                 return True

@@ -11,6 +11,7 @@ class ShownText:
     def __init__(self, hidden: Markers | None) -> None:
         self.trims_start = False
         self._has_started = False
+        self._break = ""
         self._space: list[str] = []
         self._ready: list[str] = []
         self._cursor = Cursor()
@@ -24,8 +25,7 @@ class ShownText:
             next(self._filter, None)
 
     def begin_paragraph(self) -> None:
-        if self._has_started:
-            self.add("\n\n")
+        self._break = "\n\n" * self._has_started
 
     def show_all(self) -> None:
         self._filter = None
@@ -47,8 +47,8 @@ class ShownText:
 
     def _show(self, text: str) -> None:
         if words := text.rstrip():
-            shown = "".join(self._space) + words
+            shown = (self._break or "".join(self._space)) + words
             self._ready.append(shown.lstrip() if self.trims_start and not self._has_started else shown)
-            self._has_started = True
+            self._has_started, self._break = True, ""
             self._space.clear()
         self._space.append(text[len(words) :])

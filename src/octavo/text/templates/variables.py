@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from octavo.text.parsers.reasoning_formats import CHANNELS
 
+_THINKING_SWITCH = re.compile(r"enable_thinking|thinking_budget|\b(?:if|elif|not|and) thinking\b")
 # Harmony has three levels, and cannot turn reasoning off.
 _HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
@@ -28,3 +30,7 @@ def in_template_terms(source: str, variables: Mapping[str, Any]) -> dict[str, An
     if CHANNELS.sign in source and isinstance(effort, str):
         own["reasoning_effort"] = _HARMONY_EFFORTS.get(effort, effort)
     return own
+
+
+def reads_thinking_switch(source: str) -> bool:
+    return _THINKING_SWITCH.search(source) is not None
