@@ -56,7 +56,9 @@ def _lark(rules: Iterable[Rule], split: SplitTag) -> dict[str, Any]:
     return {"lark_grammar": "\n".join(lines)}
 
 
-def _source(main: dict[str, Any], reasoning: ReasoningSpan | None, header: str, split: SplitTag, may_stay_open: bool = False) -> str:
+def _source(
+    main: dict[str, Any], reasoning: ReasoningSpan | None, header: str, split: SplitTag, may_stay_open: bool = False
+) -> str:
     """With `may_stay_open`, a special token that starts both a line and `main` ends the reasoning too."""
     if reasoning is None:
         return json.dumps({"grammars": [main]})

@@ -8,7 +8,7 @@ import re
 from typing import NoReturn
 
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
-_STRING = re.compile(r"""(?s)('''|\"\"\"|'|")(?:\\.|(?!\1)[^\\])*+\1?""")
+_STRING = re.compile(r"""(?s)('''|\"\"\"|'|")(?:\\.|(?!\1)[^\\])*\1?""")
 _ESCAPE = re.compile(r"(?s)\\.|[\n\r]")
 # Python warns of an unknown escape, and refuses a line break.
 _KNOWN_ESCAPES = "\n\\'\"abfnrtvxuUN01234567"

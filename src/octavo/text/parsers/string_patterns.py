@@ -22,10 +22,10 @@ _FORMATS = {
     "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
     "hostname": rf"{_LABEL}(\.{_LABEL})*",
     "email": rf"[\w%+'-]+(\.[\w%+'-]+)*@{_LABEL}(\.{_LABEL})+",
-    "uri": r"[A-Za-z][A-Za-z0-9+.-]*:([\w.~:/?#@!$&'()*+,;=-]|%[0-9a-fA-F]{2})*",
+    "uri": r"[A-Za-z][A-Za-z0-9+.-]*:([\w.~:/?#@!$&'()*,;=-]|%[0-9a-fA-F]{2})*",
 }
 # An escape, a class of characters, or one character.
-_ATOM = re.compile(r"(?s)\\.|\[\^?(?:\\.|[^\]\\])*+\]?|.")
+_ATOM = re.compile(r"(?s)\\.|\[\^?(?:\\.|[^\]\\])*\]?|.")
 ANY_TEXT = "(?s:.*)"
 
 
