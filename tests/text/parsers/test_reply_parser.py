@@ -12,14 +12,18 @@ from octavo.text.parsers.cursor import Markers
 from octavo.text.parsers.reply_parser import CallRules, ReplyParser
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
-FORMATS = {name: CALL_FORMATS[name] for name in ("hermes", "llama3_json", "mistral", "pythonic")} | {"forced": PLAIN_JSON}
+FORMATS = {name: CALL_FORMATS[name] for name in ("hermes", "llama3_json", "mistral", "pythonic")} | {
+    "forced": PLAIN_JSON
+}
 THINK, OPENED = ReasoningSpan("<think>", "</think>", False), ReasoningSpan("<think>", "</think>", True)
 VOLUME, TIME = ("set_volume", '{"level":7}'), ("get_time", "{}")
 VOLUME_JSON, TIME_JSON = '{"name": "set_volume", "arguments": {"level":7}}', '{"name": "get_time", "arguments": {}}'
 
 
 def new_parser(form, reasoning=None, hidden=None, **rules):
-    return ReplyParser(reasoning, CallRules([FORMATS[form]], dict.fromkeys(["set_volume", "get_time"]), **rules), hidden)
+    return ReplyParser(
+        reasoning, CallRules([FORMATS[form]], dict.fromkeys(["set_volume", "get_time"]), **rules), hidden
+    )
 
 
 def parse(pieces, form="hermes", **options):

@@ -253,10 +253,11 @@ class ReplyParser:
     def _read_calls(self, call_format: CallFormat, names: Names) -> Reading[None]:
         cursor = self._cursor
         yield from cursor.space()
-        if (yield from call_format.read(cursor, self, names)):
-            for closer in call_format.closers:
-                if (yield from cursor.accept(closer)):
-                    cursor.take()
+        closers = call_format.closers
+        if (yield from call_format.read(cursor, self, names)) and (
+            (yield from cursor.accept_any(closers)) or (yield from cursor.ends_within(*closers))
+        ):
+            cursor.take()
         self.add_content(cursor.take())
 
 

@@ -7,7 +7,7 @@ from dataclasses import astuple
 from typing import NamedTuple
 
 from octavo.text.parsers.bare_values import ANY_VALUE, BareValue, ParameterTypes
-from octavo.text.parsers.call_format import GAP, CallFormat, CallSyntax, CallWriter, Names, XmlTags
+from octavo.text.parsers.call_format import GAP, NAME, CallFormat, CallSyntax, CallWriter, Names, XmlTags
 from octavo.text.parsers.cursor import Cursor, Markers, Reading
 from octavo.text.parsers.literals import quoted
 
@@ -58,8 +58,6 @@ class _XmlReader:
         while (yield from self._read_call(cursor, writer, names)):
             has_called = True
             yield from cursor.space()
-            if (yield from cursor.ends_within(self._tags.closer)):
-                cursor.take()
         return has_called
 
     def _read_call(self, cursor: Cursor, writer: CallWriter, names: Names) -> Reading[bool]:
@@ -69,8 +67,10 @@ class _XmlReader:
         name = (yield from cursor.word(KEY)).strip()
         if not name or (names is not None and name not in names) or not (yield from _accept(cursor, tags.name_end)):
             return False
-        # With no tag after it, a name at the end of the text may be unfinished.
-        if not (tags.name_end or (yield from cursor.peek())) or (following := (yield from self._next(cursor))) is None:
+        # With no tag after it, a name may be unfinished, or be the words of a sentence.
+        if not tags.name_end and not (NAME.fullmatch(name) and (yield from cursor.peek())):
+            return False
+        if (following := (yield from self._next(cursor))) is None:
             return False
         cursor.take()
         writer.begin_call(name)
