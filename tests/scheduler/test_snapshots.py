@@ -139,6 +139,17 @@ def test_sequences_leave_a_quarter_of_the_slots_to_snapshots():
     rig.finish()
 
 
+def test_a_replica_counts_as_cached_only_what_it_has_a_snapshot_of():
+    rig, prompt = state_rig(), tokens(200, 0)
+    hashes = run(rig, prompt, hints=(70,)).block_hashes(0, 12, 16)
+    count_cached = rig.scheduler.cache.count_cached
+    assert (count_cached(hashes, ()), count_cached(hashes[:10], ()), count_cached(hashes[:10], hashes)) == (
+        192,
+        64,
+        160,
+    )
+
+
 def test_a_small_pool_of_windows_keeps_those_before_the_branch_points():
     groups = (FullAttention(), SlidingWindow(32))
     rig = Rig(BLOCKS, 16, budget=64, groups=groups, windows=WindowPool(1, 0.06))

@@ -179,13 +179,11 @@ class Scheduler:
                 budget.spare_tokens += 1
                 continue
             count = known_count - sequence.computed_count
-            if count > 1:
-                count = self._size_chunk(sequence, budget)
-            elif sequence.inputs.images:
-                count = self._limit_chunk(sequence, 1, budget)
-            if not count:
-                budget.spare_tokens += 1
-                continue
+            if count > 1 or sequence.inputs.images:
+                count = self._size_chunk(sequence, budget) if count > 1 else self._limit_chunk(sequence, 1, budget)
+                if not count:
+                    budget.spare_tokens += 1
+                    continue
             end = sequence.computed_count + count
             if end > sequence.allocated_end and not self.cache.has_room(sequence, end):
                 is_crowded = True

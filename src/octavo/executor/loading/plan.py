@@ -239,7 +239,7 @@ def model_needs(
     parallel_rank = parallel_rank or ParallelRank()
     towers = [spec.tower.encoder.attention] if isinstance(spec, VisionModelSpec) else []
     # An encoder's attention is a tower's: packed, and with no cache.
-    towers += [spec.heads] if isinstance(spec, TextEncoderSpec) else []
+    towers += spec.packed_attention if isinstance(spec, TextEncoderSpec) else []
     return ModelNeeds(
         attention=_own_attention(spec, parallel_rank),
         tower_attention=[shard_heads(tower, parallel_rank).spec for tower in towers],

@@ -63,8 +63,7 @@ class BlockPool:
     def share(self, block_ids: Iterable[int]) -> None:
         """Take a reference to blocks that `find` returned."""
         for block_id in block_ids:
-            self._idle.pop(block_id, None)
-            self._minor.pop(block_id, None)
+            (self._minor if block_id in self._minor else self._idle).pop(block_id, None)
             self._reference_counts[block_id] = self._reference_counts.get(block_id, 0) + 1
 
     def free(self, block_ids: Sequence[int], *, is_minor: bool = False) -> None:

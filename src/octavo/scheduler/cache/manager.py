@@ -179,11 +179,10 @@ class CacheManager:
                 continue
             self._publish(sequence)
             table = sequence.block_ids = sequence.block_ids[:]
-            pool = self._pool_of_column[columns[0]]
-            kept = self._select_kept(rows, columns[0], list_branch_points(sequence))
-            for is_minor in (False, True):
-                entries = [row * width + column for row in rows if (row in kept) != is_minor for column in columns]
-                pool.free([table[entry] for entry in entries if table[entry] != NO_BLOCK], is_minor=is_minor)
+            pool, kept = self._pool_of_column[columns[0]], self._select_kept(sequence, rows, columns[0])
+            for row in reversed(rows):
+                entries = [entry for column in columns if table[entry := row * width + column] != NO_BLOCK]
+                pool.free([table[entry] for entry in entries], is_minor=row not in kept)
                 for entry in entries:
                     table[entry] = NO_BLOCK
         if self._states is not None:
@@ -194,13 +193,13 @@ class CacheManager:
         # A block whose last token was a placeholder could not be published when it was scheduled.
         self._publish(sequence)
         table = sequence.block_ids
-        if self.frees_early and sequence.computed_count:
+        if self.frees_early and sequence.computed_count and sequence.published_count:
             # Blocks that were freed on the way would be evicted first, though a prefix is likelier to be shared than
             # what follows it. Freeing them again with the rest puts the sequence's tail first.
-            table, points = table[:], [*list_branch_points(sequence), sequence.computed_count]
+            table, hashes = table[:], sequence.block_hashes(0, sequence.published_count, self._block_size)
             for column in range(self._width):
-                rows = self._select_kept(range(sequence.published_count), column, points)
-                self._index.take_cached(sequence, table, column, rows)
+                rows = self._select_kept(sequence, range(len(hashes)), column, sequence.computed_count)
+                self._index.take_cached(table, hashes, column, rows)
         for pool in self._columns:
             pool.free(self._select(table, pool))
         if self._states is not None:
@@ -233,16 +232,19 @@ class CacheManager:
         """The table's blocks in one pool."""
         if not self._sliding:
             return table
+        if len(self._columns) == 1:
+            return array("i", [block_id for block_id in table if block_id != NO_BLOCK])
         columns, width = self._columns[pool], self._width
         return array("i", [own for entry, own in enumerate(table) if own != NO_BLOCK and entry % width in columns])
 
-    def _select_kept(self, rows: range, column: int, points: list[int]) -> range | set[int]:
-        """The rows that are worth keeping. In the windows' own pool, that is what a hit near those points needs."""
+    def _select_kept(self, sequence: Sequence, rows: range, column: int, end: int = 0) -> range | set[int]:
+        """The rows worth keeping. In the windows' own pool, those that a hit near a branch point or `end` needs."""
         if self._pool_of_column[column] is self.pools[0]:
             return rows
         group, size = self.layout.groups[column], self._block_size
+        points = [*list_branch_points(sequence), end]
         spans = [(group.first_block(point - SPACING, size), point // size + 1) for point in points]
-        return {row for first, end in spans for row in range(max(first, rows.start), min(end, rows.stop))}
+        return {row for first, stop in spans for row in range(max(first, rows.start), min(stop, rows.stop))}
 
     def _list_held(self, sequence: Sequence) -> list[tuple[int, PoolBlock]]:
         held = [
@@ -258,6 +260,8 @@ class CacheManager:
         return -(-(end - sequence.slot_count) // self._block_size)
 
     def _has_rows(self, row_count: int) -> bool:
+        if len(self._columns) == 1:
+            return row_count * self._width <= self.pools[0].free_count
         return all(row_count * len(columns) <= pool.free_count for pool, columns in self._columns.items())
 
     def _grow(self, sequence: Sequence, end: int) -> None:

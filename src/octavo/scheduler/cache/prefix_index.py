@@ -45,18 +45,19 @@ class PrefixIndex:
                 if block_id != NO_BLOCK:
                     pool.publish(block_id, block_hash + suffix)
 
-    def take_cached(self, sequence: Sequence, table: array[int], column: int, rows: Iterable[int]) -> None:
+    def take_cached(self, table: array[int], hashes: list[bytes], column: int, rows: Iterable[int]) -> None:
         """Put the cached blocks of those rows into `table`, where the sequence holds none or only a second copy."""
         pool, suffix, width = self._pools[column], self._suffixes[column], len(self._groups)
         for row in rows:
-            key, own = sequence.block_hash(row, self._block_size) + suffix, table[row * width + column]
+            key, own = hashes[row] + suffix, table[row * width + column]
             cached = pool.find(key)
             if cached is None:
                 if own != NO_BLOCK:
                     pool.publish(own, key)
             elif cached != own:
                 pool.share([cached])
-                pool.free([] if own == NO_BLOCK else [own])
+                if own != NO_BLOCK:
+                    pool.free([own])
                 table[row * width + column] = cached
 
     def find(
