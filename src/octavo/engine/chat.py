@@ -12,6 +12,7 @@ from octavo.errors import InvalidRequestError
 from octavo.inputs import ChatMessage
 from octavo.text.templates.chat_template import ChatTemplate
 from octavo.text.templates.control_tokens import ControlTokens
+from octavo.text.templates.variables import reads_thinking_switch
 from octavo.text.tokenizer import Tokenizer
 from octavo.text.tokenizer.literals import MARK, ChatPrompt
 
@@ -86,7 +87,7 @@ class ChatRenderer:
                 )
             variables["documents"] = options.documents
         if options.reasoning_effort is not None:
-            if "reasoning_effort" not in source and "enable_thinking" not in source:
+            if "reasoning_effort" not in source and not reads_thinking_switch(source):
                 _warn_once_of_effort()
             variables["reasoning_effort"] = options.reasoning_effort
             variables["enable_thinking"] = options.reasoning_effort != "none"
