@@ -170,9 +170,10 @@ def test_the_minilm_cross_encoder_matches_transformers():
     assert errors.abs().max() < 0.01
 
 
-def test_the_cuda_back_end_scores_alike(tmp_path):
+@pytest.mark.parametrize(("model_type", "depth"), [("bert", 1), pytest.param("modernbert", 2, marks=pytest.mark.slow)])
+def test_the_cuda_back_end_scores_alike(tmp_path, model_type, depth):
     pytest.importorskip("triton")
-    model = save_pooling_model(tmp_path, "bert", Classifier, num_labels=1, num_hidden_layers=1)
+    model = save_pooling_model(tmp_path, model_type, Classifier, num_labels=1, num_hidden_layers=depth)
     assert_close(
         score(LLM(str(tmp_path), backend="cuda"), documents=DOCUMENTS[:2]), logits(model, tmp_path)[:2].sigmoid()
     )

@@ -1,8 +1,22 @@
+import sys
+
 import pytest
 import torch
 
 from octavo.ops.cuda.backend import CudaOps
 from tests.support.cuda import make_target
+
+_WAITING_METHODS = ("item", "tolist", "cpu", "nonzero", "unique", "__bool__", "__int__", "__float__", "__index__")
+
+
+def _forbidden(method):
+    """The code that stands in for a GPU's kernels may call it."""
+
+    def call(*arguments, **options):
+        assert not sys._getframe(1).f_globals["__name__"].startswith("octavo."), "a graph waited for the device"
+        return method(*arguments, **options)
+
+    return call
 
 
 @pytest.fixture
@@ -25,17 +39,8 @@ def replays(monkeypatch):
 
             def replay():
                 with monkeypatch.context() as patch:
-                    for name in (
-                        "item",
-                        "tolist",
-                        "nonzero",
-                        "unique",
-                        "__bool__",
-                        "__int__",
-                        "__float__",
-                        "__index__",
-                    ):
-                        patch.setattr(torch.Tensor, name, lambda *_: pytest.fail("a graph waited for the device"))
+                    for name in _WAITING_METHODS:
+                        patch.setattr(torch.Tensor, name, _forbidden(getattr(torch.Tensor, name)))
                     result.data = run()
                 counts.append(len(result))
 

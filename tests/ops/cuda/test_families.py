@@ -8,7 +8,7 @@ from octavo import LLM, SamplingParams
 from octavo.ops.cuda import triton_delta_rule
 from octavo.ops.kernel_choice import GpuKernels
 from tests.support.logits import random_token_ids
-from tests.support.tiny_models import FAMILY_SETTINGS, FULL, save_tiny_model
+from tests.support.tiny_models import FULL, save_family
 
 # The first is read in two chunks, and three sequences take the graph for four.
 PROMPTS = [random_token_ids(length, seed=length) for length in (10, 1, 2)]
@@ -28,7 +28,7 @@ SMALLEST = {
 
 
 def save(folder, model_type):
-    return save_tiny_model(folder, model_type, **(FAMILY_SETTINGS[model_type] | FEW_HEADS | SMALLEST[model_type]))
+    return save_family(folder, model_type, **(FEW_HEADS | SMALLEST[model_type]))
 
 
 def largest_error(folder, prompts=PROMPTS, **arguments):

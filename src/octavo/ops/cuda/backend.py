@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -14,24 +12,21 @@ from octavo.ops.choice import Choice, Kernel
 from octavo.ops.collectives import TensorGroup
 from octavo.ops.cuda import products
 from octavo.ops.cuda.adapters import GpuAdapterRows, with_updates
+from octavo.ops.cuda.attention_binder import AttentionBinder
 from octavo.ops.cuda.checks import (
     KernelChecks,
     noise,
     require_close,
-    trial_angles,
-    try_paged_attention,
     try_router,
     try_state_layer,
 )
 from octavo.ops.cuda.graphs import CudaGraphRecorder, Recorder, StepProgram, graph_sizes
 from octavo.ops.cuda.sampler import DeviceSampler
 from octavo.ops.cuda.target import Target
-from octavo.ops.cuda.torch_attention import TorchAttention, torch_packed_attention
 from octavo.ops.interface import (
     Activation,
     AdapterRows,
     AttentionSpec,
-    Batch,
     CacheSpec,
     ClampedSwiglu,
     ConvolutionSpec,
@@ -55,9 +50,6 @@ from octavo.ops.reference.backend import ReferenceOps
 from octavo.ops.sample_request import SampleRequest
 from octavo.weights.forms import FloatWeight, Weight
 
-if TYPE_CHECKING:
-    from octavo.ops.cuda.flashinfer_attention import FlashInferSteps
-
 # Kernels have one tiling for decoding, and another for prompts.
 _TRIAL_ROWS = (3, 70)
 # For a layer that takes any width.
@@ -75,7 +67,7 @@ class CudaOps(ReferenceOps):
         self._reference = ReferenceOps(target.device)
         self._checks = KernelChecks()
         self._group: TensorGroup | None = None
-        self._flashinfer: FlashInferSteps | None = None
+        self._attention = AttentionBinder(target, choice, self._checks)
         self._samplers: dict[Kernel, DeviceSampler] = {}
 
     @property
@@ -161,51 +153,12 @@ class CudaOps(ReferenceOps):
     def paged_attention(
         self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = (), sinks: Tensor | None = None
     ) -> PagedAttention:
-        def make(kernel: Kernel, cache: CacheSpec, steps: FlashInferSteps | None) -> PagedAttention:
-            if steps is not None:
-                uses_triton = "triton" in self._choice.rowwise and not self._checks.has_failed("triton")
-                return steps.attention(spec, cache, head_norms, uses_triton=uses_triton)
-            if kernel == "torch":
-                return TorchAttention(self._target, spec, cache, head_norms, sinks)
-            from octavo.ops.cuda.triton_attention import TritonAttention
-
-            return TritonAttention(self._target, spec, cache, head_norms, sinks)
-
-        def trial(kernel: Kernel) -> None:
-            steps = self._new_flashinfer() if kernel == "flashinfer" else None
-            alone = replace(cache, group=0)
-            layer, reference = (
-                make(kernel, alone, steps),
-                self._reference.paged_attention(spec, alone, head_norms, sinks),
-            )
-            plan = steps.plan if steps else lambda batch: None
-            try_paged_attention(layer, reference, plan, spec, cache, self.device, self.dtype)
-
-        shape = (spec, cache.dtype, len(head_norms))
-        kernel = self._checks.first_that_works("attention", shape, self._choice.attention[spec], trial)
-        if kernel == "flashinfer":
-            self._flashinfer = self._flashinfer or self._new_flashinfer()
-        return make(kernel, cache, self._flashinfer if kernel == "flashinfer" else None)
+        return self._attention.paged(spec, cache, head_norms, sinks)
 
     def packed_attention(
         self, spec: AttentionSpec, head_norms: Sequence[Norm] = ()
     ) -> Callable[[Value, Value, Value], Value]:
-        def make(kernel: Kernel) -> Callable[[Value, Value, Value], Value]:
-            if kernel == "torch":
-                return torch_packed_attention(self._target, spec, head_norms)
-            from octavo.ops.cuda.triton_attention import triton_packed_attention
-
-            return triton_packed_attention(self._target, spec, head_norms)
-
-        def trial(kernel: Kernel) -> None:
-            qkv = self._noise(40, (spec.query_heads + 2 * spec.kv_heads) * spec.head_size)
-            angles = trial_angles(40, spec.head_size, self.device)
-            starts = torch.tensor([0, 4, 40], dtype=torch.int32, device=self.device)
-            expected = self._reference.packed_attention(spec, head_norms)(qkv.float(), angles, starts)
-            require_close(make(kernel)(qkv, angles, starts), expected)
-
-        shape = (spec, len(head_norms))
-        return make(self._checks.first_that_works("tower attention", shape, self._choice.tower_attention[spec], trial))
+        return self._attention.packed(spec, head_norms)
 
     def convolution(self, spec: ConvolutionSpec, weight: Tensor, bias: Tensor | None, max_drafts: int) -> StateLayer:
         def make(kernel: Kernel) -> StateLayer:
@@ -235,7 +188,7 @@ class CudaOps(ReferenceOps):
         return super().sum_over(group)
 
     def step_program(self, forward: Callable[..., Value], extra_count: int, limits: StepLimits) -> Callable[..., Value]:
-        return StepProgram(forward, self.device, limits, self._plan, self._recorder)
+        return StepProgram(forward, self.device, limits, self._attention.plan, self._recorder)
 
     def warm_up_sizes(self, limits: StepLimits) -> Sequence[int]:
         # The largest first, so that the others fit into its memory. Stages must agree, whether or not they record.
@@ -260,15 +213,6 @@ class CudaOps(ReferenceOps):
 
     def _new_recorder(self) -> Recorder | None:
         return CudaGraphRecorder(self.device) if self.device.type == "cuda" else None
-
-    def _new_flashinfer(self) -> FlashInferSteps:
-        from octavo.ops.cuda.flashinfer_attention import FlashInferSteps
-
-        return FlashInferSteps(self._target)
-
-    def _plan(self, batch: Batch, graph_size: int | None) -> None:
-        if self._flashinfer is not None:
-            self._flashinfer.plan(batch, graph_size)
 
     def _projector(self, projection: Projection) -> Layer:
         if isinstance(projection.matrix, FloatWeight):
