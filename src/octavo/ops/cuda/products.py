@@ -36,7 +36,7 @@ def form_of(projection: Projection) -> Hashable:
         return common
     groups = tuple((level.size, level.values.dtype) for level in weight.all_groups())
     codes = (weight.bits, len(weight.offsets)) if isinstance(weight, IntegerWeight) else None
-    return *common, groups, codes, weight.columns, weight.input_order is None
+    return *common, groups, codes, weight.codes.shape[1], weight.columns, weight.input_order is None
 
 
 def projector(kernel: Kernel, target: Target, projection: Projection) -> Layer:
