@@ -1,4 +1,4 @@
-"""What generation_config.json says of end tokens and of default sampling."""
+"""What generation_config.json says of end tokens, of suppressed tokens and of default sampling."""
 
 from __future__ import annotations
 
@@ -32,12 +32,22 @@ def end_token_ids(source: ModelSource, vocabulary_size: int) -> frozenset[int]:
     return frozenset(found)
 
 
+def suppressed_token_ids(source: ModelSource, vocabulary_size: int) -> tuple[int, ...]:
+    """The tokens that the model's makers never let it sample."""
+    listed = source.generation_config.get("suppress_tokens") or []
+    if not isinstance(listed, list) or not all(type(token) is int for token in listed):
+        raise CheckpointError(
+            f"In the generation config of {source.name}, suppress_tokens must be a list of token ids."
+        )
+    return tuple(token for token in listed if 0 <= token < vocabulary_size)
+
+
 def apply_arguments(stored: dict[str, Any], arguments: EngineArgs) -> dict[str, Any]:
     """A generation config as `generation_config="vllm"` and `override_generation_config` leave it."""
     if arguments.generation_config == "vllm":
         stored = {name: value for name, value in stored.items() if name not in _SAMPLING_NAMES}
     overrides = arguments.override_generation_config or {}
-    known = [*_SAMPLING_NAMES, "eos_token_id"]
+    known = [*_SAMPLING_NAMES, "eos_token_id", "suppress_tokens"]
     for name in overrides:
         if name not in known:
             raise ConfigurationError(

@@ -53,6 +53,8 @@ class EngineConfig:
     end_token_ids: frozenset[int]
     # The model's own defaults, under the names of `SamplingParams`.
     default_sampling: dict[str, Any]
+    # These are never sampled.
+    suppressed_token_ids: tuple[int, ...] = ()
     # What the model can do: "generate", or some of "embed" and "score".
     tasks: tuple[str, ...] = ("generate",)
     # It has no cache, and reads a prompt whole.

@@ -214,7 +214,7 @@ class InputProcessor:
         return min(len(head), len(token_ids) - 1), max(0, len(token_ids) - len(tail) - 1)
 
     def _rules(self, params: SamplingParams, reasoning: ReasoningSpan | None) -> TokenRules:
-        bad_sequences = []
+        bad_sequences = [[token_id] for token_id in self.config.suppressed_token_ids]
         for word in dict.fromkeys(params.bad_words or ()):
             if self.long_texts.cannot_fit(word):
                 raise checks.refusal("bad_words", "strings that fit the model's context", word)

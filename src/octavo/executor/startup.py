@@ -24,6 +24,7 @@ def start_executors(plan: ModelPlan) -> tuple[EngineConfig, Sequence[Executor]]:
     """One for each replica."""
     arguments, source, vocabulary_size = plan.arguments, plan.source, plan.spec.vocabulary_size
     end_token_ids = generation.end_token_ids(source, vocabulary_size)
+    suppressed_token_ids = generation.suppressed_token_ids(source, vocabulary_size)
     default_sampling = generation.default_sampling(source)
     logger.info("model %s (%s, %s)", source.name, source.config["model_type"], plan.conversion.description)
     if plan.model.adapter is not None:
@@ -53,6 +54,7 @@ def start_executors(plan: ModelPlan) -> tuple[EngineConfig, Sequence[Executor]]:
         max_num_batched_tokens=report.max_num_batched_tokens,
         end_token_ids=end_token_ids,
         default_sampling=default_sampling,
+        suppressed_token_ids=suppressed_token_ids,
         tasks=plan.tasks,
         is_encoder=plan.is_encoder,
         texts=plan.pooler.texts if plan.pooler else TextSettings(),

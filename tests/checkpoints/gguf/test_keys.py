@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import MistralConfig
 
-from octavo import LLM
+from octavo import LLM, SamplingParams
 from octavo.config.arguments import EngineArgs
 from octavo.errors import CheckpointError
 from octavo.executor.loading.plan import plan_model
@@ -113,6 +113,20 @@ def test_an_embedder_embeds(path):
     state = expected.model(torch.tensor([token_ids])).last_hidden_state[0, -1].detach()
     torch.testing.assert_close(torch.tensor(result.outputs.embedding), state / state.norm(), atol=1e-4, rtol=0)
     assert plan_model(EngineArgs(path, runner="generate")).tasks == ("generate",)
+
+
+def test_suppressed_tokens_are_never_sampled(path):
+    def likeliest(**arguments):
+        with LLM(path, **arguments) as llm:
+            [result] = llm.generate("a", SamplingParams(temperature=0, max_tokens=1, logprobs=2), use_tqdm=False)
+        [logprobs] = result.outputs[0].logprobs
+        return result.outputs[0].token_ids[0], sorted(logprobs, key=lambda token_id: logprobs[token_id].rank)
+
+    save_gguf(path, tiny_model())
+    _, (first, second) = likeliest()
+    save_gguf(path, tiny_model(), keys={"tokenizer.ggml.suppress_tokens": [first, 10**6]})
+    assert likeliest()[0] == second
+    assert likeliest(override_generation_config={"suppress_tokens": []})[0] == first
 
 
 def test_values_that_change_nothing_pass(path):
