@@ -8,19 +8,20 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.support.gguf_conversion import architecture_of, arrange_tensors, change_values, config_keys, extra_tensors
 from tests.support.tiny_models import SIZES, randomize, tiny_tokenizer
 
 LEGACY_TYPES = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"]
 K_TYPES = ["Q4_K", "Q5_K", "Q6_K"]
 # Where a block's float16 scales are, and the sizes that give values of about 0.05.
 _K_SCALES = {"Q4_K": {0: 2e-4, 2: 1.5e-3}, "Q5_K": {0: 1e-4, 2: 1.5e-3}, "Q6_K": {208: 4e-5}}
-_ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
+_ALWAYS_FLOATS = ("conv1d", "shortconv.conv", "gate_inp_shexp", "token_types")
 
 
 def tiny_model(model_type="llama", **settings):
     """Legacy blocks divide its widths. K-quants need `hidden_size` and `intermediate_size` in multiples of 256."""
     sizes = {**SIZES, "hidden_size": 96, "intermediate_size": 160, **settings}
-    return randomize(AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes)))
+    return randomize(AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **copy.deepcopy(sizes))))
 
 
 def quantize(values, type_name, seed=0):
@@ -59,25 +60,27 @@ def save_gguf(path, model, types="Q8_0", *, tokenizer=None, keys=None, edit=None
     `types` is a type's name for the matrices, or several to take in turn. `edit` changes the tensors afterwards.
     """
     config, expected = model.config, copy.deepcopy(model).float()
-    architecture = _ARCHITECTURES.get(config.model_type, config.model_type)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
+    weights = _weights(expected)
+    sizes = [weight.numel() for weight in weights.values()]
+    values = torch.cat([weight.detach().flatten() for weight in weights.values()])
+    ranges = zip(weights.items(), torch.arange(len(values)).split(sizes), strict=True)
+    places = arrange_tensors(config, {name: own.view(weight.shape) for (name, weight), own in ranges})
     types = [types] if isinstance(types, str) else types
-    tensors, matrix_count = {}, 0
-    for name, values in _converted_parameters(expected):
-        stored_name, type_name = names.get_name(name, try_suffixes=(".weight", ".bias")), "F32"
-        if values.ndim > 1:
-            type_name, matrix_count = types[matrix_count % len(types)], matrix_count + 1
-        data = quantize(values.contiguous().numpy(), type_name, seed=matrix_count).copy()
-        values.copy_(torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType[type_name]).copy()))
-        if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
-            pairs = (config.head_dim or config.hidden_size // config.num_attention_heads) // 2
-            data = data.reshape(-1, 2, pairs, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
-        if architecture.startswith("gemma") and name.endswith("norm.weight"):
-            data = data + 1
-        tensors[stored_name] = (data, type_name)
+    tensors, matrix_count = {name: (extra.numpy(), "F32") for name, extra in extra_tensors(config).items()}, 0
+    for name, own in places.items():
+        if not _is_matrix(name, own.shape):
+            tensors[name] = (change_values(config, name, values[own]).numpy(), "F32")
+            continue
+        type_name, matrix_count = types[matrix_count % len(types)], matrix_count + 1
+        data = quantize(values[own].contiguous().numpy(), type_name, seed=matrix_count).copy()
+        values[own] = torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType[type_name]).copy())
+        tensors[name] = (data, type_name)
+    for weight, own in zip(weights.values(), values.split(sizes), strict=True):
+        weight.data.copy_(own.view(weight.shape))
     if edit:
         edit(tensors)
-    all_keys = {**_config_keys(config, architecture), **tokenizer_keys(tokenizer or tiny_tokenizer()), **(keys or {})}
+    architecture = architecture_of(config)
+    all_keys = {**config_keys(config), **tokenizer_keys(tokenizer or tiny_tokenizer()), **(keys or {})}
     write_file(path, architecture, all_keys, tensors, **writer_options)
     return expected
 
@@ -116,42 +119,11 @@ def wordpiece_keys(tokenizer):
     }
 
 
-def _converted_parameters(model):
-    """Views of the parameters, in the layout and under the names that llama.cpp's converter gives to its table."""
-    for name, parameter in model.named_parameters():
-        values = parameter.data
-        if name.endswith("experts.gate_up_proj"):
-            for part, half in zip(("gate", "up"), values.chunk(2, dim=1), strict=True):
-                yield name.replace("gate_up_proj", f"{part}_proj.weight"), half
-        elif name.endswith("experts.down_proj"):
-            yield f"{name}.weight", values
-        else:
-            yield name, values.T if ".c_" in name and values.ndim > 1 else values
+def _weights(model):
+    """The parameters, and the buffers that a checkpoint holds. A tied pair comes once."""
+    weights, saved = dict(model.named_parameters()), model.state_dict()
+    return weights | {name: buffer for name, buffer in model.named_buffers() if name in saved}
 
 
-def _config_keys(config, architecture):
-    def value(name):
-        return getattr(config, name, None)
-
-    rope = value("rope_parameters") or {}
-    theta = rope.get("full_attention", rope).get("rope_theta")
-    keys = {
-        gguf.Keys.LLM.CONTEXT_LENGTH: config.max_position_embeddings,
-        gguf.Keys.LLM.EMBEDDING_LENGTH: config.hidden_size,
-        gguf.Keys.LLM.FEED_FORWARD_LENGTH: value("intermediate_size"),
-        gguf.Keys.LLM.BLOCK_COUNT: config.num_hidden_layers,
-        gguf.Keys.Attention.HEAD_COUNT: config.num_attention_heads,
-        gguf.Keys.Attention.HEAD_COUNT_KV: value("num_key_value_heads"),
-        gguf.Keys.Attention.KEY_LENGTH: value("head_dim"),
-        gguf.Keys.Attention.LAYERNORM_RMS_EPS: value("rms_norm_eps"),
-        gguf.Keys.Attention.LAYERNORM_EPS: value("layer_norm_epsilon"),
-        gguf.Keys.Rope.FREQ_BASE: theta and float(theta),
-        gguf.Keys.Rope.FREQ_BASE_SWA: rope.get("sliding_attention", {}).get("rope_theta"),
-        gguf.Keys.Attention.SLIDING_WINDOW: None if architecture == "llama" else value("sliding_window"),
-        gguf.Keys.LLM.ATTN_LOGIT_SOFTCAPPING: value("attn_logit_softcapping"),
-        gguf.Keys.LLM.FINAL_LOGIT_SOFTCAPPING: value("final_logit_softcapping"),
-        gguf.Keys.LLM.EXPERT_COUNT: value("num_local_experts") or value("num_experts"),
-        gguf.Keys.LLM.EXPERT_USED_COUNT: value("num_experts_per_tok"),
-        gguf.Keys.LLM.EXPERT_FEED_FORWARD_LENGTH: value("moe_intermediate_size"),
-    }
-    return {key.format(arch=architecture): value for key, value in keys.items()}
+def _is_matrix(name, shape):
+    return len(shape) > 1 and name.endswith(".weight") and not any(part in name for part in _ALWAYS_FLOATS)

@@ -98,7 +98,7 @@ class GgufCheckpoint:
         expected = (height, *shape[1:])
         if expert is not None:
             expected = (max(self._expert_count, expert + 1), *expected)
-        if _squeezed(stored.shape) != _squeezed(expected):
+        if _squeezed(stored.shape) != _squeezed(expected) or len(order) != shape[0]:
             raise self.files.fault(
                 stored.name, f"has the shape {list(stored.shape)}, but the config implies {list(expected)}"
             )

@@ -25,10 +25,12 @@ class Fusion:
 
     name: str
     parts: tuple[str, ...]
-    # In proportion to each part's rows.
+    # In proportion to each piece's rows.
     shares: Callable[[Config], Sequence[int]] = lambda config: (1, 1)
-    # The rows lie in this many groups, each with its share of every part.
+    # The rows lie in this many groups, each with its share of every piece.
     group_count: Callable[[Config], int] = lambda config: 1
+    # How many pieces make up each part. Without it, a part is one piece.
+    pieces: tuple[int, ...] = ()
 
 
 def fused_qkv(rows_per_query: int = 1) -> Fusion:

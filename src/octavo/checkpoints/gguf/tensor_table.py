@@ -22,10 +22,11 @@ class Location:
         if self.fusion is None:
             return torch.arange(count), count
         shares, groups = self.fusion.shares(config), self.fusion.group_count(config)
-        sizes = [max(1, count * share // (shares[self.part] * groups)) for share in shares]
-        rows = torch.arange(count)
-        start = rows // sizes[self.part] * sum(sizes) + sum(sizes[: self.part])
-        return start + rows % sizes[self.part], groups * sum(sizes)
+        pieces = self.fusion.pieces or (1,) * len(shares)
+        own = slice(sum(pieces[: self.part]), sum(pieces[: self.part + 1]))
+        sizes = [max(1, count * share // (sum(shares[own]) * groups)) for share in shares]
+        stored = torch.arange(groups * sum(sizes)).view(groups, -1)
+        return torch.cat([piece.flatten() for piece in stored.split(sizes, dim=1)[own]]), stored.numel()
 
 
 class TensorTable:

@@ -7,6 +7,7 @@ from pathlib import Path
 import tokenizers
 
 from octavo.checkpoints.gguf.header import read_header
+from octavo.checkpoints.gguf.ollama import restate_keys
 from octavo.checkpoints.gguf.vocabulary import read_tokenizer
 from octavo.checkpoints.repository import Folder, open_repository
 from octavo.cli.terminal import printable
@@ -34,7 +35,7 @@ def _from_gguf(path: Path) -> Tokenizer:
         with Folder(path.parent).open(path.name, start, size) as file:
             return file.read(size)
 
-    return Tokenizer.load(read_tokenizer(read_header(str(path), read)[0]))
+    return Tokenizer.load(read_tokenizer(restate_keys(read_header(str(path), read)[0])))
 
 
 def _from_repository(name: str) -> Tokenizer:

@@ -51,14 +51,15 @@ _MODERN = {
 }
 
 
-def _read_epsilon(keys: Keys) -> float:
+def _read_epsilon(config: Config, keys: Keys) -> float:
     keys.require("attention.causal", False)
-    return keys.get("attention.layer_norm_epsilon", float)
+    # The converter takes ModernBERT's `norm_eps` for that of an RMS norm.
+    return keys.get("attention.layer_norm_epsilon", float, config.pop("rms_norm_eps", None))
 
 
 def _bert(config: Config, keys: Keys, tensors: TensorTable) -> None:
     types = math.prod(tensors.shape("token_types.weight")[:-1])
-    config |= {"layer_norm_eps": _read_epsilon(keys), "type_vocab_size": types}
+    config |= {"layer_norm_eps": _read_epsilon(config, keys), "type_vocab_size": types}
 
 
 def _modern_bert(config: Config, keys: Keys, tensors: TensorTable) -> None:
@@ -67,7 +68,7 @@ def _modern_bert(config: Config, keys: Keys, tensors: TensorTable) -> None:
     bases = {"full": config.pop("rope_theta"), "sliding": keys.get("rope.freq_base_swa", float, 10_000.0)}
     scaling = config.pop("rope_scaling", {"rope_type": "default"})
     config |= {
-        "norm_eps": _read_epsilon(keys),
+        "norm_eps": _read_epsilon(config, keys),
         "local_attention": window,
         "layer_types": layer_types([bool(window) and windowed for windowed in pattern]),
         "rope_parameters": {f"{kind}_attention": {**scaling, "rope_theta": base} for kind, base in bases.items()},

@@ -52,6 +52,15 @@ def _qkv_and_z(config: Config) -> Sequence[int]:
     return 2 * keys + values, values
 
 
+def _grouped_qkvz(config: Config) -> Sequence[int]:
+    rows, values = _qkv_and_z(config)
+    return (rows - values) // 2, (rows - values) // 2, values, values
+
+
+def _key_heads(config: Config) -> int:
+    return int(config["linear_num_key_heads"])
+
+
 _LAYOUT = Layout(
     _MIXERS | MLP,
     fusions=(
@@ -60,7 +69,9 @@ _LAYOUT = Layout(
         FUSED_EXPERTS,
         Fusion("attn_qkv_gate", ("attn_qkv", "attn_gate"), _qkv_and_z),
         Fusion("ssm_beta_alpha", ("ssm_beta", "ssm_alpha")),
-        Fusion("ssm_ba", ("ssm_beta", "ssm_alpha"), group_count=lambda config: config["linear_num_key_heads"]),
+        Fusion("ssm_ba", ("ssm_beta", "ssm_alpha"), group_count=_key_heads),
+        # Only in Qwen3-Next's first files.
+        Fusion("ssm_in", ("attn_qkv", "attn_gate"), _grouped_qkvz, _key_heads, pieces=(3, 1)),
     ),
     other_names={"blk.{}.ssm_dt": "blk.{}.ssm_dt.bias"},
     restorers={
