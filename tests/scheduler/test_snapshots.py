@@ -69,13 +69,13 @@ def test_prompts_that_arrive_together_compute_their_prefix_once(budget, own_coun
     assert rig.executor.computed_token_count <= 160 + 5 * (1 + own_count) + 4 * 16 * (not own_count)
 
 
-def test_an_urgent_prompt_does_not_wait_for_a_snapshot():
+def test_neither_an_urgent_prompt_nor_one_behind_it_waits_for_another_prompts_snapshot():
     rig, prompt = state_rig(budget=40, chunk=10), tokens(200, 0)
     rig.add(prompt, 1, priority=1)
     rig.step()
-    urgent = rig.add(prompt, 1)
+    later = [rig.add(prompt, 1, priority=1), rig.add(tokens(9, 1), 1, priority=1), rig.add(prompt, 1)]
     rig.step()
-    assert urgent.is_admitted
+    assert [sequence.is_admitted for sequence in later] == [False, True, True]
     rig.finish()
 
 

@@ -20,6 +20,10 @@ class Capacity:
         self._conditions = list(start_conditions)
 
     @property
+    def free_places(self) -> int:
+        return self._max_running - len(self._running)
+
+    @property
     def is_below_limit(self) -> bool:
         return len(self._running) < self._max_running
 

@@ -225,20 +225,21 @@ class Scheduler:
         return min(counts)
 
     def _admit_waiting(self, step: Step, budget: StepBudget) -> None:
-        while self._waiting and budget.spare_tokens > 0 and self._capacity.is_below_limit:
+        # These wait for a prefix that a running sequence is computing. They keep their places, and hold up no other.
+        passed: list[Sequence] = []
+        while self._waiting and budget.spare_tokens > 0 and len(passed) < self._capacity.free_places:
             promote_smaller_call(self._waiting, self._running, self._capacity, budget.spare_tokens)
             sequence = self._waiting.first()
             if not self._capacity.meets_conditions(sequence, budget.spare_tokens):
-                return
+                break
             hit = self.cache.find_cached(sequence)
             spare_tokens = budget.allow(sequence, hit.token_count)
-            if (
-                not spare_tokens
-                or not self.cache.can_start(sequence, hit)
-                or self.cache.is_better_hit_coming(sequence, hit)
-            ):
-                return
+            if not spare_tokens or not self.cache.can_start(sequence, hit):
+                break
             self._waiting.discard(sequence)
+            if self.cache.is_better_hit_coming(sequence, hit):
+                passed.append(sequence)
+                continue
             self._running.add(sequence)
             if not sequence.is_admitted:
                 sequence.is_admitted = True
@@ -253,6 +254,8 @@ class Scheduler:
             ):
                 budget.spend(sequence, sequence.computed_count, count)
                 self._add_chunk(step, sequence, count)
+        for sequence in passed:
+            self._waiting.add(sequence)
 
     def _reserve_draft_slots(self, step: Step) -> None:
         """Draft tokens get what is left of the token budget and of the pool."""
