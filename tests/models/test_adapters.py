@@ -12,9 +12,9 @@ from octavo import LLM, SamplingParams
 from octavo.executor.batch import pack_batch
 from octavo.lora.adapter import Adapter
 from octavo.ops.interface import StepLimits
-from octavo.scheduler.step import Chunk
+from octavo.scheduler.step import Chunk, StateSlots
 from tests.models.test_families import save
-from tests.models.test_shards import on_ranks
+from tests.models.test_shards import block_table, on_ranks
 from tests.support import same_answer
 from tests.support.logits import random_token_ids
 from tests.support.low_rank import adapt, give_adapters, random_update
@@ -34,12 +34,15 @@ def load(model):
 @torch.no_grad()
 def assert_step_matches_merged(model, oracle, size=1, tolerance=3e-4, **arguments):
     (first, merged_first), (second, merged_second) = adapt(oracle, 1), adapt(oracle, 2, only="attn")
-    chunks = [Chunk(index, 0, prompt, array("i", [index]), True) for index, prompt in enumerate(PROMPTS)]
-    batch = pack_batch(chunks, OUTPUT_ROWS, 16)
 
     def logits(worker):
-        model, ops = worker.model, worker.ops
-        program = ops.step_program(lambda batch: model.head(model.forward(batch)), 0, StepLimits(3, 1))
+        model, ops, layout, group_count = worker.model, worker.ops, worker.plan.cache_layout, worker.plan.group_count
+        chunks = [
+            Chunk(index, 0, prompt, block_table(layout, [index]), True, layout.states and StateSlots(-1, index))
+            for index, prompt in enumerate(PROMPTS)
+        ]
+        batch = pack_batch(chunks, OUTPUT_ROWS, 16, group_count)
+        program = ops.step_program(lambda batch: model.head(model.forward(batch)), 0, StepLimits(3, 1, group_count))
         worker._adapters.select({0: first}, None, batch)
         worker._adapters.select({1: first, 0: second}, np.repeat(np.int32([1, -1, 0]), [13, 7, 10]), batch)
         return ops.to_tensor(program(batch))
@@ -68,7 +71,7 @@ def assert_generates_as_merged(model, oracle, lengths=(29, 3, 14, 8, 21, 5), max
         assert output.cumulative_logprob == pytest.approx(float(best.values.sum()), abs=1e-4)
 
 
-@pytest.mark.parametrize("case", ["llama with biases", "gemma3", "phi3", "gpt2", "qwen3_moe with dense layers"])
+@pytest.mark.parametrize("case", ["llama with biases", "gemma3", "phi3", "gpt2", "qwen3_moe with dense layers", "qwen3_5_text", "gemma4_unified_text", "lfm2"])
 @pytest.mark.slow
 def test_families_whole_and_split(tmp_path, case):
     model = save(tmp_path, case)

@@ -71,6 +71,7 @@ ROPES = [
     {"mrope_section": [1, 2, 3]},
     {"rope_type": "proportional", "partial_rotary_factor": 0.5, "factor": 2.0},
 ]
+SPLIT_ROPE = {"full_attention": ROPES[-1] | ROPES[3], "sliding_attention": LINEAR | ROPES[3]}
 ACTIVATIONS = ["relu", "tanh"]
 # For the keys whose present value does not tell what else they may hold.
 VALUES = {
@@ -84,7 +85,7 @@ VALUES = {
     "rope_theta": [30.0],
     "rope_local_base_freq": [30.0],
     "rope_scaling": [LINEAR, {**LINEAR, "rope_theta": 30.0}],
-    "rope_parameters": [*ROPES, {"full_attention": YARN, "sliding_attention": LINEAR}, None],
+    "rope_parameters": [*ROPES, {"full_attention": YARN, "sliding_attention": LINEAR}, SPLIT_ROPE, None],
     "original_max_position_embeddings": [8],
     "per_layer_config": [{"1": {"sliding_window": 3}}, {"1": {"rms_norm_eps": 0.5, "layer_norm_eps": 0.5}}],
     "mlp_only_layers": [[0]],
@@ -114,7 +115,7 @@ def keys_of(config):
     keys |= keys_read_in(*folder.glob("modeling_*.py"), *folder.glob("configuration_*.py"), *shared)
     # A checkpoint may carry the keys of another family.
     foreign = VALUES if hasattr(config, "vocab_size") else ("is_causal", "rope_theta", "rope_scaling")
-    own = {key for key in keys if not NOT_MATHS.fullmatch(key) and not callable(getattr(config, key, 0))}
+    own = {key for key in keys if not NOT_MATHS.fullmatch(key) and not callable(getattr(type(config), key, 0))}
     return sorted(own.union(foreign))
 
 
@@ -136,7 +137,7 @@ def changed_configs(folder, left_out=()):
     for part in (None, *(name for name in config.sub_configs if name not in left_out)):
         own = getattr(config, part) if part else config
         for key in keys_of(own):
-            for value in [*other_values(key, getattr(own, key, None)), ...]:
+            for value in [*other_values(key, vars(own).get(own.attribute_map.get(key, key))), ...]:
                 changed = copy.deepcopy(stored)
                 section = changed[part] if part else changed
                 if value is ...:
@@ -174,6 +175,8 @@ def rebuilt(model, folder):
 
 def outline(value):
     """Equal for two plans that build the same model."""
+    if isinstance(value, transformers.PreTrainedConfig):
+        return value.to_dict()
     if dataclasses.is_dataclass(value):
         return [outline(getattr(value, field.name)) for field in dataclasses.fields(value)]
     if isinstance(value, tuple):

@@ -190,7 +190,9 @@ def test_fused_and_normed_layers_when_quantised(tmp_path, case, scheme):
 )
 @pytest.mark.slow
 def test_a_quantised_checkpoint_with_some_modules_left_as_floats(tmp_path, case, scheme):
-    floats, model, kept = save(tmp_path / "floats", case), tmp_path / "model", r"[._]gate$|in_proj_(a|b|ba)$"
+    floats, model, kept = tmp_path / "floats", tmp_path / "model", r"[._]gate$|in_proj_(a|b|ba)$"
+    # AWQ packs eight outputs into a word.
+    save(floats, case, **({"moe_intermediate_size": 40, "shared_expert_intermediate_size": 24} if scheme == "awq" else {}))
     save_quantized(floats, model, scheme, group_size=32, keep=kept, dequantized=False)
     rounded = {
         name: SCHEMES[scheme].quantize(name.removesuffix(".weight"), tensor, 32)[1]().contiguous()

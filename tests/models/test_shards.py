@@ -67,11 +67,15 @@ def on_ranks(size, model, run, **arguments):
         return list(threads.map(rank_main, range(size)))[-1]
 
 
+def block_table(layout, rows):
+    """Each row has a block of its own in each cache group."""
+    return array("i", [row * len(own) + index for row in rows for own in layout.pool_groups for index in range(len(own))])
+
+
 def run_prompt(worker, forward, *inputs, rows=range(50)):
     ops, layout, group_count = worker.ops, worker.plan.cache_layout, worker.plan.group_count
     program = ops.step_program(forward, len(inputs), StepLimits(1, 4, group_count))
-    blocks = [row * len(own) + index for row in range(4) for own in layout.pool_groups for index in range(len(own))]
-    chunk = Chunk(0, 0, random_token_ids(50), array("i", blocks), True, layout.states and StateSlots(-1, 0))
+    chunk = Chunk(0, 0, random_token_ids(50), block_table(layout, range(4)), True, layout.states and StateSlots(-1, 0))
     return ops.to_tensor(program(pack_batch([chunk], rows, 16, group_count), *map(ops.from_tensor, inputs)))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from octavo.errors import ConfigurationError
 from octavo.models.attention import with_attention
 from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import DecoderSpec
@@ -27,7 +28,10 @@ def describe(config: ConfigReader) -> DecoderSpec:
     if config.flag("use_sliding_window", False):
         spec = with_windows(spec, config, lambda layer: layer % 2 == 0 and layer < window_end)
     elif SLIDING in read_layer_types(config, len(spec.blocks), (FULL, SLIDING), lambda layer: FULL):
-        raise config.fault("use_sliding_window", f"true where layer_types has {SLIDING}")
+        raise ConfigurationError(
+            f"The model's config has {SLIDING} in layer_types, but use_sliding_window is false. Transformers then "
+            "has a window of 0. Make the two agree with --hf-overrides."
+        )
     return with_experts(spec, config, read_experts(config, normalizes=config.flag("norm_topk_prob", False)))
 
 
