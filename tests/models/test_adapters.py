@@ -71,7 +71,19 @@ def assert_generates_as_merged(model, oracle, lengths=(29, 3, 14, 8, 21, 5), max
         assert output.cumulative_logprob == pytest.approx(float(best.values.sum()), abs=1e-4)
 
 
-@pytest.mark.parametrize("case", ["llama with biases", "gemma3", "phi3", "gpt2", "qwen3_moe with dense layers", "qwen3_5_text", "gemma4_unified_text", "lfm2"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "llama with biases",
+        "gemma3",
+        "phi3",
+        "gpt2",
+        "qwen3_moe with dense layers",
+        "qwen3_5_text",
+        "gemma4_unified_text",
+        "lfm2",
+    ],
+)
 @pytest.mark.slow
 def test_families_whole_and_split(tmp_path, case):
     model = save(tmp_path, case)

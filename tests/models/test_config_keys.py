@@ -21,6 +21,7 @@ from octavo.executor.loading.plan import plan_model
 from octavo.models.pooling.description import ENCODER_FAMILIES
 from octavo.models.registry import FAMILIES
 from octavo.multimodal.processors import PROCESSORS
+from octavo.ops.hardware import read_environment
 from tests.support.image_prompts import greedy, image_prompt, noise
 from tests.support.logits import octavo_logprobs, random_token_ids
 from tests.support.pooling_models import save_pooling_model, write_modules
@@ -100,6 +101,8 @@ VALUES = {
 }
 # They say which class to make and in which type, or how Transformers returns its results.
 NOT_MATHS = re.compile(r"_.*|.*_config|model_type|architectures|dtype|transformers_version|return_dict|output_.*")
+# They act only in training, or on when generation ends.
+NOT_INFERENCE = re.compile(r".*(dropout|pdrop|initializer_range|aux_loss).*|use_cache|[be]os_token_id")
 READ = re.compile(r'(?:getattr|hasattr)\(\s*[\w.]*(?:config|self),\s*"(\w+)"|kwargs\.(?:pop|get)\("(\w+)"')
 
 
@@ -108,15 +111,27 @@ def keys_read_in(*paths):
     return {"".join(match) for path in paths for match in READ.findall(Path(path).read_text())}
 
 
-def keys_of(config):
-    folder = Path(inspect.getfile(type(config))).parent
+@cache
+def source_files(kind):
+    folder = Path(inspect.getfile(kind)).parent
     shared = [folder.parents[1] / name for name in ("masking_utils.py", "modeling_rope_utils.py")]
+    return (*folder.glob("modeling_*.py"), *folder.glob("configuration_*.py"), *shared)
+
+
+@cache
+def words_in(kind):
+    """Transformers can read a key only if its name is in the family's source, or in what all families share."""
+    paths = [*source_files(kind), *map(Path, map(inspect.getfile, (transformers.PreTrainedConfig, transformers.Cache)))]
+    return {word for path in paths for word in re.findall(r"\w+", path.read_text())}
+
+
+def keys_of(config):
     keys = {field.name for field in dataclasses.fields(config)} | set(config.attribute_map)
-    keys |= keys_read_in(*folder.glob("modeling_*.py"), *folder.glob("configuration_*.py"), *shared)
+    keys |= keys_read_in(*source_files(type(config)))
     # A checkpoint may carry the keys of another family.
     foreign = VALUES if hasattr(config, "vocab_size") else ("is_causal", "rope_theta", "rope_scaling")
     own = {key for key in keys if not NOT_MATHS.fullmatch(key) and not callable(getattr(type(config), key, 0))}
-    return sorted(own.union(foreign))
+    return sorted(key for key in own.union(foreign) if not NOT_INFERENCE.fullmatch(key))
 
 
 def other_values(key, value):
@@ -187,11 +202,15 @@ def outline(value):
 def sweep(folder, model, theirs, ours, left_out=()):
     """`theirs` takes a module, and `ours` takes nothing. Returns the keys that move Transformers' results."""
     faults, moving, usual, results = [], set(), theirs(model), []
+    parts = filter(None, [model.config, *(getattr(model.config, name) for name in model.config.sub_configs)])
+    words = set().union(*(words_in(type(part)) for part in parts))
     for key, change, config in changed_configs(folder, left_out):
         Path(folder, "config.json").write_text(json.dumps(config))
         try:
-            other = rebuilt(model, folder)
-            expected = None if other is None else theirs(other)
+            expected = usual
+            if key in words:
+                other = rebuilt(model, folder)
+                expected = None if other is None else theirs(other)
         except Exception:
             expected = None
         if expected is None:
@@ -215,8 +234,10 @@ def sweep(folder, model, theirs, ours, left_out=()):
 
 
 @pytest.fixture(autouse=True)
-def _quick():
-    """On inputs this small, PyTorch's threads only wait for each other."""
+def _quick(monkeypatch):
+    """On inputs this small, PyTorch's threads only wait for each other. The rest is done again for every config."""
+    monkeypatch.setattr("octavo.executor.loading.plan.read_environment", cache(read_environment))
+    monkeypatch.setattr(transformers.GenerationConfig, "from_model_config", lambda _: transformers.GenerationConfig())
     thread_count = torch.get_num_threads()
     torch.set_num_threads(1)
     with torch.no_grad():

@@ -192,7 +192,11 @@ def test_fused_and_normed_layers_when_quantised(tmp_path, case, scheme):
 def test_a_quantised_checkpoint_with_some_modules_left_as_floats(tmp_path, case, scheme):
     floats, model, kept = tmp_path / "floats", tmp_path / "model", r"[._]gate$|in_proj_(a|b|ba)$"
     # AWQ packs eight outputs into a word.
-    save(floats, case, **({"moe_intermediate_size": 40, "shared_expert_intermediate_size": 24} if scheme == "awq" else {}))
+    save(
+        floats,
+        case,
+        **({"moe_intermediate_size": 40, "shared_expert_intermediate_size": 24} if scheme == "awq" else {}),
+    )
     save_quantized(floats, model, scheme, group_size=32, keep=kept, dequantized=False)
     rounded = {
         name: SCHEMES[scheme].quantize(name.removesuffix(".weight"), tensor, 32)[1]().contiguous()
@@ -209,8 +213,7 @@ def test_quantising_while_loading(tmp_path, case):
     model, token_ids = save(tmp_path, case), random_token_ids(60)
     floats = octavo_logprobs(model, token_ids)
     error = mean_kl(floats, octavo_logprobs(model, token_ids, quantization="int8"))
-    print("KL", case, error)
-    assert 1e-6 < error < 0.03
+    assert 1e-6 < error < 0.015
 
 
 def test_quantised_experts(tmp_path):

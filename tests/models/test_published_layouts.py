@@ -18,7 +18,7 @@ from octavo.executor.loading.plan import plan_model
 from octavo.models.builder import LayerBuilder
 from octavo.models.registry import describe_model
 from octavo.ops.interface import CacheSpec
-from tests.support.checkpoint_files import edit_tensors
+from tests.support.checkpoint_files import edit_tensors, open_tensors
 from tests.support.logits import assert_matches_transformers, load_worker
 from tests.support.tiny_models import FULL, SLIDING, WHOLE_MODELS, edit_json, save_family, save_whole_model
 
@@ -30,6 +30,7 @@ def tensors_of(folder):
 
 
 @pytest.mark.parametrize("model_type", WHOLE_MODELS)
+@pytest.mark.slow
 def test_a_decoder_beside_towers(tmp_path, model_type):
     assert_matches_transformers(tmp_path, expected_model=save_whole_model(tmp_path, model_type), **SHORT)
 
@@ -49,6 +50,23 @@ def test_the_names_that_transformers_has_in_memory(tmp_path, model_type):
 def test_the_layout_of_a_square_stack(tmp_path, width):
     assert_matches_transformers(save_family(tmp_path / "transposed", "gpt_oss", intermediate_size=width), **SHORT)
     assert_matches_transformers(save_family(tmp_path / "plain", "granitemoe", intermediate_size=width), **SHORT)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_stack_in_fp8_with_a_scale_for_each_block(tmp_path, is_transposed):
+    generator, tensors, expected = torch.Generator().manual_seed(0), {}, {}
+    for name, shape in {"gate_up_proj": (2, 64, 96), "down_proj": (2, 96, 32)}.items():
+        codes = torch.randn(shape, generator=generator).to(torch.float8_e4m3fn)
+        scales = torch.rand(2, shape[1] // 32, shape[2] // 32, generator=generator)
+        expected[name] = codes.float() * scales.repeat_interleave(32, 1).repeat_interleave(32, 2)
+        stored = {f"mlp.experts.{name}": codes, f"mlp.experts.{name}_scale_inv": scales}
+        tensors |= {key: tensor.mT if is_transposed else tensor for key, tensor in stored.items()}
+    checkpoint = open_tensors(tmp_path, {"quant_method": "fp8", "weight_block_size": [32, 32]}, tensors)
+    assert torch.equal(
+        checkpoint.matrix("mlp.experts.1.up_proj", 32, 96).dequantize(), expected["gate_up_proj"][1, 32:]
+    )
+    assert torch.equal(checkpoint.matrix("mlp.experts.1.down_proj", 96, 32).dequantize(), expected["down_proj"][1])
+    checkpoint.finish()
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,9 @@ def on_ranks(size, model, run, **arguments):
 
 def block_table(layout, rows):
     """Each row has a block of its own in each cache group."""
-    return array("i", [row * len(own) + index for row in rows for own in layout.pool_groups for index in range(len(own))])
+    return array(
+        "i", [row * len(own) + index for row in rows for own in layout.pool_groups for index in range(len(own))]
+    )
 
 
 def run_prompt(worker, forward, *inputs, rows=range(50)):

@@ -119,10 +119,10 @@ class LayerBuilder:
         key_scale, value_scale = self.checkpoint.cache_scales(module)
         if cache.dtype.itemsize == 1:
             cache = replace(cache, key_scale=key_scale, value_scale=value_scale)
-        shard, sinks = shard_heads(spec, self.parallel_rank), []
+        shard, sinks = shard_heads(spec, self.parallel_rank), None
         if spec.has_sinks:
-            sinks = [self.checkpoint.tensor(f"{module}.sinks", spec.query_heads)[shard.query_heads].float()]
-        self.attention_layers.append(self.ops.paged_attention(shard.spec, cache, head_norms, *sinks))
+            sinks = self.checkpoint.tensor(f"{module}.sinks", spec.query_heads)[shard.query_heads].float()
+        self.attention_layers.append(self.ops.paged_attention(shard.spec, cache, head_norms, sinks))
         return self.attention_layers[-1]
 
     def convolution(self, spec: ConvolutionSpec, weight: Tensor, bias: Tensor | None = None) -> StateLayer:

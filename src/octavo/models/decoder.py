@@ -129,7 +129,8 @@ class Decoder:
     def __init__(self, build: LayerBuilder, spec: DecoderSpec) -> None:
         names, width, ops, parallel_rank = spec.names, spec.hidden_size, build.ops, build.parallel_rank
         spec.check_stages(parallel_rank.stage_count)
-        prefix = next((p for p in names.prefixes if build.has(p + names.final_norm)), names.prefixes[0])
+        landmarks = (names.final_norm, names.embedding)
+        prefix = next((p for name in landmarks for p in names.prefixes if build.has(p + name)), names.prefixes[0])
         head = next(filter(build.has, names.heads), names.heads[0])
         all_layers = [f"{prefix}{names.layers}.{index}" for index in range(len(spec.blocks))]
         own = shard_layers(len(all_layers), parallel_rank)
