@@ -90,7 +90,9 @@ _QUANTIZED = {
     "float8, by row": _float8(BY_ROW),
     "float8, blocks": _float8(128),
 }
-FORMS = ("float", *_QUANTIZED)
+# These differ from one of FORMS only in where their bits lie.
+RARE_FORMS = ("int1", "int2", "8 bits for 8", "10 bits for 8", "8 bits for 4")
+FORMS = ("float", *(form for form in _QUANTIZED if form not in RARE_FORMS))
 
 
 def random_weight(form, outputs, inputs, dtype=torch.float32, columns=None):

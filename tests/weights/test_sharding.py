@@ -12,7 +12,7 @@ from octavo.weights.sharding import cut_unit, select_columns
 from tests.support.cuda import make_target
 from tests.support.cuda_products import assert_close, on_device, random_table
 from tests.support.cuts import assert_holds, held_bytes
-from tests.support.weight_forms import FORMS, random_weight
+from tests.support.weight_forms import FORMS, RARE_FORMS, random_weight
 
 CUTS = [(0, 1792), (1792, 3420), (0, 1710), (1710, 3420), (768, 1536), (48, 80), (257, 258), (3419, 3420), (1, 3419)]
 
@@ -100,7 +100,9 @@ def test_what_is_no_range_is_refused(columns):
         select_columns(random_weight("int4", 4, 64), columns)
 
 
-@pytest.mark.parametrize("form", ["int4, zero points", "int6, two levels", "nf4", "float8, blocks", "int8, by row"])
+@pytest.mark.parametrize(
+    "form", ["int4, zero points", "int6, two levels", "nf4", "float8, blocks", "int8, by row", *RARE_FORMS]
+)
 @pytest.mark.slow
 def test_triton_multiplies_by_cuts(form):
     pytest.importorskip("triton")

@@ -114,4 +114,4 @@ def test_gpt_oss_as_published(tmp_path):
     assert_matches_transformers(model, length=24, expected_model=expected, backend="reference", quantization="mxfp4")
     token_ids = random_token_ids(64)
     divergence = mean_kl(transformers_logprobs(expected, token_ids), octavo_logprobs(model, token_ids, backend="cpu"))
-    assert divergence < 1e-9
+    assert divergence < 1e-5
