@@ -6,16 +6,33 @@
 
 namespace octavo::OCTAVO_ISA {
 
-inline void convolve(const float* const* inputs, const float* weights, const float* bias, int width, int channels,
-                     Activation activation, float* output) {
-  for (int i = 0; i < channels; i += kLanes) {
-    const int count = channels - i;
+// A constant width of 0 stands for any.
+template <int kWidth>
+OCTAVO_INLINE void sum_taps(const ConvolutionTask& task) {
+  const int width = kWidth > 0 ? kWidth : task.width, channels = task.channels;
+  const float *inputs[kWidth > 0 ? kWidth : kMaxConvolutionWidth], *weights = task.weights, *bias = task.bias;
+  for (int tap = 0; tap < width; ++tap) inputs[tap] = task.inputs[tap];
+  float* output = task.output;
+  const size_t ahead = task.ahead;
+  const auto sum = [&](size_t i, int count) {
     Floats sums = load_up_to(bias + i, count);
     for (int tap = 0; tap < width; ++tap) {
       sums = multiply_add(load_up_to(inputs[tap] + i, count), load_up_to(weights + tap * channels + i, count), sums);
     }
-    store_up_to(output + i, count, activate(sums, activation));
+    store_up_to(output + i, count, sums);
+  };
+  int i = 0;
+  for (; i + kLanes <= channels; i += kLanes) {
+    prefetch(inputs[width - 1] + ahead + i);
+    prefetch(output + ahead + i);
+    sum(i, kLanes);
   }
+  if (i < channels) sum(i, channels - i);
+}
+
+inline void convolve(const ConvolutionTask& task) {
+  if (task.width == 4) return sum_taps<4>(task);
+  sum_taps<0>(task);
 }
 
 // A tile of 128 rows takes at most 16 KiB, so it stays in the first-level cache. Its pass needs 15 registers: 8 sums,
@@ -30,8 +47,8 @@ struct TileProduct {
   OCTAVO_INLINE TileProduct() {
     OCTAVO_UNROLL for (int v = 0; v < kDeltaVectors; ++v) sums[0][v] = sums[1][v] = splat(0);
   }
-  OCTAVO_INLINE void add(int parity, int v, Floats state, float factor) {
-    sums[parity][v] = multiply_add(state, splat(factor), sums[parity][v]);
+  OCTAVO_INLINE void add(int parity, int v, Floats state, Floats factor) {
+    sums[parity][v] = multiply_add(state, factor, sums[parity][v]);
   }
   OCTAVO_INLINE Floats total(int v) const { return sums[0][v] + sums[1][v]; }
 };
@@ -72,7 +89,8 @@ OCTAVO_NOINLINE void advance_tile(const DeltaTask& task, const DeltaScales* scal
   const float* key = task.tokens[0].key;
   each_tile_row(rows, ahead, [&](size_t row, auto parity) {
     OCTAVO_UNROLL for (int v = 0; v < kDeltaVectors; ++v) {
-      recalled.add(parity.value, v, load_up_to(source + row * columns + v * kLanes, columns - v * kLanes), key[row]);
+      recalled.add(parity.value, v, load_up_to(source + row * columns + v * kLanes, columns - v * kLanes),
+                   splat(key[row]));
     }
   });
 
@@ -84,6 +102,8 @@ OCTAVO_NOINLINE void advance_tile(const DeltaTask& task, const DeltaScales* scal
     OCTAVO_UNROLL for (int v = 0; v < kDeltaVectors; ++v) {
       const Floats value = load_up_to(token.value + column + v * kLanes, columns - v * kLanes);
       corrections[v] = multiply_add(recalled.total(v), kept, value) * splat(token.beta * scales[index].key);
+      prefetch(key + task.ahead + column + v * kLanes);
+      prefetch(query + task.ahead + column + v * kLanes);
       prefetch(next.value + column + v * kLanes);
       if (token.output) prefetch(token.output + column + v * kLanes);
     }
@@ -91,11 +111,11 @@ OCTAVO_NOINLINE void advance_tile(const DeltaTask& task, const DeltaScales* scal
     TileProduct output;
     recalled = TileProduct();
     each_tile_row(rows, index == 0 ? ahead + tile_floats / 2 : nullptr, [&](size_t row, auto parity) {
-      const float own = key[row], asked = query[row], following = next_key[row];
+      const Floats own = splat(key[row]), asked = splat(query[row]), following = splat(next_key[row]);
       OCTAVO_UNROLL for (int v = 0; v < kDeltaVectors; ++v) {
         const size_t at = row * columns + v * kLanes;
         const int count = columns - v * kLanes;
-        const Floats state = multiply_add(corrections[v], splat(own), load_up_to(source + at, count) * decay);
+        const Floats state = multiply_add(corrections[v], own, load_up_to(source + at, count) * decay);
         store_up_to(target + at, count, state);
         output.add(parity.value, v, state, asked);
         recalled.add(parity.value, v, state, following);

@@ -72,6 +72,18 @@ struct SpanTask {
   float* partials;  // [rows][padded_head_size + kPartialExtra]
 };
 
+constexpr int kMaxConvolutionWidth = 32;
+
+// One token: output = bias + the sum of inputs[tap] * weights[tap]
+struct ConvolutionTask {
+  const float* const* inputs;
+  const float *weights, *bias;  // [width][channels] and [channels]
+  int width, channels;
+  float* output;
+  // How far past the last input and the output to prefetch. No CPU foresees a stride as long as a row.
+  size_t ahead;
+};
+
 // One token of the gated delta rule, for one head. Its query and key may have any length.
 struct DeltaToken {
   const float *query, *key, *value;
@@ -89,6 +101,8 @@ struct DeltaTask {
   // The head's state before the tokens and after them. They may be the same.
   const float* source;
   float* target;
+  // How far past each query and key to prefetch, for the next task.
+  size_t ahead;
 };
 
 struct Kernels {
@@ -127,9 +141,7 @@ struct Kernels {
   void (*merge_partial)(const float* partial, int padded_head_size, float* state);
 
   // States.
-  // One token: output = activation(bias + the sum of inputs[tap] * weights[tap]), for weights of [width][channels].
-  void (*convolve)(const float* const* inputs, const float* weights, const float* bias, int width, int channels,
-                   Activation activation, float* output);
+  void (*convolve)(const ConvolutionTask& task);
   int delta_columns;
   void (*advance_delta_rule)(const DeltaTask& task);
 

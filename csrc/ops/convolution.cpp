@@ -8,8 +8,8 @@ namespace {
 // At a width of 4, a task's weights and the inputs in hand fit the first-level cache.
 constexpr int kTaskChannels = 512;
 constexpr int kTaskTokens = 64;
-constexpr int kMaxWidth = 32;
-static_assert(kMaxWidth <= kTaskTokens, "only the first task of a chunk may read its source");
+constexpr int kTokensAhead = 2;
+static_assert(kMaxConvolutionWidth <= kTaskTokens, "only the first task of a chunk may read its source");
 
 class Convolution : public Op {
  public:
@@ -22,7 +22,8 @@ class Convolution : public Op {
         weights_(weights.size()),
         bias_(std::move(bias)),
         activation_(activation) {
-    require(channels > 0 && width > 0 && width <= kMaxWidth, "a convolution needs channels, and a width of 1 to 32");
+    require(channels > 0 && width > 0 && width <= kMaxConvolutionWidth,
+            "a convolution needs channels, and a width of 1 to 32");
     require(weights.size() == size_t(channels) * width, "a convolution's weights do not match its shape");
     require(bias_.empty() || int(bias_.size()) == channels, "a bias must have a value for each channel");
     require(slots_->slot_floats == size_t(channels) * (width - 1 + slots_->max_drafts),
@@ -69,10 +70,12 @@ class Convolution : public Op {
       return chunk.source ? chunk.source + at(chunk.accepted_count + kept + token) : kZeros;
     };
     for (int token = first_token; token < std::min(chunk.rows, first_token + kTaskTokens); ++token) {
-      const float* taps[kMaxWidth];
+      const float* taps[kMaxConvolutionWidth];
       for (int tap = 0; tap < width_; ++tap) taps[tap] = input_of(token - kept + tap);
-      kernels.convolve(taps, weights_.data() + channel * width_, bias_.data() + channel, width_, count, activation_,
-                       output + at(chunk.first_row + token));
+      float* sums = output + at(chunk.first_row + token);
+      const size_t ahead = token + kTokensAhead < chunk.rows ? kTokensAhead * channels_ : 0;
+      kernels.convolve({taps, weights_.data() + channel * width_, bias_.data() + channel, width_, count, sums, ahead});
+      if (activation_ != Activation::kIdentity) kernels.multiply(sums, activation_, nullptr, count, sums);
     }
     if (first_token > 0) return;
     // Within a slot, rows only move to the front.

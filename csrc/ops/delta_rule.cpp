@@ -85,7 +85,7 @@ class DeltaRule : public Op {
 
   void advance(const Kernels& kernels, const Tables& tables, const Piece& piece, float* scratch) const {
     // A state that nothing adds to decays through the denormal numbers.
-    [[maybe_unused]] const FlushDenormals flush;
+    [[maybe_unused]] FlushDenormals flush;
     const StateChunk& chunk = *piece.chunk;
     const int first_draft = chunk.rows - chunk.draft_count;
     const size_t start = size_t(shape_.key_size) * piece.first_column, end = size_t(shape_.key_size) * piece.end_column;
@@ -101,8 +101,9 @@ class DeltaRule : public Op {
           tokens[i] = token + i < 0 ? accepted_token(chunk, piece.head, chunk.accepted_count + token + i)
                                     : new_token(tables, piece.head, chunk.first_row + token + i);
         }
+        const size_t ahead = token + count < end_token ? kDeltaTokens * (2 * key_width_ + value_width_) : 0;
         kernels.advance_delta_rule(
-            {tokens, count, shape_.key_size, piece.first_column, piece.end_column, state, target});
+            {tokens, count, shape_.key_size, piece.first_column, piece.end_column, state, target, ahead});
         state = target;
       }
     };
@@ -132,7 +133,7 @@ class DeltaRule : public Op {
   }
 
   void keep_drafts(const Tables& tables, const StateChunk& chunk, int head) const {
-    [[maybe_unused]] const FlushDenormals flush;
+    [[maybe_unused]] FlushDenormals flush;
     for (int draft = 0; draft < chunk.draft_count; ++draft) {
       const DeltaToken token = new_token(tables, head, chunk.first_row + chunk.rows - chunk.draft_count + draft);
       float* value = std::copy_n(token.key, shape_.key_size, chunk.destination + draft_offset(head, draft));
