@@ -34,7 +34,8 @@ class Tokens {
       for (int head = 0; head < kAllHeads; ++head) {
         Numbers values(heads.row(token) + head * size_, heads.row(token) + (head + 1) * size_);
         const bool is_query = head < kQueryHeads, is_value = head >= kQueryHeads + kKeyHeads;
-        if (!is_value && !norms.empty()) values = normalized(values, norms[is_query ? 0 : 1]);
+        const size_t norm = is_query ? 0 : is_value ? 2 : 1;
+        if (norm < norms.size()) values = normalized(values, norms[norm]);
         for (int i = 0; i < pairs && !is_value; ++i) {
           const double cosine = angles.row(token)[i], sine = angles.row(token)[pairs + i];
           const double x = values[i], y = values[pairs + i];
@@ -49,18 +50,21 @@ class Tokens {
     }
   }
 
-  Numbers attention(int first_token, const AttentionOptions& options) const {
+  // With `visible_end`, every token sees at least that far.
+  Numbers attention(int first_token, const AttentionOptions& options, int visible_end = 0) const {
     Numbers result;
     for (int token = first_token; token < count_; ++token) {
-      for (int head = 0; head < kQueryHeads; ++head) append(result, attend(token, head, options));
+      for (int head = 0; head < kQueryHeads; ++head) append(result, attend(token, head, options, visible_end));
     }
     return result;
   }
 
  private:
-  Numbers attend(int token, int head, const AttentionOptions& options) const {
+  Numbers attend(int token, int head, const AttentionOptions& options, int visible_end) const {
     const int first = options.window > 0 ? std::max(0, token - options.window + 1) : 0;
-    const int end = options.is_causal ? token + 1 : count_, key_head = kQueryHeads + head * kKeyHeads / kQueryHeads;
+    const int reach = options.is_causal ? 1 : options.window > 0 ? options.window : count_;
+    const int end = std::clamp(token + reach, visible_end, count_),
+              key_head = kQueryHeads + head * kKeyHeads / kQueryHeads;
     const Numbers& query = heads_[token * kAllHeads + head];
     Numbers scores, sums(size_);
     for (int other = first; other < end; ++other) {
@@ -68,6 +72,7 @@ class Tokens {
       const double score = std::inner_product(query.begin(), query.end(), key.begin(), 0.) * options.scale;
       scores.push_back(options.soft_cap > 0 ? options.soft_cap * std::tanh(score / options.soft_cap) : score);
     }
+    if (!options.sinks.empty()) scores.push_back(options.sinks[head]);
     const Numbers weights = softmax(scores);
     for (int other = first; other < end; ++other) {
       const Numbers& value = heads_[other * kAllHeads + key_head + kKeyHeads];
@@ -141,6 +146,24 @@ class PagedBatch {
     return whole;
   }
 
+  // The first chunk is one image, and some of its tokens are then asked for alone.
+  void check_image(Machine& machine, const AttentionOptions& options) const {
+    const Sequence& chunk = sequences_[0];
+    const Integers ends(chunk.query_count, chunk.length), rows{9, 0, 4};
+    std::vector<Input> inputs{chunk.queries,          Integers{0, chunk.query_count},
+                              Integers{chunk.length}, Integers{0, int(chunk.blocks.size())},
+                              chunk.blocks,           ends};
+    const Table whole = run(machine.serial, *make_paged_attention(cache_, options), inputs);
+    expect_near(whole, chunk.tokens.attention(chunk.length - chunk.query_count, options, chunk.length),
+                kAttentionTolerance);
+
+    inputs[0] = run(machine.serial, *make_select_rows(), {chunk.queries, rows});
+    inputs.push_back(rows);
+    expect(has_same_bits(run(machine.parallel, *make_paged_attention(cache_, options, true), inputs),
+                         run(machine.serial, *make_select_rows(), {whole, rows})),
+           "leaving rows out changes no bit");
+  }
+
  private:
   const std::shared_ptr<KvCache> cache_;
   std::vector<Sequence> sequences_;
@@ -162,6 +185,14 @@ TEST(paged_attention_with_rope_and_head_norms) {
   const std::vector<Norm> norms = {{random.floats(80), {}, 1e-5f, false}, {random.floats(80), {}, 1e-5f, false}};
   const AttentionOptions options{kQueryHeads, 0.4f, 0, 0, true};
   PagedBatch(machine.parallel, kCacheRecipes[0], 80, 16, 29, norms).check(machine, options);
+}
+
+TEST(paged_attention_with_sinks_value_norms_and_an_image) {
+  Random random;
+  std::vector<Norm> norms;
+  for (int i = 0; i < 3; ++i) norms.push_back({random.floats(6), {}, 1e-5f, false});
+  PagedBatch(machine.parallel, kCacheRecipes[0], 6, 16, 0, norms)
+      .check_image(machine, {kQueryHeads, 0.4f, 7, 0, true, true, random.floats(kQueryHeads, 3)});
 }
 
 TEST(the_block_size_changes_no_bit) {
@@ -230,7 +261,7 @@ TEST(packed_attention_with_every_cache_type) {
     const Table angles = random_table(random, heads.rows, recipe.type == CacheType::kFloat32 ? 20 : 0);
     const auto pages = std::make_shared<KvCache>(recipe.type, kKeyHeads, 20, 16, recipe.key_scale, recipe.value_scale);
     for (const AttentionOptions& options :
-         {AttentionOptions{kQueryHeads, 0.3f, 0, 0, false}, AttentionOptions{kQueryHeads, 0.3f, 9, 2, true}}) {
+         {AttentionOptions{kQueryHeads, 0.3f, 0, 0, false}, AttentionOptions{kQueryHeads, 0.3f, 9, 2, false}}) {
       begin_case("type " + std::to_string(int(recipe.type)) + ", window " + std::to_string(options.window));
       const auto op = make_packed_attention(pages, options);
       const Table whole = run(machine.parallel, *op, {heads, angles, starts});

@@ -36,6 +36,30 @@ TEST(soft_cap) {
   expect_near(run_in_every_batch(machine, *make_soft_cap(30), {input}), wanted, 1e-6);
 }
 
+TEST(gates_serve_runs_of_columns) {
+  Random random;
+  const Table input = random_table(random, 4, 38);
+  for (int count : {1, 19, 38}) {
+    begin_case(std::to_string(count) + " gates");
+    const Table gates = random_table(random, input.rows, count, 4);
+    Numbers wanted;
+    for (size_t i = 0; i < input.values.size(); ++i) {
+      wanted.push_back(activated(gates.values[i * count / input.width], Activation::kSigmoid) * input.values[i]);
+    }
+    expect_near(run_in_every_batch(machine, *make_multiply(Activation::kSigmoid), {gates, input}), wanted, 1e-6);
+  }
+}
+
+TEST(columns_are_scaled_clamped_selected_and_normalised_in_runs) {
+  Context& context = machine.parallel;
+  const Table table{2, 4, {-3, -3, 2, 2, 4, -4, -1, 1}};
+  expect_exact(run(context, *make_scale(0.5f), {table}), {-1.5, -1.5, 1, 1, 2, -2, -0.5, 0.5});
+  expect_exact(run(context, *make_clamp(-2, 3), {table}), {-2, -2, 2, 2, 3, -2, -1, 1});
+  expect_exact(run(context, *make_select_columns(1, 3), {table}), {-3, 2, -4, -1});
+  expect_near(run(context, *make_norm({{1, 2}, {}, 0, false}, false), {table}), {-1, -2, 1, 2, 1, -2, -1, 2}, 1e-6);
+  expect(is_refused([&] { run(context, *make_select_columns(1, 5), {table}); }), "a missing column is refused");
+}
+
 TEST(rotary_angles_on_two_axes) {
   const std::vector<float> frequencies{1, 0.125f, 0x1p-10f};
   const Integers positions{0, 3, 100000, 7};
