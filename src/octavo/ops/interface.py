@@ -10,77 +10,67 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from octavo.lora.adapter import LowRank
+from octavo.ops.batch import Batch, StateUse, Value
 from octavo.ops.collectives import TensorGroup
 from octavo.ops.sample_request import SampleRequest
+from octavo.ops.specs import (
+    Activation,
+    AttentionSpec,
+    CacheSpec,
+    ClampedSwiglu,
+    ConvolutionSpec,
+    DeltaRuleSpec,
+    Norm,
+    RouterSpec,
+    StateSpec,
+    StepLimits,
+)
 from octavo.weights.forms import Weight
 
-# A table of activations or a list of integers, in the back end's own form.
-Value: TypeAlias = Any
+__all__ = [
+    "Activation",
+    "AdapterRows",
+    "AttentionSpec",
+    "Batch",
+    "CacheSpec",
+    "ClampedSwiglu",
+    "ConvolutionSpec",
+    "DeltaRuleSpec",
+    "Expert",
+    "Integers",
+    "Layer",
+    "Matrix",
+    "Norm",
+    "Ops",
+    "PagedAttention",
+    "Projection",
+    "RoutedExperts",
+    "Router",
+    "RouterSpec",
+    "RowLogprobs",
+    "StateLayer",
+    "StateSpec",
+    "StateUse",
+    "StepLimits",
+    "Updates",
+    "Value",
+]
+
 # A weight in the back end's own form. Several layers may share one.
 Matrix: TypeAlias = Any
 Integers: TypeAlias = NDArray[np.int32]
 Layer: TypeAlias = Callable[[Value], Value]
 Router: TypeAlias = Callable[[Value], tuple[Value, Value]]
 RoutedExperts: TypeAlias = Callable[[Value, Value, Value], Value]
-Activation: TypeAlias = Literal["identity", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "sigmoid"]
 # The logprob and the rank of one token, then the likeliest tokens and their logprobs.
 RowLogprobs: TypeAlias = tuple[float, int, list[int], list[float]]
-
-_EMPTY = np.empty(0, np.int32)
-
-
-class StateUse(NamedTuple):
-    """What one sequence's chunk does with the recurrent states. Each slot holds a state in every layer that has one."""
-
-    # The slot to start from, or -1 to start empty. It is only read, unless it is also the destination.
-    source: int
-    # The slot that gets the new state. It is no other chunk's source. A padding sequence has -1.
-    destination: int
-    # How many of the draft tokens that the source has kept were accepted. The state takes them in first.
-    accepted_count: int = 0
-    # How many of the chunk's last tokens are drafts. They have outputs like any other, but the state is stored as it
-    # was before them, and their inputs are kept beside it.
-    draft_count: int = 0
-
-
-class Batch(NamedTuple):
-    """One step's tokens, packed end to end. Each field is a list of integers."""
-
-    token_ids: Value
-    positions: Value
-    # Where each token goes in the cache: block * block size + offset. One cache group's follow another's.
-    slots: Value
-    # Sequence i owns the tokens from query_starts[i] to query_starts[i + 1].
-    query_starts: Value
-    # Counting the tokens of this step.
-    sequence_lengths: Value
-    # With n sequences, the blocks of sequence i in cache group g start at block_starts[g * n + i].
-    block_starts: Value
-    # Blocks that lie wholly before a window may be anyone's, and must not affect the result.
-    block_ids: Value
-    # The tokens whose hidden states are wanted.
-    output_rows: Value
-    # The fields of each sequence's `StateUse`, one sequence after another. Empty if the model has no state.
-    state_uses: Value = _EMPTY
-    # For each token, the position after the last key that it sees in a layer with `sees_whole_images`. That is the
-    # end of its image, which lies within the chunk, or else its own position + 1. Empty if no token sees ahead.
-    visible_ends: Value = _EMPTY
-
-    def group_slots(self, group: int, token_count: int) -> Value:
-        """One cache group's part of `slots`, in a back end whose lists can be sliced."""
-        return self.slots[group * token_count : (group + 1) * token_count]
-
-    def group_block_starts(self, group: int) -> Value:
-        """One cache group's part of `block_starts`, with the end of its last sequence."""
-        count = len(self.sequence_lengths)
-        return self.block_starts[group * count : (group + 1) * count + 1]
 
 
 class Updates(ABC):
@@ -118,107 +108,6 @@ class Projection:
 Expert: TypeAlias = tuple[Projection, Projection, Projection]
 
 
-@dataclass(frozen=True)
-class Norm:
-    weight: torch.Tensor
-    epsilon: float
-    bias: torch.Tensor | None = None
-    # A layer norm, and not an RMS norm.
-    centers: bool = False
-
-
-@dataclass(frozen=True)
-class AttentionSpec:
-    query_heads: int
-    kv_heads: int
-    head_size: int
-    scale: float
-    # A token sees the keys that are fewer than this many positions before it. In packed attention, also after it.
-    window: int | None = None
-    soft_cap: float | None = None
-    # Whether a token also sees later keys, up to `Batch.visible_ends`.
-    sees_whole_images: bool = False
-    # Whether each query head has a learned score that joins its softmax and has no value.
-    has_sinks: bool = False
-
-
-@dataclass(frozen=True)
-class ConvolutionSpec:
-    """A causal convolution over tokens, of each channel by itself."""
-
-    channels: int
-    # The tokens that an output reads, its own included.
-    width: int
-    activation: Activation = "identity"
-
-    def state_bytes(self, max_drafts: int) -> int:
-        """Of one slot, in every back end."""
-        return 4 * self.channels * (self.width - 1 + max_drafts)
-
-
-@dataclass(frozen=True)
-class DeltaRuleSpec:
-    key_heads: int
-    # A multiple of the key heads.
-    value_heads: int
-    key_size: int
-    value_size: int
-    # Whether value head h reads key head h % key_heads, as in GGUF. Otherwise neighbouring value heads share one.
-    cycles_key_heads: bool = False
-
-    @property
-    def qkv_width(self) -> int:
-        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
-
-    def state_bytes(self, max_drafts: int) -> int:
-        """Of one slot, in every back end. A head has room for a key, a value and two gates of each draft token."""
-        per_draft = self.key_size + self.value_size + 2
-        return 4 * self.value_heads * (self.key_size * self.value_size + max_drafts * per_draft)
-
-
-StateSpec: TypeAlias = ConvolutionSpec | DeltaRuleSpec
-
-
-@dataclass(frozen=True)
-class RouterSpec:
-    expert_count: int
-    top_count: int
-    # Whether a token's weights are divided by their sum plus `epsilon`.
-    normalizes: bool
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
-    epsilon: float = 0.0
-    # The experts lie in equal groups. A token chooses within the groups whose two best experts add up highest.
-    group_count: int = 1
-    top_group_count: int = 1
-
-
-@dataclass(frozen=True)
-class ClampedSwiglu:
-    """gate * sigmoid(alpha * gate) * (up + 1), where gate is held below `limit`, and up within it on both sides."""
-
-    alpha: float
-    limit: float
-
-
-@dataclass(frozen=True)
-class CacheSpec:
-    dtype: torch.dtype
-    block_size: int
-    # The cache holds keys and values divided by these.
-    key_scale: float = 1.0
-    value_scale: float = 1.0
-    # The cache group whose slots and blocks the layer takes from a batch.
-    group: int = 0
-
-
-@dataclass(frozen=True)
-class StepLimits:
-    max_sequences: int
-    # In each cache group.
-    max_blocks_per_sequence: int
-    group_count: int = 1
-
-
 class PagedAttention(ABC):
     """Causal attention over one layer's paged cache."""
 
@@ -244,9 +133,9 @@ class PagedAttention(ABC):
         The queries come from `write`, or from `Ops.rotate_queries` in a later layer that reads this cache.
         """
 
+    @abstractmethod
     def attend_output_rows(self, queries: Value, batch: Batch) -> Value:
         """Like `attend`, for the queries of `batch.output_rows` alone, in that order."""
-        raise NotImplementedError
 
     def __call__(self, qkv: Value, angles: Value, batch: Batch) -> Value:
         return self.attend(self.write(qkv, angles, batch), batch)
@@ -340,30 +229,30 @@ class Ops(ABC):
     @abstractmethod
     def add(self, left: Value, right: Value) -> Value: ...
 
+    @abstractmethod
     def multiply(self, activation: Activation = "identity") -> Callable[[Value, Value], Value]:
         """gates, x -> activation(gates) * x
 
         With fewer gates than columns, each gate serves an equal run of them. x may be the queries of attention.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def scale(self, factor: float) -> Layer:
         """x -> factor * x"""
-        raise NotImplementedError
 
-    def clamp(self, low: float, high: float) -> Layer:
-        raise NotImplementedError
+    @abstractmethod
+    def clamp(self, low: float, high: float) -> Layer: ...
 
-    def select_columns(self, start: int, end: int) -> Layer:
-        raise NotImplementedError
+    @abstractmethod
+    def select_columns(self, start: int, end: int) -> Layer: ...
 
+    @abstractmethod
     def select_positions(self, axis_count: int) -> Callable[[Value, Value], Value]:
         """positions, rows -> the positions of those rows. A token has `axis_count` of them."""
-        raise NotImplementedError
 
+    @abstractmethod
     def position_scales(self, strength: float, period: int) -> Layer:
         """positions -> one column of 1 + strength * log(1 + position // period)"""
-        raise NotImplementedError
 
     @abstractmethod
     def soft_cap(self, limit: float) -> Layer:
@@ -399,12 +288,13 @@ class Ops(ABC):
         Segment i is the rows from starts[i] to starts[i + 1].
         """
 
+    @abstractmethod
     def convolution(
         self, spec: ConvolutionSpec, weight: torch.Tensor, bias: torch.Tensor | None, max_drafts: int
     ) -> StateLayer:
         """x -> the activation of its convolution. `weight` is [channels, width], with the token's own factor last."""
-        raise NotImplementedError
 
+    @abstractmethod
     def delta_rule(
         self, spec: DeltaRuleSpec, decay_rates: torch.Tensor, step_bias: torch.Tensor, max_drafts: int
     ) -> StateLayer:
@@ -417,7 +307,6 @@ class Ops(ABC):
             S += outer(k, sigmoid(b) * (v - k @ S))
             output = q @ S / sqrt(key size)
         """
-        raise NotImplementedError
 
     @abstractmethod
     def cache_block_bytes(self, spec: AttentionSpec, cache: CacheSpec) -> int:
