@@ -21,7 +21,7 @@ from octavo import LLM, SamplingParams
 
 def draw_picture() -> Image.Image:
     picture = Image.new("RGB", (640, 480), "white")
-    pen = ImageDraw.SampleRequest(picture)
+    pen = ImageDraw.Draw(picture)
     pen.ellipse((60, 140, 260, 340), fill="red")
     pen.rectangle((380, 140, 580, 340), fill="blue")
     return picture

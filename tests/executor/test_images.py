@@ -1,15 +1,13 @@
 """Images across chunks, caches, preemption and failures."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from PIL import Image
 
 from octavo import LLM
-from octavo.executor.encodings import EncodingCache
-from octavo.models.vision.idefics import IdeficsTower
+from octavo.models.vision.gemma4 import Gemma4Tower, UnifiedTower
 from octavo.models.vision.qwen import QwenTower
+from octavo.models.vision.siglip import SiglipTower
 from tests.support.image_prompts import greedy, image_prompt, noise, two_images
 from tests.support.same_answer import answers
 from tests.support.vision_models import KINDS
@@ -21,20 +19,22 @@ LONG_TEXT = "This opening is shared, and it is long enough to fill more than one
 def encoded(monkeypatch):
     """The (digest, piece) of every call of a tower."""
     calls = []
-    for tower in (QwenTower, IdeficsTower):
+    for tower in (QwenTower, SiglipTower, Gemma4Tower, UnifiedTower):
 
-        def encode(self, image, piece, original=tower.encode):
+        def encode(self, image, piece, slice_work, original=tower.encode):
             calls.append((image.digest, piece))
-            return original(self, image, piece)
+            return original(self, image, piece, slice_work)
 
         monkeypatch.setattr(tower, "encode", encode)
     return calls
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "gemma4_unified"])
 @pytest.mark.slow
 def test_same_answer(tiny_vision_model, kind, encoded):
-    prompt, params = image_prompt(kind, two_images()), greedy(max_tokens=20)
+    # Gemma 3's windows free so many blocks that it takes more to fill the cache.
+    older_count = 3 if kind == "gemma3" else 1
+    prompt, params = image_prompt(kind, two_images()), greedy(max_tokens=20 * older_count)
 
     def start(**settings):
         encoded.clear()
@@ -44,7 +44,9 @@ def test_same_answer(tiny_vision_model, kind, encoded):
         (cold,), expected = answers(llm, prompt, params)
         pieces, length = encoded.copy(), len(cold.prompt_token_ids)
         (warm,), found = answers(llm, prompt, params)
-        assert (found, warm.num_cached_tokens >= length - 16) == (expected, True), "on a warm prefix cache"
+        assert (found, warm.num_cached_tokens >= length - 64 + 48 * (kind in KINDS)) == (expected, True), (
+            "on a warm prefix cache"
+        )
         llm.reset_prefix_cache()
         others = ["Hello", image_prompt(kind, [noise(90, 90, seed=5)])]
         assert answers(llm, [*others, prompt], params)[1][2:] == expected, "on cached encodings, among others"
@@ -59,10 +61,12 @@ def test_same_answer(tiny_vision_model, kind, encoded):
             assert encoded == pieces, "each piece is encoded once, however many chunks it spans"
 
     with start(
-        num_gpu_blocks_override=-(-(length + 20) // 16), enable_prefix_caching=False, mm_processor_cache_gb=0
+        num_gpu_blocks_override=-(-(length + params.max_tokens) // 16),
+        enable_prefix_caching=False,
+        mm_processor_cache_gb=0,
     ) as llm:
-        results, found = answers(llm, ["Hi", prompt], params)
-        assert (found[1:], results[1].metrics.num_preemptions > 0) == (expected, True), "after preemption"
+        results, found = answers(llm, [*["Hi"] * older_count, prompt], params)
+        assert (found[-1:], results[-1].metrics.num_preemptions > 0) == (expected, True), "after preemption"
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -116,12 +120,13 @@ def test_a_failed_encoding_ends_its_request_alone(tiny_vision_model, monkeypatch
     bad, good = (image_prompt("qwen2_vl", [image], LONG_TEXT, LONG_TEXT) for image in two_images())
     original = QwenTower.encode
 
-    def encode(self, image, piece):
+    def encode(self, image, piece, slice_work):
+        encoding = yield from original(self, image, piece, slice_work)
         if image.grid != (1, 10, 12):
-            return original(self, image, piece)
+            return encoding
         if fault == "MemoryError":
             raise MemoryError
-        return original(self, image, piece) * torch.nan
+        return encoding * torch.nan
 
     with LLM(tiny_vision_model("qwen2_vl"), backend="cpu") as llm:
         expected = answers(llm, [bad, good, LONG_TEXT], greedy())[1]
@@ -136,12 +141,3 @@ def test_a_failed_encoding_ends_its_request_alone(tiny_vision_model, monkeypatch
         assert all(result.num_cached_tokens > 0 for result in results[2:])
         assert [list(result.outputs[0].token_ids) for result in results[2:]] == [ids for ids, _ in expected[1:]]
         assert answers(llm, [bad, good, LONG_TEXT], greedy())[1] == expected, "nothing wrong stays cached"
-
-
-def test_the_least_recently_used_encoding_goes():
-    calls = []
-    tower = SimpleNamespace(encode=lambda image, piece: calls.append(image.digest) or torch.zeros(len(image.digest)))
-    cache = EncodingCache(tower, byte_limit=8)
-    for digest in ("a", "b", "a", "c", "a", "b", "large", "large", "a", "b"):
-        cache.get(SimpleNamespace(digest=digest), 0)
-    assert calls == ["a", "b", "c", "b", "large", "large"]

@@ -20,7 +20,7 @@ from octavo.errors import CheckpointError, ConfigurationError
 from octavo.executor.loading.plan import plan_model
 from octavo.models.pooling.description import ENCODER_FAMILIES
 from octavo.models.registry import FAMILIES
-from octavo.multimodal.processors import PROCESSORS
+from octavo.multimodal.processors.loading import PROCESSORS
 from octavo.ops.hardware import read_environment
 from tests.support.image_prompts import greedy, image_prompt, noise
 from tests.support.logits import octavo_logprobs, random_token_ids
@@ -260,7 +260,9 @@ def sweep_decoder(folder, kind=AutoModelForCausalLM, left_out=()):
 
 
 def test_every_family_is_swept():
-    assert {*DECODERS, *TOWERS, *WHOLE_MODELS, "gemma3"} == set(FAMILIES)
+    # These are swept with their towers, in vision/test_combinations.py.
+    qwen3_vl = {f"qwen3_vl{experts}{part}" for experts in ("", "_moe") for part in ("", "_text")}
+    assert {*DECODERS, *TOWERS, *WHOLE_MODELS, "gemma3", *qwen3_vl} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("model_type", DECODERS)

@@ -13,6 +13,7 @@ from octavo.config.arguments import EngineArgs
 from octavo.config.rank import ParallelRank
 from octavo.errors import ConfigurationError
 from octavo.executor.batch import pack_batch
+from octavo.executor.encodings import EncodingCache
 from octavo.executor.loading.plan import plan_model
 from octavo.executor.worker import Worker
 from octavo.models.decoder import Block
@@ -180,12 +181,14 @@ def test_gguf(tmp_path):
     assert_split_changes_nothing(tmp_path / "model.gguf", 3)
 
 
-@pytest.mark.parametrize("kind", ["qwen2_vl", "qwen2_5_vl", "idefics3"])
+@pytest.mark.parametrize("kind", ["qwen2_vl", "qwen2_5_vl", "idefics3", "qwen3_vl", "gemma3", "gemma4"])
 def test_towers(tiny_vision_model, kind):
     def encode(worker):
         image = worker.model.tower.blank_image(36)
         image.patches[:] = torch.randn(image.patches.shape, generator=torch.Generator().manual_seed(0))
-        return worker.model.tower.encode(image, 0)
+        cache = EncodingCache(worker.model.tower, 0, 1, is_alone=False)
+        cache.finish(encoding := cache.find(image, 0))
+        return encoding.values
 
     assert_split_changes_nothing(tiny_vision_model(kind), 2, encode, backend="cpu")
 

@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 
-from octavo.common.image_input import ImageInput
 from octavo.sampling_params import RequestOutputKind
 from octavo.scheduler.step import ChunkResult
 from tests.scheduler.rig import Rig
@@ -16,20 +15,14 @@ LONG = [n % 47 for n in range(4000)]
 class Machine(Rig):
     """A step costs a fixed time, and each token a time that grows with its position."""
 
-    def __init__(self, fixed=0.02, token=0.001, attention=5e-7, tower=0.0, **settings):
+    def __init__(self, fixed=0.02, token=0.001, attention=5e-7, **settings):
         super().__init__(**{"blocks": 2000, "block_size": 16, "seqs": 64, "budget": 512, "gap": GAP, **settings})
         self.durations = []
 
         def run():
             step, _ = self.executor._in_flight.popleft()
             positions = [c.start + offset for c in step.chunks for offset in range(len(c.token_ids))]
-            tiles = sum(
-                position % 64 == 0
-                for chunk in step.chunks
-                for position in range(chunk.start, chunk.start + len(chunk.token_ids))
-                if self.sequences[chunk.sequence_id].has_image_after(position)
-            )
-            self.durations.append(fixed + token * len(positions) + attention * sum(positions) + tower * tiles)
+            self.durations.append(fixed + token * len(positions) + attention * sum(positions))
             self.time += self.durations[-1]
             return [ChunkResult([1] if chunk.samples else []) for chunk in step.chunks]
 
@@ -74,14 +67,6 @@ def test_a_cache_hit_that_starts_deep_is_not_taken_for_cheap():
     machine.start_streams(1)
     machine.until_first_token(machine.add([7] * 600, 1))
     assert max(machine.until_first_token(machine.add(LONG + [3] * 500, 1))) < 1.1 * GAP
-
-
-def test_images_are_not_priced_as_text():
-    machine = Machine(token=0.0003, tower=0.15)
-    machine.start_streams(1)
-    machine.until_first_token(machine.add([7] * 600, 1))
-    image = ImageInput(b"", 0, 1024, None, ())
-    assert max(machine.until_first_token(machine.add(LONG[:1100], 1, images=(image,)))) < 1.1 * GAP
 
 
 @pytest.mark.parametrize(("stream_count", "chunk"), [(1, 17), (40, 41)])

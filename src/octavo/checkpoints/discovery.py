@@ -15,6 +15,7 @@ from octavo.checkpoints.checkpoint import FoundModel
 from octavo.checkpoints.gguf.header import MAGIC
 from octavo.checkpoints.gguf.model import find_gguf_model
 from octavo.checkpoints.gguf.naming import choose_file, is_gguf_name, model_files
+from octavo.checkpoints.gguf.projector import add_projector
 from octavo.checkpoints.overrides import override
 from octavo.checkpoints.repository import Folder, Repository, is_local_name, open_repository, read_from
 from octavo.checkpoints.safetensors_model import find_safetensors_model
@@ -44,6 +45,8 @@ def _find_by_files(arguments: EngineArgs, repository: Repository) -> FoundModel:
 
 def _find_gguf(arguments: EngineArgs, repository: Repository, file_name: str) -> FoundModel:
     model = find_gguf_model(arguments, repository, file_name)
+    if arguments.reads_images:
+        model = add_projector(model, repository, file_name)
     source = replace(model.source, config=override(model.source.config, arguments.hf_overrides or {}))
     return replace(model, source=source, stored_config=model.source.config)
 

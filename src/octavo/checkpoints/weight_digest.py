@@ -11,6 +11,7 @@ from octavo.checkpoints.checkpoint import FoundModel
 from octavo.checkpoints.damage import unreadable
 from octavo.checkpoints.folder import Folder
 from octavo.checkpoints.gguf.model import GgufCheckpoint
+from octavo.checkpoints.gguf.projector import ProjectedCheckpoint
 from octavo.checkpoints.tensor_files import weight_file_names
 
 # Digests are kept in files. A change to either number makes every model seem another.
@@ -21,7 +22,10 @@ _PIECES_OF_A_TENSOR = 4
 def digest_weights(model: FoundModel) -> str:
     """The same however the tensors are shared among files. Downloads the weights if they are not there yet."""
     checkpoint = model.open_checkpoint()
-    extents = dict(checkpoint.files.extents() if isinstance(checkpoint, GgufCheckpoint) else _extents(model))
+    extents = {}
+    if isinstance(checkpoint, ProjectedCheckpoint):
+        extents, checkpoint = dict(checkpoint.files.extents()), checkpoint.text
+    extents |= dict(checkpoint.files.extents() if isinstance(checkpoint, GgufCheckpoint) else _extents(model))
     piece = max(1024, _SAMPLE_BYTES // (_PIECES_OF_A_TENSOR * max(len(extents), 1)))
     digest = hashlib.sha256()
     for name, (path, start, size) in sorted(extents.items()):

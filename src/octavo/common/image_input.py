@@ -22,9 +22,10 @@ class ImageInput:
     # [product of the grid, values of a patch]
     #   Qwen: Transformers' pixel_values, in which the patches of one merged token are adjacent.
     #   Idefics3: tile by tile, then row by row; a patch's values by channel, row and column. All tiles
-    #   are squares of one size, so there is no padding to mask.
+    #   are squares of one size, so there is no padding to mask. Gemma 3 has one such tile.
+    #   Gemma 4: the patches of one token are adjacent; a patch's values by row, column and channel.
     patches: NDArray[np.float32] = field(repr=False)
-    # Qwen: Transformers' image_grid_thw. Idefics3: tiles, then a tile's rows and columns of patches.
+    # Tiles or frames, and then the rows and columns of patches in each.
     grid: tuple[int, ...]
 
     @property

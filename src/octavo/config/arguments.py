@@ -164,6 +164,7 @@ class EngineArgs:
     limit_mm_per_prompt: dict[str, Any] | None = option(
         None, 'The most images in a prompt, as {"image": 2}. Default: 64.'
     )
+    language_model_only: bool = option(False, "Read only text, and leave the vision tower unloaded.")
     mm_processor_kwargs: dict[str, Any] | None = option(
         None, "Settings of the image processor, such as max_pixels. A request cannot ask for larger images."
     )
@@ -213,6 +214,10 @@ class EngineArgs:
             raise ConfigurationError(
                 f"gpu_memory_utilization must be above 0 and at most 1, but is {self.gpu_memory_utilization}."
             )
+
+    @property
+    def reads_images(self) -> bool:
+        return not self.language_model_only and images_per_prompt(self.limit_mm_per_prompt) > 0
 
     @property
     def rank_count(self) -> int:

@@ -201,6 +201,12 @@ class InputProcessor:
             request = replace(request, branch_points=self._find_branch_points(token_ids, whole, options))
         if options.adapter is None:
             return request
+        if images and options.adapter.adapter.changes_tower:
+            raise InvalidRequestError(
+                "This adapter trains the vision tower, which Octavo cannot adapt. Send it only text, or merge it into "
+                "the model.",
+                field,
+            )
         return replace(request, adapter=options.adapter.adapter, lora_request=options.adapter.request)
 
     def _find_branch_points(self, token_ids: list[int], text: object, options: RequestOptions) -> tuple[int, ...]:

@@ -31,7 +31,14 @@ def start_engine(
     plan = plan_model(arguments)
     tokenizer = Tokenizer.load(plan.source.tokenizer, arguments.trust_remote_code)
     template = ChatTemplate.load(tokenizer, chat_template, arguments.max_template_seconds)
-    images = start_images(arguments, plan.source, tokenizer, has_tower=isinstance(plan.spec, VisionModelSpec))
+    images = start_images(
+        arguments,
+        plan.source,
+        tokenizer,
+        has_tower=isinstance(plan.spec, VisionModelSpec),
+        is_optional=isinstance(plan.spec, VisionModelSpec) and plan.spec.is_tower_optional,
+        obstacle=plan.tower_obstacle,
+    )
     adapters = AdapterStore()
     if arguments.enable_lora:
         if "generate" not in plan.tasks:

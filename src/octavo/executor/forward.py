@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from octavo.config.cache_size import GIB
-from octavo.executor.images import ImagePass
+import numpy as np
+
+from octavo.executor.images import ImagePass, on_axes
 from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.model_io import Failure, ImagePrompt
 from octavo.executor.stage_link import StageLink
 from octavo.models.interface import Model, Stage
 from octavo.models.vision.model import VisionModel
 from octavo.ops.interface import Batch, Ops, Value
+from octavo.scheduler.encoding_task import EncodingProgress, EncodingTask
 from octavo.scheduler.step import Chunk
 
 
@@ -23,6 +25,9 @@ class ForwardPass(Protocol):
 
     def release(self, sequence_id: int) -> None: ...
 
+    def encode(self, task: EncodingTask) -> EncodingProgress | None:
+        """None on a rank that has no tower."""
+
     def run(self, batch: Batch, chunks: Sequence[Chunk], failures: dict[int, Failure]) -> Value:
         """The hidden states of `batch.output_rows`. A chunk that fails alone is entered in `failures`."""
 
@@ -31,8 +36,9 @@ class ForwardPass(Protocol):
 
 
 class TextPass:
-    def __init__(self, program: Callable[[Batch], Value]) -> None:
+    def __init__(self, program: Callable[[Batch], Value], position_axes: int = 1) -> None:
         self._program = program
+        self._position_axes = position_axes
 
     def admit(self, prompt: ImagePrompt) -> None:
         """Chunks say all that there is to know."""
@@ -40,8 +46,11 @@ class TextPass:
     def release(self, sequence_id: int) -> None:
         """Nothing is kept."""
 
+    def encode(self, task: EncodingTask) -> EncodingProgress | None:
+        return None
+
     def run(self, batch: Batch, chunks: Sequence[Chunk], failures: dict[int, Failure]) -> Value:
-        return self._program(batch)
+        return self._program(on_axes(batch, self._position_axes))
 
     def profile_run(self, max_model_len: int) -> None:
         """There is no such work."""
@@ -56,18 +65,22 @@ def prepare_pass(model: Model, ops: Ops, plan: ModelPlan, link: StageLink | None
         assert isinstance(model, Stage)
         return TextPass(_taking_over(prepare(lambda batch, x: model.transform(x, batch), 1), model, ops, plan, link))
     if isinstance(model, VisionModel):
-        cache_bytes = int(plan.arguments.mm_processor_cache_gb * GIB)
-        return ImagePass(
-            model, ops, prepare(model.forward_with_images, 2), cache_bytes, is_alone=plan.parallel_rank.tensor_size == 1
-        )
-    return TextPass(prepare(model.forward, 0))
+        return ImagePass(model, ops, plan, prepare)
+    return TextPass(prepare(model.forward, 0), model.position_axes if isinstance(model, Stage) else 1)
 
 
 def _handing_on(program: Callable[..., Value], ops: Ops, plan: ModelPlan, link: StageLink) -> Callable[..., None]:
+    sends_ends = plan.whole_image_tokens > 0
+
     def run(batch: Batch, *extras: Value) -> None:
         hidden = ops.to_tensor(program(batch, *extras))[: len(batch.token_ids)]
         # The positions go along, because only the first stage knows how images move them.
-        link.send(hidden.to(plan.choice.dtype), batch.positions)
+        integers = batch.positions
+        if sends_ends:
+            # Zeros stand for an empty list.
+            ends = batch.visible_ends if len(batch.visible_ends) else np.zeros(len(hidden), np.int32)
+            integers = np.concatenate([integers, ends])
+        link.send(hidden.to(plan.choice.dtype), integers)
 
     return run
 
@@ -75,9 +88,13 @@ def _handing_on(program: Callable[..., Value], ops: Ops, plan: ModelPlan, link: 
 def _taking_over(
     program: Callable[..., Value], model: Stage, ops: Ops, plan: ModelPlan, link: StageLink
 ) -> Callable[[Batch], Value]:
+    token_integers = model.position_axes + (plan.whole_image_tokens > 0)
+
     def run(batch: Batch) -> Value:
         rows = len(batch.token_ids)
-        hidden, positions = link.receive(rows, model.hidden_size, rows * model.position_axes, plan.choice.dtype)
-        return program(batch._replace(positions=positions), ops.from_tensor(hidden))
+        hidden, integers = link.receive(rows, model.hidden_size, rows * token_integers, plan.choice.dtype)
+        positions, ends = np.split(integers, [rows * model.position_axes])
+        batch = batch._replace(positions=positions, visible_ends=ends if ends.any() else ends[:0])
+        return program(batch, ops.from_tensor(hidden))
 
     return run

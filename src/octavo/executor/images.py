@@ -2,44 +2,75 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from octavo.common.image_input import ImageInput
-from octavo.common.logs import logger
-from octavo.errors import GenerationError
-from octavo.executor.encodings import EncodingCache
+from octavo.config.cache_size import GIB
+from octavo.executor.encodings import Encoding, EncodingCache
+from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.model_io import Failure, ImagePrompt
 from octavo.models.vision.model import VisionModel
 from octavo.ops.interface import Batch, Integers, Ops, Value
+from octavo.scheduler.encoding_task import EncodingProgress, EncodingTask
 from octavo.scheduler.step import Chunk
 
 # Qwen's processors allow this many by default.
 _MOST_IMAGE_TOKENS = 16384
+# Multiply-adds: about a tenth of a second on one core. On a GPU a slice is a whole layer, which is quicker than that.
+_SLICE_WORK = 2**32
+
+
+@dataclass(slots=True)
+class _Piece:
+    # The image's, from 1.
+    number: int
+    image: ImageInput
+    index: int
+    # Where its tokens are in the prompt.
+    tokens: Integers
+    # Held from when it is first wanted until it has been read, whether or not the cache has room.
+    encoding: Encoding | None = None
+
+    def overlaps(self, start: int, end: int) -> bool:
+        return bool(start < end and self.tokens[0] < end and start <= self.tokens[-1])
+
+    def hold(self, cache: EncodingCache) -> Encoding:
+        self.encoding = self.encoding or cache.find(self.image, self.index)
+        return self.encoding
+
+    @property
+    def fault(self) -> str | None:
+        if self.encoding is None:
+            return None
+        reason, values = self.encoding.error, self.encoding.values
+        if values is not None and len(values) != len(self.tokens):
+            reason = f"it makes {len(values)} tokens where the prompt has room for {len(self.tokens)}."
+        return reason and f"Image {self.number} could not be encoded: {reason}"
 
 
 class _Prompt:
     """Where a prompt's images lie. It is asked by index, so chunks may start anywhere and come again."""
 
     def __init__(self, prompt: ImagePrompt, model: VisionModel) -> None:
-        self.images = prompt.images
-        self._tower = model.tower
-        self._is_image_token = np.array(prompt.token_ids) == model.spec.image_token_id
-        # The encoding that the last chunk ended in, which the next one needs even if the cache is full.
-        self._unfinished: torch.Tensor | None = None
-
+        self.end = prompt.images[-1].end
+        self.pieces: list[_Piece] = []
         # [tokens up to the last image's end, axes]
-        self._positions = np.empty((self.images[-1].end, model.spec.position_axes), np.int32)
+        self._positions = np.empty((self.end, model.position_axes), np.int32)
         # Text has its index plus this on every axis. It resumes after the highest position of an image.
         self._offset = index = 0
-        for image in self.images:
+        for number, image in enumerate(prompt.images, 1):
             self._positions[index : image.start] = np.arange(index, image.start)[:, None] + self._offset
-            placed = self._tower.coordinates(image) + image.start + self._offset
+            placed = model.tower.coordinates(image) + image.start + self._offset
             self._positions[image.start : image.end] = placed
             self._offset, index = int(placed.max()) + 1 - image.end, image.end
+            span = np.array(prompt.token_ids[image.start : image.end])
+            tokens = np.flatnonzero(span == span[0]).astype(np.int32) + image.start
+            self.pieces += [_Piece(number, image, *own) for own in enumerate(np.array_split(tokens, image.grid[0]))]
 
     def move(self, positions: Integers, start: int) -> None:
         """Turn the indices of a chunk's tokens into their positions."""
@@ -47,38 +78,36 @@ class _Prompt:
         known = self._positions[start : start + len(positions)]
         positions[: len(known)] = known
 
-    def encodings(
-        self, image: ImageInput, start: int, end: int, cache: EncodingCache
-    ) -> Iterator[tuple[Integers, torch.Tensor]]:
-        """The image's tokens from `start` to `end`: their indices from `start`, and their embeddings."""
-        indices = np.flatnonzero(self._is_image_token[image.start : image.end]).astype(np.int32) + image.start
-        count, size = self._tower.pieces(image)
-        if len(indices) != count * size:
-            raise GenerationError(f"it makes {count * size} tokens, but the prompt has room for {len(indices)}.")
-        first, last = np.searchsorted(indices, [start, end]).tolist()
-        while first < last:
-            piece, skipped = divmod(first, size)
-            taken = min(last - first, size - skipped)
-            encoding = cache.get(image, piece)
-            self._unfinished = encoding if skipped + taken < size else None
-            yield indices[first : first + taken] - start, encoding[skipped : skipped + taken]
-            first += taken
+    def let_go(self, before: int) -> None:
+        for piece in self.pieces:
+            if piece.tokens[-1] < before:
+                piece.encoding = None
+
+    def ready_end(self, start: int) -> int | str:
+        for piece in self.pieces:
+            if piece.overlaps(start, self.end):
+                if piece.encoding is None or not piece.encoding.is_done:
+                    return max(start, int(piece.tokens[0]))
+                if piece.fault:
+                    return piece.fault
+        return self.end
 
 
 class ImagePass:
-    """Encodes a piece of an image when a chunk first needs it. What the prefix cache holds is never encoded."""
+    """Encodes ahead of the chunks, as the scheduler asks. A step with no image's tokens runs as on a text model."""
 
     def __init__(
-        self, model: VisionModel, ops: Ops, program: Callable[..., Value], cache_bytes: int, *, is_alone: bool
+        self, model: VisionModel, ops: Ops, plan: ModelPlan, prepare: Callable[..., Callable[..., Value]]
     ) -> None:
-        # A fault of one rank alone has left its peers waiting in the tower, and nothing can go on.
-        self._tolerated = Exception if is_alone else GenerationError
+        """`prepare` makes a step's program of a function and its count of further inputs."""
         self._model = model
         self._ops = ops
-        self._cache = EncodingCache(model.tower, cache_bytes)
+        self._slice_work = math.inf if plan.choice.gpus or plan.choice.backend == "cuda" else _SLICE_WORK
+        cache_bytes, is_alone = int(plan.arguments.mm_processor_cache_gb * GIB), plan.parallel_rank.tensor_size == 1
+        self._cache = EncodingCache(model.tower, cache_bytes, self._slice_work, is_alone=is_alone)
         self._prompts: dict[int, _Prompt] = {}
-        self._no_images = (np.empty(0, np.int32), ops.from_tensor(torch.empty(0, model.spec.decoder.hidden_size)))
-        self._program = program
+        self._text_program = prepare(model.forward, 0)
+        self._image_program = prepare(model.forward_with_images, 2 + model.spec.deep_feature_count)
 
     def admit(self, prompt: ImagePrompt) -> None:
         self._prompts[prompt.sequence_id] = _Prompt(prompt, self._model)
@@ -86,37 +115,77 @@ class ImagePass:
     def release(self, sequence_id: int) -> None:
         self._prompts.pop(sequence_id, None)
 
+    def encode(self, task: EncodingTask) -> EncodingProgress:
+        starts = {span.sequence_id: span.start for span in task.spans}
+        wanted = [
+            piece.hold(self._cache)
+            for sequence_id, start, end in task.spans
+            for piece in self._prompts[sequence_id].pieces
+            if piece.overlaps(start, end) or (piece.encoding is not None and piece.tokens[-1] >= start)
+        ]
+        for sequence_id, prompt in self._prompts.items():
+            prompt.let_go(starts.get(sequence_id, prompt.end))
+        work = self._cache.advance(wanted, task.work)
+        if self._ops.device.type == "cuda":
+            # The next task's work is sized from the time of this one.
+            torch.cuda.synchronize(self._ops.device)
+        return EncodingProgress(work, [self._prompts[span.sequence_id].ready_end(span.start) for span in task.spans])
+
     def run(self, batch: Batch, chunks: Sequence[Chunk], failures: dict[int, Failure]) -> Value:
-        positions = batch.positions[:, None].repeat(self._model.spec.position_axes, axis=1)
-        rows: list[Integers] = []
-        encodings: list[torch.Tensor] = []
+        batch = on_axes(batch, self._model.position_axes)
+        if not self._prompts:
+            return self._text_program(batch)
+        positions = batch.positions.reshape(len(batch.token_ids), -1).copy()
+        # Each has rows of the batch, their encodings, and the end of their image.
+        parts: list[tuple[Integers, torch.Tensor, int]] = []
         for index, (chunk, first_row) in enumerate(zip(chunks, batch.query_starts.tolist(), strict=False)):
             if prompt := self._prompts.get(chunk.sequence_id):
                 prompt.move(positions[first_row : first_row + len(chunk.token_ids)], chunk.start)
-                for indices, encoding in self._encode(prompt, chunk, partial(failures.__setitem__, index)):
-                    rows.append(indices + first_row)
-                    encodings.append(encoding)
-        images = (np.concatenate(rows), self._ops.from_tensor(torch.cat(encodings))) if rows else self._no_images
-        return self._program(batch._replace(positions=positions.ravel()), *images)
+                if chunk.start < prompt.end and (failure := self._gather(prompt, chunk, first_row, parts)):
+                    failures[index] = failure
+        batch = batch._replace(positions=positions.ravel())
+        return self._run_with_images(batch, parts) if parts else self._text_program(batch)
 
     def profile_run(self, max_model_len: int) -> None:
         tower = self._model.tower
-        tower.encode(tower.blank_image(min(max_model_len, _MOST_IMAGE_TOKENS)), 0)
+        image = tower.blank_image(min(max_model_len, _MOST_IMAGE_TOKENS))
+        if not image.length:
+            return
+        # Smaller images may be under way beside the largest, and hold up to as much between their slices.
+        beside = tower.encode(image, 0, self._slice_work)
+        next(beside)
+        for _ in tower.encode(image, 0, self._slice_work):
+            pass
 
-    def _encode(
-        self, prompt: _Prompt, chunk: Chunk, fail: Callable[[Failure], None]
-    ) -> Iterator[tuple[Integers, torch.Tensor]]:
+    def _gather(
+        self, prompt: _Prompt, chunk: Chunk, first_row: int, parts: list[tuple[Integers, torch.Tensor, int]]
+    ) -> Failure | None:
         """After a failure the chunk still runs, since other sequences may count on its tokens before that image."""
         start, end = chunk.start, chunk.start + len(chunk.token_ids)
-        for number, image in enumerate(prompt.images, 1):
-            if image.end <= start or end <= image.start:
-                continue
-            try:
-                yield from prompt.encodings(image, start, end, self._cache)
-            except self._tolerated as error:
-                reason = str(error)
-                if not isinstance(error, GenerationError):
-                    logger.exception("Encoding an image failed.")
-                    reason = f"{type(error).__name__}: {error}"
-                fail(Failure(f"Image {number} could not be encoded: {reason}", max(start, image.start)))
-                return
+        for piece in prompt.pieces:
+            if piece.overlaps(start, end):
+                encoding = piece.hold(self._cache)
+                self._cache.finish(encoding)
+                if piece.fault or encoding.values is None:
+                    return Failure(str(piece.fault), max(start, piece.image.start))
+                own = slice(*np.searchsorted(piece.tokens, [start, end]).tolist())
+                parts.append((piece.tokens[own] + (first_row - start), encoding.values[own], min(end, piece.image.end)))
+        prompt.let_go(end)
+        return None
+
+    def _run_with_images(self, batch: Batch, parts: Sequence[tuple[Integers, torch.Tensor, int]]) -> Value:
+        spec, rows = self._model.spec, np.concatenate([own for own, _, _ in parts])
+        token_ids = batch.token_ids.copy()
+        token_ids[rows] = spec.pad_token_id
+        batch = batch._replace(token_ids=token_ids)
+        if spec.whole_image_tokens:
+            batch = batch._replace(visible_ends=batch.positions + 1)
+            for own, _, end in parts:
+                batch.visible_ends[own] = end
+        tables = torch.cat([values for _, values, _ in parts]).split(spec.decoder.hidden_size, dim=1)
+        return self._image_program(batch, rows, *map(self._ops.from_tensor, tables))
+
+
+def on_axes(batch: Batch, axis_count: int) -> Batch:
+    """With M-RoPE, text has the same position on every axis."""
+    return batch if axis_count == 1 else batch._replace(positions=batch.positions.repeat(axis_count))

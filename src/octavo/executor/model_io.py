@@ -11,6 +11,7 @@ from octavo.common.image_input import ImageInput
 from octavo.lora.adapter import Adapter
 from octavo.ops.interface import Batch, Integers, RowLogprobs
 from octavo.ops.sample_request import SampleRequest
+from octavo.scheduler.encoding_task import EncodingProgress, EncodingTask
 from octavo.scheduler.step import Chunk
 
 
@@ -42,6 +43,7 @@ class ModelInput:
     adapter_slots: Integers | None = None
     # For each token, whether it belongs to the second text of a pair.
     token_types: Integers | None = None
+    encoding: EncodingTask | None = None
 
 
 class Failure(NamedTuple):
@@ -60,6 +62,8 @@ class ModelOutput:
     # The rest are by the chunk's index.
     pooled: dict[int, list[float]] = field(default_factory=dict)
     failures: dict[int, Failure] = field(default_factory=dict)
+    # The same from every rank that has the tower.
+    encoded: EncodingProgress | None = None
 
     def add(self, other: ModelOutput) -> None:
         self.token_ids |= other.token_ids
@@ -67,3 +71,4 @@ class ModelOutput:
         self.raw_logits |= other.raw_logits
         self.pooled |= other.pooled
         self.failures |= other.failures
+        self.encoded = self.encoded or other.encoded

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from octavo.executor.encoding_processor import EncodingProcessor
 from octavo.executor.generation import GenerationProcessor
 from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.lora_manager import LoRAManager
@@ -9,6 +10,7 @@ from octavo.executor.pooling import PoolingProcessor
 from octavo.executor.speculation.proposer import Proposer
 from octavo.executor.speculation.speculator import Speculator
 from octavo.executor.step_processor import StepProcessor
+from octavo.models.vision.model import VisionModelSpec
 from octavo.ops.interface import Ops
 
 
@@ -20,4 +22,6 @@ def make_processor(plan: ModelPlan, ops: Ops, draft: Proposer | None = None) -> 
         processor = Speculator(plan, ops, draft)
     else:
         processor = GenerationProcessor(plan.cache_layout, ops)
+    if isinstance(plan.spec, VisionModelSpec):
+        processor = EncodingProcessor(processor)
     return LoRAManager(processor, plan.arguments.max_loras) if plan.arguments.enable_lora else processor

@@ -30,6 +30,8 @@ class Runner:
         for prompt in model_input.admitted:
             self._forward.admit(prompt)
         try:
+            if model_input.encoding is not None:
+                model_output.encoded = self._forward.encode(model_input.encoding)
             if model_input.chunks:
                 hidden = self._forward.run(model_input.batch, model_input.chunks, model_output.failures)
                 if self._head is not None:

@@ -26,3 +26,5 @@ class Adapter:
     digest: bytes
     # By a decoder layer's index and the module's path within it, such as "3.self_attn.q_proj".
     updates: Mapping[str, LowRank] = field(repr=False)
+    # Whether it also has updates of the vision tower. Those are not applied, so it takes no images.
+    changes_tower: bool = False

@@ -36,6 +36,7 @@ class AdaptableModel:
             )
         self._decoder = decoder
         self._max_rank = max_rank
+        self._tower = spec.tower.prefixes if isinstance(spec, VisionModelSpec) and spec.is_tower_optional else ()
         self._prefixes = [f"{prefix}{decoder.names.layers}." for prefix in decoder.names.prefixes]
         # Under the keys of `Adapter.updates`: outputs and inputs.
         self._shapes = {
@@ -58,10 +59,15 @@ class AdaptableModel:
     def fit(self, config: AdapterConfig, tensors: Mapping[str, torch.Tensor]) -> Adapter:
         """Uses every tensor, or raises `CheckpointError`."""
         modules: dict[str, dict[str, torch.Tensor]] = {}
+        changes_tower = False
         # Sorted, so that a faulty file gets the same refusal each time.
         for stored_name, tensor in sorted(tensors.items()):
             name = stored_name.removeprefix(_PEFT_PREFIX)
-            # A part of the checkpoint that never runs, such as Gemma 3's tower.
+            if name.startswith(self._tower):
+                # Training on text alone leaves the second halves at zero.
+                changes_tower |= ".lora_A" not in name and bool(tensor.any())
+                continue
+            # A part of the checkpoint that never runs, such as an audio tower.
             if name.startswith(self._decoder.names.ignored):
                 continue
             half = _HALF.fullmatch(name)
@@ -76,7 +82,7 @@ class AdaptableModel:
         if len(updates) < len(modules):
             raise CheckpointError("It holds one module under two names. Save the adapter again.")
         self._check_depth(config, updates)
-        return Adapter(_digest(updates), updates)
+        return Adapter(_digest(updates), updates, changes_tower)
 
     def key(self, module: str) -> str:
         """Its name in `Adapter.updates`."""

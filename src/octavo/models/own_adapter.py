@@ -36,7 +36,10 @@ def merge_own_adapter(model: FoundModel, spec: ModelSpec, conversion: Conversion
                 "--lora-modules."
             )
         adaptable = AdaptableModel(spec, sys.maxsize)
-        updates = adaptable.fit(model.adapter.read_config(), model.adapter.read_tensors()).updates
+        adapter = adaptable.fit(model.adapter.read_config(), model.adapter.read_tensors())
+        if adapter.changes_tower:
+            raise CheckpointError(f"It trains the vision tower. For text alone, pass --language-model-only. {MERGE}")
+        updates = adapter.updates
     except CheckpointError as error:
         raise CheckpointError(explain_refusal(model.source.name, error)) from None
 

@@ -36,6 +36,7 @@ from octavo.models.families import (
     qwen3_5_moe,
     qwen3_moe,
     qwen3_next,
+    qwen3_vl,
     smollm3,
 )
 from octavo.models.interface import ModelSpec
@@ -75,6 +76,10 @@ FAMILIES: dict[str, Callable[[ConfigReader], ModelSpec]] = {
     "qwen3_5_text": qwen3_5.describe,
     "qwen3_moe": qwen3_moe.describe,
     "qwen3_next": qwen3_next.describe,
+    "qwen3_vl": qwen3_vl.describe_text_part,
+    "qwen3_vl_moe": qwen3_vl.describe_text_part,
+    "qwen3_vl_moe_text": qwen3_vl.describe_text_part,
+    "qwen3_vl_text": qwen3_vl.describe_text_part,
     "smollm3": smollm3.describe,
     "smolvlm": idefics3.describe,
 }

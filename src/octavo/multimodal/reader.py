@@ -12,18 +12,19 @@ from dataclasses import replace
 
 from PIL import Image
 
-from octavo.checkpoints.source import read_json
 from octavo.common.image_input import ImageInput
 from octavo.config.arguments import EngineArgs
 from octavo.config.image_limits import images_per_prompt
 from octavo.config.settings import ModelSource
-from octavo.errors import CheckpointError, ConfigurationError, InvalidRequestError
+from octavo.errors import ConfigurationError, InvalidRequestError
 from octavo.multimodal.cache import ImageCache, PreparedImage
 from octavo.multimodal.decoding import open_image, upright_rgb
 from octavo.multimodal.errors import ImageError
-from octavo.multimodal.processors import PROCESSORS, Processor, Settings
+from octavo.multimodal.processors.base import Settings
+from octavo.multimodal.processors.loading import load_processor
 from octavo.multimodal.prompts import PromptBudget
 from octavo.multimodal.sources import FetchTime, ImageSource, UrlReader
+from octavo.multimodal.tokens import ImageTokens
 from octavo.text.tokenizer import Tokenizer
 
 # Decoding one photograph can take hundreds of megabytes. Images with more than a quarter of
@@ -39,17 +40,18 @@ class _TooManyTokensError(Exception):
 class ImageReader:
     """A vision model's `PromptImages`."""
 
-    def __init__(self, arguments: EngineArgs, source: ModelSource, tokenizer: Tokenizer) -> None:
+    def __init__(self, arguments: EngineArgs, source: ModelSource, tokenizer: Tokenizer, *, is_optional: bool) -> None:
+        """With `is_optional`, a prompt that has no images is read as a text model would, whatever its tokens."""
         self._arguments = arguments
-        self._tokenizer = tokenizer
+        self._is_optional = is_optional
         self._max_count = images_per_prompt(arguments.limit_mm_per_prompt)
         self._urls = UrlReader(arguments)
         self._cache = ImageCache(arguments.mm_processor_cache_gb * 2**30)
         self._working = threading.Semaphore(_IMAGES_AT_ONCE)
         self._working_on_large = threading.Lock()
-        self._processor = processor = _load_processor(source)
+        self._processor = processor = load_processor(source)
         self.placeholder = processor.placeholder
-        self._token_id = _image_token_id(processor.image_token, source, tokenizer)
+        self._tokens = ImageTokens(processor, source, tokenizer)
         try:
             self._settings = self._apply(processor.settings, arguments.mm_processor_kwargs or {})
         except ValueError as error:
@@ -59,7 +61,7 @@ class ImageReader:
         self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], budget: PromptBudget
     ) -> tuple[list[int], tuple[ImageInput, ...]]:
         settings = self._request_settings(changes)
-        positions = self._find_placeholders(token_ids, sources, budget.field)
+        token_ids, positions = self._find_placeholders(token_ids, sources, budget.field)
         time_left = FetchTime(self._arguments.image_fetch_timeout)
         prepared: dict[int, PreparedImage] = {}
         growth = 0
@@ -92,7 +94,7 @@ class ImageReader:
         self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], field: str
     ) -> list[int]:
         settings = self._request_settings(changes)
-        positions = self._find_placeholders(token_ids, sources, field)
+        token_ids, positions = self._find_placeholders(token_ids, sources, field)
         time_left = FetchTime(self._arguments.image_fetch_timeout)
         expanded = list(token_ids)
         for index, position in reversed(list(enumerate(positions))):
@@ -119,16 +121,22 @@ class ImageReader:
             )
         return settings
 
-    def _find_placeholders(self, token_ids: list[int], sources: Sequence[ImageSource], field: str) -> list[int]:
+    def _find_placeholders(
+        self, token_ids: list[int], sources: Sequence[ImageSource], field: str
+    ) -> tuple[list[int], list[int]]:
+        """The prompt with any margins around its placeholders, and their positions in that."""
+        if self._is_optional and not sources:
+            return token_ids, []
         if len(sources) > self._max_count:
             raise InvalidRequestError(
                 f"At most {self._max_count} image(s) may be provided in one prompt, and this has {len(sources)}. "
                 "Send fewer, or raise --limit-mm-per-prompt.",
                 field,
             )
-        positions = [position for position, token_id in enumerate(token_ids) if token_id == self._token_id]
+        token_ids, wanted = self._tokens.add_margins(token_ids), self._tokens.placeholder_id
+        positions = [position for position, token_id in enumerate(token_ids) if token_id == wanted]
         if len(positions) == len(sources):
-            return positions
+            return token_ids, positions
         token = self._processor.image_token
         if field != "messages":
             remedy = f"Write {self.placeholder} once for each image of multi_modal_data, and do not expand it."
@@ -184,10 +192,8 @@ class ImageReader:
             patches = self._processor.cut(image, settings)
         except ValueError as error:
             raise ImageError(f"cannot be preprocessed at {image.width} x {image.height} pixels: {error}.") from None
-        token_ids = self._tokenizer.encode(patches.text, add_special_tokens=False)
-        start = token_ids.index(self._token_id)
-        end = len(token_ids) - token_ids[::-1].index(self._token_id)
-        return PreparedImage(token_ids, ImageInput(digest, start, end - start, patches.values, patches.grid))
+        token_ids, span = self._tokens.encode_image(patches.text)
+        return PreparedImage(token_ids, ImageInput(digest, span.start, len(span), patches.values, patches.grid))
 
 
 @contextmanager
@@ -220,35 +226,3 @@ def _digest(kind: object, settings: Settings, content: bytes) -> bytes:
     digest = hashlib.sha256(json.dumps([kind, settings], sort_keys=True).encode())
     digest.update(content)
     return digest.digest()
-
-
-def _load_processor(source: ModelSource) -> Processor:
-    # Transformers 5 nests the settings in the first file, and earlier versions wrote the second.
-    path = source.folder / "processor_config.json"
-    stored = read_json(path).get("image_processor") if path.is_file() else None
-    if stored is None:
-        path = source.folder / "preprocessor_config.json"
-        if not path.is_file():
-            raise CheckpointError(
-                f"{source.name} has no {path.name}, which says how to prepare images. Copy it from the model that "
-                "this one was made from, or run on text alone with --limit-mm-per-prompt image=0."
-            )
-        stored = read_json(path)
-    try:
-        processor = PROCESSORS[source.config["model_type"]](source.config, stored)
-        if not stored.get("do_resize", True):
-            raise ValueError("do_resize is off, and the model needs whole patches")
-        # Most bad values show only in use.
-        processor.cut(Image.new("RGB", (200, 20)), processor.settings)
-    except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
-        raise CheckpointError(f"Cannot use {path}: {error}. Repair the file, or download it again.") from None
-    return processor
-
-
-def _image_token_id(token: str, source: ModelSource, tokenizer: Tokenizer) -> int:
-    token_ids = tokenizer.encode(token, add_special_tokens=False)
-    if len(token_ids) != 1 or source.config.get("image_token_id") not in (None, token_ids[0]):
-        raise CheckpointError(
-            f"The tokenizer does not read {token} as the image_token_id of config.json. Use the model's own tokenizer."
-        )
-    return token_ids[0]

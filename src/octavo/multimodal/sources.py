@@ -21,6 +21,7 @@ from octavo.errors import ConfigurationError, InvalidRequestError
 from octavo.multimodal.errors import ImageError, too_many_bytes
 from octavo.multimodal.hosts import AllowedHosts
 
+_OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio")
 _PART_TYPES = ("image_url", "image_pil", "image")
 _SCHEME = re.compile(r"(data|file|https?):", re.IGNORECASE)
 _UNQUOTED_AT_ONCE = 2**16
@@ -55,6 +56,13 @@ def take_images(messages: Any, placeholder: str) -> tuple[Any, list[ImageSource]
                 if isinstance(part, Mapping) and part.get("type") in _PART_TYPES:
                     sources.append(_read_part(part, f"messages[{index}].content[{position}]"))
                     parts[position] = {"type": "image", "text": placeholder}
+                elif isinstance(part, Mapping) and part.get("type") in _OTHER_MEDIA:
+                    field = f"messages[{index}].content[{position}]"
+                    raise InvalidRequestError(
+                        f"`{field}` is of the type {part['type']}, and Octavo reads no video or audio. It reads only "
+                        "text and images.",
+                        field,
+                    )
             marked[index] = {**message, "content": parts}
     return marked, sources
 

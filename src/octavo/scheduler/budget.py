@@ -13,8 +13,7 @@ from octavo.scheduler.step import PromptLoad
 _FEWEST_PROMPT_TOKENS = 16
 # In any model, a token's products cost at least as much as its attention to this many others.
 _CHEAPEST_PRODUCTS = 256
-# A tower runs once in several steps, so the steps of images must be remembered for longer.
-_TEXT_STEPS_KEPT, _IMAGE_STEPS_KEPT = 2, 8
+_STEPS_KEPT = 2
 
 
 class PromptCosts:
@@ -24,20 +23,17 @@ class PromptCosts:
     """
 
     def __init__(self) -> None:
-        # Seconds a token and the mean position, by whether the step read an image.
-        self._steps: dict[bool, deque[tuple[float, float]]] = {
-            False: deque(maxlen=_TEXT_STEPS_KEPT),
-            True: deque(maxlen=_IMAGE_STEPS_KEPT),
-        }
+        # Seconds a token, and the mean position.
+        self._steps: deque[tuple[float, float]] = deque(maxlen=_STEPS_KEPT)
 
     def record(self, load: PromptLoad, seconds: float) -> None:
-        self._steps[load.has_image].append((seconds / load.token_count, load.mean_position))
+        self._steps.append((seconds / load.token_count, load.mean_position))
 
-    def estimate(self, position: int, *, is_image: bool) -> float:
+    def estimate(self, position: int) -> float:
         """Seconds a token, at most. Deeper than was measured, it supposes that attention was all it could be."""
         estimates = (
             seconds * max(1.0, (position + _CHEAPEST_PRODUCTS) / (measured + _CHEAPEST_PRODUCTS))
-            for seconds, measured in self._steps[is_image]
+            for seconds, measured in self._steps
         )
         return max(estimates, default=math.inf)
 
@@ -55,14 +51,14 @@ class StepBudget:
         self._seconds: float | None = None
         self._sure_tokens = 0
         self._prompt_tokens = self._position_sum = 0
-        self._has_image = self._has_overrun = False
+        self._has_overrun = False
 
-    def allow(self, sequence: Sequence, position: int) -> int:
+    def allow(self, position: int) -> int:
         """The most spare tokens that a chunk from `position` may take."""
         seconds = self._seconds_left()
         if seconds == math.inf:
             return max(0, self.spare_tokens)
-        cost = self._costs.estimate(position, is_image=sequence.has_image_after(position))
+        cost = self._costs.estimate(position)
         fitting = self.spare_tokens if seconds >= cost * self.spare_tokens else int(seconds / cost)
         return max(0, min(self.spare_tokens, max(fitting, self._sure_tokens)))
 
@@ -71,28 +67,25 @@ class StepBudget:
         is_first, self._has_overrun = not self._has_overrun, True
         return is_first
 
-    def spend(self, sequence: Sequence, position: int, count: int) -> None:
-        is_image = sequence.has_image_after(position)
+    def spend(self, position: int, count: int) -> None:
         self.spare_tokens -= count
         self._prompt_tokens += count
         self._position_sum += count * position
-        self._has_image |= is_image
         if (seconds := self._seconds_left()) != math.inf:
-            self._seconds = max(0.0, seconds - count * self._costs.estimate(position, is_image=is_image))
+            self._seconds = max(0.0, seconds - count * self._costs.estimate(position))
             self._sure_tokens -= count
 
     def load(self) -> PromptLoad | None:
         if not self._prompt_tokens:
             return None
         token_count = self._prompt_tokens + len(self._running)
-        return PromptLoad(token_count, self._position_sum / self._prompt_tokens, self._has_image)
+        return PromptLoad(token_count, self._position_sum / self._prompt_tokens)
 
     def _seconds_left(self) -> float:
         if self._seconds is None:
             decoding = [sequence for sequence in self._running if sequence.is_decoding]
             if self._gap and any(sequence.is_streamed for sequence in decoding):
-                row_cost = min(self._costs.estimate(0, is_image=is_image) for is_image in (False, True))
-                self._seconds = max(0.0, self._gap - len(decoding) * row_cost)
+                self._seconds = max(0.0, self._gap - len(decoding) * self._costs.estimate(0))
                 # Where the streams alone fill the gap, prompts still get half of the step.
                 self._sure_tokens = max(_FEWEST_PROMPT_TOKENS, len(decoding))
             else:

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 
 from octavo.common.logs import logger
 from octavo.errors import EngineDeadError
+from octavo.scheduler.encoding import EncodingPacer
 from octavo.scheduler.pacing import choose_paused
 from octavo.scheduler.scheduler import Scheduler
 from octavo.scheduler.sequence import SequenceUpdate
@@ -23,6 +24,7 @@ class EngineCore:
     ) -> None:
         self.scheduler = scheduler
         self.executor = executor
+        self._pacer = EncodingPacer(scheduler)
         self._clock = clock
         # Each with the time of its submission.
         self._in_flight: deque[tuple[Step, Future[list[ChunkResult]], float]] = deque()
@@ -40,7 +42,7 @@ class EngineCore:
     def launch(self, on_done: Callable[[object], None]) -> None:
         """Start what can be started. `on_done` is called, on any thread, as each step ends."""
         while len(self._in_flight) < self.executor.max_steps_in_flight:
-            step = self.scheduler.schedule(self._paused())
+            step = self._pacer.schedule(self._paused())
             if step is None:
                 break
             submission_time = self._clock()
@@ -59,13 +61,19 @@ class EngineCore:
         self._completion_time = self._clock()
         error = future.exception()
         if error is None:
+            if step.encoding is not None:
+                [result] = future.result()
+                assert result.encoded is not None
+                return self._pacer.complete(result.encoded, self._completion_time - start)
+            self._pacer.token_step_seconds = self._completion_time - start
             if step.prompt_load is not None:
                 self.scheduler.prompt_costs.record(step.prompt_load, self._completion_time - start)
             return self.scheduler.complete(step, future.result())
         if isinstance(error, EngineDeadError):
             raise error
         logger.error("A step failed, and its requests with it.", exc_info=error)
-        return self.scheduler.fail(step, f"The model's step failed: {type(error).__name__}: {error}")
+        reason = f"The model's step failed: {type(error).__name__}: {error}"
+        return self.scheduler.fail(step, reason) if step.encoding is None else self._pacer.fail(reason)
 
     def _paused(self) -> Container[int]:
         if self.executor.runs_ahead:

@@ -52,16 +52,14 @@ class Scheduler:
         token_gap_seconds: float = 0,
         start_conditions: Iterable[StartCondition] = (),
         lookahead: int = 0,
-        waits_for_encodings: bool = False,
     ) -> None:
         """`lookahead` is the most draft tokens in a chunk. With any, no step may hold a placeholder."""
         self._lookahead = lookahead
-        self._waits_for_encodings = waits_for_encodings
         self.cache = CacheManager(layout, block_count, enable_prefix_caching)
         self._block_size = layout.block_size
-        self._token_budget = max_num_batched_tokens
+        self.token_budget = max_num_batched_tokens
         self._longest_chunk = long_prefill_token_threshold or max_num_batched_tokens
-        self._token_gap_seconds = token_gap_seconds
+        self.token_gap_seconds = token_gap_seconds
         self.prompt_costs = PromptCosts()
         self._waiting = WaitingQueue()
         self._running = RunningSet()
@@ -113,7 +111,7 @@ class Scheduler:
         """The next step, without the `paused` sequences, or None if nothing can be done before another completes."""
         step = Step()
         victim = self._preempt_for_fairness()
-        budget = StepBudget(self._token_budget, self.running, self.prompt_costs, self._token_gap_seconds)
+        budget = StepBudget(self.token_budget, self.running, self.prompt_costs, self.token_gap_seconds)
         if self._continue_running(step, budget, paused, victim):
             self._admit_waiting(step, budget)
         step.prompt_load = budget.load()
@@ -159,8 +157,8 @@ class Scheduler:
     def _preempt_for_fairness(self) -> Sequence | None:
         """Preempt sequences in favour of a smaller call. Returns one that must pause until its steps complete."""
         while self._waiting and not self._draining:
-            promote_smaller_call(self._waiting, self._running, self._capacity, self._token_budget)
-            victim = choose_victim(self._waiting, self._running, self._capacity, self._token_budget)
+            promote_smaller_call(self._waiting, self._running, self._capacity, self.token_budget)
+            victim = choose_victim(self._waiting, self._running, self._capacity, self.token_budget)
             if victim is None or victim.steps_in_flight:
                 return victim
             self._preempt(victim)
@@ -191,7 +189,7 @@ class Scheduler:
                     # Those of lower rank pause too, so that their steps complete and they can be preempted.
                     break
             if count > 1:
-                budget.spend(sequence, sequence.computed_count, count - 1)
+                budget.spend(sequence.computed_count, count - 1)
             self._add_chunk(step, sequence, count)
         return not is_crowded
 
@@ -204,14 +202,14 @@ class Scheduler:
                 longest = min(longest, unfilled_count)
             else:
                 self.cache.adopt(sequence, hit)
-        spare_tokens = budget.allow(sequence, sequence.computed_count)
+        spare_tokens = budget.allow(sequence.computed_count)
         if sequence.missing_count > spare_tokens > 1 and 2 * self._shortest_prompt() < sequence.missing_count:
             spare_tokens //= 2
         return self._limit_chunk(sequence, min(sequence.missing_count, 1 + spare_tokens, longest), budget)
 
     def _limit_chunk(self, sequence: Sequence, count: int, budget: StepBudget) -> int:
         """What a chunk takes if `count` tokens fit. That is 0 for one that must wait at an image."""
-        if self._waits_for_encodings and sequence.inputs.images:
+        if sequence.inputs.images:
             count = min(count, sequence.readable_end - sequence.computed_count)
         wanted = self.cache.limit_chunk(sequence, count)
         return wanted if wanted <= count or budget.take_overrun() else 0
@@ -233,7 +231,7 @@ class Scheduler:
             if not self._capacity.meets_conditions(sequence, budget.spare_tokens):
                 break
             hit = self.cache.find_cached(sequence)
-            spare_tokens = budget.allow(sequence, hit.token_count)
+            spare_tokens = budget.allow(hit.token_count)
             if not spare_tokens or not self.cache.can_start(sequence, hit):
                 break
             self._waiting.discard(sequence)
@@ -252,14 +250,14 @@ class Scheduler:
             if count := self._limit_chunk(
                 sequence, min(sequence.missing_count, spare_tokens, self._longest_chunk), budget
             ):
-                budget.spend(sequence, sequence.computed_count, count)
+                budget.spend(sequence.computed_count, count)
                 self._add_chunk(step, sequence, count)
         for sequence in passed:
             self._waiting.add(sequence)
 
     def _reserve_draft_slots(self, step: Step) -> None:
         """Draft tokens get what is left of the token budget and of the pool."""
-        step.spare_tokens = max(0, self._token_budget - sum(len(chunk.token_ids) for chunk in step.chunks))
+        step.spare_tokens = max(0, self.token_budget - sum(len(chunk.token_ids) for chunk in step.chunks))
         for chunk in step.chunks:
             if chunk.samples and len(chunk.token_ids) == 1:
                 sequence = self._running.by_id[chunk.sequence_id]

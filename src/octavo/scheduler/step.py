@@ -12,6 +12,7 @@ from octavo.common.image_input import ImageInput
 from octavo.lora.adapter import Adapter
 from octavo.sampling.rules import TokenRules
 from octavo.sampling_params import SamplingParams
+from octavo.scheduler.encoding_task import EncodingProgress, EncodingTask
 
 # Stands, as the last of a chunk's tokens, for the token that the step before is still sampling.
 PLACEHOLDER_TOKEN = -1
@@ -74,7 +75,6 @@ class PromptLoad:
     # Of the whole step.
     token_count: int
     mean_position: float
-    has_image: bool
 
 
 @dataclass(slots=True)
@@ -88,6 +88,8 @@ class Step:
     # What the chunks leave of the step's budget, for draft tokens.
     spare_tokens: int = 0
     prompt_load: PromptLoad | None = None
+    # A step that has this does nothing else, and has one result.
+    encoding: EncodingTask | None = None
 
 
 @dataclass(slots=True)
@@ -120,6 +122,8 @@ class ChunkResult:
     # How many draft tokens were appended to the chunk, and how many were accepted and so are in the cache.
     draft_count: int = 0
     accepted_count: int = 0
+    # Of a step that encodes images.
+    encoded: EncodingProgress | None = None
 
 
 class Executor(Protocol):

@@ -23,7 +23,7 @@ from tests.support.image_prompts import (
     two_images,
 )
 from tests.support.tiny_models import edit_json
-from tests.support.vision_models import KINDS, save_tiny_vision_model
+from tests.support.vision_models import KINDS, OPTIONAL_KINDS, save_tiny_vision_model
 
 TOLERANCE = 2e-4
 
@@ -45,7 +45,7 @@ def changed_copy(original, folder, change):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-@pytest.mark.parametrize("kind", [*KINDS, "smolvlm"])
+@pytest.mark.parametrize("kind", [*KINDS, "smolvlm", *OPTIONAL_KINDS])
 @pytest.mark.slow
 def test_matches_transformers(tiny_vision_model, kind, backend):
     model = tiny_vision_model(kind)
@@ -144,7 +144,7 @@ def test_a_faulty_config_is_refused(tiny_vision_model, key, value):
 def test_smolvlm_matches_transformers():
     name, settings = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
     image = Image.new("RGB", (200, 160), "white")
-    ImageDraw.SampleRequest(image).ellipse((50, 30, 150, 130), fill="red")
+    ImageDraw.Draw(image).ellipse((50, 30, 150, 130), fill="red")
     text = "<|im_start|>User:<image>What is in this picture?<end_of_utterance>\nAssistant:"
     with LLM(name, mm_processor_kwargs=settings, kv_cache_dtype="float32") as llm:
         prompt = {"prompt": text, "multi_modal_data": {"image": image}}

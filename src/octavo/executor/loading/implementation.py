@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from importlib.metadata import version
 
-from octavo.checkpoints.source import read_json
 from octavo.common.logs import logger
 from octavo.config.arguments import EngineArgs
 from octavo.config.settings import ModelSource
 from octavo.errors import CheckpointError
 from octavo.models.interface import ModelSpec
-from octavo.models.own_code import DROP_TRUST, GENERATOR_CLASSES, PROCESSOR_CLASSES, own_classes, refuse_own_classes
+from octavo.models.own_code import DROP_TRUST, GENERATOR_CLASSES, own_classes
 from octavo.models.registry import FAMILIES, describe_model, require_generator
-from octavo.models.vision.model import VisionModelSpec
 
 
 def choose_implementation(arguments: EngineArgs, source: ModelSource) -> tuple[ModelSpec, bool]:
@@ -43,10 +41,6 @@ def choose_implementation(arguments: EngineArgs, source: ModelSource) -> tuple[M
             return _fall_back(arguments, source, f"Octavo's own code refuses it. {refusal}"), True
         except CheckpointError as second_refusal:
             raise CheckpointError(f"{refusal} {second_refusal}") from second_refusal
-    if isinstance(spec, VisionModelSpec) and arguments.trust_remote_code:
-        refuse_own_classes(source.config, ("AutoModel", *PROCESSOR_CLASSES), "read images")
-        for path in source.folder.glob("*processor_config.json"):
-            refuse_own_classes(read_json(path), PROCESSOR_CLASSES, "read images")
     return spec, False
 
 

@@ -22,6 +22,7 @@ from octavo.executor.loading.layer_groups import LayerGroups, find_owners, group
 from octavo.executor.loading.override_check import check_overrides
 from octavo.executor.loading.pool_shares import DRAFT_STATES, add_pools
 from octavo.executor.loading.pooling_plan import plan_pooling, require_whole_prompts
+from octavo.executor.loading.towers import choose_tower, with_tower
 from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import DecoderSpec
 from octavo.models.interface import LayerCache, ModelSpec, ReadsSettings
@@ -56,6 +57,8 @@ class ModelPlan:
     # None for a model that generates.
     pooler: PoolerSpec | None = None
     is_draft: bool = False
+    # Why a model that might read images does not.
+    tower_obstacle: str | None = None
 
     @property
     def source(self) -> ModelSource:
@@ -78,9 +81,7 @@ class ModelPlan:
     @property
     def whole_image_tokens(self) -> int:
         """The longest image that must be read in one step, because its tokens see each other. 0 if none must."""
-        if not isinstance(self.spec, VisionModelSpec) or not any(own.sees_whole_images for own in self.spec.attention):
-            return 0
-        return 1120
+        return self.spec.whole_image_tokens if isinstance(self.spec, VisionModelSpec) else 0
 
     @cached_property
     def layer_groups(self) -> LayerGroups:
@@ -194,9 +195,10 @@ def plan_model(arguments: EngineArgs, parallel_rank: ParallelRank | None = None)
     """Without a rank, this is the driver's plan: that of the first rank, with the split checked as a whole."""
     model = find_model(arguments)
     if pooling := plan_pooling(arguments, model):
-        (spec, pooler), is_fallback = pooling, False
+        (spec, pooler), is_fallback, obstacle = pooling, False, None
     else:
         (spec, is_fallback), pooler = choose_implementation(arguments, model.source), None
+        spec, obstacle = choose_tower(arguments, model.source, spec)
     check_overrides(arguments.hf_overrides or {}, model, pooler, partial(_describe_again, arguments, spec, pooler))
     conversion = plan_conversion(arguments, model)
     model = merge_own_adapter(model, spec, conversion)
@@ -225,8 +227,9 @@ def plan_model(arguments: EngineArgs, parallel_rank: ParallelRank | None = None)
             f"The split needs {arguments.rank_count} GPUs, and this machine has {len(choice.gpus)} usable. Lower the "
             "parallel sizes, reach other machines with --distributed-executor-backend ray, or pass --device cpu."
         )
+    is_eager = arguments.enforce_eager or is_fallback
     plan = ModelPlan(
-        arguments, model, spec, conversion, choice, arguments.enforce_eager or is_fallback, parallel_rank, pooler
+        arguments, model, spec, conversion, choice, is_eager, parallel_rank, pooler, tower_obstacle=obstacle
     )
     if plan.is_encoder:
         require_whole_prompts(arguments, plan.wanted_length)
@@ -237,7 +240,7 @@ def model_needs(
     spec: ModelSpec, conversion: Conversion, config: dict[str, Any], parallel_rank: ParallelRank | None = None
 ) -> ModelNeeds:
     parallel_rank = parallel_rank or ParallelRank()
-    towers = [spec.tower.encoder.attention] if isinstance(spec, VisionModelSpec) else []
+    towers = [spec.tower.encoder.attention] if isinstance(spec, VisionModelSpec) and spec.tower.encoder else []
     # An encoder's attention is a tower's: packed, and with no cache.
     towers += spec.packed_attention if isinstance(spec, TextEncoderSpec) else []
     return ModelNeeds(
@@ -257,7 +260,8 @@ def _describe_again(
         return spec.read_settings(config)
     if pooler is not None:
         return describe_body(ConfigReader(config, arguments.max_model_len))
-    return describe_model(config, arguments.max_model_len)
+    described = describe_model(config, arguments.max_model_len)
+    return with_tower(config, arguments.max_model_len, described) if isinstance(spec, VisionModelSpec) else described
 
 
 def _stage_layers(spec: ModelSpec, parallel_rank: ParallelRank) -> slice:

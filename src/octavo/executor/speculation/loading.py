@@ -42,6 +42,7 @@ def plan_draft(target: ModelPlan, speculation: Speculation) -> ModelPlan | None:
         gpu_memory_utilization=None,
         speculative_config=None,
         enable_lora=False,
+        language_model_only=True,
         profile_ops=False,
     )
     try:

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from octavo.models.builder import NormSpec
 from octavo.models.config_reader import ConfigReader
 from octavo.models.families import llama, qwen2
-from octavo.models.feed_forward import PlainMlp
-from octavo.models.vision.encoder import EncoderSpec, read_head_count
-from octavo.models.vision.idefics import BLOCK_NAMES, IdeficsTowerSpec
 from octavo.models.vision.model import VisionModelSpec
+from octavo.models.vision.siglip import ShuffleConnector, describe_siglip
 
 # Some configs leave out every size that is Llama's default.
 _LLAMA_DEFAULTS = {
@@ -31,23 +28,7 @@ def describe(config: ConfigReader) -> VisionModelSpec:
         ties_embedding=decoder.ties_embedding or config.flag("tie_word_embeddings", False),
         names=replace(decoder.names, prefixes=("model.text_model.",)),
     )
-    vision = config.section("vision_config")
-    vision.require("is_causal", False, "in a vision tower")
-    width, patch = vision.size("hidden_size", 1152), vision.size("patch_size", 32)
-    activation = vision.activation("hidden_act", "gelu_pytorch_tanh")
-    encoder = EncoderSpec(
-        width=width,
-        depth=vision.size("num_hidden_layers", 12),
-        heads=read_head_count(vision, "num_attention_heads", 16, width),
-        norm=NormSpec(vision.number("layer_norm_eps", 1e-6), centers=True, bias=True),
-        mlp=PlainMlp(vision.size("intermediate_size", 3072), activation),
-        names=BLOCK_NAMES,
-    )
-    tower = IdeficsTowerSpec(
-        encoder=encoder,
-        patch_shape=(vision.size("num_channels", 3), patch, patch),
-        position_side=vision.size("image_size", 224) // patch,
-        merge_size=config.size("scale_factor", 2),
-        output_width=decoder.hidden_size,
-    )
+    vision = config.section("vision_config").with_defaults(hidden_size=1152, patch_size=32, num_attention_heads=16)
+    tower = describe_siglip(vision, ShuffleConnector(decoder.hidden_size), ("model.vision_model.",))
+    tower = replace(tower, merge_size=config.size("scale_factor", 2), buckets_positions=True)
     return VisionModelSpec(decoder, tower, config.size("image_token_id", 128_257))

@@ -24,4 +24,5 @@ def describe(config: ConfigReader) -> VisionModelSpec:
     if not isinstance(unwindowed, list) or not all(isinstance(index, int) for index in unwindowed):
         raise vision.fault("fullatt_block_indexes", "a list of integers")
     windowed = frozenset(range(tower.encoder.depth)).difference(unwindowed)
-    return qwen2_vl.assemble(config, replace(tower, windowed_blocks=windowed, window_side=window_side))
+    encoder = replace(tower.encoder, windowed_blocks=windowed)
+    return qwen2_vl.assemble(config, replace(tower, encoder=encoder, window_side=window_side))

@@ -8,11 +8,11 @@ from octavo.models.builder import NormSpec
 from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import DecoderSpec
 from octavo.models.families import llama, qwen2
-from octavo.models.feed_forward import FeedForward, PlainMlp
+from octavo.models.feed_forward import GatedMlp, PlainMlp
 from octavo.models.rope import RopeRules
-from octavo.models.vision.encoder import EncoderSpec, read_head_count
-from octavo.models.vision.model import VisionModelSpec
-from octavo.models.vision.qwen import BLOCK_NAMES, QwenTowerSpec
+from octavo.models.vision.encoder import EncoderSpec, read_axial_theta, read_heads
+from octavo.models.vision.model import VisionModelSpec, text_config
+from octavo.models.vision.qwen import QwenTowerSpec
 
 _TEXT_DEFAULTS = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_key_value_heads": 8, "max_window_layers": 80}
 
@@ -25,31 +25,26 @@ def describe(config: ConfigReader) -> VisionModelSpec:
 
 
 def assemble(config: ConfigReader, tower: QwenTowerSpec) -> VisionModelSpec:
-    return VisionModelSpec(_describe_decoder(config), tower, config.size("image_token_id", 151_655), position_axes=3)
+    return VisionModelSpec(_describe_decoder(config), tower, config.size("image_token_id", 151_655))
 
 
-def describe_tower(config: ConfigReader, width: int, norm: NormSpec, mlp: FeedForward) -> QwenTowerSpec:
+def describe_tower(config: ConfigReader, width: int, norm: NormSpec, mlp: GatedMlp | PlainMlp) -> QwenTowerSpec:
     vision = config.section("vision_config")
-    heads = read_head_count(
-        vision, "num_attention_heads" if "num_attention_heads" in vision else "num_heads", 16, width
-    )
+    heads = read_heads(vision, "num_attention_heads" if "num_attention_heads" in vision else "num_heads", 16, width)
     patch = vision.size("patch_size", 14)
-    if width // heads % 4:
+    if heads.head_size % 4:
         raise vision.fault("num_heads", f"such that the size of a head, {width} / num_heads, is a multiple of 4")
-    rope = vision.section("rope_scaling" if vision.values.get("rope_scaling") else "rope_parameters")
-    rope.choice("type" if "rope_type" not in rope else "rope_type", "axial", {"axial": None, "default": None})
     return QwenTowerSpec(
-        encoder=EncoderSpec(width, vision.size("depth", 32), heads, norm, mlp, BLOCK_NAMES),
+        encoder=EncoderSpec(width, vision.size("depth", 32), heads, norm, mlp),
         patch_shape=(vision.size("in_channels", 3), vision.size("temporal_patch_size", 2), patch, patch),
         merge_size=vision.size("spatial_merge_size", 2),
         output_width=_text_config(config).size("hidden_size"),
-        rope_theta=rope.positive("rope_theta", vision.positive("rope_theta", 10_000)),
+        rope_theta=read_axial_theta(vision, 10_000),
     )
 
 
 def _text_config(config: ConfigReader) -> ConfigReader:
-    """The decoder's keys are at the top up to Transformers 4.51, in `text_config` in 5, and in both between."""
-    return (config.section("text_config") if "text_config" in config else config).with_defaults(**_TEXT_DEFAULTS)
+    return text_config(config).with_defaults(**_TEXT_DEFAULTS)
 
 
 def _describe_decoder(config: ConfigReader) -> DecoderSpec:

@@ -1,14 +1,30 @@
-"""The stack of attention blocks that the towers share."""
+"""The stack of attention blocks that the towers share. It runs in slices, between which other work can be done."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import pairwise
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
 
 from octavo.models.builder import LayerBuilder, NormSpec
 from octavo.models.config_reader import ConfigReader
-from octavo.models.feed_forward import FeedForward
-from octavo.ops.interface import AttentionSpec, Value
+from octavo.models.feed_forward import GatedMlp, PlainMlp
+from octavo.models.shards import shard_heads
+from octavo.ops.interface import AttentionSpec, Batch, CacheSpec, Integers, Layer, Norm, Ops, StepLimits, Value
+
+# Does one slice each time it is advanced, and yields that slice's multiply-adds. It returns the encoding.
+Slices: TypeAlias = Generator[int, None, torch.Tensor]
+# The residual stream of some rows, and which rows they are -> columns of their tokens' encoding.
+Reader: TypeAlias = Callable[[Value, slice], torch.Tensor]
+
+# With fewer rows, a product waits for its weights.
+_FEWEST_ROWS = 96
+_PAGES = CacheSpec(torch.float32, 16)
 
 
 @dataclass(frozen=True)
@@ -24,53 +40,166 @@ class BlockNames:
 class EncoderSpec:
     width: int
     depth: int
-    heads: int
+    attention: AttentionSpec
     norm: NormSpec
-    mlp: FeedForward
-    names: BlockNames
+    mlp: GatedMlp | PlainMlp
+    # The blocks that attend within windows, and not over the whole image.
+    windowed_blocks: frozenset[int] = frozenset()
 
-    @property
-    def head_size(self) -> int:
-        return self.width // self.heads
-
-    @property
-    def attention(self) -> AttentionSpec:
-        return AttentionSpec(self.heads, self.heads, self.head_size, self.head_size**-0.5)
+    def count_work(self, key_count: int) -> int:
+        """The multiply-adds of one row in one block."""
+        heads = self.attention
+        products = 2 * (heads.query_heads + heads.kv_heads) * heads.head_size + len(self.mlp.names) * self.mlp.width
+        return products * self.width + 2 * heads.query_heads * heads.head_size * key_count
 
 
-def read_head_count(config: ConfigReader, key: str, default: int, width: int) -> int:
+def read_heads(config: ConfigReader, key: str, default: int, width: int) -> AttentionSpec:
     heads = config.size(key, default)
     if width % heads:
         raise config.fault(key, f"a divisor of the vision tower's width, {width}")
-    return heads
+    return AttentionSpec(heads, heads, width // heads, (width // heads) ** -0.5)
 
 
-class _Block:
-    def __init__(self, builder: LayerBuilder, spec: EncoderSpec, name: str) -> None:
-        width, names = spec.width, spec.names
-        self._qkv = builder.qkv([f"{name}.{module}" for module in names.qkv], spec.attention, width, bias=True)
-        self._attention = builder.packed_attention(spec.attention)
-        self._output = builder.attention_output(f"{name}.{names.output}", spec.attention, width, bias=True)
-        self._mlp_norm = builder.add_norm(f"{name}.{names.mlp_norm}", width, spec.norm)
-        self._mlp = spec.mlp.build(builder, f"{name}.mlp", width)
+def read_axial_theta(config: ConfigReader, default: float) -> float:
+    rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+    rope.choice("type" if "rope_type" not in rope else "rope_type", "axial", {"axial": None, "default": None})
+    return rope.positive("rope_theta", config.positive("rope_theta", default))
 
-    def __call__(self, x: Value, residual: Value, angles: Value, starts: Value) -> tuple[Value, Value]:
-        x, residual = self._mlp_norm(self._output(self._attention(self._qkv(x), angles, starts)), residual)
-        return self._mlp(x), residual
+
+def axial_angles(ops: Ops, head_size: int, theta: float) -> Layer:
+    """Half of a head's pairs turn with a patch's first coordinate, and half with its second."""
+    half = head_size // 2
+    frequencies = 1 / theta ** (torch.arange(0, half, 2, dtype=torch.float32) / half)
+    return ops.rotary_angles(frequencies.repeat(2), 1.0, [0] * len(frequencies) + [1] * len(frequencies))
+
+
+def run_once(ops: Ops, forward: Callable[..., Value], *inputs: Value) -> Value:
+    """For inputs that are arrays of integers. The result stays valid, since its program never runs again."""
+    return ops.program(forward, len(inputs))(*inputs)
+
+
+def average_rows(table: torch.Tensor, count: int) -> torch.Tensor:
+    """Of each `count` rows. They are added one by one, since the order of PyTorch's sums may depend on the shape."""
+    return reduce(torch.add, table.unflatten(0, (-1, count)).unbind(1)) / count
+
+
+class Block(NamedTuple):
+    """What comes before and after attention. Both treat each row by itself."""
+
+    # residual -> qkv
+    project: Layer
+    # attention's output, residual -> residual
+    finish: Callable[[Value, Value], Value]
+    head_norms: Sequence[Norm] = ()
+
+
+def build_block(builder: LayerBuilder, spec: EncoderSpec, name: str, names: BlockNames) -> Block:
+    ops, width = builder.ops, spec.width
+    norm = builder.norm(f"{name}.{names.attention_norm}", width, spec.norm)
+    qkv = builder.qkv([f"{name}.{module}" for module in names.qkv], spec.attention, width, bias=True)
+    output = builder.attention_output(f"{name}.{names.output}", spec.attention, width, bias=True)
+    mlp_norm = builder.add_norm(f"{name}.{names.mlp_norm}", width, spec.norm)
+    mlp = spec.mlp.build(builder, f"{name}.mlp", width)
+
+    def finish(attended: Value, residual: Value) -> Value:
+        x, residual = mlp_norm(output(attended), residual)
+        return ops.add(mlp(x), residual)
+
+    return Block(lambda residual: qkv(norm(residual)), finish)
+
+
+@dataclass(slots=True)
+class _Band:
+    """The rows of one slice."""
+
+    rows: slice
+    # From its first row.
+    borders: Integers
+    residual: Value
+    angles: Value
+
+    def __len__(self) -> int:
+        return int(self.borders[-1])
 
 
 class Encoder:
-    def __init__(self, builder: LayerBuilder, spec: EncoderSpec, blocks: str, final_norm: str) -> None:
-        names = [f"{blocks}.{index}" for index in range(spec.depth)]
-        self._blocks = [_Block(builder, spec, name) for name in names]
-        # Each norm but the first also adds the block before it to the residual.
-        first, *later = [*(f"{name}.{spec.names.attention_norm}" for name in names), final_norm]
-        self._first_norm = builder.norm(first, spec.width, spec.norm)
-        self._norms_after = [builder.add_norm(name, spec.width, spec.norm) for name in later]
+    """On `cpu`, the result is bitwise the same however the rows are sliced."""
 
-    def __call__(self, embedded: Value, angles: Value, segment_starts: Sequence[Value]) -> Value:
-        """In block i, patches attend within the segments that `segment_starts[i]` marks off."""
-        x, residual = self._first_norm(embedded), embedded
-        for block, norm_after, starts in zip(self._blocks, self._norms_after, segment_starts, strict=True):
-            x, residual = norm_after(*block(x, residual, angles, starts))
-        return x  # [patches, width]
+    def __init__(self, builder: LayerBuilder, spec: EncoderSpec, blocks: Sequence[Block], angles: Layer) -> None:
+        self._ops, self._spec, self._blocks, self._angles = builder.ops, spec, blocks, angles
+        self._heads = shard_heads(spec.attention, builder.parallel_rank).spec
+        self._attention = [builder.ops.packed_attention(self._heads, block.head_norms) for block in blocks]
+
+    def run(
+        self,
+        embed: Callable[[slice], Value],
+        positions: Integers,
+        borders: Integers,
+        readers: Sequence[tuple[int, Reader]],
+        slice_work: float,
+    ) -> Slices:
+        """`borders` are the rows at which a slice may start or end. A window lies between each two of them.
+
+        Each reader follows the block that it names, and their columns are put side by side.
+        """
+        ops, spec, count = self._ops, self._spec, len(positions)
+        # An estimate for the layers before and after the blocks.
+        outer_work = spec.count_work(0) // 2
+        bands = []
+        for own in _divide(borders, max(_FEWEST_ROWS, slice_work / spec.count_work(count))):
+            rows = slice(int(own[0]), int(own[-1]))
+            angles = run_once(ops, self._angles, positions[rows].astype(np.int32).ravel())
+            bands.append(_Band(rows, (own - own[0]).astype(np.int32), embed(rows), angles))
+            yield len(bands[-1]) * outer_work
+        columns: list[list[torch.Tensor]] = [[] for _ in readers]
+        for index in range(spec.depth):
+            is_local = len(bands) == 1 or index in spec.windowed_blocks
+            yield from (self._attend_within if is_local else self._attend_across)(index, bands)
+            for number, (after, read) in enumerate(readers):
+                for band in bands if after == index else ():
+                    # The KV cache has taken a GPU's free memory.
+                    columns[number].append(read(band.residual, band.rows).cpu())
+                    yield len(band) * outer_work
+        bands.clear()
+        return torch.cat([torch.cat(parts) for parts in columns], dim=1)
+
+    def _attend_within(self, index: int, bands: Sequence[_Band]) -> Generator[int, None, None]:
+        block, is_windowed = self._blocks[index], index in self._spec.windowed_blocks
+        for band in bands:
+            starts = band.borders if is_windowed else band.borders[[0, -1]]
+            attended = run_once(self._ops, self._attention[index], block.project(band.residual), band.angles, starts)
+            band.residual = block.finish(attended, band.residual)
+            yield len(band) * self._spec.count_work(int(starts[1]))
+
+    def _attend_across(self, index: int, bands: Sequence[_Band]) -> Generator[int, None, None]:
+        """Every band writes its keys and values to a cache of the block's own, and then each attends over that."""
+        ops, block, count = self._ops, self._blocks[index], bands[-1].rows.stop
+        pages = ops.paged_attention(replace(self._heads, sees_whole_images=True), _PAGES, block.head_norms)
+        limits = StepLimits(1, -(-count // _PAGES.block_size))
+        pages.allocate(limits.max_blocks_per_sequence)
+        # The projections of the queries, keys and values are about a quarter of the products.
+        writing_work = self._spec.count_work(0) // 4
+        queries = []
+        for band in bands:
+            write = ops.step_program(lambda batch, qkv, angles: pages.write(qkv, angles, batch), 2, limits)
+            queries.append(write(_as_chunk(band.rows, count), block.project(band.residual), band.angles))
+            yield len(band) * writing_work
+        for band in bands:
+            attend = ops.step_program(lambda batch, own: pages.attend(own, batch), 1, limits)
+            band.residual = block.finish(attend(_as_chunk(band.rows, count), queries.pop(0)), band.residual)
+            yield len(band) * (self._spec.count_work(count) - writing_work)
+
+
+def _divide(borders: Integers, most_rows: float) -> list[Integers]:
+    """The borders of each band. Bands are about equal, and are larger than asked only where borders are far apart."""
+    count = max(1, int(np.ceil(borders[-1] / most_rows)))
+    cuts = np.unique(np.searchsorted(borders, np.arange(count + 1) * int(borders[-1]) // count))
+    return [borders[first : last + 1] for first, last in pairwise(cuts.tolist())]
+
+
+def _as_chunk(rows: slice, count: int) -> Batch:
+    """The rows as the last tokens of a sequence, which see all of it. Their angles say where they really lie."""
+    slots, blocks = np.arange(rows.start, rows.stop), np.arange(-(-count // _PAGES.block_size))
+    lists = (slots, slots, slots, [0, len(slots)], [count], [0, len(blocks)], blocks, [])
+    batch = Batch(*[np.asarray(values, np.int32) for values in lists])
+    return batch._replace(visible_ends=np.full(len(slots), count, np.int32))

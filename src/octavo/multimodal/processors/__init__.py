@@ -1,0 +1,1 @@
+"""How each model family cuts an image into patches, and which tokens represent it in a prompt."""
