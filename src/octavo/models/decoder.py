@@ -103,9 +103,10 @@ class Block:
         self._after_mixer = [self.mixer.project, *finishing(names.norm_after_mixer)]
         self._mlp_norm = build.add_norm(f"{layer}.{names.mlp_norm}", width, spec.norm)
         self._mlp = own.mlp.build(later, f"{layer}.{names.mlp}", width)
-        self._beside_mlp = own.beside_mlp and own.beside_mlp.build(later, layer, width, spec.norm)
+        self._beside_mlp = None if own.beside_mlp is None else own.beside_mlp.build(later, layer, width, spec.norm)
         self._after_mlp = finishing(names.norm_after_mlp)
-        self._read_input = spec.layer_inputs and spec.layer_inputs.build_reader(later, index, layer, width, spec.norm)
+        inputs = spec.layer_inputs
+        self._read_input = None if inputs is None else inputs.build_reader(later, index, layer, width, spec.norm)
         self._scale = None
         if names.layer_scalar is not None:
             self._scale = ops.scale(float(build.checkpoint.tensor(f"{layer}.{names.layer_scalar}", 1)))
@@ -148,9 +149,9 @@ class Decoder:
         self._position_embedding = None
         if names.position_embedding is not None:
             self._position_embedding = build.embedding(prefix + names.position_embedding, spec.context_length, width)
-        self._layer_inputs = spec.layer_inputs and spec.layer_inputs.build(
-            build, prefix, len(all_layers), width, spec.norm
-        )
+        self._layer_inputs = None
+        if spec.layer_inputs is not None:
+            self._layer_inputs = spec.layer_inputs.build(build, prefix, len(all_layers), width, spec.norm)
         self._after_logits = [] if spec.logit_scale == 1 else [ops.scale(spec.logit_scale)]
         self._after_logits += [] if spec.logit_cap is None else [ops.soft_cap(spec.logit_cap)]
 
@@ -184,7 +185,7 @@ class Decoder:
     ) -> Value:
         """`after_layer` may change the residual stream after each layer, by its index, while it has every row."""
         ops, context = self._ops, ForwardContext(batch)
-        inputs = self._layer_inputs and self._layer_inputs(batch.token_ids, embedded)
+        inputs = None if self._layer_inputs is None else self._layer_inputs(batch.token_ids, embedded)
         x, residual, last = self._first_norm(embedded), embedded, max(self._blocks)
         for (index, block), norm_after in zip(self._blocks.items(), self._norms_after, strict=True):
             mixed = block.mixer.mix(x, context)
