@@ -58,6 +58,7 @@ NOMIC_KEYS = {
 # They say nothing about the text model's results.
 OTHER_KEYS = ("n_deepstack_layers", "classifier.", "pooling_type")
 VOCABULARIES = ("gemma-4", "qwen35", "qwen2", "bert-bge", "llama-bpe", "llama-spm", "gpt-2", "refact")
+SEPARATOR = "\n__ggml_vocab_test__\n"
 TEXT = "the quick brown fox jumps over a lazy dog"
 
 
@@ -176,7 +177,7 @@ def check_vocabulary(name: str) -> bool:
     # These files are older than the key, and llama.cpp takes it to be false.
     metadata.values.setdefault("tokenizer.ggml.normalizer.nfc", False)
     tokenizer = Tokenizer.load(read_tokenizer(metadata))
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
     same = sum(tokenizer.encode(text, False) == token_ids for text, token_ids in zip(texts, expected, strict=True))
     print(f"{name:16}{same} of {len(texts)} samples have llama.cpp's tokens")

@@ -63,7 +63,8 @@ def save_gguf(path, model, types="Q8_0", *, tokenizer=None, keys=None, edit=None
     weights = _weights(expected)
     sizes = [weight.numel() for weight in weights.values()]
     values = torch.cat([weight.detach().flatten() for weight in weights.values()])
-    ranges = zip(weights.items(), torch.arange(len(values)).split(sizes), strict=True)
+    every_place = torch.arange(len(values), dtype=torch.int32)
+    ranges = zip(weights.items(), every_place.split(sizes), strict=True)
     places = arrange_tensors(config, {name: own.view(weight.shape) for (name, weight), own in ranges})
     types = [types] if isinstance(types, str) else types
     tensors, matrix_count = {name: (extra.numpy(), "F32") for name, extra in extra_tensors(config).items()}, 0
@@ -72,8 +73,13 @@ def save_gguf(path, model, types="Q8_0", *, tokenizer=None, keys=None, edit=None
             tensors[name] = (change_values(config, name, values[own]).numpy(), "F32")
             continue
         type_name, matrix_count = types[matrix_count % len(types)], matrix_count + 1
-        data = quantize(values[own].contiguous().numpy(), type_name, seed=matrix_count).copy()
-        values[own] = torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType[type_name]).copy())
+        # Most matrices are views, and need no slow gathering.
+        is_view = own._base is every_place
+        table, index = (
+            (values.as_strided(own.shape, own.stride(), own.storage_offset()), ...) if is_view else (values, own)
+        )
+        data = quantize(table[index].contiguous().numpy(), type_name, seed=matrix_count).copy()
+        table[index] = torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType[type_name]).copy())
         tensors[name] = (data, type_name)
     for weight, own in zip(weights.values(), values.split(sizes), strict=True):
         weight.data.copy_(own.view(weight.shape))

@@ -10,7 +10,7 @@ from pathlib import Path
 from octavo.checkpoints.checkpoint import FoundModel
 from octavo.checkpoints.damage import unreadable
 from octavo.checkpoints.folder import Folder
-from octavo.checkpoints.gguf.model import GgufCheckpoint
+from octavo.checkpoints.gguf.checkpoint import GgufCheckpoint
 from octavo.checkpoints.gguf.projector import ProjectedCheckpoint
 from octavo.checkpoints.tensor_files import weight_file_names
 

@@ -9,15 +9,17 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from octavo import LLM, SamplingParams
+from octavo import LLM
 from octavo.config.arguments import EngineArgs
 from octavo.errors import CheckpointError
 from octavo.executor.loading.plan import plan_model
+from octavo.lora.request import LoRARequest
 from octavo.models.registry import describe_model
 from tests.support.gguf_conversion import architecture_of, arrange_tensors, config_keys, extra_tensors, fuse
 from tests.support.gguf_families import DECODERS, family_model
 from tests.support.gguf_models import LEGACY_TYPES, save_gguf, tokenizer_keys
-from tests.support.logits import assert_matches_transformers, random_token_ids, transformers_logprobs
+from tests.support.logits import assert_matches_transformers, random_token_ids
+from tests.support.peft_adapters import SCORED, assert_matches, save_adapter
 from tests.support.tiny_models import tiny_tokenizer
 
 EXACT = {"backend": "reference", "kv_cache_dtype": "float32", "length": 50}
@@ -159,17 +161,23 @@ def test_gemma4_with_parted_experts_and_with_keys_in_the_layers_that_share_them(
 
 
 @pytest.mark.slow
+def test_an_adapter_follows_the_order_of_the_value_heads(path, tmp_path):
+    base = save_gguf(path, family_model("qwen35"))
+    # PEFT puts the adapter into `base`.
+    request = LoRARequest("adapter", 1, save_adapter(tmp_path / "adapter", base))
+    with LLM(path, backend="reference", kv_cache_dtype="float32", enable_lora=True) as llm:
+        [result] = llm.generate(
+            {"prompt_token_ids": random_token_ids(30)}, SCORED, lora_request=request, use_tqdm=False
+        )
+    assert_matches(result, base, 3e-4)
+
+
+@pytest.mark.slow
 def test_a_split_follows_the_order_of_the_value_heads(path):
     expected = save_gguf(path, family_model("qwen35"))
-    token_ids = random_token_ids(30)
-    options = {"backend": "reference", "kv_cache_dtype": "float32", "tensor_parallel_size": 2}
-    with LLM(path, **options) as llm:
-        [result] = llm.generate({"prompt_token_ids": token_ids}, SamplingParams(prompt_logprobs=0), use_tqdm=False)
-    actual = [
-        entry[token_id].logprob for entry, token_id in zip(result.prompt_logprobs[1:], token_ids[1:], strict=True)
-    ]
-    wanted = transformers_logprobs(expected, token_ids)[range(29), token_ids[1:]]
-    torch.testing.assert_close(torch.tensor(actual), wanted, atol=3e-4, rtol=0)
+    with LLM(path, backend="reference", kv_cache_dtype="float32", tensor_parallel_size=2) as llm:
+        [result] = llm.generate({"prompt_token_ids": random_token_ids(30)}, SCORED, use_tqdm=False)
+    assert_matches(result, expected, 3e-4)
 
 
 @pytest.mark.parametrize(

@@ -129,6 +129,14 @@ def test_suppressed_tokens_are_never_sampled(path):
     assert likeliest(override_generation_config={"suppress_tokens": []})[0] == first
 
 
+def test_the_scales_of_an_8_bit_cache(path):
+    scales = {"blk.1.attn_k.k_scale": 0.5, "blk.1.attn_v.v_scale": 3.0, "blk.0.attn_k.k_scale": -1.0}
+    extra = {name: (np.float32([scale]), "F32") for name, scale in scales.items()}
+    check(path, tiny_model(), {}, lambda tensors: tensors.update(extra))
+    checkpoint = plan_model(EngineArgs(path)).model.open_checkpoint()
+    assert [checkpoint.cache_scales(f"model.layers.{layer}.self_attn") for layer in (0, 1)] == [(1, 1), (0.5, 3)]
+
+
 def test_values_that_change_nothing_pass(path):
     keys = {
         "attention.scale": 0.25,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import filterfalse
 
 import torch
 
@@ -17,12 +18,14 @@ from octavo.weights.forms import Weight
 _UNEXPECTED = "is not part of the model that the config describes"
 _ROTATED = ("self_attn.q_proj", "self_attn.k_proj")
 _STACKS = ("_exps.weight", "_exps.bias")
+# After a layer's prefix. A quantiser's, for an 8-bit KV cache.
+_CACHE_SCALES = ("attn_k.k_scale", "attn_v.v_scale")
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 def refuse_unknown_tensors(table: TensorTable) -> None:
     for name in table.files.tensors:
-        if name not in ROPE_TENSORS and not table.original_names(name):
+        if not _is_optional(name) and not table.original_names(name):
             raise table.files.fault(name, _UNEXPECTED)
 
 
@@ -34,7 +37,7 @@ class GgufCheckpoint:
         self._expert_count: int = next((config[key] for key in _EXPERT_COUNTS if key in config), 0)
         # Each is a tensor's name, and an index in it if it is a stack.
         self._unread: set[tuple[str, int | None]] = set()
-        for name in files.tensors.keys() - ROPE_TENSORS:
+        for name in filterfalse(_is_optional, files.tensors):
             experts = range(files.tensors[name].shape[0]) if name.endswith(_STACKS) else [None]
             self._unread.update((name, expert) for expert in experts)
         self._ignored_prefixes: tuple[str, ...] = ()
@@ -75,7 +78,9 @@ class GgufCheckpoint:
         return restored
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
-        return 1.0, 1.0
+        layer = self._layout.locate(f"{attention}.q_proj.weight")[0].removesuffix("attn_q.weight")
+        keys, values = (self._cache_scale(layer + name) for name in _CACHE_SCALES)
+        return keys, values
 
     def ignore(self, prefix: str) -> None:
         self._ignored_prefixes += (prefix,)
@@ -84,6 +89,11 @@ class GgufCheckpoint:
         for name, expert in sorted(self._unread):
             if not any(found.startswith(self._ignored_prefixes) for found in self._table.original_names(name, expert)):
                 raise self.files.fault(name, _UNEXPECTED if expert is None else f"has an expert that {_UNEXPECTED}")
+
+    def _cache_scale(self, name: str) -> float:
+        scale = float(self.files.read(name).dequantize().max()) if name in self.files.tensors else 0.0
+        # One that was never calibrated is -1.
+        return scale if scale > 0 else 1.0
 
     def _find(self, name: str, shape: tuple[int, ...]) -> tuple[str, int | None, torch.Tensor]:
         """The stored tensor, the index in it if it is a stack, and the stored row of each row."""
@@ -113,6 +123,11 @@ class GgufCheckpoint:
         if len(order) % size or size % 2:
             raise damaged(self.files.label, f"its heads of {size} do not divide a tensor's {len(order)} rows")
         return order.view(-1, size // 2, 2).transpose(1, 2).flatten()
+
+
+def _is_optional(name: str) -> bool:
+    """Whether the model may leave it unread."""
+    return name in ROPE_TENSORS or name.endswith(_CACHE_SCALES)
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

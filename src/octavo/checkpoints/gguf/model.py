@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from octavo.checkpoints.checkpoint import Checkpoint, FoundModel
 from octavo.checkpoints.gguf.architectures import find_architecture
-from octavo.checkpoints.gguf.blocks import FloatType
 from octavo.checkpoints.gguf.checkpoint import GgufCheckpoint, refuse_unknown_tensors
 from octavo.checkpoints.gguf.config import read_config, read_generation_config, read_layers
 from octavo.checkpoints.gguf.files import GgufFiles
@@ -13,14 +12,13 @@ from octavo.checkpoints.gguf.naming import all_parts
 from octavo.checkpoints.gguf.ollama import OTHER_PARTS, restate_keys
 from octavo.checkpoints.gguf.pooling import is_embedding_decoder, read_encoder_pooling
 from octavo.checkpoints.gguf.tensor_table import TensorTable
+from octavo.checkpoints.gguf.tensor_types import FloatType
 from octavo.checkpoints.gguf.tokens import Tokens
 from octavo.checkpoints.gguf.vocabulary import read_tokenizer
 from octavo.checkpoints.repository import Repository
 from octavo.checkpoints.source import choose_generation_config, fetch_other_tokenizer
 from octavo.config.arguments import EngineArgs
 from octavo.config.settings import ModelSource
-
-__all__ = ["GgufCheckpoint", "find_gguf_model"]
 
 
 def find_gguf_model(arguments: EngineArgs, repository: Repository, file_name: str) -> FoundModel:

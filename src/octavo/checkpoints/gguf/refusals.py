@@ -56,7 +56,7 @@ _NEUTRAL_FOR_THE_FILE: dict[str, Sequence[Any]] = {"prism.hadamard.version": []}
 
 
 def refuse_other_settings(keys: Keys, config: Config) -> None:
-    head_size = config["head_dim"]
+    head_size, longest = config["head_dim"], config["max_position_embeddings"]
     neutral = {
         **_NEUTRAL,
         **{key: [config[name]] for key, name in _SIZES.items() if name in config},
@@ -68,8 +68,8 @@ def refuse_other_settings(keys: Keys, config: Config) -> None:
         pattern = "attention.sliding_window_pattern"
         neutral[pattern] = [True] if isinstance(keys.peek(pattern), list) else [0]
         neutral["rope.freq_base_swa"] = [config["rope_theta"]]
-    elif keys.get("attention.sliding_window", int, 0) < config["max_position_embeddings"]:
-        keys.require("attention.sliding_window", 0)
+    elif not isinstance(window := keys.peek("attention.sliding_window"), int) or window < longest:
+        neutral["attention.sliding_window"] = [0]
     for key, values in neutral.items():
         if key not in keys.honoured:
             keys.require(key, *values)
