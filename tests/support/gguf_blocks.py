@@ -3,6 +3,9 @@
 import gguf
 import numpy as np
 
+# Floats, and the types that later releases of `gguf` add.
+_APART = ("BF16", "F8_E4M3", "Q1_0", "Q2_0")
+QUANTIZED = [kind.name for kind in gguf.quants._type_traits if kind.name not in _APART]
 # Where a block's float16 scales start, if not at its first byte alone.
 _HALVES = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "TQ1_0": (52,), "TQ2_0": (64,)}
 _HALVES |= dict.fromkeys(["Q4_1", "Q5_1", "Q4_K", "Q5_K"], (0, 2))

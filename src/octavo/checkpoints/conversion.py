@@ -75,11 +75,12 @@ def plan_conversion(arguments: EngineArgs, model: FoundModel) -> Conversion:
             f"{name} holds floats, which Octavo cannot quantise to {asked!r}. While loading, it quantises to "
             f"{', '.join(QUANTIZERS)}. A checkpoint that is already quantised needs no flag."
         )
-    return Conversion(_stored_dtype(config), _DTYPES.get(arguments.dtype), model.scheme, asked)
+    return Conversion(_stored_dtype(config, model.scheme), _DTYPES.get(arguments.dtype), model.scheme, asked)
 
 
-def _stored_dtype(config: Mapping[str, Any]) -> torch.dtype:
+def _stored_dtype(config: Mapping[str, Any], scheme: str | None) -> torch.dtype:
     for part in (config, config.get("text_config")):
         if isinstance(part, Mapping) and (name := part.get("dtype") or part.get("torch_dtype")):
             return _DTYPES.get(str(name), torch.float32)
-    return torch.float32
+    # gpt-oss's published config names none.
+    return torch.bfloat16 if scheme == "mxfp4" else torch.float32

@@ -11,14 +11,13 @@ from octavo.ops.cpu import _native
 from octavo.ops.cpu.backend import CpuOps
 from octavo.ops.cpu.packing import pack
 from tests.support.cuts import assert_holds
-from tests.support.gguf_blocks import dequantize, random_blocks
+from tests.support.gguf_blocks import QUANTIZED, dequantize, random_blocks
 from tests.support.gguf_models import write_file
 from tests.support.ops import run
 
-QUANTIZED = [kind.name for kind in gguf.quants._type_traits if kind.name != "BF16"]
 # Memory on `cpu` over the file's bytes, where it is more than 1.06.
 MOST_MEMORY = {"IQ1_S": 1.16, "IQ1_M": 1.18, "IQ2_XXS": 1.13, "IQ2_XS": 1.22, "IQ2_S": 1.1, "IQ3_XXS": 1.09}
-MOST_MEMORY |= {"TQ1_0": 1.23, "Q1_0": 1.12}
+MOST_MEMORY |= {"TQ1_0": 1.23}
 
 
 def open_file(folder, tensors):
@@ -104,6 +103,7 @@ def test_types_that_are_newer_than_the_gguf_package(tmp_path):
     cpu, half = CpuOps("portable", 1), np.float16([0.5]).view(np.uint8)
     data = np.uint8([[*half, *[0b00000110] * 16]])
     q1_0 = open_newer_type(tmp_path, data, 41, 128).read("matrix")
+    assert pack(cpu.context, q1_0).nbytes <= 1.12 * 32 * data.nbytes
     assert_holds(cpu, q1_0, torch.tensor([[-0.5, 0.5, 0.5, *[-0.5] * 5] * 16]))
     data[:, 2:] = 0b11100100
     assert_holds(cpu, open_newer_type(tmp_path, data, 42, 64).read("matrix"), torch.tensor([[-0.5, 0, 0.5, 1] * 16]))

@@ -7,10 +7,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from octavo.checkpoints.conversion import plan_conversion
+from octavo.config.arguments import EngineArgs
 from octavo.errors import CheckpointError
 from octavo.ops.cpu import _native
 from octavo.ops.cpu.backend import CpuOps
-from tests.support.checkpoint_files import edit_tensors, open_tensors
+from tests.support.checkpoint_files import edit_tensors, find, open_tensors
 from tests.support.cuts import assert_holds
 from tests.support.fp4 import compress_fp4, fp4_scheme, mxfp4_stack
 from tests.support.logits import (
@@ -98,6 +100,20 @@ def test_a_damaged_tensor_is_named(tmp_path, preset, suffix, damage, message):
     parts[suffix] = damage(parts[suffix])
     with pytest.raises(CheckpointError, match=rf"model\.safetensors.* layer\.{suffix} {message}"):
         open_tensors(tmp_path, compressed_settings(preset), named("layer", parts)).matrix("layer", 4, 64)
+
+
+@pytest.mark.parametrize(
+    ("config", "dtype"),
+    [
+        ({}, torch.float32),
+        ({"quantization_config": MXFP4}, torch.bfloat16),
+        ({"text_config": {"dtype": "float16"}}, torch.float16),
+    ],
+)
+def test_a_config_without_a_dtype_of_its_own(tmp_path, config, dtype):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "model.safetensors").touch()
+    assert plan_conversion(EngineArgs(str(tmp_path)), find(tmp_path)).dtype == dtype
 
 
 @pytest.mark.slow
