@@ -12,8 +12,6 @@ from octavo.checkpoints.gguf.codebook_types import CODEBOOK_TYPES
 from octavo.checkpoints.gguf.tensor_types import Float8Type, FloatType, IntegerType, TableType, TensorType
 from octavo.weights.fp4 import E2M1_TABLE, widen_e4m3, widen_e8m0
 
-__all__ = ["TYPES", "UNSUPPORTED_TYPES", "FloatType"]
-
 _IQ4_TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
