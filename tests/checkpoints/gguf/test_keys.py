@@ -143,6 +143,9 @@ def test_values_that_change_nothing_pass(path):
         "attention.value_length": 16,
         "attention.rope_pattern": [True, True],
         "attention.sliding_window": 2048,
+        # llama.cpp saves these two for every architecture, and applies them only in Gemma.
+        "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0,
         "logit_scale": 0.0,
         "pooling_type": 0,
         "rope.dimension_count": 16,

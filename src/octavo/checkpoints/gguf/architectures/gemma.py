@@ -56,8 +56,6 @@ def _gemma3(config: Config, keys: Keys, tensors: TensorTable) -> None:
     # Ollama's larger models state neither base.
     config["rope_theta"] = keys.get("rope.freq_base", float, 1e6)
     config["rope_local_base_freq"] = keys.get("rope.freq_base_swa", float, 10_000.0)
-    # No engine applies this cap to Gemma 3.
-    keys.find("attn_logit_softcapping", float)
     _read_layers(config, keys, read_window(keys), 6, 62)
 
 
