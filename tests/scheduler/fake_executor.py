@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from itertools import cycle
 
 from octavo.config.cache_layout import FullAttention, SlidingWindow
+from octavo.scheduler.encoding_task import EncodingProgress
 from octavo.scheduler.step import NO_BLOCK, PLACEHOLDER_TOKEN, ChunkResult, TokenLogprobs
 
 GARBAGE = -7
@@ -144,6 +145,8 @@ class FakeExecutor:
     def _run_oldest(self):
         step, block_tables = self._in_flight.popleft()
         assert block_tables == [list(chunk.block_ids) for chunk in step.chunks]
+        if step.encoding is not None:
+            return [ChunkResult(encoded=self._encode(step.encoding))]
         for sequence_id in step.released:
             del self.admissions[sequence_id]
         for new_sequence in step.admitted:
@@ -160,6 +163,14 @@ class FakeExecutor:
         while states != (states := [self._write(chunk, slots_before) for chunk in step.chunks]):
             pass
         return [self._sample(*pair) for pair in zip(step.chunks, states, strict=True)]
+
+    def _encode(self, task):
+        """Whole images, all at once."""
+        ends = []
+        for span in task.spans:
+            images = self.admissions[span.sequence_id].images
+            ends.append(max([span.end, *(image.end for image in images if image.start < span.end)]))
+        return EncodingProgress(1, ends)
 
     def _slot(self, chunk, column, position):
         block_id = chunk.block_ids[position // self.block_size * len(self.groups) + column]

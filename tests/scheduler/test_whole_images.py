@@ -5,7 +5,7 @@ import random
 import pytest
 
 from octavo.common.image_input import ImageInput
-from octavo.config.cache_layout import FullAttention, SlidingWindow
+from octavo.config.cache_layout import FullAttention, SlidingWindow, StatePool
 from octavo.errors import InvalidRequestError
 from tests.scheduler.rig import Rig
 
@@ -15,10 +15,12 @@ def image(start, length):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_no_chunk_or_hit_ends_inside_an_image(seed):
+def test_no_chunk_or_hit_ends_inside_an_image(seed, monkeypatch):
+    monkeypatch.setattr("octavo.scheduler.cache.states.SPACING", 4)
     rng = random.Random(seed)
     budget, groups = rng.randint(12, 20), (FullAttention(), SlidingWindow(6))
     settings = {"chunk": rng.choice([0, 3]), "gap": rng.choice([0, 0.1]), "groups": groups, "keeps_images_whole": True}
+    settings["states"] = StatePool(16) if seed % 2 else None
     rig = Rig(rng.choice([14, 60]), 4, 6, budget, rng.randint(1, 2), **settings)
     for _ in range(8):
         first = image(rng.choice([0, 5]), 12)

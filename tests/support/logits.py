@@ -6,6 +6,7 @@ import torch
 
 from octavo.config.arguments import EngineArgs
 from octavo.executor.batch import pack_batch
+from octavo.executor.images import on_axes
 from octavo.executor.loading.plan import plan_model
 from octavo.executor.worker import Worker
 from octavo.ops.interface import StepLimits
@@ -41,7 +42,8 @@ def octavo_logprobs(model, token_ids, *, decoded=8, chunk_size=200, **arguments)
         # Every other chunk moves the state to another slot.
         state = layout.states and StateSlots((number - 1) // 2 % 2 if start else -1, number // 2 % 2)
         chunk = Chunk(0, start, token_ids[start:end], blocks[: -(-end // block_size) * group_count], True, state)
-        logits = program(pack_batch([chunk], range(end - start), block_size, group_count))
+        batch = pack_batch([chunk], range(end - start), block_size, group_count)
+        logits = program(on_axes(batch, getattr(decoder, "position_axes", 1)))
         rows.append(worker.ops.to_tensor(logits).cpu().log_softmax(1))
     return torch.cat(rows)
 
