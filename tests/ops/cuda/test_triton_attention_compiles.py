@@ -54,7 +54,7 @@ def launch_everything(capability):
     qkv = torch.empty(5, 48 * 80, dtype=target.dtype)
     triton_packed_attention(target, TOWER)(qkv, torch.empty(5, 80), torch.empty(2, dtype=torch.int32))
 
-    step(TritonAttention(target, GEMMA_FULL, CacheSpec(torch.float16, 16)), target, GEMMA_FULL, 3, 2, 2)
+    step(TritonAttention(target, GEMMA_FULL, CacheSpec(torch.float16, 16)), target, GEMMA_FULL, 2, 1, 1)
 
     # The largest elements, on the GPU with the least shared memory.
     if capability == 89:

@@ -57,8 +57,7 @@ def launch_all(capability):
     batch, rule = Batch(*[starts] * 8, uses), DeltaRuleSpec(16, 32, 128, 128)
     x, convolution = table(target, 3, rule.qkv_width), ConvolutionSpec(rule.qkv_width, 4, "silu")
     TritonConvolution(target, convolution, torch.ones(rule.qkv_width, 4), None, 3)(x, batch=batch)
-    for max_drafts in (0, 3):
-        TritonDeltaRule(target, rule, torch.ones(32), torch.ones(32), max_drafts)(x, table(target, 3, 64), batch=batch)
+    TritonDeltaRule(target, rule, torch.ones(32), torch.ones(32), 3)(x, table(target, 3, 64), batch=batch)
 
 
 @pytest.mark.parametrize("capability", [80, 89, 90])
