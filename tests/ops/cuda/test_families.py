@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 from octavo import LLM, SamplingParams
 from octavo.ops.cuda import triton_delta_rule
 from octavo.ops.kernel_choice import GpuKernels
+from tests.support import image_prompts
 from tests.support.logits import random_token_ids
 from tests.support.tiny_models import FULL, save_family
 
@@ -69,6 +70,16 @@ def test_in_triton_and_padded_graphs(tmp_path, model_type, replays, monkeypatch,
 def test_in_pytorch_and_16_bits(tmp_path, model_type, dtype, tolerance, without_triton, replays):
     assert largest_error(save(tmp_path, model_type), dtype=dtype) < tolerance
     assert not replays
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "gemma4", "gemma4_moe"])
+@pytest.mark.slow
+def test_images_in_pytorch(tiny_vision_model, kind, without_triton):
+    model, images = tiny_vision_model(kind), [image_prompts.noise(56, 56)]
+    with LLM(model, backend="cuda", max_num_seqs=1, max_model_len=256, num_gpu_blocks_override=64) as llm:
+        [result] = llm.generate(image_prompts.image_prompt(kind, images), image_prompts.greedy(), use_tqdm=False)
+    expected = image_prompts.reference_logprobs(model, image_prompts.all_token_ids(result), images)
+    assert image_prompts.largest_error(result, expected) < 1e-4
 
 
 @pytest.mark.slow
