@@ -7,7 +7,7 @@ import torch
 from octavo.ops.cuda.adapters import GpuAdapterRows
 from octavo.ops.reference.backend import ReferenceOps
 from tests.models.test_adapters import assert_generates_as_merged, assert_step_matches_merged, load
-from tests.ops.cuda.test_backend import SMALL, replays  # noqa: F401
+from tests.ops.cuda.test_backend import SMALL
 from tests.support.low_rank import random_update
 from tests.support.quantized_models import save_quantized
 from tests.support.tiny_models import save_tiny_model
@@ -41,7 +41,7 @@ def test_an_update_beyond_the_range_of_float16(target):
 
 
 @pytest.mark.slow
-def test_graphs_follow_the_adapters(tiny_llama, replays):  # noqa: F811
+def test_graphs_follow_the_adapters(tiny_llama, replays):
     assert_generates_as_merged(tiny_llama, load(tiny_llama), lengths=(9, 3, 4, 5), max_tokens=3, **SMALL)
     assert 4 in replays
 
