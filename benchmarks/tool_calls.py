@@ -3,12 +3,12 @@
     python benchmarks/tool_calls.py FOLDER [--skip PATTERN ...]
 
 A call must parse to the same name and arguments at every split of the stream, render again to the same prompt, and be
-admitted by the grammar of a forced call, both when the format's tags are tokens and when they are text.
+admitted by the grammar of a forced call, both when the format's tags are tokens and when they are text. A reply that
+is cut off must render too.
 """
 
 import argparse
 import json
-import os
 import re
 import sys
 from collections import Counter
@@ -128,7 +128,9 @@ class Model:
         self._vocabulary = vocabulary
         self._mark = ControlTokens(vocabulary.tokenizer, [source]).mark
         self._prompt = self._render([], True)
-        self._ending = self._render([{"role": "assistant", "content": TEXT}], False).rpartition(TEXT)[2]
+        answer = {"role": "assistant", "content": TEXT}
+        self._ending = self._render([answer], False).rpartition(TEXT)[2]
+        self._end_tag = _TAG.findall(self._render([answer, _QUESTION], False).rpartition(TEXT)[2])[:1]
 
     def _render(self, messages: list[dict[str, Any]], opens_reply: bool) -> str:
         options: dict[str, Any] = {"tools": TOOLS, "variables": {"enable_thinking": True}, "mark": self._mark}
@@ -136,14 +138,14 @@ class Model:
 
     def turn(self, reasoning: str, content: str, calls: Sequence[tuple[str, str]]) -> tuple[str, ChatPrompt]:
         """A prompt, and the reply to it without its end token."""
-        listed = [{"id": f"call0000{n}", "function": {"name": c[0], "arguments": c[1]}} for n, c in enumerate(calls)]
-        message = {"role": "assistant", "content": content, "tool_calls": listed, "reasoning": reasoning or None}
-        whole = self._render([message], False)
+        whole = self._render([_message(reasoning, content, calls)], False)
         # Some templates open a reply otherwise than they write an earlier one.
-        prompt = re.sub(r"<[^>]*\Z", "", os.path.commonprefix([self._prompt, whole]))
+        differences = (index for index, pair in enumerate(zip(self._prompt, whole, strict=False)) if pair[0] != pair[1])
+        shared = next(differences, len(self._prompt))
+        prompt = re.sub(r"<[^>]*\Z", "", whole[:shared])
         reply = whole[len(prompt) :].removesuffix(self._ending)
-        for token in CALL_FORMATS[self.choice.tool_format or "hermes"].end_tokens:
-            reply = reply.removesuffix(token)
+        for token in (*self._end_tag, *CALL_FORMATS[self.choice.tool_format or "hermes"].end_tokens):
+            reply = reply.rstrip().removesuffix(token)
         return prompt, ChatPrompt.from_marked(reply.rstrip())
 
     def faults(self, splits_everywhere: bool = True) -> Iterator[str]:
@@ -175,11 +177,28 @@ class Model:
                     grammars[prompt] = self._vocabulary.compiler.compile(forced.structured_outputs, forced.reasoning)
                 if not self._vocabulary.admits(grammars[prompt], reply):
                     yield f"{name}: the grammar refuses {reply.text!r}"
+        yield from self._cut_faults(thought)
+
+    def _cut_faults(self, thought: str) -> Iterator[str]:
+        """The conversation must be able to go on after a reply that the length limit has cut off."""
+        prompt, reply = self.turn(thought, "", [("look_up", '{"text": "a b", "count": 12}')])
+        for length in range(0, len(reply.text), 13):
+            message = _message(*read(self.choice.plan(prompt, TOOLS), [reply.text[:length]]))
+            results = [{"role": "tool", "tool_call_id": call["id"], "content": "No"} for call in message["tool_calls"]]
+            try:
+                self._render([message, *(results or [_QUESTION])], True)
+            except InvalidRequestError as error:
+                yield f"cut to {reply.text[:length]!r}: {error}"
 
     def _shows_reasoning(self) -> bool:
         prompt, reply = self.turn(THOUGHT, "", [("look", "{}")])
         tags = self.choice.reasoning_format
         return tags is not None and tags.end in reply.text.partition(THOUGHT)[2] and tags.start in prompt + reply.text
+
+
+def _message(reasoning: str, content: str, calls: Sequence[tuple[str, str]]) -> dict[str, Any]:
+    listed = [{"id": f"call0000{n}", "function": {"name": c[0], "arguments": c[1]}} for n, c in enumerate(calls)]
+    return {"role": "assistant", "content": content, "tool_calls": listed, "reasoning": reasoning or None}
 
 
 def _canonical(reply: tuple[str, str, list[tuple[str, str]]]) -> str:

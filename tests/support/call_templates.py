@@ -3,6 +3,7 @@
 _TOOLS = "{% if tools %}Tools: {{ tools | tojson }}{% endif %}"
 _THOUGHT = "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
 _OPENS = "{{ '<think>\\n\\n</think>\\n\\n' if enable_thinking is false else '<think>\\n' }}"
+_NOT_EMPTY = "{{ '' if m.content or m.tool_calls else raise_exception('Empty') }}"
 _JSON = "{{ value if value is string else value | tojson }}"
 _FUNCTION = "{{ c.function.name }}"
 _ARGUMENTS = "{{ c.function.arguments | tojson }}"
@@ -119,7 +120,9 @@ TEMPLATES = {
     "gemma4": _GEMMA,
     "openai": _HARMONY,
     # These have no place for reasoning, and the last two none for calls.
-    "mistral": _chat(_calls(f"[TOOL_CALLS]{_FUNCTION}[ARGS]{_ARGUMENTS}"), "", "", "Think in [THINK]. " + _TOOLS),
+    "mistral": _chat(
+        _calls(f"[TOOL_CALLS]{_FUNCTION}[ARGS]{_ARGUMENTS}"), _NOT_EMPTY, "", "Think in [THINK]. " + _TOOLS
+    ),
     "lfm2": _chat("", "", "", "{% if tools %}List of tools: {{ tools | tojson }}{% endif %}"),
     "granite": _chat(
         "",

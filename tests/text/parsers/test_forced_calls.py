@@ -154,6 +154,13 @@ def test_harmony_s_constraint_is_for_the_final_channel(kind):
     assert [read(plan, [*reply]) for reply in replies[:3]] == expected
 
 
+@pytest.mark.parametrize("kind", ["text", "tokens"])
+def test_harmony_s_recipient_stands_before_or_after_the_channel(kind):
+    headers = ("<|channel|>commentary to=functions.look", " to=functions.look<|channel|>commentary")
+    replies = [f"{header} {form}<|message|>{{}}" for header in headers for form in ("json", "<|constrain|>json")]
+    assert all(admitted("openai", replies, kind=kind))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("form", sorted(TEMPLATES.keys() - {"openai"}))
 def test_beside_a_constraint_calls_are_in_the_model_s_format(form):

@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.tool_calls import CASES, THOUGHT, TOOLS, Model, read, vocabularies
 from octavo.errors import ConfigurationError
+from octavo.sampling_params import StructuredOutputsParams
 from octavo.text.parsers.call_formats import CALL_FORMATS
 from octavo.text.reply_plan import ParserChoice
 from octavo.text.templates.chat_template import ChatTemplate
@@ -64,17 +65,15 @@ def test_a_rendered_call_is_read_rendered_again_and_admitted(form, kind):
     assert not list(model(form, kind).faults(splits_everywhere=False))
 
 
-@pytest.mark.parametrize("form", [*CONVERTED, "openai"])
-def test_a_reply_that_is_cut_anywhere_can_be_sent_back(form):
+@pytest.mark.parametrize("form", CONVERTED)
+def test_a_reply_that_is_cut_anywhere_has_valid_arguments(form):
     arguments = {"text": 'a\n"b', "count": 12, "items": [{"on": True}]}
     prompt, reply = model(form).turn(THOUGHT, "", [("look_up", json.dumps(arguments))])
     plan = model(form).choice.plan(prompt, TOOLS)
     for length in range(len(reply.text)):
-        reasoning, content, calls = read(plan, [reply.text[:length]])
-        if calls and form in CONVERTED:
+        _, content, calls = read(plan, [reply.text[:length]])
+        if calls:
             assert not content and arguments["text"].startswith(json.loads(calls[0][1]).get("text", ""))
-        if length % 16 == 0:
-            model(form).turn(reasoning, content, calls)
 
 
 @pytest.mark.parametrize(
@@ -108,10 +107,13 @@ def test_the_schema_types_bare_text(schema, text, expected):
         assert read(plan, pieces) == ("", "", [("look_up", f'{{"a": {expected}}}')])
 
 
+@pytest.mark.slow
 def test_unions_that_multiply_are_given_up():
     wide = {"allOf": [{"anyOf": [{"minimum": n}, {"maximum": n}]} for n in range(40)]}
     tools = [tool("look_up", {"properties": {"a": wide}})]
     assert parse("qwen3_coder", call("<parameter=a>\n1\n</parameter>\n"), tools)[2] == [("look_up", {"a": 1})]
+    forced = model("qwen3_coder").choice.plan("", tools, "required")
+    assert type(forced.structured_outputs) is StructuredOutputsParams
 
 
 @pytest.mark.parametrize(
@@ -218,7 +220,7 @@ def test_gemma_s_turn_goes_on_after_a_result(text, expected, thinks):
         ('<|channel|>analysis to=look code<|message|>{"a":"<|end|>"}', ("", "", [("look", {"a": "<|end|>"})])),
         ("<|channel|>commentary to=functions.look<|channel|>commentary<|message|>{}", ("", "", [("look", {})])),
         (f"<|channel|>commentary<|message|>So.<|end|><|start|>assistant{TO_LOOK}{{}}", ("", "So.", [("look", {})])),
-        ("<|channel|>commentary<|message|>A<|channel|>final<|message|>B<|end|><|start|>assis", ("", "A\n\nB", [])),
+        ("<|channel|>commentary<|message|>A<|channel|>final<|message|> B<|end|><|start|>assis", ("", "A\n\n B", [])),
         ("<|channel|>analysis to=python code<|message|>print(1)", ("print(1)", "", [])),
         ("<|channel|>final Yes.<|return|>", ("", "Yes.", [])),
         ("<|channel|>commentary to=functions.lo", ("", "", [])),
@@ -265,8 +267,8 @@ def test_reasoning_and_text_come_back_where_the_model_wrote_them(form, written):
 
 
 def test_gemma_is_shown_a_parameter_that_is_named_like_a_keyword():
-    tools = [tool("f", {"properties": {"description": {"description": "Why"}}})]
-    assert render("gemma4", [QUESTION], tools=tools).startswith("f (description Why)(user)")
+    tools = [tool("f", {"properties": {"description": {"type": "string"}}})]
+    assert render("gemma4", [QUESTION], tools=tools).startswith("f (description )(user)")
 
 
 def test_smollm3_gets_the_tools_under_its_own_name():
@@ -274,6 +276,19 @@ def test_smollm3_gets_the_tools_under_its_own_name():
     template = ChatTemplate({"default": source}, {})
     assert template.traits(source).call_format == "hermes"
     assert template.render([QUESTION], tools=TOOLS).startswith(json.dumps(TOOLS))
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [("m.content", "<think>\nHm.\n</think>\n<tool_call>"), ("m.content.split('</think>')[-1]", "Hm.\n<tool_call>")],
+)
+def test_reasoning_comes_back_in_its_tags_unless_the_template_cuts_them_out(content, expected):
+    source = "Use <think>.{% for m in messages %}({{ m.role }}){{ " + content + " }}{% endfor %}"
+    reply = {"role": "assistant", "reasoning": "Hm.", "tool_calls": [{"function": {"name": "look"}}]}
+    prompt = ChatTemplate({"default": source}, {}).render(
+        [QUESTION, reply, {"role": "tool", "content": "A"}], tools=TOOLS
+    )
+    assert "(assistant)" + expected in prompt.replace("\n\n", "\n")
 
 
 def test_arguments_that_are_no_json_can_be_sent_back():

@@ -16,7 +16,7 @@ from octavo.sampling_params.structured import Rule, TaggedText
 from octavo.text.parsers import gemma_calls, xml_calls
 from octavo.text.parsers.call_format import GAP, NAME, XmlTags
 from octavo.text.parsers.literals import quoted
-from octavo.text.parsers.schema_branches import UNMERGED, Branches, UnreadableSchema
+from octavo.text.parsers.schema_branches import UNMERGED, Branches, StepLimit, UnreadableSchema
 from octavo.text.parsers.string_patterns import ANY_TEXT, escaped, string_conditions, terminal
 
 TERMINALS = r"""
@@ -78,7 +78,9 @@ class RuleWriter:
 class ArgumentGrammar(RuleWriter):
     """Keys come in any order, each once. Raises `UnreadableSchema`."""
 
-    def __init__(self, prefix: str, parameters: Schema, notation: XmlTags | Literal["python", "gemma"]) -> None:
+    def __init__(
+        self, prefix: str, parameters: Schema, notation: XmlTags | Literal["python", "gemma"], limit: StepLimit
+    ) -> None:
         super().__init__(prefix)
         # Whether the grammar enforces all of the schema.
         self.is_exact = True
@@ -86,9 +88,9 @@ class ArgumentGrammar(RuleWriter):
         self._values: dict[int, tuple[object, str]] = {}
         try:
             root = closed(parameters) | {"type": "object"}
-            self._branches = Branches(root)
+            self._branches = Branches(root, limit)
             self.start = self.add(_either(map(self._arguments, self._checked(root))))
-        except (RecursionError, TypeError, ValueError, AttributeError):
+        except (RecursionError, TypeError, ValueError, OverflowError, AttributeError):
             raise UnreadableSchema from None
 
     def _checked(self, schema: object) -> list[Schema]:

@@ -9,9 +9,11 @@ from functools import cached_property
 from octavo.sampling_params.schemas import Schema
 from octavo.text.parsers.cursor import Sink
 from octavo.text.parsers.literals import as_json, quoted
-from octavo.text.parsers.schema_branches import TYPES, Branches, UnreadableSchema
+from octavo.text.parsers.schema_branches import TYPES, Branches, StepLimit, UnreadableSchema
 
 ANY_VALUE: list[Schema] = [{"type": kind} for kind in TYPES]
+# For one tool. This may run on the event loop.
+_MAX_STEPS = 20_000
 _SCALAR = re.compile(r"[\w.+-]{0,64}")
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _TYPES_BY_START = {'"': "string", "{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
@@ -40,7 +42,7 @@ class ParameterTypes:
 
     @cached_property
     def _branches(self) -> Branches:
-        return Branches(self._parameters)
+        return Branches(self._parameters, StepLimit(_MAX_STEPS))
 
     @cached_property
     def _objects(self) -> list[Schema]:

@@ -61,9 +61,13 @@ _PYTHONIC = CallFormat(
 HARMONY = CallFormat(
     harmony.read_no_calls,
     tuple(
-        CallSyntax("", f"{header}{content_type}<|message|>", "$arguments", None)
-        for header in ("<|channel|>commentary to=functions.$name", " to=functions.$name<|channel|>commentary")
-        for content_type in ("~<|constrain|>~json", " json")
+        CallSyntax("", f"{header}<|message|>", "$arguments", None)
+        for header in (
+            "<|channel|>commentary to=functions.$name~<|constrain|>~json",
+            "<|channel|>commentary to=functions.$name json",
+            " to=functions.$name<|channel|>commentary~<|constrain|>~json",
+            " to=functions.$name<|channel|>commentary~json",
+        )
     ),
     end_tokens=harmony.END_TOKENS,
     signature=r"to=functions\.NAME\b",

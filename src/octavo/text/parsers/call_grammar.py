@@ -12,9 +12,11 @@ from octavo.text.parsers.argument_grammar import TERMINALS, ArgumentGrammar, Rul
 from octavo.text.parsers.call_format import NAME, CallFormat, CallSyntax, Notation, XmlTags
 from octavo.text.parsers.call_formats import CALL_FORMATS, HARMONY
 from octavo.text.parsers.literals import quoted
-from octavo.text.parsers.schema_branches import UnreadableSchema
+from octavo.text.parsers.schema_branches import StepLimit, UnreadableSchema
 from octavo.text.parsers.tool_schemas import arguments_schema
 
+# For all of a request's tools.
+_MAX_STEPS = 300_000
 _PLACEHOLDERS = re.compile(r"(\$name|\$id|\$arguments)")
 
 # Each syntax with the format that reads it.
@@ -76,21 +78,22 @@ def write_calls(
         gap = "LINES?" if is_forced and form is not HARMONY else ""
         choice = f"{gap} {lark(syntax, syntax.before)} {call} {more} {lark(syntax, syntax.after)}"
         choices.append(choice if form is HARMONY else f"answer_header {choice}")
+    limit = StepLimit(_MAX_STEPS)
     grammars = [
-        _tool_grammar(f"arguments_{index}_{number}", parameters, notation)
+        _tool_grammar(f"arguments_{index}_{number}", parameters, notation, limit)
         for index, parameters in enumerate(tools.values())
         for number, notation in enumerate(notations)
     ]
     return CallGrammar([f"start: {' | '.join(choices)}", *writer.rules], TERMINALS, grammars)
 
 
-def _tool_grammar(name: str, parameters: Schema, notation: Notation) -> ToolGrammar:
+def _tool_grammar(name: str, parameters: Schema, notation: Notation, limit: StepLimit) -> ToolGrammar:
     def rules(schema: Schema) -> tuple[list[Rule], bool]:
         if notation == "json":
             # A keyword that cannot be enforced is passed over. A forced call has been checked for those.
             options = {"x-guidance": {"whitespace_pattern": JSON_WHITESPACE, "lenient": True}}
             return [f"{name}: %json {json.dumps(arguments_schema(schema) | options)}"], True
-        grammar = ArgumentGrammar(name, schema, notation)
+        grammar = ArgumentGrammar(name, schema, notation, limit)
         return [f"{name}: {grammar.start}", *grammar.rules], grammar.is_exact
 
     fallback, _ = rules({"type": "object"})

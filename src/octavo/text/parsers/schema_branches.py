@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any
 
 from octavo.sampling_params.closed_objects import References
-from octavo.sampling_params.schemas import DEMANDS, Schema, walk
+from octavo.sampling_params.schemas import DEMANDS, Schema
 
 TYPES = ("string", "number", "boolean", "null", "array", "object")
 # A branch has this key if it stands for demands that no one schema can state.
@@ -22,21 +23,31 @@ _TYPE_NAMES = {
     "tuple": "array",
     "dict": "object",
 }
-# Unions multiply, so the work is limited in proportion to the schema.
-_STEPS_A_PART, _MAX_STEPS = 100, 200_000
+_CHARACTERS_A_STEP = 200
 
 
 class UnreadableSchema(Exception):
     """It refers to nothing, is malformed, or has too many alternatives."""
 
 
+class StepLimit:
+    """Unions multiply, so a small schema can stand for any amount of work. A step takes a few microseconds."""
+
+    def __init__(self, steps: int) -> None:
+        self._left = steps
+
+    def spend(self, steps: int) -> None:
+        self._left -= steps
+        if self._left < 0:
+            raise UnreadableSchema
+
+
 class Branches:
     """A branch has a `type`, perhaps a `const`, and the keywords for that type. The schemas within it are not flat."""
 
-    def __init__(self, root: Schema) -> None:
+    def __init__(self, root: Schema, limit: StepLimit) -> None:
         self._references = References(root)
-        size = sum(1 + len(_listed(part.get("enum"))) for part in walk(root))
-        self._steps_left = min(_MAX_STEPS, _STEPS_A_PART * (10 + size))
+        self._limit = limit
         # By identity, so each schema is kept alive.
         self._known: dict[int, tuple[object, list[Schema]]] = {}
 
@@ -48,36 +59,46 @@ class Branches:
                 raise UnreadableSchema from None
         return self._known[id(schema)][1]
 
+    def _counted(self, schema: object) -> list[Schema]:
+        self._limit.spend(len(branches := self.of(schema)))
+        return branches
+
     def _flatten(self, schema: object) -> list[Schema]:
         if not isinstance(schema, dict):
             return [] if schema is False else [{"type": kind} for kind in TYPES]
         own = {keyword: value for keyword, value in schema.items() if keyword in DEMANDS and keyword not in _COMBINERS}
         kinds = [_TYPE_NAMES[name] for name in _listed(schema.get("type")) if name in _TYPE_NAMES]
         branches = [{**own, "type": kind} for kind in kinds or TYPES]
-        self._spend(len(branches))
         if "const" in schema or "enum" in schema:
             values = [schema["const"]] if "const" in schema else schema["enum"]
             branches = self._both(branches, [{"type": _TYPE_NAMES[type(v).__name__], "const": v} for v in values])
         if "$ref" in schema:
             if (target := self._references.follow(schema)) is None:
                 raise UnreadableSchema
-            branches = self._both(branches, self.of(target))
+            branches = self._both(branches, self._counted(target))
         for part in schema.get("allOf", ()):
-            branches = self._both(branches, self.of(part))
+            branches = self._both(branches, self._counted(part))
         for keyword in ("anyOf", "oneOf"):
             if keyword in schema:
-                branches = self._both(branches, [branch for part in schema[keyword] for branch in self.of(part)])
+                branches = self._both(branches, [b for part in schema[keyword] for b in self._counted(part)])
         # OpenAPI's way to allow null.
         return [*branches, {"type": "null"}] if schema.get("nullable") is True else branches
 
     def _both(self, firsts: list[Schema], seconds: list[Schema]) -> list[Schema]:
-        self._spend(len(firsts) * len(seconds))
-        return [merged for second in seconds for first in firsts if (merged := _merged(first, second))]
+        by_type = defaultdict(list)
+        for first in firsts:
+            by_type[_wider(first["type"])].append(first)
+        self._limit.spend(len(firsts))
+        branches = []
+        for second in seconds:
+            for first in by_type[_wider(second["type"])]:
+                self._limit.spend(1 + len(repr((first, second))) // _CHARACTERS_A_STEP)
+                branches.append(_merged(first, second))
+        return list(filter(None, branches))
 
-    def _spend(self, steps: int) -> None:
-        self._steps_left -= steps
-        if self._steps_left < 0:
-            raise UnreadableSchema
+
+def _wider(kind: str) -> str:
+    return "number" if kind == "integer" else kind
 
 
 def _listed(value: Any) -> list[Any]:
@@ -86,10 +107,7 @@ def _listed(value: Any) -> list[Any]:
 
 def _merged(first: Schema, second: Schema) -> Schema | None:
     """None, if no value fits both."""
-    kinds = {first["type"], second["type"]}
-    if len(kinds) > 1 and kinds != {"integer", "number"}:
-        return None
-    merged = first | second | {"type": min(kinds)}
+    merged = first | second | {"type": first["type"] if second["type"] == "number" else second["type"]}
     if merged["type"] == "integer" and merged.get("const", 0) % 1:
         return None
     for keyword in (first.keys() & second.keys()) - {"type"}:

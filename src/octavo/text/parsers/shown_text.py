@@ -25,7 +25,9 @@ class ShownText:
             next(self._filter, None)
 
     def begin_paragraph(self) -> None:
-        self._break = "\n\n" * self._has_started
+        if self._has_started:
+            self._break = "\n\n"
+            self._space.clear()
 
     def show_all(self) -> None:
         self._filter = None
@@ -47,7 +49,7 @@ class ShownText:
 
     def _show(self, text: str) -> None:
         if words := text.rstrip():
-            shown = (self._break or "".join(self._space)) + words
+            shown = self._break + "".join(self._space) + words
             self._ready.append(shown.lstrip() if self.trims_start and not self._has_started else shown)
             self._has_started, self._break = True, ""
             self._space.clear()

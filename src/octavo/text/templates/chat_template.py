@@ -17,9 +17,10 @@ from octavo.config.arguments import EngineArgs
 from octavo.config.text_files import read_text
 from octavo.errors import CheckpointError, ConfigurationError, InvalidRequestError
 from octavo.text.parsers.call_formats import CALL_FORMATS
+from octavo.text.templates.conversation import Conversation
 from octavo.text.templates.fitting import fit
-from octavo.text.templates.folding import Conversation, tools_as_text
-from octavo.text.templates.insertions import render_with_insertions
+from octavo.text.templates.folding import tools_as_text
+from octavo.text.templates.insertions import render_with_insertions, with_disguised_parameters
 from octavo.text.templates.messages import Message, read_messages, with_content_format
 from octavo.text.templates.runner import TemplateFailure, run_template, start_rendering
 from octavo.text.templates.tool_prompts import TemplateTraits, in_template_form, probe_template
@@ -152,13 +153,8 @@ class ChatTemplate:
                     raise
                 return None
 
-        if any("tool_calls" in message or "reasoning" in message for message in conversation.messages):
-            traits = self.traits(source)
-            block = traits.reasoning_format.written if traits.reasoning_format else ""
-            call_format = CALL_FORMATS.get(traits.call_format or "")
-            conversation = replace(conversation, call_format=call_format, reasoning_block=block)
-        if conversation.tools and self.traits(source).ignores_tools:
-            conversation = tools_as_text(conversation)
+        if conversation.tools or any("tool_calls" in m or "reasoning" in m for m in conversation.messages):
+            conversation = _with_traits(conversation, self.traits(source))
         if fitted := fit(conversation, render):
             return fitted
         # A template that drops even plain turns is made for another job, such as speech, so it is trusted.
@@ -223,6 +219,13 @@ class ChatTemplate:
         if not reads([{"type": "text", "text": _MARK, "unread_key": 0}]):
             return "string"
         return "either" if reads(_MARK) else "openai"
+
+
+def _with_traits(conversation: Conversation, traits: TemplateTraits) -> Conversation:
+    call_format = CALL_FORMATS.get(traits.call_format or "")
+    tools = with_disguised_parameters(conversation.tools) if traits.call_format == "gemma4" else conversation.tools
+    conversation = replace(conversation, tools=tools, call_format=call_format, reasoning_block=traits.reasoning_block)
+    return tools_as_text(conversation) if traits.ignores_tools else conversation
 
 
 def _check_options(

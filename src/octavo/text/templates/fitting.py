@@ -15,15 +15,14 @@ from functools import reduce
 from itertools import chain, count, groupby, pairwise
 from typing import Any
 
-from octavo.text.templates.folding import (
+from octavo.text.templates.conversation import (
     REASONING_KEYS,
-    REWRITES,
     Conversation,
-    Rewrite,
     current_turn_start,
     opening_length,
     with_callers,
 )
+from octavo.text.templates.folding import REWRITES, Rewrite
 from octavo.text.templates.messages import Message, function_of, has_text, text_of
 
 # None, if the template fails.

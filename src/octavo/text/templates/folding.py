@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-import json
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from datetime import date
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from octavo.text.parsers.call_format import CallFormat
-from octavo.text.templates.insertions import with_disguised_parameters
+from octavo.text.templates.conversation import (
+    OTHER_REASONING_KEYS,
+    REASONING_KEYS,
+    Conversation,
+    current_turn_start,
+    opening_length,
+    reasoning_in_text,
+    with_callers,
+    without,
+)
 from octavo.text.templates.messages import (
     Content,
     Message,
@@ -18,89 +23,17 @@ from octavo.text.templates.messages import (
     has_text,
     is_system,
     joined_content,
-    with_content_format,
 )
 from octavo.text.templates.tool_prompts import call_text, describe_tools, result_text
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 # Some templates refuse an empty one.
 _BLANK_TURN = {"role": "user", "content": "..."}
-# Besides `reasoning` and `reasoning_content`, which every message with reasoning has.
-_OTHER_REASONING_KEYS = ("thinking", "thought", "tool_plan")
-REASONING_KEYS = ("reasoning", "reasoning_content", *_OTHER_REASONING_KEYS)
-
-
-@dataclass(frozen=True)
-class Conversation:
-    """What a template gets. No rewrite changes one in place."""
-
-    messages: list[Message]
-    tools: list[Any] | None
-    content_format: str
-    # The model's own way to write calls, and a block of reasoning with `{}` for its text.
-    call_format: CallFormat | None = None
-    reasoning_block: str = ""
-    # Whether the current turn's reasoning goes into its text, as such a block.
-    tags_reasoning: bool = False
-    # Whether text before a call is put into the prompt after the template has run.
-    inserts_preambles: bool = False
-    # Whether a reply without reasoning gets an empty one.
-    fills_reasoning: bool = False
-    # Whether the template also gets the two variables that FireFunction's demands.
-    lists_functions: bool = False
-
-    def template_messages(self) -> list[Message]:
-        empty = {"reasoning_content": ""} if self.fills_reasoning else {}
-        messages = _reasoning_in_text(self.messages, self.reasoning_block, "") if self.tags_reasoning else self.messages
-        filled = (empty | message if message["role"] == "assistant" else message for message in messages)
-        return [with_content_format(message, self.content_format) for message in filled]
-
-    def variables(self) -> dict[str, Any]:
-        if not self.lists_functions:
-            return {"tools": self.tools}
-        functions = json.dumps(self.tools or [], ensure_ascii=False, indent=4)
-        return {"tools": self.tools, "functions": functions, "datetime": date.today().isoformat()}
-
-
 Rewrite = Callable[[Conversation], Conversation]
-
-
-def opening_length(messages: Sequence[Message]) -> int:
-    """How many system messages the conversation starts with."""
-    return next((index for index, message in enumerate(messages) if not is_system(message)), len(messages))
-
-
-def current_turn_start(messages: Sequence[Message]) -> int:
-    """Reasoning before this index belongs to earlier turns: a later message followed it, or its reply has ended."""
-    for index in reversed(range(len(messages))):
-        message = messages[index]
-        is_answer = message["role"] == "assistant" and "tool_calls" not in message and index + 1 < len(messages)
-        if is_answer or message["role"] not in ("assistant", "tool"):
-            return index + 1
-    return 0
-
-
-def with_callers(messages: Sequence[Message]) -> Iterator[tuple[Message, dict[str, Any] | None]]:
-    """Each message, and for a result the call that it answers, if that call directly precedes it."""
-    waiting: OrderedDict[object, dict[str, Any]] = OrderedDict()
-    for message in messages:
-        call = None
-        if message["role"] != "tool":
-            for new in message.get("tool_calls", ()):
-                waiting[new["id"] if new["id"] not in waiting else object()] = new
-            if "tool_calls" not in message:
-                waiting.clear()
-        elif waiting:
-            call = waiting.pop(message.get("tool_call_id"), None) or waiting.popitem(last=False)[1]
-        yield message, call
 
 
 def _of_messages(rewrite: Callable[[list[Message]], list[Message]]) -> Rewrite:
     return lambda conversation: replace(conversation, messages=rewrite(conversation.messages))
-
-
-def _without(message: Message, *keys: str) -> Message:
-    return {key: value for key, value in message.items() if key not in keys}
 
 
 def _labelled(message: Message, role: str) -> Message:
@@ -197,10 +130,21 @@ def _drop_empty_messages(messages: list[Message]) -> list[Message]:
 
 
 @_of_messages
+def _drop_unanswered_reasoning(messages: list[Message]) -> list[Message]:
+    """An earlier reply that was cut off within its reasoning is empty, once the template has dropped that."""
+    start = current_turn_start(messages)
+    return [
+        message
+        for index, message in enumerate(messages)
+        if index >= start or "reasoning" not in message or "tool_calls" in message or has_text(message)
+    ]
+
+
+@_of_messages
 def _reasoning_under_other_keys(messages: list[Message]) -> list[Message]:
     start = current_turn_start(messages)
     return messages[:start] + [
-        {**message, **dict.fromkeys(_OTHER_REASONING_KEYS, message["reasoning"])} if "reasoning" in message else message
+        {**message, **dict.fromkeys(OTHER_REASONING_KEYS, message["reasoning"])} if "reasoning" in message else message
         for message in messages[start:]
     ]
 
@@ -210,21 +154,9 @@ def _insert_preambles(conversation: Conversation) -> Conversation:
     return replace(conversation, inserts_preambles=form is not None and form.preamble is not None)
 
 
-def _reasoning_in_text(messages: list[Message], block: str, separator: str) -> list[Message]:
-    start = current_turn_start(messages)
-    rewritten = []
-    for index, message in enumerate(messages):
-        if index >= start and "reasoning" in message:
-            thought = message["reasoning"] and block.format(message["reasoning"])
-            content = joined_content([thought, message["content"]], separator)
-            message = {**_without(message, *REASONING_KEYS), "content": content}
-        rewritten.append(message)
-    return rewritten
-
-
 @_of_messages
 def _reasoning_as_text(messages: list[Message]) -> list[Message]:
-    return _reasoning_in_text(messages, "{}", "\n\n")
+    return reasoning_in_text(messages, "{}", "\n\n")
 
 
 @_of_messages
@@ -294,7 +226,7 @@ def _text_apart_from_calls(messages: list[Message]) -> list[Message]:
     rewritten = []
     for message in messages:
         if "tool_calls" in message and has_text(message):
-            rewritten.append(_without(message, "tool_calls"))
+            rewritten.append(without(message, "tool_calls"))
             message = {"role": "assistant", "content": "", "tool_calls": message["tool_calls"]}
         rewritten.append(message)
     return rewritten
@@ -375,7 +307,7 @@ def _calls_as_text(conversation: Conversation) -> Conversation:
         return joined_content([message["content"], write(functions)], "")
 
     messages = [
-        {**_without(message, "tool_calls"), "content": content(message)} if "tool_calls" in message else message
+        {**without(message, "tool_calls"), "content": content(message)} if "tool_calls" in message else message
         for message in conversation.messages
     ]
     return replace(conversation, messages=messages)
@@ -385,8 +317,10 @@ def tools_as_text(conversation: Conversation) -> Conversation:
     """The tools are described at the start, and calls and results are written as that description says."""
     if not conversation.tools:
         return conversation
-    conversation = replace(conversation, call_format=None)
-    first, *others = _results_as_text(_calls_as_text(_reasoning_as_text(conversation))).messages
+    block = conversation.reasoning_block
+    messages = reasoning_in_text(conversation.messages, block or "{}", "" if block else "\n\n")
+    conversation = replace(conversation, messages=messages, call_format=None)
+    first, *others = _results_as_text(_calls_as_text(conversation)).messages
     description = describe_tools(conversation.tools)
     if is_system(first):
         opening = [{**first, "content": joined_content([first["content"], description], "\n\n")}]
@@ -401,12 +335,12 @@ REWRITES: Sequence[Rewrite] = (
     lambda conversation: replace(conversation, lists_functions=True),
     lambda conversation: replace(conversation, fills_reasoning=True),
     _complete_tools,
-    lambda conversation: replace(conversation, tools=with_disguised_parameters(conversation.tools)),
     _one_text_part,
     _parts_from_user_alone,
     _name_results,
     _name_in_call_ids,
     _drop_empty_messages,
+    _drop_unanswered_reasoning,
     _reasoning_under_other_keys,
     _insert_preambles,
     lambda conversation: replace(conversation, tags_reasoning=bool(conversation.reasoning_block)),

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import re
 import secrets
 from collections.abc import Callable
 from typing import Any
 
+from octavo.common.plain_data import plain_data
 from octavo.sampling_params.schemas import walk
 from octavo.text.templates.messages import Message, function_of, has_text, text_of
 
@@ -19,7 +19,7 @@ _KEYWORDS = ("description", "type", "properties", "required", "nullable")
 
 
 def with_disguised_parameters(tools: list[Any] | None) -> list[Any] | None:
-    tools = copy.deepcopy(tools)
+    tools = plain_data(tools, "tools")
     for tool in tools or ():
         parameters = function_of(tool).get("parameters")
         for schema in walk(parameters) if isinstance(parameters, dict) else ():

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from octavo.text.parsers.call_formats import CALL_FORMATS
-from octavo.text.parsers.reasoning_formats import ReasoningFormat, find_reasoning_format
+from octavo.text.parsers.reasoning_formats import find_reasoning_format
 from octavo.text.templates.messages import Content, Message, joined_content
 
 _QUESTION = "octavo_question"
@@ -34,7 +34,8 @@ class TemplateTraits:
     call_format: str | None
     rendered_call: str
     """A prompt with a call of `CALLED`."""
-    reasoning_format: ReasoningFormat | None
+    reasoning_block: str
+    """The model's block of reasoning, with `{}` for its text, if the template leaves one in an earlier reply."""
     reply_header: str
     """What the template writes between a user's words and the reply."""
 
@@ -50,7 +51,8 @@ def probe_template(source: str, render: Callable[[list[Message], list[Any] | Non
     def render_call(arguments: object) -> str | None:
         call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": CALLED, "arguments": arguments}}
         result = {"role": "tool", "tool_call_id": call["id"], "name": _LISTED, "content": "C"}
-        return render([*question(), {"role": "assistant", "content": "", "tool_calls": [call]}, result], tools)
+        reply = {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": [call]}
+        return render([*question(), reply, result], tools)
 
     with_tools = render(question(), tools)
     with_object = render_call({"a": "b"})
@@ -66,6 +68,9 @@ def probe_template(source: str, render: Callable[[list[Message], list[Any] | Non
         matches += [name for name, pattern in announced.items() if re.search(pattern, with_tools or "")]
     replies = [{"role": "assistant", "content": text} for text in (_LISTED, CALLED)]
     gaps = re.split(f"{_QUESTION}|{_LISTED}|{CALLED}", render([*question(), *replies], None) or "")[1:-1]
+    block = reasoning.written if (reasoning := find_reasoning_format(source)) else ""
+    thought = {"role": "assistant", "content": block.format(CALLED) + _LISTED}
+    with_block = (block and render([*question(), thought, *question()], None)) or ""
     return TemplateTraits(
         runs_replies_together=[bool(_SPEAKER.search(gap)) for gap in gaps] == [True, False],
         ignores_tools=with_tools is not None and _LISTED not in with_tools,
@@ -73,7 +78,7 @@ def probe_template(source: str, render: Callable[[list[Message], list[Any] | Non
         needs_short_ids="[TOOL_CALLS]" in source,
         call_format=matches[0] if matches else None,
         rendered_call=with_call or "",
-        reasoning_format=find_reasoning_format(source),
+        reasoning_block=block if CALLED in with_block else "",
         reply_header=(render(question(), None) or "").partition(_QUESTION)[2],
     )
 
