@@ -1,6 +1,7 @@
 """A conversation is not read again, whatever the template does to the replies."""
 
 import pytest
+from openai.types.chat import ChatCompletionMessage
 
 from octavo import LLM, SamplingParams
 from tests.support.text import english_text
@@ -55,7 +56,7 @@ class Client:
         shared = max((count_shared(prompt, seen) for seen in self._seen), default=0)
         assert shared - result.num_cached_tokens <= 64
         self._seen.append([*prompt, *reply.token_ids])
-        messages.append({"role": "assistant", "reasoning_content": reply.text, "content": "So."})
+        messages.append(ChatCompletionMessage(role="assistant", content="So.", reasoning_content=reply.text))
         return shared
 
 

@@ -12,6 +12,7 @@ from octavo.errors import InvalidRequestError
 from octavo.inputs import ChatMessage
 from octavo.text.templates.chat_template import ChatTemplate
 from octavo.text.templates.control_tokens import ControlTokens
+from octavo.text.templates.messages import read_messages, text_of
 from octavo.text.templates.variables import reads_thinking_switch
 from octavo.text.tokenizer import Tokenizer
 from octavo.text.tokenizer.literals import MARK, ChatPrompt
@@ -39,8 +40,18 @@ class ChatOptions:
 
 @dataclass(frozen=True)
 class RenderedChat(ChatPrompt):
-    # Where in the text the user's first message seems to start, and the last one to end.
-    user_span: tuple[int, ...] = ()
+    messages: Sequence[ChatMessage] = ()
+
+    def find_user_span(self) -> tuple[int, int] | None:
+        """Where the user's first message seems to start, and the last one to end. A template may have changed them."""
+        messages = read_messages(self.messages)
+        users = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        if not users:
+            return None
+        texts, count = ["", *(text_of(message).strip() for message in messages)], _SEARCHED_CHARACTERS
+        before, first, last = texts[users[0]][-count:], texts[users[0] + 1][:count], texts[users[-1] + 1][-count:]
+        start, end = self.text.find(first, max(0, self.text.find(before) + len(before))), self.text.rfind(last)
+        return (start, end + len(last)) if 0 <= start <= end else None
 
 
 @dataclass(frozen=True)
@@ -69,7 +80,7 @@ class ChatRenderer:
             raise
         bos = "" if options.add_special_tokens else self.tokenizer.chat_bos
         prompt = ChatPrompt.from_marked(text if text.lstrip().startswith(bos) else bos + text)
-        return RenderedChat(prompt.text, prompt.literal_offsets, _find_user_span(prompt.text, messages))
+        return RenderedChat(prompt.text, prompt.literal_offsets, messages)
 
     @cached_property
     def _control_tokens(self) -> ControlTokens:
@@ -92,26 +103,6 @@ class ChatRenderer:
             variables["reasoning_effort"] = options.reasoning_effort
             variables["enable_thinking"] = options.reasoning_effort != "none"
         return {**variables, **(options.chat_template_kwargs or {})}
-
-
-def _find_user_span(prompt: str, messages: Sequence[Mapping[str, Any]]) -> tuple[int, ...]:
-    """It is only a hint for the prefix cache, so it does no harm if a template has changed the texts."""
-    users = [index for index, message in enumerate(messages) if message.get("role") == "user"]
-    if not users:
-        return ()
-    before = _read_text(messages[users[0] - 1])[-_SEARCHED_CHARACTERS:] if users[0] else ""
-    first, last = (
-        _read_text(messages[users[0]])[:_SEARCHED_CHARACTERS],
-        _read_text(messages[users[-1]])[-_SEARCHED_CHARACTERS:],
-    )
-    start, end = prompt.find(first, max(0, prompt.find(before) + len(before))), prompt.rfind(last)
-    return (start, end + len(last)) if 0 <= start <= end else ()
-
-
-def _read_text(message: Mapping[str, Any]) -> str:
-    content = message.get("content")
-    parts = content if isinstance(content, list | tuple) else [content]
-    return "".join(str((part.get("text") if isinstance(part, Mapping) else part) or "") for part in parts).strip()
 
 
 @cache

@@ -211,10 +211,10 @@ class InputProcessor:
 
     def _find_branch_points(self, token_ids: list[int], text: object, options: RequestOptions) -> tuple[int, ...]:
         points = self._turns.find_branch_points(token_ids)
-        if points or not isinstance(text, RenderedChat) or not text.user_span:
+        if points or not isinstance(text, RenderedChat) or (span := text.find_user_span()) is None:
             return points
         # The template opens its turns with plain words.
-        start, end = text.user_span
+        start, end = span
         head = self.long_texts.encode(text.text[:start], options.add_special_tokens, options.prompt_field)
         tail = self.long_texts.encode(text.text[end:], False, options.prompt_field)
         return min(len(head), len(token_ids) - 1), max(0, len(token_ids) - len(tail) - 1)
