@@ -59,7 +59,8 @@ def _signed(*magnitudes: float) -> tuple[Sequence[float], Sequence[float]]:
 
 
 def _odd(levels: Array) -> Array:
-    return (2 * levels + 1).astype(np.uint8)
+    odd: Array = (2 * levels + 1).astype(np.uint8)
+    return odd
 
 
 def _nibble_levels(blocks: Array) -> list[Array]:
