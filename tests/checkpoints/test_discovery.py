@@ -150,7 +150,8 @@ def test_only_the_chosen_model_is_downloaded_and_then_it_starts_offline(hub, mon
 
 
 def test_a_model_on_the_hub_is_refused_from_its_header(hub):
-    write_file(hub.folder / "m-Q8_K.gguf", "llama", {}, {"output.weight": (np.zeros((4, 292), np.uint8), "Q8_K")})
+    tensors = {"output.weight": (np.zeros((4, 292), np.uint8), "Q8_K")}
+    write_file(hub.folder / "m-Q8_K.gguf", "llama", {"llama.block_count": 1}, tensors)
     write_file(hub.folder / "m-F16.gguf", "mamba", {}, {})
     (hub.folder / "m-Q4_0.gguf").write_bytes(b"GGUF\3\0\0\0")
     for tag, message in [("Q8_K", "has the type Q8_K"), ("F16", "architecture 'mamba'"), ("Q4_0", "cut off")]:
