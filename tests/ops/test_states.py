@@ -1,3 +1,4 @@
+import platform
 import random
 from itertools import accumulate, pairwise
 
@@ -152,7 +153,7 @@ def test_a_snapshot_serves_several_sequences_and_padding_touches_nothing(cpu, sp
             assert not padding.any()
 
 
-def test_a_decaying_state_has_the_same_bits_on_any_thread_and_leaves_denormals_alone(cpu):
+def test_a_decaying_state_skips_the_denormal_numbers_on_any_thread(cpu):
     spec = DeltaRuleSpec(2, 8, 8, 40)
     rows = tokens(spec, 200)
     # With a beta of almost 0 nothing is added, and the faster heads' states pass through the denormal numbers.
@@ -163,7 +164,9 @@ def test_a_decaying_state_has_the_same_bits_on_any_thread_and_leaves_denormals_a
     assert torch.equal(torch.cat(pieces), whole)
     assert whole[-1, :40].all()
     assert not whole[-1, -40:].any()
-    assert np.float32(1e-38) / np.float32(4) > 0
+    if platform.machine() in ("x86_64", "AMD64"):
+        assert whole[whole != 0].abs().min() >= torch.finfo().tiny
+    assert np.float32(1e-38) / np.float32(4) > 0, "the calling thread has its denormal numbers back"
 
 
 @pytest.mark.parametrize("spec", [SPECS[1], SPECS[3]], ids=type)
