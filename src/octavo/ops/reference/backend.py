@@ -147,7 +147,7 @@ class ReferenceOps(Ops):
 
     def multiply(self, activation: Activation = "identity") -> Callable[[Value, Value], Value]:
         def multiply(gates: Tensor, x: Tensor) -> Tensor:
-            runs = x.flatten(1).unflatten(1, (gates.shape[1], -1))
+            runs: Tensor = x.flatten(1).unflatten(1, (gates.shape[1], -1))
             return (ACTIVATIONS[activation](gates.float())[..., None] * runs).reshape(x.shape).to(x.dtype)
 
         return multiply

@@ -112,4 +112,4 @@ class ReferenceDeltaRule(StateLayer):
         keys, values, betas, decays = update.split(self._widths, dim=1)
         state = state * decays[..., None]
         errors = (values - (keys[..., None] * state).sum(1)) * betas
-        return state + keys[..., None] * errors[:, None]
+        return torch.addcmul(state, keys[..., None], errors[:, None])
