@@ -15,7 +15,7 @@ from octavo.sampling_params import BeamSearchParams
 from tests.support.gguf_models import save_gguf, tiny_model
 from tests.support.logits import random_token_ids, transformers_logprobs
 from tests.support.peft_adapters import ATTENTION, SCORED, assert_matches, load_base, peft_model, save_adapter
-from tests.support.tiny_models import cycle_value_heads, save_family, save_tiny_model, tiny_tokenizer
+from tests.support.tiny_models import cycle_value_heads, save_family, save_tiny_model, save_whole_model, tiny_tokenizer
 
 # Without prompt logprobs, which the prefix cache cannot serve.
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)
@@ -93,6 +93,14 @@ def test_a_base_whose_value_heads_are_in_another_order_than_the_adapters(tmp_pat
     check_one(base, adapter, model)
     with pytest.raises(InvalidRequestError, match="a convolution's kernel"):
         check_one(base, kernel, model)
+
+
+@pytest.mark.slow
+def test_an_adapter_of_a_whole_model_on_its_decoder_alone(tmp_path):
+    whole = save_whole_model(tmp_path / "whole", "mistral3")
+    base = save_family(tmp_path / "base", "ministral3", tie_word_embeddings=True)
+    whole.model.language_model.load_state_dict(load_base(base).model.state_dict())
+    check_one(base, save_adapter(tmp_path / "adapter", whole, target_modules=r".*language_model.*_proj"), whole)
 
 
 @pytest.mark.parametrize("kind", ["qwen2_vl", "idefics3"])

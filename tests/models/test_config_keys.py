@@ -282,7 +282,8 @@ def test_the_text_part_of_gemma3(tmp_path):
     assert "sliding_window" in sweep_decoder(tmp_path, AutoModelForImageTextToText)
 
 
-@pytest.mark.parametrize("model_type", WHOLE_MODELS)
+# The other two are read by the code of the first two.
+@pytest.mark.parametrize("model_type", ["qwen3_5", "gemma4_unified", "mistral3"])
 @pytest.mark.slow
 def test_the_keys_around_a_decoder_that_is_swept_by_itself(tmp_path, model_type):
     save_whole_model(tmp_path, model_type)

@@ -126,6 +126,7 @@ def test_gpt2_has_no_positions_past_its_table(tmp_path, monkeypatch):
         ("mixtral", "num_experts_per_tok", 5),
         ("phi3", "rope_scaling", {"rope_type": "longrope"}),
         ("llama", "rope_scaling", {"rope_type": "linear", "factor": 0}),
+        ("llama", "rope_scaling", {"rope_type": "yarn", "factor": 2, "rope_theta": 1}),
         ("qwen3_5_text", "layer_types", ["mamba"] * 3),
         ("qwen3_5_text", "layer_types", ["linear_attention"] * 3),
         ("qwen3_5_text", "linear_num_value_heads", 4),

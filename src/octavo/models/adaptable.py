@@ -37,7 +37,8 @@ class AdaptableModel:
         self._decoder = decoder
         self._max_rank = max_rank
         self._tower = spec.tower.prefixes if isinstance(spec, VisionModelSpec) and spec.is_tower_optional else ()
-        self._prefixes = [f"{prefix}{decoder.names.layers}." for prefix in decoder.names.prefixes]
+        # An adapter may have been trained on a whole model, of which a GGUF file holds only the decoder.
+        self._prefixes = [f"{prefix}{decoder.names.layers}." for prefix in decoder.names.beside().prefixes]
         # Under the keys of `Adapter.updates`: outputs and inputs.
         self._shapes = {
             f"{index}.{module}": shape

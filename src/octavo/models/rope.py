@@ -172,10 +172,12 @@ def _llama3(rope: Rope, settings: ConfigReader) -> Rope:
 def _yarn(rope: Rope, settings: ConfigReader) -> Rope:
     trained_length = settings.size(_TRAINED_LENGTH, rope.context_length)
     factor = settings.positive("factor", rope.context_length / trained_length)
-    pairs = len(rope.frequencies)
+    pairs, base = len(rope.frequencies), settings.positive("rope_theta")
+    if base == 1:
+        raise settings.fault("rope_theta", "other than 1 beside yarn")
 
     def pair_that_turns(times: float) -> float:
-        return pairs * math.log(trained_length / (times * math.tau), settings.positive("rope_theta"))
+        return pairs * math.log(trained_length / (times * math.tau), base)
 
     fast, slow = (
         pair_that_turns(settings.positive("beta_fast", 32)),
@@ -197,6 +199,8 @@ def _yarn(rope: Rope, settings: ConfigReader) -> Rope:
 def _longrope(rope: Rope, settings: ConfigReader) -> Rope:
     """Cached keys cannot change with a sequence's length, so the engine's limit chooses the factors, as in vLLM."""
     trained_length = settings.size(_TRAINED_LENGTH, rope.context_length)
+    if trained_length == 1:
+        raise settings.fault(_TRAINED_LENGTH, "above 1 beside longrope")
     is_long = (settings.max_model_len or rope.context_length) > trained_length
     divisors = _divisors(settings, "long_factor" if is_long else "short_factor", len(rope.frequencies))
     stretch = max(1, settings.positive("factor", rope.context_length / trained_length))
