@@ -19,6 +19,8 @@ PRODUCTS = [
     ("float", torch.bfloat16, 200, 1024),
     ("int8, every level", torch.bfloat16, 200, 1024),
     ("int4, zero points", torch.float16, 1, 1024),
+    ("int3", torch.float16, 1, 1024),
+    ("9 bits for 4", torch.bfloat16, 200, 1024),
     ("int5, two levels", torch.bfloat16, 32, 1024),
     ("int6, two levels", torch.float32, 1, 1024),
     ("nf4", torch.float16, 64, 3420),
