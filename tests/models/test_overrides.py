@@ -97,7 +97,7 @@ def test_the_settings_of_a_classifier_and_an_embedder_are_taken(tmp_path):
     save_pooling_model(tmp_path)
     classifier = {"architectures": ["BertForSequenceClassification"], "id2label": {"0": "a"}, "label2id": {"a": 0}}
     assert plan(tmp_path, classifier).tasks == ("score",)
-    assert plan(tmp_path, {"is_matryoshka": True, "layer_norm_eps": 0.1}).spec.epsilon == 0.1
+    assert plan(tmp_path, {"is_matryoshka": True, "layer_norm_eps": 0.1}).spec.norm.epsilon == 0.1
     with pytest.raises(ConfigurationError, match="Did you mean is_matryoshka"):
         plan(tmp_path, {"is_matroshka": True})
 
