@@ -34,12 +34,12 @@ from octavo.checkpoints.folder import Folder
 from octavo.checkpoints.gguf.files import GgufFiles
 from octavo.checkpoints.gguf.vocabulary import read_tokenizer
 from octavo.text.tokenizer import Tokenizer
-from tests.support.gguf_families import DECODERS, ENCODERS, family_model, tiny_wordpiece
+from tests.support.gguf_families import DECODERS, ENCODERS, family_model, oracle, tiny_wordpiece
 from tests.support.gguf_models import save_gguf
 from tests.support.logits import octavo_logprobs, random_token_ids, transformers_logprobs
 from tests.support.tiny_models import VOCABULARY_SIZE, edit_json, tiny_tokenizer
 
-TOLERANCE = 2e-4
+TOLERANCE = 1e-4
 # The converter knows a pre-tokenizer by a hash of a real vocabulary's output.
 conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
 # The converter can join the gate and up rows of these.
@@ -133,7 +133,7 @@ def differences(ours: Path, theirs: Path) -> list[str]:
 
 def decoder_error(model: Any, path: Path) -> float:
     token_ids = random_token_ids(80)
-    expected, options = transformers_logprobs(model, token_ids), {"kv_cache_dtype": "float32", "chunk_size": 50}
+    expected, options = transformers_logprobs(oracle(model), token_ids), {"kv_cache_dtype": "float32", "chunk_size": 50}
     results = [octavo_logprobs(path, token_ids, backend=backend, **options) for backend in ("reference", "cpu")]
     return max(float((result - expected).abs().max()) for result in results)
 

@@ -1,9 +1,10 @@
 """A tiny model of each newer family, with only the settings that a GGUF file can state."""
 
 import copy
+from types import SimpleNamespace
 
 import torch
-from transformers import AutoConfig, AutoModel, BertTokenizer
+from transformers import AutoConfig, AutoModel, BertTokenizer, DynamicCache
 
 from tests.support.gguf_models import tiny_model
 from tests.support.tiny_models import FAMILY_SETTINGS, GEMMA4_EXPERTS, SIZES, VOCABULARY_SIZE, randomize
@@ -60,6 +61,22 @@ class _TextPart(torch.nn.Module):
         output = self.model(token_ids)
         output.logits = self.lm_head(output.last_hidden_state)
         return output
+
+
+class _TokenByToken(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, token_ids):
+        cache = DynamicCache(config=self.model.config)
+        rows = [self.model(token_id, cache=cache).logits for token_id in token_ids.split(1, dim=1)]
+        return SimpleNamespace(logits=torch.cat(rows, dim=1))
+
+
+def oracle(model):
+    """Transformers' prefill of a delta net differs from its own decoding by up to 3e-4, and from float64 as much."""
+    return _TokenByToken(model) if "linear_attention" in (getattr(model.config, "layer_types", None) or ()) else model
 
 
 def family_model(case, **changes):

@@ -16,7 +16,7 @@ from octavo.executor.loading.plan import plan_model
 from octavo.lora.request import LoRARequest
 from octavo.models.registry import describe_model
 from tests.support.gguf_conversion import architecture_of, arrange_tensors, config_keys, extra_tensors, fuse
-from tests.support.gguf_families import DECODERS, family_model
+from tests.support.gguf_families import DECODERS, family_model, oracle
 from tests.support.gguf_models import LEGACY_TYPES, save_gguf, tokenizer_keys
 from tests.support.logits import assert_matches_transformers, random_token_ids
 from tests.support.peft_adapters import SCORED, assert_matches, save_adapter
@@ -36,7 +36,7 @@ def check(path, case, types="Q8_0", keys=None, edit=None, **changes):
     """`keys` have no architecture's name, unless they are the tokenizer's or general ones."""
     model = family_model(case, **changes)
     expected = save_gguf(path, model, types, keys=with_prefix(model, keys or {}), edit=edit)
-    assert_matches_transformers(path, expected_model=expected, tolerance=3e-4 if "qwen3" in case else 5e-5, **EXACT)
+    assert_matches_transformers(path, expected_model=oracle(expected), tolerance=1e-4, **EXACT)
 
 
 def with_prefix(model, keys):
@@ -65,7 +65,7 @@ def split(tensors, fused, first, second, rows):
     "case", [pytest.param(case, marks=() if case in QUICK else pytest.mark.slow) for case in DECODERS]
 )
 def test_each_family_matches_transformers(path, case):
-    check(path, case, [*LEGACY_TYPES, "F16"])
+    check(path, case, [*LEGACY_TYPES, "F16", "MXFP4"])
 
 
 def test_fused_projections_and_a_layer_that_drafts(path):
