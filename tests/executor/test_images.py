@@ -10,7 +10,7 @@ from octavo.models.vision.qwen import QwenTower
 from octavo.models.vision.siglip import SiglipTower
 from tests.support.image_prompts import greedy, image_prompt, noise, two_images
 from tests.support.same_answer import answers
-from tests.support.vision_models import KINDS
+from tests.support.vision_models import KINDS, image_question
 
 LONG_TEXT = "This opening is shared, and it is long enough to fill more than one block of the cache. "
 
@@ -67,6 +67,20 @@ def test_same_answer(tiny_vision_model, kind, encoded):
     ) as llm:
         results, found = answers(llm, [*["Hi"] * older_count, prompt], params)
         assert (found[-1:], results[-1].metrics.num_preemptions > 0) == (expected, True), "after preemption"
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "gemma3"])
+def test_the_next_turn_encodes_nothing_and_speculation_changes_nothing(tiny_vision_model, kind, encoded):
+    model, picture = tiny_vision_model(kind), image_question(noise(320, 300))
+    later = [*picture, {"role": "assistant", "content": "A dog."}, {"role": "user", "content": "Why? Why? Why?"}]
+    found = []
+    for turns, settings in (([later], {}), ([picture, later], {"speculative_config": {"method": "ngram"}})):
+        encoded.clear()
+        with LLM(model, backend="cpu", mm_processor_cache_gb=0, **settings) as llm:
+            (result,) = [llm.chat(turn, greedy(), use_tqdm=False) for turn in turns][-1]
+        found.append((list(result.outputs[0].token_ids), result.outputs[0].cumulative_logprob))
+        assert len(encoded) == 1
+    assert found[0] == found[1]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -81,7 +81,7 @@ class EncodingCache:
             return next(encoding.slices)
         except StopIteration as end:
             encoding.values = end.value.cpu()
-            if not encoding.values.isfinite().all():
+            if not encoding.values.sum().isfinite():
                 encoding.error = "the vision tower's output is not finite. Its weights may be damaged."
         except self._tolerated as error:
             encoding.error = str(error)

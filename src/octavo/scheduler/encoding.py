@@ -24,8 +24,8 @@ class EncodingPacer:
         self._has_turn = False
         # For the spans of the step in flight: each sequence, and its count of preemptions then.
         self._asked: list[tuple[Sequence, int]] = []
-        # Work a second. A step's fixed cost counts against it, so it is low at first.
-        self._speeds: deque[float] = deque(maxlen=2)
+        # Work a second. The parts of a tower differ in speed, and the lowest counts.
+        self._speeds: deque[float] = deque(maxlen=4)
         self.token_step_seconds = 0.0
 
     def schedule(self, paused: Container[int]) -> Step | None:

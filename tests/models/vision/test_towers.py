@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from safetensors.torch import load_file
 from octavo import LLM
 from octavo.errors import CheckpointError
 from octavo.models.registry import describe_model
+from octavo.models.vision.model import VisionModelSpec
 from octavo.models.vision.qwen import QwenTower
 from tests.support.checkpoint_files import edit_tensors
 from tests.support.image_prompts import (
@@ -82,6 +84,17 @@ def test_the_comparison_notices_missing_windows(tiny_vision_model, tmp_path):
     model = tiny_vision_model("qwen2_5_vl")
     changed_copy(model, tmp_path, lambda config: config["vision_config"].update(fullatt_block_indexes=[0, 1, 2]))
     assert error_against(model, tmp_path, "qwen2_5_vl") > 100 * TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("kind", "part"),
+    [("gemma3", "whole_image_tokens"), ("gemma4_moe", "whole_image_tokens"), ("gemma4", "pad_token_id")],
+)
+def test_the_comparison_notices_what_gemma_does_at_an_image(tiny_vision_model, monkeypatch, kind, part):
+    build = VisionModelSpec.build
+    monkeypatch.setattr(VisionModelSpec, "build", lambda spec, builder: build(replace(spec, **{part: 0}), builder))
+    model = tiny_vision_model(kind)
+    assert error_against(model, model, kind) > 100 * TOLERANCE
 
 
 def as_flat(config):

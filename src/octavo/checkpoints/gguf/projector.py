@@ -147,7 +147,8 @@ class ProjectedCheckpoint:
 
     def finish(self) -> None:
         self.text.finish()
-        if self._unread:
+        # A model that runs as text has read none.
+        if self._is_local and self._unread:
             raise self._files.fault(min(self._unread), "is not part of the vision tower that the file describes")
 
     def _locate(self, name: str) -> str | None:

@@ -143,25 +143,29 @@ class Encoder:
         Each reader follows the block that it names, and their columns are put side by side.
         """
         ops, spec, count = self._ops, self._spec, len(positions)
-        # An estimate for the layers before and after the blocks.
-        outer_work = spec.count_work(0) // 2
         bands = []
         for own in _divide(borders, max(_FEWEST_ROWS, slice_work / spec.count_work(count))):
             rows = slice(int(own[0]), int(own[-1]))
             angles = run_once(ops, self._angles, positions[rows].astype(np.int32).ravel())
             bands.append(_Band(rows, (own - own[0]).astype(np.int32), embed(rows), angles))
-            yield len(bands[-1]) * outer_work
-        columns: list[list[torch.Tensor]] = [[] for _ in readers]
+            # An estimate, as for the readers. A patch has about as many values as the tower is wide.
+            yield len(bands[-1]) * spec.width**2
+        # [tokens, readers, columns]
+        encoding = None
         for index in range(spec.depth):
             is_local = len(bands) == 1 or index in spec.windowed_blocks
             yield from (self._attend_within if is_local else self._attend_across)(index, bands)
             for number, (after, read) in enumerate(readers):
                 for band in bands if after == index else ():
-                    # The KV cache has taken a GPU's free memory.
-                    columns[number].append(read(band.residual, band.rows).cpu())
-                    yield len(band) * outer_work
-        bands.clear()
-        return torch.cat([torch.cat(parts) for parts in columns], dim=1)
+                    part = read(band.residual, band.rows)
+                    merged = len(band) // len(part)
+                    if encoding is None:
+                        # On the host, since the KV cache has taken a GPU's free memory.
+                        encoding = torch.empty(count // merged, len(readers), part.shape[1], device="cpu")
+                    encoding[band.rows.start // merged : band.rows.stop // merged, number] = part
+                    yield len(band) * 4 * spec.width**2
+        assert encoding is not None
+        return encoding.flatten(1)
 
     def _attend_within(self, index: int, bands: Sequence[_Band]) -> Generator[int, None, None]:
         block, is_windowed = self._blocks[index], index in self._spec.windowed_blocks

@@ -1,0 +1,89 @@
+"""A GGUF model with its mmproj file."""
+
+import shutil
+from functools import cache
+
+import pytest
+import torch
+
+from octavo import LLM, EngineArgs
+from octavo.checkpoints.discovery import find_model
+from octavo.checkpoints.weight_digest import digest_weights
+from octavo.errors import CheckpointError, InvalidRequestError
+from octavo.executor.loading.plan import plan_model
+from tests.support.image_prompts import greedy, image_prompt, noise
+from tests.support.mmproj_files import error_against, save_mmproj, save_text_gguf
+from tests.support.vision_models import OPTIONAL_KINDS
+
+
+@pytest.fixture(scope="module")
+def place(tiny_vision_model, tmp_path_factory):
+    """kind, folder -> the path of a copy of the text model there"""
+
+    @cache
+    def text_file(kind):
+        path = tmp_path_factory.mktemp(kind) / "tiny-F32.gguf"
+        return save_text_gguf(tiny_vision_model(kind), path, **{"general.name": "Tiny 1"})
+
+    return lambda kind, folder: shutil.copy(text_file(kind), folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", OPTIONAL_KINDS)
+def test_matches_transformers(tiny_vision_model, place, tmp_path, kind):
+    def add_audio(tensors):
+        tensors |= {"a.blk.0.ln1.weight": torch.ones(4), "mm.a.input_projection.weight": torch.ones(4, 4)}
+
+    save_mmproj(tiny_vision_model(kind), tmp_path / "mmproj-F32.gguf", add_audio)
+    assert error_against(tiny_vision_model(kind), place(kind, tmp_path), kind) < 2e-4
+
+
+def test_gemma3_from_the_first_converters(tiny_vision_model, place, tmp_path):
+    def exchange(tensors):
+        swapped = {name.replace("_up", "_?").replace("_down", "_up").replace("_?", "_down"): name for name in tensors}
+        tensors |= {new: tensors[old] for new, old in swapped.items()}
+
+    save_mmproj(tiny_vision_model("gemma3"), tmp_path / "mmproj-model-f16.gguf", exchange)
+    assert error_against(tiny_vision_model("gemma3"), place("gemma3", tmp_path), "gemma3") < 2e-4
+
+
+def test_without_one_an_image_is_told_how_to_add_it(place, tmp_path):
+    with LLM(place("gemma3", tmp_path), num_threads=1) as llm:
+        assert llm.generate("Hello", greedy(), use_tqdm=False)[0].outputs[0].finish_reason == "length"
+        with pytest.raises(InvalidRequestError, match=r"put the mmproj file .* in its folder"):
+            llm.generate(image_prompt("gemma3", [noise(20, 20)]))
+
+
+@pytest.mark.parametrize(
+    ("other", "keys", "words"),
+    [
+        ("gemma3", {}, "its projector is gemma3"),
+        ("qwen3_5", {}, "no deepstack layers"),
+        ("qwen3_vl", {"clip.vision.projection_dim": 96}, "96 wide"),
+        ("qwen3_vl", {"general.name": "Tiny 2"}, "rename it to mmproj-tiny-F32.gguf"),
+        ("qwen3_vl", {"clip.vision.patch_size": None}, "lacks the key clip.vision.patch_size"),
+    ],
+)
+def test_another_model_s_is_left_out(tiny_vision_model, place, tmp_path, caplog, other, keys, words):
+    save_mmproj(tiny_vision_model(other), tmp_path / "mmproj-F16.gguf", **keys)
+    assert "mmproj" in plan_model(EngineArgs(place("qwen3_vl", tmp_path))).tower_obstacle
+    assert words in caplog.text
+
+
+def test_one_that_names_the_model_is_taken_and_counted(tiny_vision_model, place, tmp_path):
+    arguments = EngineArgs(place("qwen3_vl", tmp_path))
+    alone = plan_model(arguments)
+    save_mmproj(tiny_vision_model("qwen3_vl"), tmp_path / "mmproj-tiny-F32.gguf", **{"general.name": "Tiny 2"})
+    whole = plan_model(arguments)
+    assert whole.spec.deep_feature_count == 2
+    assert whole.measure_weights() > alone.measure_weights() + 400_000
+    assert digest_weights(whole.model) != digest_weights(alone.model)
+    assert "vision_config" not in find_model(EngineArgs(arguments.model, language_model_only=True)).source.config
+
+
+def test_a_tensor_that_nothing_reads_is_refused(tiny_vision_model, place, tmp_path):
+    save_mmproj(
+        tiny_vision_model("gemma3"), tmp_path / "mmproj.gguf", lambda own: own.update({"v.pre_ln": torch.ones(4)})
+    )
+    with pytest.raises(CheckpointError, match=r"mmproj.gguf, the tensor v.pre_ln is not part"):
+        LLM(place("gemma3", tmp_path))
