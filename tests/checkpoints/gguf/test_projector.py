@@ -1,6 +1,7 @@
 """A GGUF model with its mmproj file."""
 
 import shutil
+from contextlib import suppress
 from functools import cache
 
 import pytest
@@ -11,6 +12,7 @@ from octavo.checkpoints.discovery import find_model
 from octavo.checkpoints.weight_digest import digest_weights
 from octavo.errors import CheckpointError, InvalidRequestError
 from octavo.executor.loading.plan import plan_model
+from tests.support.hub import running_hub
 from tests.support.image_prompts import greedy, image_prompt, noise
 from tests.support.mmproj_files import error_against, save_mmproj, save_text_gguf
 from tests.support.vision_models import OPTIONAL_KINDS
@@ -79,6 +81,25 @@ def test_one_that_names_the_model_is_taken_and_counted(tiny_vision_model, place,
     assert whole.measure_weights() > alone.measure_weights() + 400_000
     assert digest_weights(whole.model) != digest_weights(alone.model)
     assert "vision_config" not in find_model(EngineArgs(arguments.model, language_model_only=True)).source.config
+
+
+def test_it_is_downloaded_only_for_images_and_not_missed_offline(tiny_vision_model, place, tmp_path, monkeypatch):
+    def reads_images(**settings):
+        with LLM("a/b:F32", num_threads=1, **hub.arguments, **settings) as llm, suppress(InvalidRequestError):
+            return (
+                llm.generate(image_prompt("gemma3", [noise(20, 20)]), greedy())[0].outputs[0].finish_reason == "length"
+            )
+
+    with running_hub(tmp_path, monkeypatch) as hub:
+        place("gemma3", hub.folder)
+        save_mmproj(tiny_vision_model("gemma3"), hub.folder / "mmproj-F16.gguf")
+        assert (reads_images(language_model_only=True), hub.downloads) == (None, ["tiny-F32.gguf"])
+        hub.fail(503)
+        assert not reads_images()
+        hub.failing = None
+        assert (reads_images(), hub.downloads[1:]) == (True, ["mmproj-F16.gguf"])
+        hub.fail(503)
+        assert reads_images()
 
 
 def test_a_tensor_that_nothing_reads_is_refused(tiny_vision_model, place, tmp_path):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from octavo.checkpoints.checkpoint import Checkpoint, FoundModel
+from octavo.checkpoints.damage import HubError
 from octavo.checkpoints.gguf.files import GgufFiles
 from octavo.checkpoints.gguf.header import Metadata
 from octavo.checkpoints.gguf.naming import all_parts, projector_files
@@ -45,6 +46,9 @@ def add_projector(model: FoundModel, repository: Repository, file_name: str) -> 
             files.leave_out(_AUDIO_PREFIXES)
             files.check_types()
             return _join(model, files, read_projector(metadata, files, config))
+        except HubError:
+            # It may be gone by the next attempt, and every rank must find the same model.
+            raise
         except CheckpointError as error:
             logger.warning("leaving out %s: %s", name, error)
     return model

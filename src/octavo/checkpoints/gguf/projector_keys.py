@@ -213,7 +213,7 @@ def _gemma4_attention(text: Mapping[str, Any]) -> dict[str, Any]:
 
 def _channels_last(values: torch.Tensor) -> torch.Tensor:
     """In the last dimension, the file has a patch channel by channel, and Transformers pixel by pixel."""
-    return values.unflatten(-1, (3, -1)).transpose(-1, -2).flatten(-2)
+    return torch.unflatten(values, -1, (3, -1)).transpose(-1, -2).flatten(-2)
 
 
 def _under(prefix: str, names: Mapping[str, str]) -> dict[str, str]:

@@ -198,7 +198,7 @@ def plan_model(arguments: EngineArgs, parallel_rank: ParallelRank | None = None)
         (spec, pooler), is_fallback, obstacle = pooling, False, None
     else:
         (spec, is_fallback), pooler = choose_implementation(arguments, model.source), None
-        spec, obstacle = choose_tower(arguments, model.source, spec)
+        spec, obstacle = choose_tower(arguments, model, spec)
     check_overrides(arguments.hf_overrides or {}, model, pooler, partial(_describe_again, arguments, spec, pooler))
     conversion = plan_conversion(arguments, model)
     model = merge_own_adapter(model, spec, conversion)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from octavo.checkpoints.checkpoint import FoundModel
 from octavo.checkpoints.gguf.projector_keys import PROJECTOR_TYPES
 from octavo.checkpoints.processor_files import read_processor_settings, tower_family
 from octavo.checkpoints.source import read_json
 from octavo.config.arguments import EngineArgs
 from octavo.config.rank import parallel_ranks
-from octavo.config.settings import EmbeddedTokenizer, ModelSource
+from octavo.config.settings import ModelSource
 from octavo.errors import CheckpointError, ConfigurationError
 from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import DecoderSpec
@@ -36,18 +37,18 @@ class TowerChoice(NamedTuple):
     obstacle: str | None = None
 
 
-def choose_tower(arguments: EngineArgs, source: ModelSource, spec: ModelSpec) -> TowerChoice:
+def choose_tower(arguments: EngineArgs, model: FoundModel, spec: ModelSpec) -> TowerChoice:
     """`spec` is what the model's family made of its config."""
+    source = model.source
     if not arguments.reads_images:
         return TowerChoice(spec.without_tower() if isinstance(spec, VisionModelSpec) else spec)
     if isinstance(spec, VisionModelSpec):
         _refuse_own_code(arguments, source)
         return TowerChoice(spec)
     if source.config.get("vision_config") is None:
-        is_gguf = isinstance(source.tokenizer, EmbeddedTokenizer)
-        if not is_gguf or tower_family(source.config) not in PROJECTOR_TYPES:
+        if "gguf" not in model.scheme_names or tower_family(source.config) not in PROJECTOR_TYPES:
             return TowerChoice(spec)
-        return TowerChoice(spec, "For images, put the mmproj file that was published with the GGUF file in its folder.")
+        return TowerChoice(spec, "For images, put the mmproj file that was published with it, if any, in its folder.")
     try:
         whole = with_tower(source.config, arguments.max_model_len, spec)
         if not isinstance(whole, VisionModelSpec):

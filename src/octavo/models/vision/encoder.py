@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from octavo.models.builder import LayerBuilder, NormSpec
 from octavo.models.config_reader import ConfigReader
@@ -80,7 +81,7 @@ def run_once(ops: Ops, forward: Callable[..., Value], *inputs: Value) -> Value:
 
 def average_rows(table: torch.Tensor, count: int) -> torch.Tensor:
     """Of each `count` rows. They are added one by one, since the order of PyTorch's sums may depend on the shape."""
-    return reduce(torch.add, table.unflatten(0, (-1, count)).unbind(1)) / count
+    return reduce(torch.add, torch.unflatten(table, 0, (-1, count)).unbind(1)) / count
 
 
 class Block(NamedTuple):
@@ -204,6 +205,6 @@ def _divide(borders: Integers, most_rows: float) -> list[Integers]:
 def _as_chunk(rows: slice, count: int) -> Batch:
     """The rows as the last tokens of a sequence, which see all of it. Their angles say where they really lie."""
     slots, blocks = np.arange(rows.start, rows.stop), np.arange(-(-count // _PAGES.block_size))
-    lists = (slots, slots, slots, [0, len(slots)], [count], [0, len(blocks)], blocks, [])
+    lists: tuple[ArrayLike, ...] = (slots, slots, slots, [0, len(slots)], [count], [0, len(blocks)], blocks, [])
     batch = Batch(*[np.asarray(values, np.int32) for values in lists])
     return batch._replace(visible_ends=np.full(len(slots), count, np.int32))

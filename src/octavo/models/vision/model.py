@@ -9,6 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
+from octavo.checkpoints.damage import HubError
 from octavo.common.image_input import ImageInput
 from octavo.common.logs import logger
 from octavo.errors import CheckpointError, GenerationError
@@ -153,7 +154,8 @@ def _build_tower(builder: LayerBuilder, spec: VisionModelSpec) -> Tower:
     try:
         return spec.tower.build(builder)
     except CheckpointError as error:
-        if not spec.is_tower_optional:
+        # A download may fail on one rank alone.
+        if not spec.is_tower_optional or isinstance(error, HubError):
             raise CheckpointError(f"{error} To run on text alone, pass --language-model-only.") from None
         logger.warning("requests with images will fail, since the vision tower cannot be loaded: %s", error)
         for prefix in spec.tower.prefixes:
