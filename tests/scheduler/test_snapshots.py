@@ -159,3 +159,34 @@ def test_a_small_pool_of_windows_keeps_those_before_the_branch_points():
     found = [rig.scheduler.cache.find_cached(rig.add([*prompt[:end], 51], 1)) for end in (100, 300, 600, 1000)]
     assert [(hit.token_count, hit.matched_count) for hit in found] == [(96, 96), (288, 288), (304, 592), (992, 992)]
     rig.finish()
+
+
+def test_prompts_that_wait_for_a_snapshot_do_not_search_the_cache_in_every_step(monkeypatch):
+    rig, shared = state_rig(chunk=16), tokens(480, 0)
+    *_, last = [rig.add(shared + tokens(9, seed), 1) for seed in range(1, 5)]
+    cache, searched = rig.scheduler.cache, []
+    find_cached = cache.find_cached
+    monkeypatch.setattr(cache, "find_cached", lambda sequence: searched.append(sequence) or find_cached(sequence))
+    rig.finish()
+    assert (searched.count(last), last.cached_token_count) == (2, 480)
+
+
+def test_a_prompt_goes_on_when_the_one_that_it_waits_for_is_aborted():
+    rig, prompt = state_rig(chunk=16), tokens(200, 0)
+    rig.add(prompt, 1)
+    later = rig.add(prompt, 1)
+    rig.step()
+    assert not later.is_admitted
+    rig.abort(0)
+    rig.finish()
+
+
+def test_nothing_is_preempted_for_a_prompt_while_it_waits_for_a_snapshot():
+    rig, prompt = state_rig(slots=8, budget=64, chunk=16), tokens(400, 0)
+    rig.add(prompt, 1, call=1)
+    for seed in range(1, 9):
+        rig.add(tokens(20, seed), 40, call=2)
+    rig.step()
+    rig.add([*prompt, 1], 1, call=3)
+    rig.finish()
+    assert rig.scheduler.stats().preemption_count <= 1

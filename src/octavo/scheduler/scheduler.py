@@ -158,6 +158,9 @@ class Scheduler:
         """Preempt sequences in favour of a smaller call. Returns one that must pause until its steps complete."""
         while self._waiting and not self._draining:
             promote_smaller_call(self._waiting, self._running, self._capacity, self.token_budget)
+            if self.cache.is_better_hit_coming(self._waiting.first()):
+                # It would not take the room yet, and the victim would start again.
+                break
             victim = choose_victim(self._waiting, self._running, self._capacity, self.token_budget)
             if victim is None or victim.steps_in_flight:
                 return victim
@@ -230,14 +233,15 @@ class Scheduler:
             sequence = self._waiting.first()
             if not self._capacity.meets_conditions(sequence, budget.spare_tokens):
                 break
+            if self.cache.is_better_hit_coming(sequence):
+                self._waiting.discard(sequence)
+                passed.append(sequence)
+                continue
             hit = self.cache.find_cached(sequence)
             spare_tokens = budget.allow(hit.token_count)
             if not spare_tokens or not self.cache.can_start(sequence, hit):
                 break
             self._waiting.discard(sequence)
-            if self.cache.is_better_hit_coming(sequence, hit):
-                passed.append(sequence)
-                continue
             self._running.add(sequence)
             if not sequence.is_admitted:
                 sequence.is_admitted = True

@@ -97,11 +97,11 @@ class CacheManager:
         )
         return hit.token_count
 
-    def is_better_hit_coming(self, sequence: Sequence, hit: PrefixHit) -> bool:
+    def is_better_hit_coming(self, sequence: Sequence) -> bool:
         """Whether the sequence should wait for what a running one is about to compute."""
         if self._states is None or sequence.is_scoring_prompt:
             return False
-        return self._states.is_snapshot_coming(sequence, hit.token_count)
+        return self._states.is_snapshot_coming(sequence, lambda: self.find_cached(sequence).token_count)
 
     def can_start(self, sequence: Sequence, hit: PrefixHit) -> bool:
         """Whether its whole prompt fits. Starting one that does not would only lead to its preemption."""

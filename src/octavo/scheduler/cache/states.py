@@ -12,8 +12,9 @@ its next chunk reads that slot and writes a new one. Nothing is copied. Snapshot
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 from octavo.config.cache_layout import CacheLayout
 from octavo.scheduler.cache.block_pool import MINOR_SHARE, BlockPool
@@ -53,6 +54,8 @@ class StateCache:
         self._keeps_snapshots = keeps_snapshots
         self._states: dict[int, _State] = {}
         self._in_prompt: dict[int, Sequence] = {}
+        # By a waiting sequence's id: the id of the one that it waits for, and the border.
+        self._awaited: dict[int, tuple[int, int]] = {}
         # By a snapshot's slot: how many of the draft tokens beside it belong to it.
         self._accepted_counts: dict[int, int] = {}
 
@@ -64,14 +67,25 @@ class StateCache:
                 return row
         return start
 
-    def is_snapshot_coming(self, sequence: Sequence, position: int) -> bool:
-        """Whether a running sequence, no less urgent, is on its way to one that is far better than `position`."""
-        return any(
-            position + SPACING <= stop < len(sequence.token_ids) and self._key(sequence, stop) == self._key(other, stop)
+    def is_snapshot_coming(self, sequence: Sequence, count_cached: Callable[[], int]) -> bool:
+        """Whether a running sequence, no less urgent, is on its way to one that is far better than the cached ones.
+
+        The answer is kept, because hundreds may ask in every step, and `count_cached` reads the whole prefix.
+        """
+        if awaited := self._awaited.get(sequence.sequence_id):
+            if (other := self._in_prompt.get(awaited[0])) and other.computed_count <= awaited[1]:
+                return True
+            del self._awaited[sequence.sequence_id]
+        shared = [
+            (other.sequence_id, stop)
             for other in self._in_prompt.values()
             if other.priority <= sequence.priority
             for stop in self._list_stops(other)
-        )
+            if stop < len(sequence.token_ids) and self._key(sequence, stop) == self._key(other, stop)
+        ]
+        if shared and (best := max(shared, key=itemgetter(1)))[1] >= count_cached() + SPACING:
+            self._awaited[sequence.sequence_id] = best
+        return sequence.sequence_id in self._awaited
 
     def can_start(self, sequence: Sequence, position: int) -> bool:
         snapshot = self._find(sequence, position)
@@ -124,6 +138,7 @@ class StateCache:
             self.pool.free([slot], is_minor=is_minor)
 
     def free(self, sequence: Sequence) -> None:
+        self._awaited.pop(sequence.sequence_id, None)
         if sequence.sequence_id not in self._states:
             return
         self.free_before(sequence, sequence.max_length)
