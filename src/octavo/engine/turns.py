@@ -13,12 +13,13 @@ from itertools import islice
 from octavo.text.tokenizer import Tokenizer
 
 _ROLES = "system|developer|user|assistant|model|tool|ipython|functions"
-# A token that the role follows, as in <|im_start|>user, or one that names it, as in <|user|>.
-_OPENER = re.compile(rf"start|turn|{_ROLES}", re.IGNORECASE)
-_HEADER = re.compile(rf"(?:<[^<>]*>\s*|<\W*)({_ROLES})\b(?!\s*<\W*tool_response)", re.IGNORECASE)
+# A token that the role follows, as in <|im_start|>user, or one that names it, as in <|user|>. A tool's result
+# may start with any word, so the tags of calls and results are none.
+_OPENER = re.compile(rf"(?!.*(?:call|response)).*(?:start|turn|{_ROLES})", re.IGNORECASE)
+_HEADER = re.compile(rf"(?:<\W*|<[^<>]*>\s*)({_ROLES})\b(?!\s*<\W*tool_response)", re.IGNORECASE)
 # Enough for the longest of those, even in single bytes.
 _HEADER_TOKENS = 24
-_MOST_OPENERS_READ = 1024
+_MOST_OPENERS_READ = 4096
 _OPENS_CALL = re.compile(r"[<\[](?!/).*call", re.IGNORECASE)
 
 
@@ -32,7 +33,7 @@ class TurnFinder:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._openers = {token_id for token_id, token in tokenizer.added_tokens.items() if _OPENER.search(token)}
+        self._openers = {token_id for token_id, token in tokenizer.added_tokens.items() if _OPENER.match(token)}
 
     def find_branch_points(self, token_ids: list[int]) -> tuple[int, ...]:
         """The end of the system message and the tools, the turn after the user's last message, and the last turn.
