@@ -6,7 +6,7 @@ import pytest
 
 from octavo.cli.diagnosis import diagnose
 from octavo.config.arguments import EngineArgs
-from octavo.config.cache_size import count_blocks
+from octavo.config.cache_size import count_blocks, size_cache
 from octavo.config.rank import parallel_ranks
 from octavo.errors import ConfigurationError
 from octavo.executor.loading.plan import plan_model
@@ -81,6 +81,20 @@ def test_windows_of_another_shape_waste_nothing(tmp_path):
     cost, blocks = size(save(tmp_path, GEMMA4_31B), 16 * GIB)
     assert cost.block_bytes == (16 * 4 * 10 * 4 * 512, 16 * 4 * 50 * 16 * 256)
     assert cost.measure_pools(blocks) == pytest.approx([8 * GIB, 8 * GIB, 0], rel=0.1)
+
+
+def test_large_steps_do_not_give_the_windows_all_of_a_small_cache(tmp_path):
+    _, blocks = size(save(tmp_path, GEMMA4_31B), 3 * GIB, max_num_batched_tokens=4096)
+    assert blocks * 16 > 11_000
+
+
+@pytest.mark.parametrize("settings", [QWEN3_5_27B, GEMMA4_31B], ids=["states", "windows"])
+def test_the_warning_of_a_short_context_names_a_length_that_fits(tmp_path, settings, caplog):
+    model = save(tmp_path, settings)
+    cost, blocks = size(model, 4 * GIB)
+    size_cache(EngineArgs(model, kv_cache_memory_bytes=4 * GIB), 262_144, cost, 0)
+    longest = int(caplog.text.split("--max-model-len can be about ")[1])
+    assert size(model, 4 * GIB, max_model_len=longest)[1] * 16 >= longest > 1.8 * blocks * 16
 
 
 def test_the_doctor_counts_states_and_windows_and_refuses_too_little_memory(tmp_path_factory):

@@ -30,9 +30,10 @@ class Rig:
         start_conditions=(),
         groups=FULL_ATTENTION,
         lookahead=0,
+        sure_chunk=0,
         **pools,
     ):
-        layout = CacheLayout(block_size, budget, groups, **pools)
+        layout = CacheLayout(block_size, sure_chunk or budget, groups, **pools)
         self.scheduler = Scheduler(
             layout=layout,
             block_count=blocks,

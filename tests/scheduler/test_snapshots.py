@@ -19,6 +19,10 @@ def state_rig(slots=40, budget=512, **settings):
     return Rig(BLOCKS, 16, 16, budget, states=states, **settings)
 
 
+def window_rig(share, **settings):
+    return Rig(BLOCKS, 16, groups=(FullAttention(), SlidingWindow(32)), windows=WindowPool(1, share), **settings)
+
+
 def run(rig, prompt, max_tokens=1, **options):
     sequence = rig.add(prompt, max_tokens, **options)
     rig.finish()
@@ -151,8 +155,7 @@ def test_a_replica_counts_as_cached_only_what_it_has_a_snapshot_of():
 
 
 def test_a_small_pool_of_windows_keeps_those_before_the_branch_points():
-    groups = (FullAttention(), SlidingWindow(32))
-    rig = Rig(BLOCKS, 16, budget=64, groups=groups, windows=WindowPool(1, 0.06))
+    rig = window_rig(0.06)
     assert rig.scheduler.cache.pools[1].block_count == 31
     prompt = tokens(1000, 0)
     run(rig, prompt, hints=(100, 300))
@@ -190,3 +193,21 @@ def test_nothing_is_preempted_for_a_prompt_while_it_waits_for_a_snapshot():
     rig.add([*prompt, 1], 1, call=3)
     rig.finish()
     assert rig.scheduler.stats().preemption_count <= 1
+
+
+def test_a_small_pool_of_windows_keeps_the_one_before_a_replys_first_tool_call():
+    rig, prompt = window_rig(0.04, vocabulary=10**6), tokens(20, 0)
+    sequence = rig.add(prompt, 600, hints=(15,))
+    reply = rig.executor.model.generate(sequence.inputs, 620)
+    sequence.branch_token_ids = frozenset([reply[190]])
+    rig.finish()
+    assert run(rig, [*prompt, *reply[:195], 51]).cached_token_count == 208
+
+
+@pytest.mark.parametrize(("share", "longest"), [(0, 48), (0.05, 208), (1, 256)])
+def test_a_chunk_is_longer_than_the_windows_must_hold_only_while_many_are_free(share, longest):
+    rig = window_rig(share, budget=256, sure_chunk=48)
+    for seed in range(2):
+        rig.add(tokens(400, seed), 3)
+    rig.finish()
+    assert max(len(chunk.token_ids) for chunk in chunks(rig)) == longest

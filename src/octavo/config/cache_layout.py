@@ -73,7 +73,7 @@ class StatePool(NamedTuple):
 @dataclass(frozen=True)
 class CacheLayout:
     block_size: int
-    # The most tokens of one sequence in a step.
+    # The longest chunk that a sequence is sure to find blocks for. It takes a longer one only while many are free.
     chunk_size: int
     groups: tuple[CacheGroup, ...] = (FullAttention(),)
     windows: WindowPool | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from dataclasses import replace
 
 from octavo.common.logs import logger
 from octavo.config.arguments import EngineArgs
@@ -65,12 +66,21 @@ def size_cache(
     wanted_length = wanted_model_length(arguments, context_length)
     capacity = cost.layout.longest_sequence(blocks, wanted_length)
     if capacity < wanted_length:
+        longest = _find_longest_length(cost, blocks, wanted_length)
         logger.warning(
-            "sequences are limited to the %d tokens that the KV cache holds; the model could take %d",
+            "sequences are limited to the %d tokens that the KV cache holds; the model could take %d%s",
             capacity,
             wanted_length,
+            f". With fewer sequences at once, --max-model-len can be about {longest}" * (longest > 1.1 * capacity),
         )
     return blocks, capacity
+
+
+def _find_longest_length(cost: CacheCost, block_count: int, limit: int) -> int:
+    """What the same memory would hold if the states and windows had no more than one sequence needs."""
+    layout = replace(cost.layout, reserved_blocks=cost.layout.count_blocks(limit))
+    blocks = replace(cost, layout=layout).count_fitting(cost.measure(block_count), layout.reserved_blocks)
+    return layout.longest_sequence(blocks, limit)
 
 
 def describe_pools(cost: CacheCost, block_count: int) -> dict[str, str]:

@@ -115,9 +115,13 @@ class ModelPlan:
 
     @cached_property
     def cache_layout(self) -> CacheLayout:
+        chunk_size = self.max_num_batched_tokens
+        if self.layer_groups.window_group_count:
+            # Their pool must hold a window and a chunk. For a GPU's chunk, that could take most of the memory.
+            chunk_size = min(chunk_size, _BATCHED_TOKENS_ON_CPU)
         layout = CacheLayout(
             self.arguments.block_size,
-            max(self.max_num_batched_tokens, self.whole_image_tokens),
+            max(chunk_size, self.whole_image_tokens),
             self.layer_groups.groups,
             keeps_images_whole=self.whole_image_tokens > 0,
         )

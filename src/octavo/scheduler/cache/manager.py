@@ -12,7 +12,7 @@ from collections.abc import Container, Mapping
 from octavo.config.cache_layout import CacheLayout, FullAttention
 from octavo.errors import InvalidRequestError
 from octavo.scheduler.cache.block_pool import BlockPool
-from octavo.scheduler.cache.branch_points import Arrivals, add_branch_point, list_branch_points
+from octavo.scheduler.cache.branch_points import Arrivals, add_branch_point, find_branch_token, list_branch_points
 from octavo.scheduler.cache.invalid_blocks import PoolBlock, trace_invalid_blocks
 from octavo.scheduler.cache.prefix_index import NO_HIT, HashOf, PrefixHit, PrefixIndex
 from octavo.scheduler.cache.states import SPACING, StateCache
@@ -136,6 +136,9 @@ class CacheManager:
 
     def limit_chunk(self, sequence: Sequence, count: int) -> int:
         """How many tokens a chunk should take if `count` fit. For an image that must stay whole, that may be more."""
+        if count > self.layout.chunk_size:
+            free_rows = min(pool.free_count // len(columns) for pool, columns in self._columns.items())
+            count = min(count, max(self.layout.chunk_size, free_rows // 2 * self._block_size))
         start = sequence.computed_count
         end = start + count if self._states is None else self._states.limit_chunk(sequence, start + count)
         if self.layout.keeps_images_whole and (image := sequence.image_around(end)):
@@ -173,6 +176,8 @@ class CacheManager:
         No step in flight, and no later one, may compute an earlier token of this sequence.
         """
         size, width = self._block_size, self._width
+        if self.layout.windows is not None:
+            find_branch_token(sequence, sequence.freed_before, min(position, len(sequence.token_ids)))
         for group, columns in self._sliding.items():
             rows = range(group.first_block(sequence.freed_before, size), group.first_block(position, size))
             if not rows:
