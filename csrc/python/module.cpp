@@ -103,11 +103,11 @@ void bind_runtime(nb::module_& module) {
       .def("run", [](const Op& op, Context& context, const Inputs& inputs) {
         require(int(inputs.size()) == op.input_count, "wrong number of inputs for this op");
         for (const Buffer* input : inputs) require(input != nullptr, "an op's input is missing");
+        Working working(context, op.name);
         std::vector<std::shared_ptr<Buffer>> results;
         Outputs outputs;
         for (int i = 0; i < op.output_count; ++i)
-          outputs.push_back(results.emplace_back(std::make_shared<Buffer>()).get());
-        Working working(context, op.name);
+          outputs.push_back(results.emplace_back(std::make_shared<Buffer>(context.spare_pages)).get());
         op.run(context, inputs, outputs);
         return results;
       });

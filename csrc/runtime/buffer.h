@@ -11,6 +11,9 @@ namespace octavo {
 // so one tape serves every batch without padding.
 class Buffer {
  public:
+  Buffer() = default;
+  explicit Buffer(std::weak_ptr<SparePages> source) : memory_(std::move(source)) {}
+
   int rows() const { return rows_; }
   int width() const { return width_; }
   size_t size() const { return size_t(rows_) * width_; }

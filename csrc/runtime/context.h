@@ -30,6 +30,7 @@ struct Context {
     shared_scratch = low_rank_scratch = {};
     std::fill(thread_scratch.begin(), thread_scratch.end(), Scratch{});
     op_buffers = {};
+    spare_pages = std::make_shared<SparePages>();
   }
 
   // Calls body(row) for each row, in tasks that are large enough to be worth another thread.
@@ -50,6 +51,8 @@ struct Context {
   std::vector<Scratch> thread_scratch;
   // For an op that is made of other ops.
   std::array<Buffer, 5> op_buffers;
+  // For the results of ops that run outside a tape.
+  std::shared_ptr<SparePages> spare_pages = std::make_shared<SparePages>();
   OpClock clock;
   std::mutex in_use;
 };

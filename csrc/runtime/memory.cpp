@@ -22,6 +22,7 @@ namespace {
 constexpr size_t kCacheLine = 64;
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kArenaMapping = size_t{128} << 20;
+constexpr size_t kMostSpare = size_t{128} << 20;
 
 constexpr size_t align_up(size_t value, size_t alignment) { return (value + alignment - 1) & ~(alignment - 1); }
 
@@ -70,9 +71,44 @@ Bytes Arena::allocate(size_t size) {
   return piece;
 }
 
+Bytes SparePages::take(size_t size) {
+  Bytes pages;
+  {
+    const std::lock_guard lock(mutex_);
+    // The newest is the likeliest to be in a cache.
+    const auto found = std::find_if(spare_.rbegin(), spare_.rend(), [&](const auto& spare) {
+      return spare.first >= size && spare.first <= size + size / 4;
+    });
+    if (found != spare_.rend()) {
+      size = found->first;
+      pages = std::move(found->second);
+      total_ -= size;
+      spare_.erase(std::next(found).base());
+    }
+  }
+  if (!pages) pages = reserve_pages(size);
+  uint8_t* data = pages.get();
+  return Bytes(data, [owner = weak_from_this(), size, pages = std::move(pages)](uint8_t*) mutable {
+    if (const auto spare = owner.lock()) spare->keep(size, std::move(pages));
+  });
+}
+
+void SparePages::keep(size_t size, Bytes pages) {
+  if (size > kMostSpare) return;
+  const std::lock_guard lock(mutex_);
+  try {
+    spare_.emplace_back(size, std::move(pages));
+  } catch (const std::bad_alloc&) {
+    // This runs in a destructor.
+    return;
+  }
+  for (total_ += size; total_ > kMostSpare; spare_.pop_front()) total_ -= spare_.front().first;
+}
+
 void Scratch::grow(size_t size) {
   size = std::max(size, size_ + size_ / 2);
-  memory_ = size >= kHugePage / 8 ? reserve_pages(size) : from_heap(size);
+  const auto source = kFencesMemory ? nullptr : source_.lock();
+  memory_ = size < kHugePage / 8 ? from_heap(size) : source ? source->take(size) : reserve_pages(size);
   size_ = size;
 }
 

@@ -2,7 +2,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <memory>
+#include <mutex>
+#include <utility>
 
 namespace octavo {
 
@@ -30,9 +33,27 @@ class Arena {
   size_t size_ = 0, used_ = 0;
 };
 
+// Keeps the mappings that short-lived buffers have let go. A fresh one costs a fault for each page.
+class SparePages : public std::enable_shared_from_this<SparePages> {
+ public:
+  // At least `size` bytes with any content. They come back here when they are let go, on any thread.
+  Bytes take(size_t size);
+
+ private:
+  void keep(size_t size, Bytes pages);
+
+  std::mutex mutex_;
+  // The oldest comes first.
+  std::deque<std::pair<size_t, Bytes>> spare_;
+  size_t total_ = 0;
+};
+
 // Working memory that grows until it is replaced by an empty one. Growing loses its contents.
 class Scratch {
  public:
+  Scratch() = default;
+  explicit Scratch(std::weak_ptr<SparePages> source) : source_(std::move(source)) {}
+
   template <typename T>
   T* reserve(size_t count) {
     if (count * sizeof(T) > size_) grow(count * sizeof(T));
@@ -51,6 +72,7 @@ class Scratch {
   // Has AddressSanitizer report any access past `size`.
   void fence(size_t size);
 
+  std::weak_ptr<SparePages> source_;
   Bytes memory_;
   size_t size_ = 0;
 };

@@ -360,6 +360,10 @@ class Ops(ABC):
         """A copy, in float32."""
 
     @abstractmethod
+    def from_indices(self, integers: Integers) -> Value:
+        """For a layer that is called outside a program."""
+
+    @abstractmethod
     def to_indices(self, integers: Value) -> torch.Tensor:
         """A copy, in int64."""
 

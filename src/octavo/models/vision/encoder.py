@@ -16,7 +16,7 @@ from octavo.models.builder import LayerBuilder, NormSpec
 from octavo.models.config_reader import ConfigReader
 from octavo.models.feed_forward import GatedMlp, PlainMlp
 from octavo.models.shards import shard_heads
-from octavo.ops.interface import AttentionSpec, Batch, CacheSpec, Integers, Layer, Norm, Ops, StepLimits, Value
+from octavo.ops.interface import AttentionSpec, Batch, CacheSpec, Integers, Layer, Norm, Ops, PagedAttention, Value
 
 # Does one slice each time it is advanced, and yields that slice's multiply-adds. It returns the encoding.
 Slices: TypeAlias = Generator[int, None, torch.Tensor]
@@ -72,11 +72,6 @@ def axial_angles(ops: Ops, head_size: int, theta: float) -> Layer:
     half = head_size // 2
     frequencies = 1 / theta ** (torch.arange(0, half, 2, dtype=torch.float32) / half)
     return ops.rotary_angles(frequencies.repeat(2), 1.0, [0] * len(frequencies) + [1] * len(frequencies))
-
-
-def run_once(ops: Ops, forward: Callable[..., Value], *inputs: Value) -> Value:
-    """For inputs that are arrays of integers. The result stays valid, since its program never runs again."""
-    return ops.program(forward, len(inputs))(*inputs)
 
 
 def average_rows(table: torch.Tensor, count: int) -> torch.Tensor:
@@ -147,15 +142,19 @@ class Encoder:
         bands = []
         for own in _divide(borders, max(_FEWEST_ROWS, slice_work / spec.count_work(count))):
             rows = slice(int(own[0]), int(own[-1]))
-            angles = run_once(ops, self._angles, positions[rows].astype(np.int32).ravel())
+            angles = self._angles(ops.from_indices(positions[rows].astype(np.int32).ravel()))
             bands.append(_Band(rows, (own - own[0]).astype(np.int32), embed(rows), angles))
             # An estimate, as for the readers. A patch has about as many values as the tower is wide.
             yield len(bands[-1]) * spec.width**2
         # [tokens, readers, columns]
         encoding = None
+        pages: PagedAttention | None = None
         for index in range(spec.depth):
-            is_local = len(bands) == 1 or index in spec.windowed_blocks
-            yield from (self._attend_within if is_local else self._attend_across)(index, bands)
+            if len(bands) == 1 or index in spec.windowed_blocks:
+                yield from self._attend_within(index, bands)
+            else:
+                pages = self._make_pages(index, count, pages)
+                yield from self._attend_across(index, bands, pages)
             for number, (after, read) in enumerate(readers):
                 for band in bands if after == index else ():
                     part = read(band.residual, band.rows)
@@ -172,26 +171,32 @@ class Encoder:
         block, is_windowed = self._blocks[index], index in self._spec.windowed_blocks
         for band in bands:
             starts = band.borders if is_windowed else band.borders[[0, -1]]
-            attended = run_once(self._ops, self._attention[index], block.project(band.residual), band.angles, starts)
+            attended = self._attention[index](block.project(band.residual), band.angles, self._ops.from_indices(starts))
             band.residual = block.finish(attended, band.residual)
             yield len(band) * self._spec.count_work(int(starts[1]))
 
-    def _attend_across(self, index: int, bands: Sequence[_Band]) -> Generator[int, None, None]:
-        """Every band writes its keys and values to a cache of the block's own, and then each attends over that."""
+    def _make_pages(self, index: int, count: int, earlier: PagedAttention | None) -> PagedAttention:
+        """A cache for one block's keys and values. One image's blocks take turns with its memory."""
+        heads = replace(self._heads, sees_whole_images=True)
+        pages = self._ops.paged_attention(heads, _PAGES, self._blocks[index].head_norms)
+        if earlier is None:
+            pages.allocate(-(-count // _PAGES.block_size))
+        else:
+            pages.share_memory(earlier)
+        return pages
+
+    def _attend_across(self, index: int, bands: Sequence[_Band], pages: PagedAttention) -> Generator[int, None, None]:
+        """Every band writes its keys and values, and then each attends over them all."""
         ops, block, count = self._ops, self._blocks[index], bands[-1].rows.stop
-        pages = ops.paged_attention(replace(self._heads, sees_whole_images=True), _PAGES, block.head_norms)
-        limits = StepLimits(1, -(-count // _PAGES.block_size))
-        pages.allocate(limits.max_blocks_per_sequence)
         # The projections of the queries, keys and values are about a quarter of the products.
         writing_work = self._spec.count_work(0) // 4
         queries = []
         for band in bands:
-            write = ops.step_program(lambda batch, qkv, angles: pages.write(qkv, angles, batch), 2, limits)
-            queries.append(write(_as_chunk(band.rows, count), block.project(band.residual), band.angles))
+            queries.append(pages.write(block.project(band.residual), band.angles, _as_chunk(ops, band.rows, count)))
             yield len(band) * writing_work
         for band in bands:
-            attend = ops.step_program(lambda batch, own: pages.attend(own, batch), 1, limits)
-            band.residual = block.finish(attend(_as_chunk(band.rows, count), queries.pop(0)), band.residual)
+            attended = pages.attend(queries.pop(0), _as_chunk(ops, band.rows, count))
+            band.residual = block.finish(attended, band.residual)
             yield len(band) * (self._spec.count_work(count) - writing_work)
 
 
@@ -202,9 +207,9 @@ def _divide(borders: Integers, most_rows: float) -> list[Integers]:
     return [borders[first : last + 1] for first, last in pairwise(cuts.tolist())]
 
 
-def _as_chunk(rows: slice, count: int) -> Batch:
+def _as_chunk(ops: Ops, rows: slice, count: int) -> Batch:
     """The rows as the last tokens of a sequence, which see all of it. Their angles say where they really lie."""
     slots, blocks = np.arange(rows.start, rows.stop), np.arange(-(-count // _PAGES.block_size))
     lists: tuple[ArrayLike, ...] = (slots, slots, slots, [0, len(slots)], [count], [0, len(blocks)], blocks, [])
-    batch = Batch(*[np.asarray(values, np.int32) for values in lists])
-    return batch._replace(visible_ends=np.full(len(slots), count, np.int32))
+    batch = Batch(*[ops.from_indices(np.asarray(values, np.int32)) for values in lists])
+    return batch._replace(visible_ends=ops.from_indices(np.full(len(slots), count, np.int32)))

@@ -21,7 +21,6 @@ from octavo.models.vision.encoder import (
     average_rows,
     build_block,
     read_heads,
-    run_once,
 )
 from octavo.models.vision.model import Tower
 from octavo.ops.interface import Integers, Layer, Projection, Value
@@ -135,12 +134,13 @@ class SiglipTower(Tower):
         patches = torch.from_numpy(image.patches.reshape(tiles, rows * columns, -1)[piece])
 
         def embed(own: slice) -> Value:
-            return ops.add(self._embed(ops.from_tensor(patches[own])), run_once(ops, self._positions, positions[own]))
+            learnt = self._positions(ops.from_indices(positions[own]))
+            return ops.add(self._embed(ops.from_tensor(patches[own])), learnt)
 
         def connect(x: Value, own: slice) -> torch.Tensor:
             # Each token's patches are brought together.
             order = np.arange(own.stop - own.start, dtype=np.int32).reshape(-1, merge, columns // merge, merge)
-            gathered = run_once(ops, ops.select_rows, self._final_norm(x), order.swapaxes(1, 2).ravel())
+            gathered = ops.select_rows(self._final_norm(x), ops.from_indices(order.swapaxes(1, 2).ravel()))
             return ops.to_tensor(self._connect(gathered))
 
         borders = np.arange(0, rows * columns + 1, merge * columns, dtype=np.int32)

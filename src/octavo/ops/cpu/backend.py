@@ -25,6 +25,7 @@ from octavo.ops.interface import (
     ConvolutionSpec,
     DeltaRuleSpec,
     Expert,
+    Integers,
     Layer,
     Norm,
     Ops,
@@ -249,6 +250,11 @@ class CpuOps(Ops):
 
     def to_tensor(self, table: _native.Buffer) -> torch.Tensor:
         return _tensor(table)
+
+    def from_indices(self, integers: Integers) -> _native.Buffer:
+        buffer = _native.Buffer()
+        buffer.write_integers(integers)
+        return buffer
 
     def to_indices(self, integers: _native.Buffer) -> torch.Tensor:
         return torch.tensor(integers.read_integers(), dtype=torch.int64)

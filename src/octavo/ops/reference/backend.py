@@ -20,6 +20,7 @@ from octavo.ops.interface import (
     ConvolutionSpec,
     DeltaRuleSpec,
     Expert,
+    Integers,
     Layer,
     Norm,
     Ops,
@@ -235,6 +236,9 @@ class ReferenceOps(Ops):
 
     def to_tensor(self, table: Tensor) -> Tensor:
         return table.to(torch.float32, copy=True)
+
+    def from_indices(self, integers: Integers) -> Tensor:
+        return torch.from_numpy(integers).to(self.device)
 
     def to_indices(self, integers: Tensor) -> Tensor:
         return integers.long()
