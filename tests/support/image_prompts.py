@@ -1,7 +1,6 @@
 """Prompts with images, and Transformers' logprobs for what Octavo made of them."""
 
 import ast
-import json
 import math
 from pathlib import Path
 
@@ -40,7 +39,7 @@ def load_reference(folder):
 
 def reference_pixels(folder, images, **settings):
     """What Transformers' image processor makes of one prompt's images."""
-    model_type = json.loads(Path(folder, "config.json").read_text())["model_type"]
+    model_type = transformers.AutoConfig.from_pretrained(folder).model_type
     names = {"qwen": "Qwen2VL", "gemma3": "Gemma3", "gemma4": "Gemma4", "": "Idefics3"}
     name = next(name for start, name in names.items() if model_type.startswith(start))
     processor = getattr(transformers, f"{name}ImageProcessorPil").from_pretrained(folder, **settings)
