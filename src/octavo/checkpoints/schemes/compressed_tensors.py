@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -58,11 +59,12 @@ class CompressedTensors:
                 layout = _read_fp4_layout(weights, *fp4) if fp4 else _read_layout(weights)
                 layouts |= dict.fromkeys(group.strings("targets"), layout)
         self._layouts = layouts
-        self._patterns = {
-            target: settings.compile(target[3:]) if target.startswith("re:") else re.compile(re.escape(target) + "$")
-            for target in (*layouts, *settings.strings("ignore"))
-        }
-        self._ignored = settings.strings("ignore")
+        # A config may name each of 70,000 experts' modules, so only the patterns are tried one by one.
+        self._ignored = set(settings.strings("ignore"))
+        self._ignored_patterns = list(_patterns(settings, self._ignored).values())
+        self._patterns = _patterns(settings, layouts)
+        distinct = set(layouts.values())
+        self._only_layout = distinct.pop() if len(distinct) == 1 else None
         kinds = sorted({layout.kind for layout in layouts.values()})
         self.description = f"compressed-tensors {' and '.join(kinds)}" if kinds else None
         self.names = frozenset(
@@ -118,14 +120,19 @@ class CompressedTensors:
     def _layout_of(self, module: str) -> _Layout | None:
         """The format's order: `ignore`, then exact names, patterns by the alphabet, and the module's class."""
         kind = "Embedding" if "embed" in module.rpartition(".")[2] else "Linear"
-        if any(target == kind or self._patterns[target].match(module) for target in self._ignored):
+        if self._ignored & {kind, module} or any(pattern.match(module) for pattern in self._ignored_patterns):
             return None
-        for target in sorted(self._layouts, key=lambda target: (target.startswith("re:"), target)):
-            if self._patterns[target].match(module):
+        if module in self._layouts:
+            return self._layouts[module]
+        for target, pattern in self._patterns.items():
+            if pattern.match(module):
                 return self._layouts[target]
         # Transformers renames some models' modules as it saves them, and the targets keep the other names.
-        distinct = set(self._layouts.values())
-        return distinct.pop() if len(distinct) == 1 else self._layouts.get(kind)
+        return self._only_layout or self._layouts.get(kind)
+
+
+def _patterns(settings: Settings, targets: Iterable[str]) -> dict[str, re.Pattern[str]]:
+    return {target: settings.compile(target[3:]) for target in sorted(targets) if target.startswith("re:")}
 
 
 def _refuse_extensions(settings: Settings) -> None:
