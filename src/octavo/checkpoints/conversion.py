@@ -12,7 +12,7 @@ from octavo.checkpoints.checkpoint import FoundModel
 from octavo.config.arguments import EngineArgs
 from octavo.errors import ConfigurationError
 from octavo.weights.forms import FloatWeight, Weight
-from octavo.weights.quantize import QUANTIZERS, Quantizer
+from octavo.weights.quantize import INT8_BITS, QUANTIZERS, Quantizer, to_int8
 
 _DTYPES = {
     "bfloat16": torch.bfloat16,
@@ -43,17 +43,23 @@ class Conversion:
             return f"quantised to {self.asked_scheme} while loading"
         return self.stored_scheme or str(self.dtype).removeprefix("torch.")
 
-    def estimate_bytes(self, stored_bytes: int) -> int:
+    def estimate_bytes(self, stored_bytes: int, vocabulary_values: int = 0) -> int:
+        """The vocabulary's matrices are quantised less, and hold over half the values of some small models."""
         if self.stored_scheme:
             return stored_bytes
-        bits = self._quantizer.layer_bits if self._quantizer else 8 * self.dtype.itemsize
-        return int(stored_bytes * bits / 8 / self.stored_dtype.itemsize)
+        values, float_bits = stored_bytes / self.stored_dtype.itemsize, 8 * self.dtype.itemsize
+        if (quantizer := self._quantizer) is None:
+            return int(values * float_bits / 8)
+        vocabulary_bits = INT8_BITS if quantizer.has_int8_vocabulary else float_bits
+        return int(((values - vocabulary_values) * quantizer.layer_bits + vocabulary_values * vocabulary_bits) / 8)
 
     def convert(self, weight: Weight, *, is_vocabulary: bool = False) -> Weight:
         if not isinstance(weight, FloatWeight):
             return weight
-        if self._quantizer and (quantize := self._quantizer.vocabulary if is_vocabulary else self._quantizer.layers):
-            return quantize(weight)
+        if self._quantizer and not is_vocabulary:
+            return self._quantizer.layers(weight)
+        if self._quantizer and self._quantizer.has_int8_vocabulary:
+            return to_int8(weight)
         return FloatWeight(weight.values.to(self.asked_dtype or weight.values.dtype))
 
     @property

@@ -54,6 +54,13 @@ class DecoderSpec:
     def context_length(self) -> int:
         return min(filter(None, (block.mixer.context_length for block in self.blocks)))
 
+    @property
+    def vocabulary_values(self) -> int:
+        """In the matrices that have a row for each token."""
+        inputs = self.layer_inputs
+        per_layer = 0 if inputs is None else inputs.vocabulary_size * inputs.width * len(self.blocks)
+        return self.vocabulary_size * self.hidden_size * (1 if self.ties_embedding else 2) + per_layer
+
     def with_blocks(self, change: Callable[[int, BlockSpec], BlockSpec]) -> DecoderSpec:
         return replace(self, blocks=tuple(change(index, block) for index, block in enumerate(self.blocks)))
 

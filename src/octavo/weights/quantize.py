@@ -19,6 +19,7 @@ NF4_TABLE = (
     -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725,
     0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
+INT8_BITS = 8.5
 _GROUP = 32
 _NF4_GROUP = 64
 _FLOAT8_LIMIT = 448
@@ -92,15 +93,15 @@ class Quantizer:
     layers: Callable[[Weight], Weight]
     # Bits a weight, scales included.
     layer_bits: float
-    # For the embedding and the output layer, which lose too much at 4 bits. None leaves them as they are.
-    vocabulary: Callable[[Weight], Weight] | None
+    # The embedding and the output layer lose too much at 4 bits. They become int8, or stay as they are.
+    has_int8_vocabulary: bool = True
 
 
 QUANTIZERS = {
-    "bitsandbytes": Quantizer(to_nf4, 4.5, None),
-    "fp8": Quantizer(to_float8, 8, to_int8),
-    "int8": Quantizer(to_int8, 8.5, to_int8),
-    "int4": Quantizer(to_int4, 4.75, to_int8),
+    "bitsandbytes": Quantizer(to_nf4, 4.5, has_int8_vocabulary=False),
+    "fp8": Quantizer(to_float8, 8),
+    "int8": Quantizer(to_int8, INT8_BITS),
+    "int4": Quantizer(to_int4, 4.75),
 }
 
 

@@ -178,13 +178,15 @@ class ModelPlan:
         """This rank's, in memory, from the files' headers. On a GPU, floats take the type of the activations."""
         decoder = self.spec.decoder if isinstance(self.spec, VisionModelSpec) else self.spec
         unread: tuple[str, ...] = ()
+        vocabulary_values = 0
         if isinstance(decoder, DecoderSpec):
             # Some checkpoints hold a tied matrix twice.
             copies = [f"{head}." for head in decoder.names.heads] if decoder.ties_embedding else []
             unread = (*decoder.names.ignored, *copies)
+            vocabulary_values = decoder.vocabulary_values
         stored_bytes = self.model.measure_weights(unread)
         conversion = replace(self.conversion, asked_dtype=self.choice.dtype) if self.choice.gpus else self.conversion
-        return conversion.estimate_bytes(stored_bytes) // (
+        return conversion.estimate_bytes(stored_bytes, vocabulary_values) // (
             self.parallel_rank.tensor_size * self.parallel_rank.stage_count
         )
 
