@@ -17,10 +17,21 @@ from octavo.errors import CheckpointError
 from octavo.executor.loading.plan import plan_model
 from octavo.models.builder import LayerBuilder
 from octavo.models.registry import describe_model
+from octavo.ops.cpu import backend
+from octavo.ops.cpu.packing import pack
 from octavo.ops.interface import CacheSpec
 from tests.support.checkpoint_files import edit_tensors, open_tensors
 from tests.support.logits import assert_matches_transformers, load_worker
-from tests.support.tiny_models import FULL, SLIDING, WHOLE_MODELS, edit_json, save_family, save_whole_model
+from tests.support.quantized_models import SCHEMES
+from tests.support.tiny_models import (
+    FULL,
+    GEMMA4_EXPERTS,
+    SLIDING,
+    WHOLE_MODELS,
+    edit_json,
+    save_family,
+    save_whole_model,
+)
 
 SHORT = {"length": 50, "tolerance": 1e-4}
 
@@ -69,6 +80,54 @@ def test_a_stack_in_fp8_with_a_scale_for_each_block(tmp_path, is_transposed):
     checkpoint.finish()
 
 
+@pytest.mark.parametrize("has_shape", [False, True])
+def test_a_stack_of_packed_codes(tmp_path, has_shape):
+    """As compressed-tensors' checkpoints of Gemma 4's expert model have them."""
+    scheme, generator, tensors, expected = SCHEMES["w4a16"], torch.Generator().manual_seed(0), {}, {}
+    for name, shape in {"gate_up_proj": (3, 64, 96), "down_proj": (3, 96, 32)}.items():
+        parts = [scheme.quantize(name, expert, 32) for expert in torch.randn(shape, generator=generator)]
+        expected[name] = parts[2][1]()
+        stored = {key: torch.stack([own[f"weight_{key}"] for own, _ in parts]) for key in ("packed", "scale")}
+        stored |= {"input_scale": torch.ones(3)} | ({"shape": torch.tensor(shape)} if has_shape else {})
+        tensors |= {f"layer.experts.{name}_{key}": tensor for key, tensor in stored.items()}
+    checkpoint = open_tensors(tmp_path, scheme.config(32, []), tensors)
+    assert torch.equal(checkpoint.matrix("layer.experts.2.up_proj", 32, 96).dequantize(), expected["gate_up_proj"][32:])
+    assert torch.equal(checkpoint.matrix("layer.experts.2.down_proj", 96, 32).dequantize(), expected["down_proj"])
+    checkpoint.finish()
+
+
+@pytest.mark.parametrize("factors", [[4.0], [2.0, 4.0]], ids=["one for the stack", "one for each expert"])
+def test_a_stack_in_nvfp4(tmp_path, factors):
+    stored = {
+        # The codes 2 and 7 stand for 1 and 6.
+        "packed": torch.full((2, 64, 16), 0x72, dtype=torch.uint8),
+        "scale": torch.full((2, 64, 2), 2.0).to(torch.float8_e4m3fn),
+        "global_scale": torch.tensor(factors),
+    }
+    group = {"targets": ["Linear"], "weights": {"type": "float", "num_bits": 4, "group_size": 16}}
+    settings = {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized", "config_groups": {"0": group}}
+    checkpoint = open_tensors(tmp_path, settings, {f"mlp.experts.gate_up_proj_{key}": stored[key] for key in stored})
+    weight = checkpoint.matrix("mlp.experts.1.up_proj", 32, 32)
+    assert torch.equal(weight.dequantize(), torch.tensor([0.5, 3.0]).repeat(32, 16))
+    checkpoint.finish()
+
+
+def test_gemma4s_experts_may_have_vllms_names(tmp_path):
+    model, changes = save_family(tmp_path, "gemma4_text", **GEMMA4_EXPERTS), {}
+    expected = AutoModelForCausalLM.from_pretrained(model, experts_implementation="eager")
+    for name, stack in tensors_of(model).items():
+        layer, is_stack, kind = name.partition(".experts.")
+        if is_stack:
+            names = ["down_proj"] if kind == "down_proj" else ["gate_proj", "up_proj"]
+            changes[name] = None
+            for index, expert in enumerate(stack):
+                parts = zip(names, expert.chunk(len(names)), strict=True)
+                changes |= {f"{layer}.moe.experts.{index}.{own}.weight": part for own, part in parts}
+    assert changes
+    edit_tensors(model, changes)
+    assert_matches_transformers(model, expected_model=expected, **SHORT)
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
@@ -96,11 +155,31 @@ def test_a_head_that_drafts_is_neither_read_nor_counted(tmp_path, model_type, na
     assert load_worker(model).plan.measure_weights() == pytest.approx(before, abs=1000)
 
 
-def test_gemma4_may_keep_the_keys_and_values_of_layers_that_share(tmp_path):
+def test_gemma4_may_keep_the_keys_values_and_cache_scales_of_layers_that_share(tmp_path):
     model = save_family(tmp_path, "gemma4_text")
     tensors = {name: tensor for name, tensor in tensors_of(model).items() if ".0.self_attn." in name}
     edit_tensors(model, {name.replace(".0.", ".2."): tensor for name, tensor in tensors.items()})
+    edit_tensors(model, {f"model.layers.{i}.self_attn.{part}_scale": torch.ones(1) for i in range(4) for part in "kv"})
     assert_matches_transformers(model, **SHORT)
+
+
+def test_a_fine_tune_of_qwen3_5_may_repeat_its_prefix(tmp_path):
+    expected, changes = save_whole_model(tmp_path, "qwen3_5"), {}
+    for name, tensor in tensors_of(tmp_path).items():
+        nested = name.replace("language_model.", 3 * "language_model.").replace("visual.", "language_model.visual.")
+        changes |= {name: None} | {nested: tensor}
+    edit_tensors(tmp_path, changes)
+    assert_matches_transformers(tmp_path, expected_model=expected, **SHORT)
+
+
+@pytest.mark.parametrize("quantization", ["int4", "bitsandbytes"])
+def test_the_memory_estimate_knows_that_a_vocabulary_is_quantised_less(tmp_path, monkeypatch, quantization):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "hidden_size_per_layer_input": 64, "head_dim": 32}
+    model = save_family(tmp_path, "gemma4_text", **sizes, global_head_dim=32, vocab_size_per_layer_input=4000)
+    matrices = []
+    monkeypatch.setattr(backend, "pack", lambda *arguments: matrices.append(pack(*arguments)) or matrices[-1])
+    plan = load_worker(model, quantization=quantization, backend="cpu").plan
+    assert plan.measure_weights() == pytest.approx(sum(matrix.nbytes for matrix in matrices), rel=0.02)
 
 
 def test_mistrals_own_layout_is_named(tmp_path):

@@ -55,8 +55,9 @@ class SafetensorsCheckpoint:
         self._interleaves_gates = interleaves_gates
         self._files = files
         self._scheme = scheme
-        # The modules that the model has read.
+        # The modules and the stacks of experts that the model has read.
         self._modules: set[str] = set()
+        self._stacks: set[str] = set()
         self._ignored_prefixes: tuple[str, ...] = ()
         self.stored_bytes = files.stored_bytes
 
@@ -76,6 +77,7 @@ class SafetensorsCheckpoint:
         self._modules.add(module)
         part = Part.of(outputs, inputs, rows, columns)
         if not self.has_matrix(module) and (expert := self._stacked(module)):
+            self._stacks.add(expert.stack)
             return expert.matrix(self._scheme, part)
         if scheme := self._scheme_of(module):
             return scheme.read(self._files, module, part)
@@ -122,8 +124,10 @@ class SafetensorsCheckpoint:
         if name.endswith(_DERIVED_SUFFIXES) or name.startswith(self._ignored_prefixes):
             return True
         module, _, suffix = name.rpartition(".")
-        if self._scheme is None or module not in self._modules:
+        if self._scheme is None:
             return False
+        if module not in self._modules:
+            return any(name.removesuffix(f"_{ending}") in self._stacks for ending in _ACTIVATION_SUFFIXES)
         if suffix in _NEUTRAL_SUFFIXES:
             return not self._files.read(name).float().any()
         return suffix in _ACTIVATION_SUFFIXES

@@ -19,6 +19,8 @@ _MODULE = re.compile(r"(.+)\.experts\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w3|
 _HALVES = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}
 # In Transformers 5, and in Granite's checkpoints.
 _STACKS = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight"))
+# After a stack's name: floats or 8-bit codes, gpt-oss's MXFP4, and compressed-tensors' packed codes.
+_ENDINGS = ("", "_blocks", "_packed")
 
 
 class _ExpertFiles(TensorFiles):
@@ -34,7 +36,13 @@ class _ExpertFiles(TensorFiles):
         return self._files.holds_codes(self._stored(name))
 
     def load(self, name: str, index: int | None = None) -> torch.Tensor:
-        tensor = self._files.load(self._stored(name), self._index)
+        stored = self._stored(name)
+        # These two may be given once, for the whole stack.
+        if name.endswith(".weight_shape") and self._files.shape(stored) == [3]:
+            return self._files.load(stored)[1:]
+        if name.endswith("_global_scale") and stored in self._files and self._files.shape(stored) in ([], [1]):
+            return self._files.load(stored)
+        tensor = self._files.load(stored, self._index)
         return tensor.T if self._transposes and tensor.ndim == 2 else tensor
 
     def wrong_shape(self, name: str, found: Sequence[int], expected: Sequence[int]) -> CheckpointError:
@@ -92,7 +100,7 @@ def find_stacked_expert(files: TensorFiles, module: str, *, interleaves_gates: b
     parent, index, projection = match.groups()
     for names in _STACKS:
         first, second = (f"{parent}.{name}" for name in names)
-        if first in files or f"{first}_blocks" in files:
+        if any(first + ending in files for ending in _ENDINGS):
             half = _HALVES.get(projection)
             stack = second if half is None else first
             own = _ExpertFiles(files, stack, int(index), transposes=_are_transposed(files, first, second))

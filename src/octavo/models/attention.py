@@ -102,6 +102,8 @@ class AttentionMixer:
             self._queries = lambda x, angles, batch: cache.write(inputs(x), angles, batch)
         else:
             self.cache = _source_mixer(spec, spec.kv_source_layer, context).cache
+            # A quantiser gives every layer scales for a cache, even one that has none.
+            builder.checkpoint.cache_scales(module)
             rotate = builder.rotate_queries(heads, norms[0] if norms else None)
             self._queries = lambda x, angles, batch: rotate(inputs(x), angles)
         self._gates = None if gates is None else (ops.linear([gates]), ops.multiply("sigmoid"))

@@ -44,6 +44,8 @@ class MixtureOfExperts:
 
     # Names within the module. The router is the first of these that the checkpoint has.
     routers: tuple[str, ...] = ("gate",)
+    # Likewise the list of experts. Stacked ones have the first name.
+    lists: tuple[str, ...] = ("experts",)
     # Tensors with a number for each expert: one added to its score for the choice alone, and a factor of its weight.
     choice_bias: str | None = None
     expert_scales: str | None = None
@@ -73,7 +75,9 @@ class MixtureOfExperts:
             scales = self.scale * (torch.ones(count) if scales is None else scales)
         route = ops.router(self.routing, bias, scales)
 
-        modules = [[f"{module}.experts.{index}.{name}" for name in expert.names] for index in range(count)]
+        lists = [f"{module}.{name}" for name in self.lists]
+        listed = next((own for own in lists if builder.has(f"{own}.0.{expert.names[0]}")), lists[0])
+        modules = [[f"{listed}.{index}.{name}" for name in expert.names] for index in range(count)]
         shard, sizes = read.shard_width(modules[0][2], expert.width, hidden), (hidden, expert.width, hidden)
         parts = [read.mlp(inner, outer, sizes, expert.bias, shard) for *inner, outer in modules]
         experts = ops.experts([(gate, up, down) for gate, up, down in parts], self.clamped or expert.activation)

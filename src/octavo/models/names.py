@@ -4,6 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+_INNER_PREFIXES = (
+    *("language_model.model.", "model.language_model.", "language_model."),
+    # Some fine-tunes of Qwen3.5 were saved so, with their towers under `model.language_model`.
+    "model.language_model.language_model.language_model.",
+)
+
 
 @dataclass(frozen=True)
 class Names:
@@ -33,9 +39,10 @@ class Names:
 
     def beside(self, *towers: str) -> Names:
         """For a decoder that is the language model of a larger one, whose other parts are not read."""
+        parents = ("", "model.", "model.language_model.")
         return replace(
             self,
-            prefixes=("language_model.model.", "model.language_model.", "language_model.", *self.prefixes),
+            prefixes=(*_INNER_PREFIXES, *self.prefixes),
             heads=("language_model.lm_head", "lm_head"),
-            ignored=(*self.ignored, *(f"{parent}{tower}." for parent in ("", "model.") for tower in towers)),
+            ignored=(*self.ignored, *(f"{parent}{tower}." for parent in parents for tower in towers)),
         )

@@ -117,7 +117,8 @@ def _experts(config: ConfigReader, mlp: GatedMlp) -> ExpertsBesideMlp:
     routing = read_routing(config, config.size("num_experts"), normalizes=True, top_key="top_k_experts")
     expert = replace(mlp, width=config.size("moe_intermediate_size"))
     experts = MixtureOfExperts(expert, routing, routers=("router.proj",), expert_scales="router.per_expert_scale")
-    return ExpertsBesideMlp(experts)
+    # Some quantisers use vLLM's name.
+    return ExpertsBesideMlp(replace(experts, lists=("experts", "moe.experts")))
 
 
 def _layer_inputs(config: ConfigReader, mlp: GatedMlp) -> LayerInputs | None:
