@@ -5,6 +5,7 @@ import random
 import pytest
 
 from octavo.config.cache_layout import FEWEST_STATES, FullAttention, SlidingWindow, StatePool, WindowPool
+from octavo.scheduler.step import ChunkResult
 from tests.scheduler.rig import Rig
 
 BLOCKS = 400
@@ -211,3 +212,36 @@ def test_a_chunk_is_longer_than_the_windows_must_hold_only_while_many_are_free(s
         rig.add(tokens(400, seed), 3)
     rig.finish()
     assert max(len(chunk.token_ids) for chunk in chunks(rig)) == longest
+
+
+@pytest.mark.parametrize(("count", "keeps_replies"), [(4, True), (6, False)])
+def test_sixteen_slots_serve_conversations_that_overlap(count, keeps_replies):
+    """The pool is soon full of what earlier turns have left. No model runs, since only the hits count."""
+    rig, rng, system = Rig(4000, 16, budget=512, states=StatePool(16, most_slots=16)), random.Random(0), tokens(100, 0)
+    scheduler, expected = rig.scheduler, {}
+
+    def ask(shared, rewritten):
+        prompt = shared + rewritten + tokens(rng.randint(60, 200), rng.random())
+        sequence = rig.add(prompt, rng.randint(100, 400), hints=(100, len(prompt) - 3))
+        expected[sequence] = len(shared)
+
+    for _ in range(count):
+        ask(system, [])
+    while len(expected) < 30:
+        step = scheduler.schedule()
+        for update in scheduler.complete(step, [ChunkResult([7] * chunk.samples) for chunk in step.chunks]):
+            if update.finish_reason:
+                ended = rig.sequences[update.sequence_id]
+                prompt = ended.inputs.prompt_token_ids
+                reply = [7] * (ended.max_length - len(prompt))
+                ask(*((prompt + reply, []) if keeps_replies else (prompt[:-1], [51])))
+    later = [sequence for sequence in rig.sequences[count:] if sequence.is_admitted]
+    assert max(expected[sequence] - sequence.cached_token_count for sequence in later) <= 64
+
+
+def test_an_edited_question_goes_on_from_the_reply_before_it_in_a_full_pool():
+    rig, history = state_rig(slots=12), tokens(70, 0)
+    for seed in range(1, 7):
+        before, prompt = history, history + tokens(60, seed)
+        history = prompt + rig.tokens[run(rig, prompt, 60, hints=(70, len(prompt) - 3)).sequence_id]
+    assert len(before) - run(rig, [*before, 51]).cached_token_count <= 64

@@ -40,9 +40,6 @@ class BlockPool:
     def is_held(self, block_id: int) -> bool:
         return block_id in self._reference_counts
 
-    def is_minor(self, block_id: int) -> bool:
-        return block_id in self._minor
-
     def allocate(self, count: int) -> list[int]:
         """Take `count` blocks to write to. The caller has checked `free_count`."""
         block_ids = []
@@ -78,6 +75,11 @@ class BlockPool:
                 idle[block_id] = None
             else:
                 self._blank.append(block_id)
+
+    def touch(self, block_id: int, *, is_minor: bool = False) -> None:
+        """Count a cached block as just used."""
+        self.share([block_id])
+        self.free([block_id], is_minor=is_minor)
 
     def find(self, block_hash: bytes) -> int | None:
         return self._block_of_hash.get(block_hash)

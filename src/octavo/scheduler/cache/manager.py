@@ -117,7 +117,8 @@ class CacheManager:
         )
         if is_first_reading and not sequence.slot_count:
             self.recomputed_count += hit.matched_count - hit.token_count
-            if self._arrivals is not None:
+            has_snapshot = self._states is not None and hit.matched_count < hit.token_count + SPACING
+            if self._arrivals is not None and not has_snapshot:
                 add_branch_point(sequence, hit.matched_count)
         if hit.token_count:
             self._publish(sequence)

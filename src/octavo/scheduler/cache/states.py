@@ -7,6 +7,8 @@ its next chunk reads that slot and writes a new one. Nothing is copied. Snapshot
 - at the branch points, where a prompt's chunk is made to end;
 - now and then in a long sequence, where a chunk ends anyway;
 - near the end of the reply. That is not known beforehand, so each one takes the place of the one before.
+
+Once a conversation's next turn has gone on from one of those at a sequence's end, they are all the first to be evicted.
 """
 
 from __future__ import annotations
@@ -28,6 +30,8 @@ SPACING = 48
 # The next prompt may lack a reply's last tokens, such as a stop string and what ran ahead of it.
 _UNSURE_TOKENS = 16
 _SHORTEST_INTERVAL = 512
+# Its own, one at the end of its prompt, and two near the end of its reply.
+_SLOTS_PER_CONVERSATION = 4
 
 
 @dataclass(slots=True)
@@ -58,6 +62,10 @@ class StateCache:
         self._awaited: dict[int, tuple[int, int]] = {}
         # By a snapshot's slot: how many of the draft tokens beside it belong to it.
         self._accepted_counts: dict[int, int] = {}
+        # The slots of snapshots in unfinished replies, which nothing else has used.
+        self._replaceable: set[int] = set()
+        # By the slot of a snapshot at a finished sequence's end: the keys of all those there.
+        self._end_keys: dict[int, list[bytes]] = {}
 
     def find_last(self, hash_of: HashOf, start: int, end: int, expected: Container[bytes]) -> int:
         """The last row after `start` and up to `end` that a snapshot stands before, or else `start`."""
@@ -101,6 +109,7 @@ class StateCache:
         position = sequence.computed_count
         snapshot = self._find(sequence, position)
         self.pool.share([] if snapshot is None else [snapshot])
+        is_minor = snapshot is not None and self._retire_last_turn(sequence, snapshot)
         state = self._states.get(sequence.sequence_id)
         if state is None:
             state = self._states[sequence.sequence_id] = _State(self._take_slot(sequence))
@@ -108,7 +117,8 @@ class StateCache:
                 self._in_prompt[sequence.sequence_id] = sequence
         if snapshot is not None:
             state.source, state.end, state.snapshot_end = snapshot, position - self._accepted_counts[snapshot], position
-            state.sources.append((position, snapshot, False))
+            state.sources.append((position, snapshot, is_minor))
+            self._replaceable.discard(snapshot)
 
     def limit_chunk(self, sequence: Sequence, end: int) -> int:
         """Where a chunk that could reach `end` should stop."""
@@ -148,7 +158,13 @@ class StateCache:
         if self._keeps_snapshots and (border := self._find_border(sequence, state)) >= SPACING:
             self._publish(sequence, state, border)
         self.pool.free([state.slot])
-        self._refresh(sequence, [*list_branch_points(sequence), *state.reply_ends])
+        points = [*list_branch_points(sequence), *state.reply_ends]
+        self._refresh(sequence, points)
+        if sequence.is_finished:
+            first = len(sequence.inputs.prompt_token_ids) - SPACING
+            borders = [border for point in points if point > first and (border := self._find_near(sequence, point))]
+            keys = [self._key(sequence, border) for border in borders]
+            self._end_keys.update((slot, keys) for key in keys if (slot := self.pool.find(key)) is not None)
 
     def list_held(self, sequence: Sequence) -> Iterator[tuple[int, int]]:
         """Its snapshots' slots, each after the row of the last token that it may depend on."""
@@ -180,15 +196,34 @@ class StateCache:
                 self._leave_snapshot(sequence, state, border, is_minor=not is_stop)
             return
         is_due = distance >= SPACING and (sequence.branch_points or border >= SHORTEST_KEPT)
-        if is_due and self._leave_snapshot(sequence, state, border, is_minor=True):
+        # Where slots are short, those at the ends of prompts come first: without them, more than a reply is read again.
+        has_room = _SLOTS_PER_CONVERSATION * len(self._states) <= self.pool.block_count
+        slot = state.slot
+        if is_due and self._leave_snapshot(sequence, state, border, is_minor=not (has_room and sequence.branch_points)):
             ends.append(border)
+            if state.slot != slot:
+                self._replaceable.add(slot)
+
+    def _retire_last_turn(self, sequence: Sequence, snapshot: int) -> bool:
+        """If the sequence is the first to go on from another's end, make the snapshots there minor, and say so."""
+        position = sequence.computed_count
+        if any(position <= point < position + SPACING for point in list_branch_points(sequence)):
+            return False
+        keys = self._end_keys.get(snapshot, [])
+        for key in keys:
+            if (slot := self.pool.find(key)) is not None and slot in self._end_keys:
+                del self._end_keys[slot]
+                self.pool.touch(slot, is_minor=True)
+        return bool(keys)
 
     def _supersede(self, sequence: Sequence, older: int, newer: int) -> None:
         """Give up the older of a reply's snapshots, so that the next one takes its memory."""
-        if find_branch_token(sequence, older, newer) or older // self._interval != newer // self._interval:
+        if find_branch_token(sequence, older, newer) or (slot := self._find(sequence, older)) not in self._replaceable:
             return
-        if (slot := self._find(sequence, older)) is not None and self.pool.is_minor(slot):
+        if older // self._interval == newer // self._interval:
             self.pool.withdraw([slot])
+        else:
+            self.pool.touch(slot, is_minor=True)
 
     def _leave_snapshot(self, sequence: Sequence, state: _State, border: int, *, is_minor: bool) -> bool:
         """False if no slot can be spared. Many minor ones at once must not evict those that are used most."""
@@ -204,6 +239,8 @@ class StateCache:
     def _publish(self, sequence: Sequence, state: _State, border: int) -> None:
         self.pool.publish(state.slot, self._key(sequence, border))
         self._accepted_counts[state.slot] = border - state.end
+        self._replaceable.discard(state.slot)
+        self._end_keys.pop(state.slot, None)
 
     def _take_slot(self, sequence: Sequence) -> int:
         self._refresh(sequence, list_branch_points(sequence))
@@ -214,15 +251,17 @@ class StateCache:
 
         A loop of tool calls goes on from its last snapshot, and later comes back to the one before its first reply.
         """
-        size = self._block_size
         for point in reversed(points):
-            end = point // size
-            start = max(0, end - -(-SPACING // size))
-            if (row := self.find_last(sequence.block_hash, start, end, ())) > start:
-                slot = self._find(sequence, row * size)
-                assert slot is not None
-                self.pool.share([slot])
-                self.pool.free([slot])
+            if (slot := self._find(sequence, self._find_near(sequence, point))) is not None:
+                self.pool.touch(slot)
+                self._replaceable.discard(slot)
+
+    def _find_near(self, sequence: Sequence, point: int) -> int:
+        """The border of the snapshot that serves a point, or 0."""
+        end = point // self._block_size
+        start = max(0, end - -(-SPACING // self._block_size))
+        row = self.find_last(sequence.block_hash, start, end, ())
+        return row * self._block_size if row > start else 0
 
     def _find(self, sequence: Sequence, border: int) -> int | None:
         return self.pool.find(self._key(sequence, border)) if border else None
