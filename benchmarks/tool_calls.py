@@ -82,7 +82,7 @@ class Vocabulary:
         backend.decoder = tokenizers.decoders.ByteLevel()
         backend.add_special_tokens([END, *sorted(tags)])
         self.tokenizer = Tokenizer(backend, {})
-        self.end_id = backend.token_to_id(END)
+        self.end_id = len(alphabet)
         self.compiler = GrammarCompiler(self.tokenizer.to_json, backend.get_vocab_size(), [self.end_id], token_ms=1e4)
 
     def admits(self, grammar: Grammar, reply: ChatPrompt) -> bool:

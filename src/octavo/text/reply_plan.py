@@ -125,7 +125,7 @@ class ParserChoice:
         """`answer` is the request's own constraint, beside which "auto" lets the model call tools instead."""
         schemas = read_tools(tools)
         tags = self.reasoning_format
-        reasoning = tags and tags.span_after(prompt_text, self._header)
+        reasoning = None if tags is None else tags.span_after(prompt_text, self._header)
         # Harmony has no calls within an answer that is being continued.
         own = None if self.tool_format == "openai" and reasoning is None else self.tool_format
         constraint: StructuredOutputsParams | None = None

@@ -297,7 +297,7 @@ def _results_as_text(messages: list[Message]) -> list[Message]:
 
 
 def _calls_as_text(conversation: Conversation) -> Conversation:
-    write = conversation.call_format and conversation.call_format.write
+    write = conversation.call_format.write if conversation.call_format else None
 
     def content(message: Message) -> Content:
         calls = message["tool_calls"]
@@ -317,11 +317,10 @@ def tools_as_text(conversation: Conversation) -> Conversation:
     """The tools are described at the start, and calls and results are written as that description says."""
     if not conversation.tools:
         return conversation
-    block = conversation.reasoning_block
+    description, block = describe_tools(conversation.tools), conversation.reasoning_block
     messages = reasoning_in_text(conversation.messages, block or "{}", "" if block else "\n\n")
     conversation = replace(conversation, messages=messages, call_format=None)
     first, *others = _results_as_text(_calls_as_text(conversation)).messages
-    description = describe_tools(conversation.tools)
     if is_system(first):
         opening = [{**first, "content": joined_content([first["content"], description], "\n\n")}]
     else:

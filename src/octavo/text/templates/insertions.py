@@ -19,13 +19,13 @@ _KEYWORDS = ("description", "type", "properties", "required", "nullable")
 
 
 def with_disguised_parameters(tools: list[Any] | None) -> list[Any] | None:
-    tools = plain_data(tools, "tools")
-    for tool in tools or ():
+    copies: list[Any] | None = plain_data(tools, "tools")
+    for tool in copies or ():
         parameters = function_of(tool).get("parameters")
         for schema in walk(parameters) if isinstance(parameters, dict) else ():
             if isinstance(properties := schema.get("properties"), dict):
                 schema["properties"] = {key + f"{_MARK}_" * (key in _KEYWORDS): properties[key] for key in properties}
-    return tools
+    return copies
 
 
 def render_with_insertions(
