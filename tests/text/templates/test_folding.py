@@ -123,6 +123,12 @@ def test_a_result_never_enters_a_system_turn(name):
         assert max(before.rfind("<user>"), before.rfind("<tool>")) > before.rfind("<system>")
 
 
+def test_reasoning_keeps_its_place_when_replies_are_merged():
+    source = each(refusing("loop.previtem and loop.previtem.role == m.role") + "{{ m.reasoning }}{{ m.content }}")
+    prompt = ChatTemplate({"default": source}, {}).render(Conversation("U A Ar", False).messages)
+    assert prompt == "word0endword1end\n\nword3end\n\nword2end"
+
+
 def test_images_stay_parts_when_their_message_is_folded():
     source = each(
         refusing("m.role == 'system'")

@@ -256,9 +256,13 @@ def _start_with_user(messages: list[Message]) -> list[Message]:
 
 @_of_messages
 def _merge_neighbours(messages: list[Message]) -> list[Message]:
-    return _merged(
-        messages, lambda first, second: first["role"] == second["role"] != "tool" and "tool_calls" not in first
-    )
+    def joins(first: Message, second: Message) -> bool:
+        return first["role"] == second["role"] != "tool" and "tool_calls" not in first
+
+    # The current turn's reasoning becomes text where it would come to stand before the earlier message's text.
+    pairs = zip(messages, messages[1:], reasoning_in_text(messages, "{}", "\n\n")[1:], strict=False)
+    later = [as_text if joins(first, second) and has_text(first) else second for first, second, as_text in pairs]
+    return _merged(messages[:1] + later, joins)
 
 
 def _folded_back(messages: list[Message], folds: Callable[[int, str], bool]) -> list[Message]:
