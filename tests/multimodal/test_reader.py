@@ -134,6 +134,15 @@ def test_the_cache_keeps_what_was_used_last(vision_folder):
     assert patches(1) is not second
 
 
+@pytest.mark.parametrize("source", [data_url(noise(56, 56)), noise(56, 56)], ids=["file", "pixels"])
+def test_only_prompts_with_one_salt_share_an_image(qwen, source):
+    first, again, other, plain = (complete(qwen, source, cache_salt=salt).images[0] for salt in ("a", "a", "b", None))
+    assert again.patches is first.patches
+    assert len({id(image.patches) for image in (first, other, plain)}) == 3
+    # The digest also keys the tower's encodings.
+    assert len({image.digest for image in (first, other, plain)}) == 3
+
+
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_truncation_keeps_or_drops_whole_images(qwen, side):
     messages = question(data_url(noise(56, 56)), data_url(noise(84, 56)))

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class ImageInput:
     """A prompt's images are in order of their start, and do not overlap."""
 
-    # Covers the pixels, their shape and the processor's settings.
+    # Covers the pixels, their shape, the processor's settings and the prompt's cache salt.
     digest: bytes
     # The span of the prompt from the first to the last image token. Idefics3 has text markers inside it.
     start: int

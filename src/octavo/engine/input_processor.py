@@ -124,13 +124,12 @@ class InputProcessor:
         extras: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {}
         if own := _read_processor_kwargs(extras.get("mm_processor_kwargs")):
             options = replace(options, mm_processor_kwargs=_read_processor_kwargs(options.mm_processor_kwargs) | own)
-        request = self._build(request_id, text, token_ids, prompt_images(prompt), params, options, arrival_time)
         salt = extras.get("cache_salt")
-        if salt is None:
-            return request
-        if not isinstance(salt, str) or not salt:
+        if salt is not None and not (isinstance(salt, str) and salt):
             raise checks.refusal("cache_salt", "a string that is not empty", salt)
-        return replace(request, cache_salt=salt.encode(errors="surrogatepass"))
+        sources = [replace(source, cache_salt=salt) for source in prompt_images(prompt)]
+        request = self._build(request_id, text, token_ids, sources, params, options, arrival_time)
+        return request if salt is None else replace(request, cache_salt=salt.encode(errors="surrogatepass"))
 
     def from_conversation(
         self,

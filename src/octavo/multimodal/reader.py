@@ -154,7 +154,7 @@ class ImageReader:
     ) -> PreparedImage:
         value = self._urls.read(source.value, time_left) if isinstance(source.value, str) else source.value
         # A file's bytes find it in the cache before it is decoded.
-        file_key = _digest("file", settings, value) if isinstance(value, bytes) else None
+        file_key = _digest(["file", source.cache_salt], settings, value) if isinstance(value, bytes) else None
         entry = self._cache.get(file_key) if file_key else None
         if entry is None:
             with self._working:
@@ -163,7 +163,7 @@ class ImageReader:
                 is_large = pixels * _IMAGES_AT_ONCE > self._arguments.max_image_pixels
                 with self._working_on_large if is_large else nullcontext():
                     image = upright_rgb(image)
-                    digest = _digest(image.size, settings, image.tobytes())
+                    digest = _digest([image.size, source.cache_salt], settings, image.tobytes())
                     entry = self._cache.get(digest) or self._preprocess(image, settings, digest)
                     del image
                 self._cache.put(file_key or digest, entry)

@@ -34,6 +34,8 @@ class ImageSource:
     value: Any
     # Its path in the request, for error messages.
     field: str
+    # The prompt's. Only images with the same one share cached pixels and encodings, whose speed would give them away.
+    cache_salt: str | None = None
 
     @property
     def is_remote(self) -> bool:
