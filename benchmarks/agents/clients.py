@@ -1,0 +1,135 @@
+"""How each agent is set up, and what the model says to make it read and edit the file."""
+
+import json
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.agents.server import KEY, MODEL
+
+TASK = "Change the word in note.txt to upper case."
+
+
+def call(name: str, **arguments: object) -> str:
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+@dataclass
+class Agent(ABC):
+    url: str
+    context: int
+    home: Path
+    file: Path
+
+    @abstractmethod
+    def set_up(self) -> tuple[list[str], dict[str, str]]:
+        """Writes its settings under `home`. Returns the arguments of its command, and its environment."""
+
+    @abstractmethod
+    def read(self) -> str: ...
+
+    @abstractmethod
+    def edit(self, old: str, new: str) -> str: ...
+
+    def write(self, path: str, text: str) -> str:
+        file = self.home / path
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+        return str(file)
+
+
+class Codex(Agent):
+    def set_up(self):
+        self.write(
+            ".codex/config.toml",
+            f"""
+            model = "{MODEL}"
+            model_provider = "octavo"
+            model_context_window = {self.context}
+            check_for_update_on_startup = false
+            analytics.enabled = false
+            feedback.enabled = false
+            otel.metrics_exporter = "none"
+            features.plugins = false
+            features.apps = false
+
+            [model_providers.octavo]
+            name = "Octavo"
+            base_url = "{self.url}/v1"
+            env_key = "OCTAVO_KEY"
+            """,
+        )
+        return ["exec", "--skip-git-repo-check", "--sandbox", "workspace-write", TASK], {"OCTAVO_KEY": KEY}
+
+    def read(self):
+        return call("exec_command", cmd=f"cat {self.file.name}")
+
+    def edit(self, old, new):
+        return call("exec_command", cmd=f"echo {new} > {self.file.name}")
+
+
+class ClaudeCode(Agent):
+    def set_up(self):
+        return ["--print", TASK, "--permission-mode", "acceptEdits"], {
+            "ANTHROPIC_BASE_URL": self.url,
+            "ANTHROPIC_AUTH_TOKEN": KEY,
+            "ANTHROPIC_MODEL": MODEL,
+            "ANTHROPIC_DEFAULT_HAIKU_MODEL": MODEL,
+            "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(self.context),
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+            "DISABLE_TELEMETRY": "1",
+            "DISABLE_AUTOUPDATER": "1",
+        }
+
+    def read(self):
+        return call("Read", file_path=str(self.file))
+
+    def edit(self, old, new):
+        return call("Edit", file_path=str(self.file), old_string=old, new_string=new)
+
+
+class Opencode(Agent):
+    def set_up(self):
+        provider = {
+            "npm": "@ai-sdk/openai-compatible",
+            "options": {"baseURL": f"{self.url}/v1", "apiKey": KEY},
+            "models": {MODEL: {}},
+        }
+        settings = {"model": f"octavo/{MODEL}", "provider": {"octavo": provider}, "share": "disabled"}
+        self.write(".config/opencode/opencode.json", json.dumps(settings))
+        switches = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD")
+        # It would install its package for plugins from npm.
+        return ["run", TASK], {**{f"OPENCODE_DISABLE_{name}": "1" for name in switches}, "npm_config_offline": "true"}
+
+    def read(self):
+        return call("read", filePath=str(self.file))
+
+    def edit(self, old, new):
+        return call("edit", filePath=str(self.file), oldString=old, newString=new)
+
+
+class Aider(Agent):
+    """It has no tools. It sends a file that the model names, and applies the edits in the model's text."""
+
+    def set_up(self):
+        # Without these, it fetches a list of models.
+        facts = {f"openai/{MODEL}": {"max_input_tokens": self.context, "litellm_provider": "openai", "mode": "chat"}}
+        self.write(".aider.model.metadata.json", json.dumps(facts))
+        quiet = ["--no-analytics", "--no-check-update", "--no-show-release-notes", "--no-git", "--no-pretty"]
+        arguments = ["--model", f"openai/{MODEL}", "--edit-format", "diff", "--yes-always", *quiet]
+        environment = {"OPENAI_API_BASE": f"{self.url}/v1", "OPENAI_API_KEY": KEY}
+        return [*arguments, "--message", TASK, self.file.name], {**environment, "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+
+    def read(self):
+        return f"Please add {self.file.name} to the chat."
+
+    def edit(self, old, new):
+        return f"{self.file.name}\n```\n<<<<<<< SEARCH\n{old}\n=======\n{new}\n>>>>>>> REPLACE\n```\n{finish(new)}"
+
+
+def finish(word: str) -> str:
+    return f"The note now says {word}."
+
+
+# By the name of the command.
+AGENTS: dict[str, type[Agent]] = {"codex": Codex, "claude": ClaudeCode, "opencode": Opencode, "aider": Aider}
