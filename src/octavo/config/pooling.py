@@ -23,6 +23,8 @@ class PoolerOverrides:
     normalizes: bool | None
     # The last step: a cross-encoder's activation, or an embedder's normalising.
     activates: bool | None
+    # For requests that give none. -1 is the model's limit.
+    truncate_prompt_tokens: int | None = None
 
 
 def read_pooler_config(values: dict[str, Any] | None) -> PoolerOverrides:
@@ -33,14 +35,17 @@ def read_pooler_config(values: dict[str, Any] | None) -> PoolerOverrides:
             if not isinstance(value, str) or value.upper() not in _MODES:
                 raise _fault(key, f"one of {', '.join(_MODES)}", value)
             given[key] = _MODES[value.upper()]
+        elif key == "truncate_prompt_tokens":
+            if type(value) is not int or (value < 1 and value != -1):
+                raise _fault(key, "a positive integer, or -1 for the model's limit", value)
         elif key not in ("normalize", "use_activation"):
             raise ConfigurationError(
                 f"Octavo does not support {reprlib.repr(key)} in pooler_config. "
-                "It takes pooling_type, normalize and use_activation."
+                "It takes pooling_type, normalize, use_activation and truncate_prompt_tokens."
             )
         elif not isinstance(value, bool):
             raise _fault(key, "true or false", value)
-    return PoolerOverrides(given.get("pooling_type"), given.get("normalize"), given.get("use_activation"))
+    return PoolerOverrides(*map(given.get, ("pooling_type", "normalize", "use_activation", "truncate_prompt_tokens")))
 
 
 def _fault(key: str, expected: str, value: Any) -> ConfigurationError:

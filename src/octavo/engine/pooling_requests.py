@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from octavo.common import checks
+from octavo.config.pooling import read_pooler_config
 from octavo.engine.input_processor import InputProcessor, Request
 from octavo.errors import InvalidRequestError
 from octavo.pooling_params import PoolingParams
@@ -65,6 +66,8 @@ class PoolingRequests:
         self._params.max_tokens = 0
         self._rules = TokenRules()
         self._texts = input_processor.config.texts
+        default_limit = read_pooler_config(self._config.arguments.pooler_config).truncate_prompt_tokens
+        self._default_limit = default_limit and min(default_limit, self._config.max_model_len)
         special = [
             input_processor.tokenizer.added_tokens[token_id] for token_id in input_processor.tokenizer.special_token_ids
         ]
@@ -140,7 +143,7 @@ class PoolingRequests:
 
     def _needed_counts(self, item: PoolingInput, texts: list[str], options: PoolingOptions) -> list[int | None]:
         """For each text, the tokens beyond which more make no difference to its truncation. None if none is cut."""
-        total = self._total_limit(item.params.truncate_prompt_tokens or options.truncate_prompt_tokens)
+        total = self._total_limit(item, options)
         if total and len(texts) == 2 and self._long_texts.is_moderate(shorter := min(texts, key=len)):
             # The text with more tokens gets the odd one, so it must still have more. A token has a byte at least.
             total = max(total, len(shorter.encode()) + 1)
@@ -155,9 +158,9 @@ class PoolingRequests:
             encoding = None if isinstance(item.content, list) else next(encodings)
             token_ids: Any = list(item.content) if encoding is None else encoding.ids
             types = encoding.type_ids if encoding is not None and isinstance(item.content, tuple) else None
-            total = item.params.truncate_prompt_tokens or options.truncate_prompt_tokens
+            total = self._total_limit(item, options)
             if total or any(item.limits):
-                truncation = Truncation(self._total_limit(total), item.limits, options.truncation_side)
+                truncation = Truncation(total, item.limits, options.truncation_side)
                 if truncation.may_cut(len(token_ids)):
                     kept = truncation.kept_positions(
                         [0] * len(token_ids) if encoding is None else encoding.sequence_ids
@@ -178,7 +181,8 @@ class PoolingRequests:
         ]
         return "".join(parts)
 
-    def _total_limit(self, asked: int | None) -> int | None:
+    def _total_limit(self, item: PoolingInput, options: PoolingOptions) -> int | None:
+        asked = item.params.truncate_prompt_tokens or options.truncate_prompt_tokens or self._default_limit
         context = self._config.max_model_len
         if asked is not None and asked > context:
             raise checks.refusal("truncate_prompt_tokens", f"-1, or at most the model's limit of {context}", asked)
@@ -199,7 +203,7 @@ class PoolingRequests:
     def _too_long(self, length: str) -> str:
         return (
             f"This model's maximum context length is {self._config.max_model_len} tokens, but the input has {length}. "
-            "Shorten it, or set truncate_prompt_tokens to -1."
+            "Shorten it, or set truncate_prompt_tokens to -1, in the request or in --pooler-config."
         )
 
 

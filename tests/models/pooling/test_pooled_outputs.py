@@ -108,6 +108,16 @@ def test_pooler_config_replaces_the_files(tmp_path):
     assert_close(embed(llm), pooled(model, lambda x: x[-1]))
 
 
+@pytest.mark.parametrize(("limit", "length"), [(-1, 40), (12, 12), (10**6, 40)])
+def test_pooler_config_truncates_for_requests_that_do_not_say(tmp_path, limit, length):
+    save_pooling_model(tmp_path)
+    tokenizer, text = AutoTokenizer.from_pretrained(tmp_path), english_text()[:3000]
+    with LLM(str(tmp_path), max_model_len=40, pooler_config={"truncate_prompt_tokens": limit}) as llm:
+        for asked, kept in ((None, length), (20, 20)):
+            [result] = llm.embed(text, truncate_prompt_tokens=asked, use_tqdm=False)
+            assert result.prompt_token_ids == tokenizer.encode(text, truncation=True, max_length=kept)
+
+
 def test_an_embedding_does_not_depend_on_its_batch(tmp_path):
     save_pooling_model(tmp_path)
     write_modules(tmp_path, MEAN, ("Normalize", None))

@@ -56,6 +56,7 @@ def test_the_tuned_length_is_a_default(tmp_path):
         ({"max_model_len": 2049}, "2,048 positions only"),
         ({"pooler_config": {"pooling_type": "ALL"}}, "pooling_type must be one of"),
         ({"pooler_config": {"normalize": 1}}, "true or false"),
+        ({"pooler_config": {"truncate_prompt_tokens": 0}}, "positive integer, or -1"),
         ({"pooler_config": {"step_tag_id": 3}}, "does not support 'step_tag_id'"),
         ({"pooler_config": {"normalize": True, "use_activation": False}}, "but differ"),
         ({"config": CLASSIFIER}, "2 classes"),
