@@ -51,8 +51,12 @@ class HubRepository:
         self.files: Sequence[str]
         try:
             self._use_hub(self._timeout())
-            if self._cached != self.folder and self._has_cached_weights() and not os.access(self._root, os.W_OK):
-                raise self._explain(PermissionError(errno.EACCES, "Permission denied", str(self._root)))
+            if self._has_cached_weights() and not os.access(self._root, os.W_OK):
+                if self._cached != self.folder:
+                    raise self._explain(PermissionError(errno.EACCES, "Permission denied", str(self._root)))
+                # No mmproj file could be added, and the model can do without it.
+                self.files = [name for name in self.files if self._has(name) or not name.lower().endswith(".gguf")]
+                self._is_from_cache = True
         except HubError as error:
             if self._cached is None:
                 raise

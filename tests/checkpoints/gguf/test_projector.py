@@ -1,14 +1,17 @@
 """A GGUF model with its mmproj file."""
 
+import os
 import shutil
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
 
 from octavo import LLM, EngineArgs
 from octavo.checkpoints.discovery import find_model
+from octavo.checkpoints.gguf.naming import names_no_model, projector_files, projector_name
 from octavo.checkpoints.weight_digest import digest_weights
 from octavo.errors import CheckpointError, InvalidRequestError
 from octavo.executor.loading.plan import plan_model
@@ -102,9 +105,58 @@ def test_it_is_downloaded_only_for_images_and_not_missed_offline(tiny_vision_mod
         assert reads_images()
 
 
+def test_a_cached_model_starts_or_is_told_how_to_without_it(tiny_vision_model, place, tmp_path, monkeypatch):
+    with running_hub(tmp_path, monkeypatch) as hub:
+        monkeypatch.setattr("octavo.checkpoints.hub._CACHED_TIMEOUT_SECONDS", 60)
+        arguments = EngineArgs("a/b:F32", **hub.arguments)
+        place("gemma3", hub.folder)
+        find_model(arguments).open_checkpoint()
+        save_mmproj(tiny_vision_model("gemma3"), hub.folder / "mmproj-F16.gguf")
+        hub.fail(503, on="mmproj")
+        with pytest.raises(CheckpointError, match=r"503.* without mmproj-F16.gguf, pass --language-model-only"):
+            find_model(arguments)
+        hub.failing = None
+        monkeypatch.setattr(os, "access", lambda path, mode, **options: not mode & os.W_OK)
+        assert "mmproj" in plan_model(arguments).tower_obstacle
+
+
+@pytest.mark.parametrize("name", ["model-mmproj.gguf", "mmproj-vision-f16.gguf"])
+def test_any_name_without_a_model_s_is_checked(tiny_vision_model, place, tmp_path, caplog, name):
+    save_mmproj(tiny_vision_model("qwen3_vl"), tmp_path / name, **{"general.name": "Tiny 2"})
+    assert plan_model(EngineArgs(place("qwen3_vl", tmp_path))).tower_obstacle
+    assert "It was made from 'Tiny 2'" in caplog.text
+
+
+@pytest.mark.parametrize("model", ["m-Q8_0.gguf", "m-Q8_0-00001-of-00002.gguf", "sha256-0a1b2c3d"])
+def test_the_name_that_is_advised_is_found(model):
+    name = projector_name(model)
+    assert projector_files([name, model], model) == [name]
+    assert not names_no_model(name)
+
+
+def test_an_impossible_tower_is_told_with_its_file(tiny_vision_model, place, tmp_path):
+    save_mmproj(tiny_vision_model("gemma3"), tmp_path / "mmproj.gguf", **{"clip.vision.attention.head_count": 7})
+    assert "mmproj.gguf: " in plan_model(EngineArgs(place("gemma3", tmp_path))).tower_obstacle
+
+
+def test_one_with_an_unknown_tensor_is_left_out(tiny_vision_model, place, tmp_path, caplog):
+    extra = {"v.pre_ln.weight": torch.ones(4)}
+    save_mmproj(tiny_vision_model("gemma3"), tmp_path / "mmproj.gguf", lambda own: own.update(extra))
+    assert plan_model(EngineArgs(place("gemma3", tmp_path))).tower_obstacle
+    assert "mmproj.gguf, the tensor v.pre_ln.weight is not part" in caplog.text
+
+
+def test_one_that_is_cut_off_fails_only_images(tiny_vision_model, place, tmp_path):
+    path = save_mmproj(tiny_vision_model("gemma3"), tmp_path / "mmproj.gguf")
+    os.truncate(path, Path(path).stat().st_size // 2)
+    with LLM(place("gemma3", tmp_path), num_threads=1) as llm:
+        text, picture = llm.generate(["Hello", image_prompt("gemma3", [noise(20, 20)])], greedy(), use_tqdm=False)
+    assert text.outputs[0].finish_reason == "length"
+    assert path in picture.outputs[0].stop_reason
+
+
 def test_a_tensor_that_nothing_reads_is_refused(tiny_vision_model, place, tmp_path):
-    save_mmproj(
-        tiny_vision_model("gemma3"), tmp_path / "mmproj.gguf", lambda own: own.update({"v.pre_ln": torch.ones(4)})
-    )
-    with pytest.raises(CheckpointError, match=r"mmproj.gguf, the tensor v.pre_ln is not part"):
+    extra = {"v.position_embd.bias": torch.ones(4)}
+    save_mmproj(tiny_vision_model("gemma3"), tmp_path / "mmproj.gguf", lambda own: own.update(extra))
+    with pytest.raises(CheckpointError, match=r"mmproj.gguf, the tensor v.position_embd.bias is not part"):
         LLM(place("gemma3", tmp_path))

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from octavo.checkpoints.gguf.blocks import TYPES, UNSUPPORTED_TYPES
 from octavo.checkpoints.gguf.header import Metadata, StoredTensor, damaged, read_header
-from octavo.checkpoints.gguf.naming import projector_files
 from octavo.checkpoints.gguf.tensor_types import DamagedTensorError, FloatType, TensorType
 from octavo.checkpoints.part import ALL, Part
 from octavo.checkpoints.repository import Repository
@@ -39,16 +38,9 @@ class GgufFiles:
         return self.repository.label(self._file_names[0])
 
     @property
-    def stored_bytes(self) -> int:
-        return sum(map(_stored_bytes, self.tensors.values()))
-
-    @property
     def packed_bytes(self) -> int:
         """What the tensors take in memory."""
         return sum(TYPES[tensor.type_id].packed_bytes(tensor.shape) for tensor in self.tensors.values())
-
-    def projector_files(self) -> list[str]:
-        return projector_files(self.repository.files, self._file_names[0])
 
     def leave_out(self, prefixes: tuple[str, ...]) -> None:
         self._left_out = prefixes

@@ -67,6 +67,15 @@ def projector_files(files: Sequence[str], model_file: str) -> list[str]:
     return [name for *_, name in sorted(ranked)]
 
 
+def names_no_model(projector_file: str) -> bool:
+    return not _words(PurePosixPath(projector_file).name)
+
+
+def projector_name(model_file: str) -> str:
+    """A name that ties an `mmproj` file to this model."""
+    return f"mmproj-{_stem(PurePosixPath(_PART.sub('', model_file)).name)}.gguf"
+
+
 def all_parts(name: str) -> list[str]:
     """The files of the model to which this one belongs."""
     match = _PART.search(name)
@@ -80,9 +89,14 @@ def _is_companion(name: str) -> bool:
     return bool(_COMPANION.search(name) or (_IMATRIX_ENDING.search(name) and not _QUANTIZATION.search(name)))
 
 
+def _stem(file_name: str) -> str:
+    """Ollama's files have no extension."""
+    return file_name[: -len(".gguf")] if is_gguf_name(file_name) else file_name
+
+
 def _words(file_name: str) -> set[str]:
     """Those that tell one model from another."""
-    stem = _QUANTIZATION.sub("", file_name[: -len(".gguf")]).lower()
+    stem = _QUANTIZATION.sub("", _stem(file_name)).lower()
     return set(re.findall(r"(?:[a-z0-9]|(?<=\d)\.(?=\d))+", stem)) - {"mmproj", "model", "vision", "ggml"}
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import PurePosixPath
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from octavo.checkpoints.checkpoint import Checkpoint, FoundModel
 from octavo.checkpoints.damage import HubError
 from octavo.checkpoints.gguf.files import GgufFiles
 from octavo.checkpoints.gguf.header import Metadata
-from octavo.checkpoints.gguf.naming import all_parts, projector_files
+from octavo.checkpoints.gguf.naming import all_parts, names_no_model, projector_files, projector_name
 from octavo.checkpoints.gguf.projector_keys import PROJECTOR_TYPES, Projector, read_projector, read_projector_type
 from octavo.checkpoints.part import ALL
 from octavo.checkpoints.processor_files import PROJECTOR_KEY, tower_family
@@ -24,7 +23,9 @@ from octavo.errors import CheckpointError
 from octavo.weights.forms import FloatWeight, Weight
 
 _AUDIO_PREFIXES = ("a.", "mm.a.")
-_NAMELESS = re.compile(r"mmproj([-_.](model|b?f16|f32|q\d\w*))*\.gguf", re.IGNORECASE)
+# After a module's name. The last is the second frame of Qwen's patches.
+_TENSOR_ENDINGS = (".weight", ".bias", ".weight.1")
+_UNEXPECTED = "is not part of the vision tower that the file describes"
 
 
 def add_projector(model: FoundModel, repository: Repository, file_name: str) -> FoundModel:
@@ -41,14 +42,16 @@ def add_projector(model: FoundModel, repository: Repository, file_name: str) -> 
         try:
             files, metadata = GgufFiles.open(repository, [name])
             _require_same_kind(metadata, config)
-            if isinstance(repository, Folder) and _NAMELESS.fullmatch(PurePosixPath(name).name):
+            if isinstance(repository, Folder) and names_no_model(name):
                 _require_same_name(metadata, GgufFiles.open(repository, all_parts(file_name))[1], file_name)
             files.leave_out(_AUDIO_PREFIXES)
             files.check_types()
-            return _join(model, files, read_projector(metadata, files, config))
-        except HubError:
+            projector = read_projector(metadata, files, config)
+            _require_known_tensors(files, projector)
+            return _join(model, files, projector)
+        except HubError as error:
             # It may be gone by the next attempt, and every rank must find the same model.
-            raise
+            raise HubError(f"{error} To run without {name}, pass --language-model-only.", error.cause) from error
         except CheckpointError as error:
             logger.warning("leaving out %s: %s", name, error)
     return model
@@ -76,8 +79,15 @@ def _require_same_name(projector: Metadata, model: Metadata, file_name: str) -> 
     if shorter not in longer:
         raise CheckpointError(
             f"It was made from {names[0]!r}, and the model from {names[1]!r}. If they belong together, "
-            f"rename it to mmproj-{PurePosixPath(all_parts(file_name)[0]).name}."
+            f"rename it to {projector_name(file_name)}."
         )
+
+
+def _require_known_tensors(files: GgufFiles, projector: Projector) -> None:
+    known = set(projector.names.values())
+    for name in files.tensors:
+        if name not in known and not any(name.removesuffix(end) in known for end in _TENSOR_ENDINGS):
+            raise files.fault(name, _UNEXPECTED)
 
 
 def _join(model: FoundModel, files: GgufFiles, projector: Projector) -> FoundModel:
@@ -104,7 +114,7 @@ class ProjectedCheckpoint:
         self.text, self._files, self._projector = text, files, projector
         self._is_local = False
         self._unread = set(files.tensors)
-        self.stored_bytes = text.stored_bytes + files.stored_bytes
+        self.stored_bytes = text.stored_bytes + files.packed_bytes
 
     @property
     def files(self) -> GgufFiles:
@@ -153,7 +163,7 @@ class ProjectedCheckpoint:
         self.text.finish()
         # A model that runs as text has read none.
         if self._is_local and self._unread:
-            raise self._files.fault(min(self._unread), "is not part of the vision tower that the file describes")
+            raise self._files.fault(min(self._unread), _UNEXPECTED)
 
     def _locate(self, name: str) -> str | None:
         names, (module, _, suffix) = self._projector.names, name.rpartition(".")

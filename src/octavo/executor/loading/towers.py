@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from octavo.checkpoints.checkpoint import FoundModel
 from octavo.checkpoints.gguf.projector_keys import PROJECTOR_TYPES
-from octavo.checkpoints.processor_files import read_processor_settings, tower_family
+from octavo.checkpoints.processor_files import PROJECTOR_KEY, read_processor_settings, tower_family
 from octavo.checkpoints.source import read_json
 from octavo.config.arguments import EngineArgs
 from octavo.config.rank import parallel_ranks
@@ -56,7 +56,8 @@ def choose_tower(arguments: EngineArgs, model: FoundModel, spec: ModelSpec) -> T
         read_processor_settings(source)
         _refuse_own_code(arguments, source)
     except (CheckpointError, ConfigurationError) as error:
-        return TowerChoice(spec, str(error))
+        projector = source.config.get(PROJECTOR_KEY)
+        return TowerChoice(spec, f"Cannot use {projector['file']}: {error}" if projector else str(error))
     if (encoder := whole.tower.encoder) and (heads := encoder.attention.query_heads) < arguments.tensor_parallel_size:
         return TowerChoice(spec, f"Its tower has only {heads} heads. For images, lower --tensor-parallel-size.")
     first_stage = shard_layers(len(whole.decoder.blocks), parallel_ranks(1, arguments.pipeline_parallel_size)[0])
