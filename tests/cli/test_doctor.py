@@ -1,4 +1,5 @@
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ from octavo.checkpoints.discovery import find_model
 from octavo.cli.main import main
 from tests.support import machines
 from tests.support.machines import GIB, RTX_4090, T4, machine, save_headers
+from tests.support.mmproj_files import save_mmproj, save_text_gguf
+from tests.support.tiny_models import edit_json
 
 
 @pytest.fixture
@@ -40,6 +43,26 @@ def test_it_sizes_a_model_on_the_hub_without_its_weights(doctor, smollm2, tmp_pa
     # 134.5 million parameters of two bytes.
     assert (status, rows["weights"]) == (0, "256.6 MiB")
     assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_it_says_whether_images_are_read(doctor, tiny_vision_model, tmp_path):
+    folder = shutil.copytree(tiny_vision_model("gemma3"), tmp_path / "model")
+    path = save_text_gguf(tiny_vision_model("gemma3"), tmp_path / "tiny.gguf")
+    assert doctor(path)[1]["images"].startswith("no. For images, put the mmproj file")
+    projector = save_mmproj(folder, tmp_path / "mmproj-tiny.gguf")
+    assert doctor(path)[1]["images"] == f"yes, with {projector}"
+    status, _, errors = doctor(path, "--mm-processor-kwargs", '{"max_pixels": 1}')
+    assert status == 1 and "not 'max_pixels'" in errors
+    edit_json(folder / "preprocessor_config.json", do_pan_and_scan=True)
+    status, rows, _ = doctor(folder)
+    assert status == 0 and re.match("no. .*pan-and-scan", rows["images"])
+
+
+def test_a_shortage_of_memory_names_the_tower(doctor, tiny_vision_model, monkeypatch):
+    for measure in ("available_memory", "obtainable_memory"):
+        monkeypatch.setattr(f"octavo.config.machine.{measure}", lambda: 1000)
+    status, _, errors = doctor(tiny_vision_model("gemma3"), "--device", "cpu")
+    assert status == 1 and "--language-model-only leaves the vision tower out." in errors
 
 
 def test_it_spots_a_torch_without_cuda_beside_a_gpu(doctor):

@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from octavo.checkpoints.processor_files import PROJECTOR_KEY
 from octavo.common.version import __version__
 from octavo.config.arguments import EngineArgs
 from octavo.config.cache_size import describe_pools
@@ -16,6 +17,9 @@ from octavo.config.speculation import read_speculation
 from octavo.executor.loading.memory import GpuBudget, HostBudget
 from octavo.executor.loading.plan import ModelPlan, plan_model
 from octavo.executor.speculation.loading import add_draft, plan_draft
+from octavo.models.vision.model import VisionModelSpec
+from octavo.multimodal.prompts import TextOnly
+from octavo.multimodal.startup import start_images
 from octavo.ops import hardware
 from octavo.ops.choice import FLASHINFER_RANGE, Choice, Kernel, ModelNeeds, choose
 from octavo.ops.gpu_choice import gpu_obstacle
@@ -23,6 +27,7 @@ from octavo.ops.interface import AttentionSpec
 from octavo.ops.kernel_choice import KERNEL_NAMES
 from octavo.ops.notes import type_name
 from octavo.ops.reference import attention
+from octavo.text.tokenizer import Tokenizer
 
 # A label and its text. A heading has no label.
 Row = tuple[str, str]
@@ -42,6 +47,7 @@ def diagnose(arguments: EngineArgs, *, has_model: bool) -> Iterator[Row]:
     plan = plan_model(arguments)
     yield "", f"Choice, for {plan.source.name} ({plan.source.config['model_type']}, {plan.conversion.description})"
     yield from _choice(plan.choice)
+    yield from _images(plan)
     yield "", "Memory, estimated"
     yield from _memory(plan)
 
@@ -86,6 +92,20 @@ def _choice(choice: Choice) -> Iterator[Row]:
     for label, candidates in kinds.items():
         yield from ((label, _in_order(kernels)) for kernels in dict.fromkeys(candidates))
     yield from (("warning" if note.is_warning else "note", note.text) for note in choice.notes)
+
+
+def _images(plan: ModelPlan) -> Iterator[Row]:
+    if isinstance(plan.spec, VisionModelSpec):
+        arguments, source = plan.arguments, plan.source
+        tokenizer = Tokenizer.load(source.tokenizer, arguments.trust_remote_code)
+        images = start_images(arguments, source, tokenizer, has_tower=True, is_optional=plan.spec.is_tower_optional)
+        if isinstance(images, TextOnly):
+            yield "images", f"no. {images.reason}"
+        else:
+            projector = source.config.get(PROJECTOR_KEY)
+            yield "images", f"yes, with {projector['file']}" if projector else "yes"
+    elif plan.tower_obstacle:
+        yield "images", f"no. {plan.tower_obstacle}"
 
 
 def _memory(plan: ModelPlan) -> Iterator[Row]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 
+from octavo.checkpoints.processor_files import PROJECTOR_KEY
 from octavo.common.logs import logger
 from octavo.config import generation
 from octavo.config.cache_size import GIB, describe_pools
@@ -16,6 +17,7 @@ from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.processors import make_processor
 from octavo.executor.speculation.loading import load_draft, plan_draft
 from octavo.executor.worker import Worker, WorkerReport
+from octavo.models.vision.model import VisionModelSpec
 from octavo.ops.notes import Note
 from octavo.scheduler.step import Executor
 
@@ -27,6 +29,8 @@ def start_executors(plan: ModelPlan) -> tuple[EngineConfig, Sequence[Executor]]:
     suppressed_token_ids = generation.suppressed_token_ids(source, vocabulary_size)
     default_sampling = generation.default_sampling(source)
     logger.info("model %s (%s, %s)", source.name, source.config["model_type"], plan.conversion.description)
+    if isinstance(plan.spec, VisionModelSpec) and PROJECTOR_KEY in source.config:
+        logger.info("vision tower from %s", source.config[PROJECTOR_KEY]["file"])
     if plan.model.adapter is not None:
         logger.info("merging the adapter in %s into the weights", plan.model.adapter.folder)
     speculation = read_speculation(arguments)

@@ -17,6 +17,7 @@ from octavo.config.machine import describe_size
 from octavo.errors import ConfigurationError
 from octavo.executor.loading.plan import ModelPlan
 from octavo.models.adaptable import AdaptableModel
+from octavo.models.vision.model import VisionModelSpec
 from octavo.ops.interface import Ops
 
 DEFAULT_UTILIZATION = 0.9
@@ -62,7 +63,7 @@ class HostBudget:
         left = self.available - weight_bytes
         if left <= 0:
             shortage = f"The weights need {describe_size(weight_bytes)}, and {self._describe()}."
-            warnings.append(self._refuse_or_warn(weight_bytes, shortage, _SMALLER_WEIGHTS))
+            warnings.append(self._refuse_or_warn(weight_bytes, shortage, _SMALLER_WEIGHTS + _without_tower(plan)))
         most_adapters = self._most_adapter_bytes(plan)
         # Few adapters have the highest rank, so they may not crowd the cache out.
         adapter_bytes = min(most_adapters, max(0, left) // 2)
@@ -131,7 +132,8 @@ class GpuBudget:
             raise ConfigurationError(
                 f"The weights need {weight_bytes / GIB:.1f} GiB, and {self.limit / GIB:.1f} GiB of the GPU may be "
                 "used. Quantise them (--quantization fp8 or int4), split them (--tensor-parallel-size), "
-                "raise --gpu-memory-utilization, or pass --device cpu."
+                "raise --gpu-memory-utilization, or pass --device cpu"
+                f"{_without_tower(plan)}."
             )
         spare = self.limit - weight_bytes - _RESERVE
         block_count = count_blocks(plan.arguments, plan.context_length, cost, spare, is_on_gpu=True)
@@ -157,6 +159,11 @@ class GpuBudget:
         assert memory is not None
         torch.cuda.empty_cache()
         return self.limit - (self._free_at_start - memory[0]) - _RESERVE
+
+
+def _without_tower(plan: ModelPlan) -> str:
+    has_tower = isinstance(plan.spec, VisionModelSpec)
+    return ". For text alone, --language-model-only leaves the vision tower out" if has_tower else ""
 
 
 def _skips_check() -> bool:
