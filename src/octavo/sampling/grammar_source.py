@@ -11,7 +11,7 @@ from llguidance import regex_to_lark
 
 from octavo.sampling_params import ReasoningSpan, StructuredOutputsParams
 from octavo.sampling_params.closed_objects import closed
-from octavo.sampling_params.structured import JSON_WHITESPACE, CallGrammar, Rule, ToolGrammar
+from octavo.sampling_params.structured import JSON_WHITESPACE, CallGrammar, Rule, ToolGrammar, lark_literal
 
 # Splits a text into plain text and the ids of its special tokens.
 SplitTag = Callable[[str], list[str | int]]
@@ -31,7 +31,7 @@ def write_call_grammar(
     """A tool whose rules are not kept gets its fallback. `has_rival` says whether the reply may be an answer."""
     chosen = (tool.rules if is_kept else tool.fallback for tool, is_kept in zip(calls.tools, are_kept, strict=True))
     rules = [*calls.rules, *chain.from_iterable(chosen), calls.terminals]
-    rules.append(f"answer_header: {_answer_header(reasoning, split) or _literal('')}")
+    rules.append(f"answer_header: {_answer_header(reasoning, split) or lark_literal('')}")
     if has_rival:
         # Forced text would complete the capture before the model has written it.
         rules.insert(0, '%llguidance {"no_forcing": true}')
@@ -70,7 +70,7 @@ def _answer(constraint: StructuredOutputsParams) -> dict[str, Any]:
     if constraint.regex is not None:
         return {"lark_grammar": f"start: /{regex_to_lark(constraint.regex, 'd')}/" if constraint.regex else 'start: ""'}
     if constraint.choice is not None:
-        return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, constraint.choice))}"}
+        return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(lark_literal, constraint.choice))}"}
 
     schema = {"type": "object"} if constraint.json is None else constraint.json
     if constraint.disable_additional_properties is not False:
@@ -107,8 +107,4 @@ def _leading_text(parts: list[str | int]) -> tuple[str, str]:
 
 def _sequence(parts: list[str | int]) -> str:
     # A special token has no text that a pattern could match, so it is named by its id.
-    return " ".join(_literal(part) if isinstance(part, str) else f"<[{part}]>" for part in parts)
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return " ".join(lark_literal(part) if isinstance(part, str) else f"<[{part}]>" for part in parts)

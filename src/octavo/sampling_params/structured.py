@@ -87,6 +87,11 @@ class TaggedText:
 Rule = str | TaggedText
 
 
+def lark_literal(text: str) -> str:
+    """As in JSON, but llguidance refuses a bare DEL too."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
 @dataclass(frozen=True)
 class ToolGrammar:
     """One tool's arguments. Both sets of rules define `name`."""

@@ -94,6 +94,58 @@ def test_keys_come_once_in_any_order():
     assert admitted("qwen3_coder", replies, is_open) == [True, True, False, False, True]
 
 
+def passes(form, schema, value):
+    """Whether the model's own call is admitted."""
+    reply = model(form).turn("", "", [("look_up", json.dumps({"a": value}))])[1]
+    plan = model(form).choice.plan("</think>", [tool("look_up", {"properties": {"a": schema}})], "required")
+    words = vocabularies()["tokens"]
+    return words.admits(words.compiler.compile(plan.structured_outputs), reply)
+
+
+@pytest.mark.parametrize("form", ["qwen3_coder", "gemma4", "lfm2"])
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "string", "maxLength": 5000}, 'a\n</parameter>b <|"|>c'),
+        ({"type": "string", "maxLength": 0}, ""),
+        ({"type": "array", "items": {"type": "string", "minLength": 1}}, ["a\n\\b\"'"]),
+        ({"type": "array", "items": {"type": "string", "maxLength": 5000, "pattern": "a"}}, ["a b"]),
+        ({"type": "string", "format": "uri"}, "https://[::1]/a?b=c+d"),
+        ({"enum": [*range(2100), *map("a{}".format, range(2100))]}, "a7"),
+        ({"enum": ["a\x7f", "b"]}, "b"),
+    ],
+)
+def test_what_fits_the_schema_is_admitted(form, schema, value):
+    assert passes(form, schema, value)
+
+
+def test_nothing_is_admitted_that_would_be_read_as_another_parameter():
+    schema = {"properties": {"a": {"type": "array"}}, "additionalProperties": True}
+    pairs = [("a", '["</parameter>b"]'), ("a", '["</parameter><parameter=b>"]'), ("a b", "c"), ("a ", "c")]
+    replies = [call(f"<parameter={key}>\n{value}\n</parameter>\n") for key, value in pairs]
+    assert admitted("qwen3_coder", replies, [tool("look_up", schema)], kind="text") == [True, False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("form", "schema"),
+    [
+        ("qwen3_coder", {"enum": ["</parameter></function>"]}),
+        ("qwen3_coder", {"anyOf": [{"type": "string"}, {"type": "integer", "maximum": 3}]}),
+        ("gemma4", {"enum": ['<|"|>,']}),
+        ("gemma4", {"enum": ["a", "bb"], "maxLength": 1}),
+        ("lfm2", {"type": "string", "pattern": r"^C:\\"}),
+    ],
+)
+def test_a_value_that_the_format_cannot_hold_to_its_schema_is_forced_as_json(form, schema):
+    plan = model(form).choice.plan("", [tool("f", {"properties": {"a": schema}})], "required")
+    assert type(plan.structured_outputs) is StructuredOutputsParams
+
+
+def test_a_name_with_an_underscore_may_end_the_reasoning():
+    plan = model("glm45").choice.plan("<think>", [tool("_f", {})], "required")
+    assert read(plan, ["Hm.\n<tool_call>_f</tool_call>"]) == ("Hm.", "", [("_f", "{}")])
+
+
 def test_a_forced_call_may_end_the_reasoning():
     replies = [f"Hm.\n</think>\n\n{LOOK}", f"Hm.\n{LOOK}", f"Hm: {LOOK}", "Hm.\n</think>\n\nNo.", "Hm.\n"]
     assert admitted("qwen3_coder", replies, prompt="<think>\n") == [True, True, False, False, False]

@@ -12,12 +12,11 @@ from typing import Literal
 
 from octavo.sampling_params.closed_objects import closed
 from octavo.sampling_params.schemas import Schema
-from octavo.sampling_params.structured import Rule, TaggedText
+from octavo.sampling_params.structured import Rule, TaggedText, lark_literal
 from octavo.text.parsers import gemma_calls, xml_calls
 from octavo.text.parsers.call_format import GAP, NAME, XmlTags
-from octavo.text.parsers.literals import quoted
-from octavo.text.parsers.schema_branches import UNMERGED, Branches, StepLimit, UnreadableSchema
-from octavo.text.parsers.string_patterns import ANY_TEXT, escaped, string_conditions, terminal
+from octavo.text.parsers.schema_branches import Branches, StepLimit, UnreadableSchema
+from octavo.text.parsers.string_patterns import ANY_TEXT, escaped, length_bounds, string_conditions, terminal
 
 TERMINALS = r"""
 GAP: /[ \n]{1,4}/
@@ -29,7 +28,10 @@ NUMBER: INTEGER /(\.[0-9]+)?([eE][+-]?[0-9]{1,2})?/
 BOOLEAN: "true" | "false" | "True" | "False"
 NULL: "null" | "None"
 ESCAPE: /\\([\\"bfnrt]|u([0-9a-cA-CeEfF][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2})/
-STRING: "\"" (/[^"\\\x00]/ | ESCAPE)* "\"" | "'" (/[^'\\\x00]/ | ESCAPE | /\\('|x[0-9a-f]{2})/)* "'"
+IN_DOUBLE: /[^"\\\x00]/ | ESCAPE
+IN_SINGLE: /[^'\\\x00]/ | ESCAPE | /\\('|x[0-9a-f]{2})/
+STRING: "\"" IN_DOUBLE* "\"" | "'" IN_SINGLE* "'"
+ANY_BYTES: ~("a" & "b")
 APOSTROPHES: /'[^'\\\x00]+('[a-z][^'\\\x00]*)+'/
 """
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
@@ -42,7 +44,8 @@ _CONSTANTS = {"boolean": "BOOLEAN", "null": "NULL"}
 # A rule's parameter has a bit for each key that has been written.
 _MAX_KEYS = 64
 _KEYWORD = "/[A-Za-z_][A-Za-z0-9_]*/"
-_ANY_KEY = r"""/[^\s:,{}\[\]<>"'][^\n:,{}\[\]<>"']*/"""
+# The readers strip a key, so with a space at its end it would pass for a listed one.
+_ANY_KEY = r"""/[^\s:,{}\[\]<>"']( *[^\s:,{}\[\]<>"'])*/"""
 
 
 class RuleWriter:
@@ -95,8 +98,15 @@ class ArgumentGrammar(RuleWriter):
 
     def _checked(self, schema: object) -> list[Schema]:
         branches = self._branches.of(schema)
-        self.is_exact &= all(UNMERGED not in branch and branch.keys() <= _ENFORCED for branch in branches)
+        self.is_exact &= all(map(self._can_enforce, branches))
         return branches
+
+    def _can_enforce(self, branch: Schema) -> bool:
+        if "const" not in branch:
+            return branch.keys() <= _ENFORCED
+        # A constant is not checked against other keywords, and is written without escapes.
+        closing_tag = self._notation.value_end if isinstance(self._notation, XmlTags) else gemma_calls.DELIMITER
+        return branch.keys() == {"type", "const"} and closing_tag not in str(branch["const"])
 
     def _arguments(self, branch: Schema) -> str:
         if isinstance(tags := self._notation, XmlTags):
@@ -139,7 +149,7 @@ class ArgumentGrammar(RuleWriter):
             bare_keys and not all(key and key == key.strip() and bare_keys.fullmatch(key) for key in keys)
         ):
             raise UnreadableSchema
-        spellings = {key: quoted(key) if bare_keys else _python_string(key) for key in (*keys, *properties)}
+        spellings = {key: lark_literal(key) if bare_keys else _spellings(key) for key in (*keys, *properties)}
         rest = self.new_name()
         firsts = [] if required else ['""']
         laters = [f'"" %if is_ones([0:{len(required)}])' if required else '""']
@@ -167,6 +177,9 @@ class ArgumentGrammar(RuleWriter):
         choices = []
         if texts:
             if not tags.typed_key_end:
+                # The reader takes text that spells a value of another type for that, whether or not it fits.
+                if any(branch["type"] == "string" and "const" not in branch for branch in branches):
+                    self.is_exact &= not any(map(_is_narrowed, others))
                 texts += [self._literal(branch) for branch in others if branch["type"] in _CONSTANTS]
                 others = [branch for branch in others if branch["type"] not in _CONSTANTS and inside not in texts]
             # Free text may hold the padding, or lack it.
@@ -174,17 +187,20 @@ class ArgumentGrammar(RuleWriter):
             choices.append(f"{self.fixed(tags.key_end + tags.padding, 'LINES')} {text}")
         if others:
             start = self.fixed((tags.typed_key_end or tags.key_end) + tags.padding, "LINES")
-            choices.append(f"{start} {_either(map(self._literal, others))} {self.tagged('', end)}")
+            choices.append(f"{start} {self._literals(others)} {self.tagged('', end)}")
         return self.add(_either(choices))
 
     def _inside(self, tag: str, followers: str) -> str:
         """Text in which the reader takes no `tag` for the closing one."""
-        ended = terminal(f"{ANY_TEXT}{escaped(tag)} *(([^\\S ]|[{escaped(followers)}]){ANY_TEXT})?")
+        tagged, follower = terminal(f"{ANY_TEXT}{escaped(tag)} *"), terminal(f"[^\\S ]|[{escaped(followers)}]")
+        # With any text in place of any bytes, llguidance would try every length that a string may have before it saw
+        # that nothing can follow, and run out of fuel.
+        ended = f"({tagged} ({follower} ANY_BYTES)?)"
         return self.add(f"{terminal(ANY_TEXT)} & ~{ended}", is_terminal=True)
 
     def _text(self, branch: Schema, inside: str) -> str:
         if "const" in branch:
-            return quoted(branch["const"])
+            return lark_literal(branch["const"])
         conditions = string_conditions(branch)
         self.is_exact &= all(conditions)
         return " & ".join([*filter(None, conditions), inside])
@@ -193,8 +209,26 @@ class ArgumentGrammar(RuleWriter):
         if id(schema) not in self._values:
             name = self.new_name()
             self._values[id(schema)] = schema, name
-            self.rules.append(f"{name}: {_either(map(self._literal, self._checked(schema)))}")
+            self.rules.append(f"{name}: {self._literals(self._checked(schema))}")
         return self._values[id(schema)][1]
+
+    def _literals(self, branches: list[Schema]) -> str:
+        """Constants share a lexeme, since llguidance gives up at a position with thousands of alternatives."""
+        texts, constants, choices = [], [], []
+        for branch in branches:
+            if branch["type"] == "string" and self._notation == "gemma":
+                texts.append(self._text(branch, self._inside(gemma_calls.DELIMITER, gemma_calls.AFTER_STRING)))
+            elif "const" in branch and branch["type"] not in ("object", "array"):
+                constants.append(self._literal(branch))
+            else:
+                choices.append(self._literal(branch))
+        if texts:
+            choices.append(
+                f"{self.tagged('', gemma_calls.DELIMITER)} {self.tagged(_either(texts), gemma_calls.DELIMITER)}"
+            )
+        if constants:
+            choices.append(self.add(_either(constants), is_terminal=True))
+        return _either(choices)
 
     def _literal(self, branch: Schema) -> str:
         kind = branch["type"]
@@ -202,18 +236,10 @@ class ArgumentGrammar(RuleWriter):
             return f'"{{" SPACE? {self._object_members(branch)} SPACE? "}}"'
         if kind == "array":
             return f'"[" SPACE? {self._items(branch)} SPACE? "]"'
-        if kind == "string" and self._notation == "gemma":
-            text = self._text(branch, self._inside(gemma_calls.DELIMITER, gemma_calls.AFTER_STRING))
-            return f"{self.tagged('', gemma_calls.DELIMITER)} {self.tagged(text, gemma_calls.DELIMITER)}"
         if "const" in branch:
-            value = branch["const"]
-            return _python_string(value) if kind == "string" else _either(map(quoted, {json.dumps(value), repr(value)}))
+            return _spellings(branch["const"])
         if kind == "string":
-            if not string_conditions(branch):
-                return "STRING"
-            # Without escapes, a string's text is its value.
-            plain = (self._text(branch, terminal(f"[^{quote}\\\\\\x00]*")) for quote in "'\"")
-            return self.add('"\'" ({}) "\'" | "\\"" ({}) "\\""'.format(*plain), is_terminal=True)
+            return self._quoted_string(branch)
         if kind in _CONSTANTS:
             return _CONSTANTS[kind]
         if bounds := {keyword: branch[keyword] for keyword in _BOUNDS if keyword in branch}:
@@ -221,6 +247,20 @@ class ArgumentGrammar(RuleWriter):
                 f"%json {json.dumps({'type': kind, **bounds, 'x-guidance': {'whitespace_flexible': False}})}"
             )
         return str(kind.upper())
+
+    def _quoted_string(self, branch: Schema) -> str:
+        if branch.get("maxLength") == 0:
+            return _spellings("")
+        if branch.keys().isdisjoint(("pattern", "format")):
+            insides = [characters + length_bounds(branch) for characters in ("IN_SINGLE", "IN_DOUBLE")]
+        else:
+            # Without escapes, a string's text is its value. So a pattern that asks for a backslash cannot be met.
+            self.is_exact &= "\\\\" not in branch.get("pattern", "")
+            insides = [self._text(branch, terminal(f"[^{quote}\\\\\\x00]*")) for quote in "'\""]
+        if isinstance(self._notation, XmlTags):
+            # The reader looks for the closing tag without regard to quotes.
+            insides = [f"{inside} & {self._inside(self._notation.value_end, '<')}" for inside in insides]
+        return self.add('"\'" ({}) "\'" | "\\"" ({}) "\\""'.format(*insides), is_terminal=True)
 
     def _items(self, branch: Schema) -> str:
         fewest, most = int(branch.get("minItems", 0)), branch.get("maxItems")
@@ -244,5 +284,10 @@ def _either(choices: Iterable[str]) -> str:
     return f"({' | '.join(unique)})"
 
 
-def _python_string(text: str) -> str:
-    return _either(map(quoted, (quoted(text), repr(text))))
+def _is_narrowed(branch: Schema) -> bool:
+    """Whether some value of its type does not fit."""
+    return branch["type"] != "null" and len(branch) > 1
+
+
+def _spellings(constant: object) -> str:
+    return _either(map(lark_literal, (json.dumps(constant, ensure_ascii=False), repr(constant))))

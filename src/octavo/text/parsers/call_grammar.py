@@ -7,11 +7,17 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 
 from octavo.sampling_params.schemas import Schema
-from octavo.sampling_params.structured import JSON_WHITESPACE, CallGrammar, Rule, StructuredOutputsParams, ToolGrammar
+from octavo.sampling_params.structured import (
+    JSON_WHITESPACE,
+    CallGrammar,
+    Rule,
+    StructuredOutputsParams,
+    ToolGrammar,
+    lark_literal,
+)
 from octavo.text.parsers.argument_grammar import TERMINALS, ArgumentGrammar, RuleWriter
 from octavo.text.parsers.call_format import NAME, CallFormat, CallSyntax, Notation, XmlTags
 from octavo.text.parsers.call_formats import CALL_FORMATS, HARMONY
-from octavo.text.parsers.literals import quoted
 from octavo.text.parsers.schema_branches import StepLimit, UnreadableSchema
 from octavo.text.parsers.tool_schemas import arguments_schema
 
@@ -58,7 +64,7 @@ def write_calls(
 
     def lark(syntax: CallSyntax, template: str, name: str = "", index: int = 0) -> str:
         known = {
-            "$name": quoted(syntax.spelling(name)),
+            "$name": lark_literal(syntax.spelling(name)),
             "$id": "ID",
             "$arguments": f"arguments_{index}_{notations.index(syntax.notation)}",
         }

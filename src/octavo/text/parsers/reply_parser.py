@@ -225,7 +225,7 @@ class ReplyParser:
         cursor, closers = self._cursor, self._by_opener[opener].closers
         pieces = [opener]
         character = yield from cursor.peek()
-        goes_on = character.isalnum() or character in tuple("\n<{[")
+        goes_on = character.isalnum() or character in tuple("\n<{[_" + " " * self.is_constrained)
         while goes_on:
             marker = yield from cursor.until(_markers(end, *closers), pieces.append)
             if marker == end:

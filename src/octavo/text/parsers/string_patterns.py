@@ -22,7 +22,7 @@ _FORMATS = {
     "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
     "hostname": rf"{_LABEL}(\.{_LABEL})*",
     "email": rf"[\w%+'-]+(\.[\w%+'-]+)*@{_LABEL}(\.{_LABEL})+",
-    "uri": r"[A-Za-z][A-Za-z0-9+.-]*:([\w.~:/?#@!$&'()*,;=-]|%[0-9a-fA-F]{2})*",
+    "uri": r"[A-Za-z][A-Za-z0-9+.-]*:([\w.~:/?#@!$&'()*+,;=\[\]-]|%[0-9a-fA-F]{2})*",
 }
 # An escape, a class of characters, or one character.
 _ATOM = re.compile(r"(?s)\\.|\[\^?(?:\\.|[^\]\\])*\]?|.")
@@ -37,12 +37,16 @@ def escaped(text: str) -> str:
     return "".join(character if character.isalnum() else f"\\x{{{ord(character):x}}}" for character in text)
 
 
+def length_bounds(schema: Schema) -> str:
+    longest = int(schema["maxLength"]) if "maxLength" in schema else ""
+    return f"{{{int(schema.get('minLength', 0))},{longest}}}"
+
+
 def string_conditions(schema: Schema) -> list[str | None]:
     """Terminals that the string must all match. None stands for a demand that cannot be written as one."""
     patterns = []
     if "minLength" in schema or "maxLength" in schema:
-        longest = int(schema["maxLength"]) if "maxLength" in schema else ""
-        patterns.append(f"(?s:.{{{int(schema.get('minLength', 0))},{longest}}})")
+        patterns.append(f"(?s:.{length_bounds(schema)})")
     others = [_whole_match(schema["pattern"])] if "pattern" in schema else []
     others += [_FORMATS.get(schema["format"])] if "format" in schema else []
     return [pattern and terminal(pattern) for pattern in (*patterns, *others)]
