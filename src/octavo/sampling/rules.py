@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from octavo.ops.sample_request import Bias
 from octavo.sampling.grammar import Grammar
+from octavo.sampling.thinking_budget import Thinking
 from octavo.sampling_params import SamplingParams
 
 
@@ -53,6 +54,8 @@ class TokenRules:
     bans: EndingBans | None = None
     # At the start of the output. Each sequence follows a copy.
     grammar: Grammar | None = None
+    thinking: Thinking | None = None
+    vocabulary_size: int = 0
 
     @classmethod
     def build(
@@ -68,12 +71,17 @@ class TokenRules:
             by_ending.setdefault(tuple(before), set()).add(last)
         biases = {**(params.logit_bias or {}), **dict.fromkeys(by_ending.pop((), ()), -np.inf)}
         bias = Bias(np.array(list(biases), np.int32), np.array(list(biases.values()), np.float32)) if biases else None
-        allowed_bits = None
-        if params.allowed_token_ids is not None:
-            allowed = np.zeros(vocabulary_size, bool)
-            allowed[params.allowed_token_ids] = True
-            allowed_bits = pack_bits(allowed)
-        return cls(bias, allowed_bits, EndingBans(by_ending) if by_ending else None, grammar)
+        allowed = params.allowed_token_ids
+        allowed_bits = None if allowed is None else bits_of(allowed, vocabulary_size)
+        bans = EndingBans(by_ending) if by_ending else None
+        return cls(bias, allowed_bits, bans, grammar, vocabulary_size=vocabulary_size)
+
+
+def bits_of(token_ids: list[int], vocabulary_size: int) -> NDArray[np.int32]:
+    allowed = np.zeros(vocabulary_size, bool)
+    # A tokenizer may have tokens that the model lacks.
+    allowed[[token_id for token_id in token_ids if token_id < vocabulary_size]] = True
+    return pack_bits(allowed)
 
 
 def pack_bits(allowed: NDArray[np.bool_]) -> NDArray[np.int32]:

@@ -15,7 +15,7 @@ from octavo.sampling.guarded_grammar import GuardedGrammar
 from octavo.sampling.penalties import PenaltyTable
 from octavo.sampling.processors import apply_processors
 from octavo.sampling.random_stream import uniform
-from octavo.sampling.rules import TokenRules, pack_bits
+from octavo.sampling.rules import TokenRules, bits_of, pack_bits
 from octavo.sampling_params import SamplingParams
 
 # What a processor's infinity becomes: it beats any logit, and stays finite when divided by a temperature.
@@ -39,13 +39,15 @@ class SequenceSampler:
         self._banned_too_early = np.fromiter(end_token_ids if params.min_tokens else (), np.int32)
         self._penalties = PenaltyTable(params, prompt_token_ids) if PenaltyTable.is_needed(params) else None
         self._grammar = None if rules.grammar is None else GuardedGrammar(rules.grammar).copy()
+        self._thinking = rules.thinking
         self._rules = rules
 
     def next_sample_request(self, row: int) -> SampleRequest:
         params = self.params
-        allowed_bits = self._rules.allowed_bits
-        if self._grammar is not None:
-            allowed_bits = _both(allowed_bits, self._grammar.allowed_bits())
+        bits = None if self._grammar is None else self._grammar.allowed_bits()
+        if self._thinking is not None and (forced := self._thinking.forced_tokens(bits)):
+            bits = bits_of(forced, self._rules.vocabulary_size)
+        allowed_bits = self._rules.allowed_bits if bits is None else _both(self._rules.allowed_bits, bits)
         return SampleRequest(
             row,
             params.temperature,
@@ -106,6 +108,8 @@ class SequenceSampler:
             self._penalties.add(token_id)
         if self._grammar is not None:
             self._grammar.accept(token_id)
+        if self._thinking is not None:
+            self._thinking = self._thinking.after(token_id)
 
     def _next_bias(self) -> Bias | None:
         output = self.output_token_ids

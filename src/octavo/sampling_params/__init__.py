@@ -85,6 +85,7 @@ class SamplingParams(OldSamplingAttributes):
         bad_words: These are not made, in the spelling that the tokenizer gives them, with or without a space before.
         logits_processors: Functions that change the logits before all else. One that raises ends its request.
         structured_outputs: A schema, pattern, choice or grammar that the output obeys.
+        thinking_token_budget: After this many tokens of reasoning the model must end it; None or -1 for no limit.
         truncate_prompt_tokens: Keep only this many of the prompt's last tokens; -1 for as many as fit.
         extra_args: Kept for the caller's own use.
         output_kind: What each output of a streamed request holds.
@@ -117,6 +118,7 @@ class SamplingParams(OldSamplingAttributes):
     bad_words: list[str] | None = None
     logits_processors: list[LogitsProcessor] | None = None
     structured_outputs: StructuredOutputsParams | None = None
+    thinking_token_budget: int | None = None
     truncate_prompt_tokens: int | None = None
     extra_args: dict[str, Any] | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
@@ -135,6 +137,9 @@ class SamplingParams(OldSamplingAttributes):
         if self.seed is not None:
             seed = checks.integer("seed", self.seed, -(2**63), 2**64 - 1)
             self.seed = None if seed == -1 else seed
+        if self.thinking_token_budget is not None:
+            budget = checks.integer("thinking_token_budget", self.thinking_token_budget, -1, _INT64_MAX)
+            self.thinking_token_budget = None if budget == -1 else budget
         if self.best_of is not None:
             self.best_of = checks.integer("best_of", self.best_of, self.n, _MAX_SEQUENCES)
         for name in ("logprobs", "prompt_logprobs", "truncate_prompt_tokens"):

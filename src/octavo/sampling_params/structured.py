@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
 from octavo.common import checks
@@ -141,6 +141,8 @@ class ReasoningSpan:
     is_open: bool
     # One of these stands before the answer, with or without reasoning.
     answer_headers: tuple[str, ...] = ()
+    # The opener and the closer of a tool call, which a thinking budget does not cut.
+    call_tags: tuple[tuple[str, str], ...] = field(default=(), compare=False)
 
 
 def _read_schema(schema: Any) -> Schema:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -114,6 +114,13 @@ class ParserChoice:
         """The choice for a request that may bring a chat template of its own."""
         return self if template is None else ParserChoice(*self._origin, template)
 
+    def reasoning_after(self, prompt_text: str) -> ReasoningSpan | None:
+        """The reasoning that a reply to this prompt may have, if any."""
+        if self.reasoning_format is None or not (span := self.reasoning_format.span_after(prompt_text, self._header)):
+            return None
+        form = CALL_FORMATS[self.tool_format or "hermes"]
+        return replace(span, call_tags=tuple(zip(form.openers[::-1], form.closers[::-1], strict=False)))
+
     def plan(
         self,
         prompt_text: str,
@@ -125,7 +132,7 @@ class ParserChoice:
         """`answer` is the request's own constraint, beside which "auto" lets the model call tools instead."""
         schemas = read_tools(tools)
         tags = self.reasoning_format
-        reasoning = None if tags is None else tags.span_after(prompt_text, self._header)
+        reasoning = self.reasoning_after(prompt_text)
         # Harmony has no calls within an answer that is being continued.
         own = None if self.tool_format == "openai" and reasoning is None else self.tool_format
         constraint: StructuredOutputsParams | None = None
