@@ -23,6 +23,15 @@ class InvalidRequestError(OctavoError, ValueError):
         self.field = field
 
 
+class ContextLengthError(InvalidRequestError):
+    """The prompt does not fit the context, or leaves too little of it for the answer."""
+
+    def __init__(self, message: str, field: str | None = None, lengths: tuple[int, int] | None = None) -> None:
+        super().__init__(message, field)
+        # The prompt's tokens, if they were counted, and the most that it may have.
+        self.lengths = lengths
+
+
 class GenerationError(OctavoError, RuntimeError):
     """A valid request failed while it ran. Other requests go on."""
 
