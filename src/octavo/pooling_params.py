@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from octavo.common import checks
+from octavo.compat.constructors import refuses_keywords
 
 
+@refuses_keywords(late_chunking_params="Split the text, and embed each part.")
 @dataclass(kw_only=True)
 class PoolingParams:
     """Pooling, normalising and the activation belong to the model, and `pooler_config` changes them.

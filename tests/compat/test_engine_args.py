@@ -7,8 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from octavo import LLM, AsyncEngineArgs, EngineArgs, SamplingParams
+from octavo import LLM, AsyncEngineArgs, EngineArgs, PoolingParams, SamplingParams
 from octavo.checkpoints.source import fetch_other_tokenizer
+from octavo.cli.main import parse
 from octavo.compat.engine_args import OLD_NAMES, resolve
 from octavo.config.pooling import PoolerOverrides, read_pooler_config
 from octavo.config.speculation import read_speculation
@@ -149,3 +150,19 @@ def test_the_tokenizer_may_have_its_own_revision(monkeypatch, tiny_llama):
     assert fetch_other_tokenizer(EngineArgs("a/b", revision="v1", tokenizer_revision="v1")) is None
     fetch_other_tokenizer(EngineArgs("a/b", revision="v1", tokenizer_revision="v2"))
     assert asked == [("a/b", "v2")]
+
+
+def test_newer_flags_are_read_in_their_own_forms(caplog):
+    flags = "serve m --numa-bind --moe-backend triton --offload-params a b --watchdog-config.timeout 5 --monokernel"
+    flags += " --decode-context-parallel-size 1"
+    assert parse(flags.split()).build(EngineArgs) == EngineArgs("m")
+    noted = {message.split()[0] for message in caplog.messages}
+    assert noted == {"numa_bind", "moe_backend", "offload_params", "watchdog_config", "monokernel"}
+    with pytest.raises(ValueError, match=r"masked_token_ids=\[3, 4\]. Give each request logit_bias"):
+        parse(["serve", "m", "--masked-token-ids", "3", "4"])
+
+
+def test_fields_that_pooling_lacks():
+    assert PoolingParams(dimensions=8, late_chunking_params=None) == PoolingParams(dimensions=8)
+    with pytest.raises(ValueError, match="does not support late_chunking_params"):
+        PoolingParams(late_chunking_params={"chunk_size": 4})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 from octavo.common import checks
@@ -47,8 +47,17 @@ def sampling_keywords(keywords: dict[str, Any], known: Collection[str]) -> dict[
     return keywords
 
 
+class _FieldNames:
+    """Read from a class or from an instance."""
+
+    def __get__(self, instance: object, owner: Any) -> tuple[str, ...]:
+        return tuple(field.name for field in fields(owner) if field.init)
+
+
 class OldSamplingAttributes:
     structured_outputs: Any
+    # vLLM's class is a msgspec Struct, and libraries copy one by these names.
+    __struct_fields__ = _FieldNames()
 
     @property
     def guided_decoding(self) -> Any:
