@@ -23,7 +23,8 @@ QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
 
 def make_store(model, **settings):
     arguments = EngineArgs(model, enable_lora=True, **settings)
-    return AdapterStore(arguments, AdaptableModel(plan_model(arguments).spec, 16))
+    plan = plan_model(arguments)
+    return AdapterStore(arguments, AdaptableModel(plan.spec, 16), plan.model.open_checkpoint)
 
 
 @pytest.fixture
@@ -53,9 +54,7 @@ def assert_refused(store, path, message):
         ({"bias": "all"}, "biases"),
         ({"lora_bias": True}, "biases"),
         ({"modules_to_save": ["norm"]}, "modules_to_save"),
-        ({"target_modules": ["embed_tokens"]}, "embeddings"),
         ({"trainable_token_indices": [3]}, "embeddings"),
-        ({"target_modules": ["lm_head"]}, "lm_head"),
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"rank_pattern": {"v_proj": 17}}, "v_proj' has the rank 17.*--max-lora-rank"),
     ],

@@ -9,6 +9,7 @@ from octavo import SamplingParams
 from tests.support.logits import transformers_logprobs
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+VOCABULARY = ["embed_tokens", "lm_head"]
 SCORED = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0, prompt_logprobs=0)
 
 
@@ -18,7 +19,7 @@ def load_base(folder, kind=AutoModelForCausalLM):
     )
 
 
-def save_adapter(folder, base, seed=0, *, safe=True, **settings):
+def save_adapter(folder, base, seed=0, *, safe=True, copies=False, **settings):
     """`base` is a folder, or a model that this changes. Returns the adapter's folder as a string."""
     base = base if isinstance(base, torch.nn.Module) else load_base(base)
     model = get_peft_model(base, LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear", **settings}))
@@ -26,9 +27,16 @@ def save_adapter(folder, base, seed=0, *, safe=True, **settings):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "lora_" in name:
-                parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.4 / parameter.shape[-1] ** 0.5)
-    model.save_pretrained(folder, safe_serialization=safe, save_embedding_layers=False)
+                # A look-up reads one input, and not a sum over all of them.
+                inputs = 1 if "lora_embedding_A" in name else parameter.shape[-1]
+                parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.4 / inputs**0.5)
+    model.save_pretrained(folder, safe_serialization=safe, save_embedding_layers=copies)
     return str(folder)
+
+
+def save_vocabulary_adapter(folder, base, seed=0, **settings):
+    """PEFT decides whether to save copies of the base's embeddings and head."""
+    return save_adapter(folder, base, seed, copies="auto", **{"target_modules": VOCABULARY, **settings})
 
 
 def peft_model(base, adapter):

@@ -18,7 +18,7 @@ _UNSUPPORTED = {
     "use_dora": "DoRA",
     "lora_bias": "trained biases",
     "modules_to_save": "fully trained modules",
-    "trainable_token_indices": "trained embeddings",
+    "trainable_token_indices": "fully trained rows of the embeddings",
     "target_parameters": "updates of experts or other bare parameters",
     "layer_replication": "replicated layers",
     "alora_invocation_tokens": "activated LoRA",
@@ -35,8 +35,8 @@ _PLAIN_INITIALIZATIONS = (None, True, False, "gaussian", "eva", "orthogonal", "m
 _KNOWN = """alpha_pattern astra_config auto_mapping base_model_name_or_path bias corda_config ensure_weight_tying
     eva_config exclude_modules fan_in_fan_out inference_mode init_lora_weights layers_pattern layers_to_transform
     loftq_config lora_alpha lora_dropout lora_ga_config megatron_config megatron_core merge_weights peft_type
-    peft_version qalora_group_size r rank_pattern revision runtime_config target_modules task_type use_rslora
-    velora_config"""
+    peft_version qalora_group_size r rank_pattern revision runtime_config target_modules target_modules_to_tie task_type
+    use_rslora velora_config"""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakValueDictionary
@@ -18,6 +19,7 @@ from octavo.lora.request import LoRARequest
 
 if TYPE_CHECKING:
     from octavo.checkpoints.adapter_files import AdapterFiles
+    from octavo.checkpoints.checkpoint import Checkpoint
     from octavo.models.adaptable import AdaptableModel
 
 # The coarsest clock of a file system. A second write this soon after the first may leave the same stamps.
@@ -50,10 +52,16 @@ class _Entry:
 class AdapterStore:
     """Safe to use from any thread. A request holds its own adapter, so nothing here disturbs one that runs."""
 
-    def __init__(self, arguments: EngineArgs | None = None, model: AdaptableModel | None = None) -> None:
+    def __init__(
+        self,
+        arguments: EngineArgs | None = None,
+        model: AdaptableModel | None = None,
+        open_checkpoint: Callable[[], Checkpoint] | None = None,
+    ) -> None:
         """Without a model, it refuses every adapter."""
         self._arguments = arguments
         self._model = model
+        self._open_checkpoint = open_checkpoint
         self._lock = threading.Lock()
         # By path, the least recently used first.
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
@@ -66,7 +74,7 @@ class AdapterStore:
             return None
         if not isinstance(request, LoRARequest):
             raise _refusal(f"lora_request must be a LoRARequest, not {type(request).__name__}.")
-        if self._model is None or self._arguments is None:
+        if self._model is None or self._arguments is None or self._open_checkpoint is None:
             raise _refusal("A lora_request needs an engine started with enable_lora=True, or --enable-lora.")
         path = _read_path(request)
         with self._lock:
@@ -75,7 +83,7 @@ class AdapterStore:
             with self._lock:
                 entry = self._entries.get(path)
             if entry is None or request.load_inplace or not entry.is_current():
-                entry = _read(request, entry, self._arguments, self._model)
+                entry = _read(request, entry, self._arguments, self._model, self._open_checkpoint)
             with self._lock:
                 self._entries.pop(path, None)
                 self._entries[path] = entry
@@ -92,7 +100,13 @@ class AdapterStore:
         self._entries = OrderedDict()
 
 
-def _read(request: LoRARequest, old: _Entry | None, arguments: EngineArgs, model: AdaptableModel) -> _Entry:
+def _read(
+    request: LoRARequest,
+    old: _Entry | None,
+    arguments: EngineArgs,
+    model: AdaptableModel,
+    open_checkpoint: Callable[[], Checkpoint],
+) -> _Entry:
     # Imported here because it loads torch.
     from octavo.checkpoints.adapter_files import MissingAdapterError, find_adapter
 
@@ -101,8 +115,9 @@ def _read(request: LoRARequest, old: _Entry | None, arguments: EngineArgs, model
         files = find_adapter(path, arguments) if old is None or request.load_inplace else old.files
         # Taken first, so that a write during the reading shows as a change.
         now, stamps = time.time_ns(), files.stamps()
-        config = files.read_config()
-        adapter = model.fit(config, files.read_tensors())
+        config, tensors = files.read_config(), files.read_tensors()
+        adapter = model.fit(config, tensors)
+        model.check_copies(tensors, open_checkpoint)
     except CheckpointError as error:
         kind = AdapterNotFoundError if isinstance(error, MissingAdapterError) else InvalidRequestError
         raise kind(f"Cannot use the adapter {name!r:.200} from {path!r:.500}. {error}", "lora_request") from error

@@ -43,7 +43,9 @@ def start_engine(
     if arguments.enable_lora:
         if "generate" not in plan.tasks:
             raise ConfigurationError("Adapters are for models that generate text. Drop --enable-lora.")
-        adapters = AdapterStore(arguments, AdaptableModel(plan.spec, arguments.max_lora_rank))
+        adapters = AdapterStore(
+            arguments, AdaptableModel(plan.spec, arguments.max_lora_rank), plan.model.open_checkpoint
+        )
     for request in lora_modules:
         adapters.load(request)
     config, executors = start_executors(plan)

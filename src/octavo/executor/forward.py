@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +12,7 @@ from octavo.executor.images import ImagePass, on_axes
 from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.model_io import Failure, ImagePrompt
 from octavo.executor.stage_link import StageLink
+from octavo.models.adapters import AdapterBank
 from octavo.models.interface import Model, Stage
 from octavo.models.vision.model import VisionModel
 from octavo.ops.interface import Batch, Ops, Value
@@ -56,9 +58,13 @@ class TextPass:
         """There is no such work."""
 
 
-def prepare_pass(model: Model, ops: Ops, plan: ModelPlan, link: StageLink | None) -> ForwardPass:
+def prepare_pass(
+    model: Model, ops: Ops, plan: ModelPlan, link: StageLink | None, adapters: AdapterBank | None
+) -> ForwardPass:
     def prepare(forward: Callable[..., Value], extra_count: int) -> Callable[..., Value]:
         program = ops.step_program(forward, extra_count, plan.limits)
+        if adapters is not None:
+            program = _updating_embeddings(program, forward, extra_count, ops, plan, adapters)
         return program if link is None or plan.parallel_rank.is_last_stage else _handing_on(program, ops, plan, link)
 
     if link is not None and not plan.parallel_rank.is_first_stage:
@@ -67,6 +73,30 @@ def prepare_pass(model: Model, ops: Ops, plan: ModelPlan, link: StageLink | None
     if isinstance(model, VisionModel):
         return ImagePass(model, ops, plan, prepare)
     return TextPass(prepare(model.forward, 0), model.position_axes if isinstance(model, Stage) else 1)
+
+
+def _updating_embeddings(
+    plain: Callable[..., Value],
+    forward: Callable[..., Value],
+    extra_count: int,
+    ops: Ops,
+    plan: ModelPlan,
+    adapters: AdapterBank,
+) -> Callable[..., Value]:
+    """A step in which an adapter changes the embeddings has a program of its own, so that other steps pay nothing."""
+
+    @cache
+    def prepare_adapted() -> Callable[..., Value]:
+        def adapted(batch: Batch, updates: Value, *extras: Value) -> Value:
+            return forward(batch, *extras, embedding_updates=updates)
+
+        return ops.step_program(adapted, 1 + extra_count, plan.limits)
+
+    def run(batch: Batch, *extras: Value) -> Value:
+        updates = adapters.embedding_updates(batch.token_ids)
+        return plain(batch, *extras) if updates is None else prepare_adapted()(batch, updates, *extras)
+
+    return run
 
 
 def _handing_on(program: Callable[..., Value], ops: Ops, plan: ModelPlan, link: StageLink) -> Callable[..., None]:

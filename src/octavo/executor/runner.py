@@ -7,6 +7,7 @@ import numpy as np
 from octavo.config.rank import ParallelRank
 from octavo.executor.forward import ForwardPass
 from octavo.executor.model_io import ModelInput, ModelOutput
+from octavo.models.adapters import AdapterBank
 from octavo.models.interface import Model
 from octavo.ops.interface import Ops, Value
 
@@ -17,7 +18,10 @@ _SCORED_ROWS_AT_ONCE = 48
 class Runner:
     """Every rank of the last stage ends up with all the logits, and takes its turn of the rows."""
 
-    def __init__(self, model: Model, forward: ForwardPass, ops: Ops, parallel_rank: ParallelRank) -> None:
+    def __init__(
+        self, model: Model, forward: ForwardPass, ops: Ops, parallel_rank: ParallelRank, adapters: AdapterBank | None
+    ) -> None:
+        self._adapters = adapters
         self._ops = ops
         self._forward = forward
         self._turn = slice(parallel_rank.tensor_rank, None, parallel_rank.tensor_size)
@@ -78,7 +82,10 @@ class Runner:
 
     def _logits(self, hidden: Value, first_row: int, count: int) -> Value:
         assert self._head is not None
-        return self._head(hidden, np.arange(first_row, first_row + count, dtype=np.int32))
+        rows = np.arange(first_row, first_row + count, dtype=np.int32)
+        if self._adapters is not None:
+            self._adapters.select_head_rows(rows)
+        return self._head(hidden, rows)
 
     def _find_logprobs(
         self, logits: Value, first_row: int, queries: list[tuple[int, int, int]], model_output: ModelOutput

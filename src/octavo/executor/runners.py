@@ -39,10 +39,10 @@ def build_runner(plan: ModelPlan, builder: LayerBuilder, link: StageLink | None)
     ops, model = builder.ops, plan.spec.build(builder)
     if plan.pooler is None:
         assert not isinstance(model, TextEncoder)
-        forward = prepare_pass(model, ops, plan, link)
+        forward = prepare_pass(model, ops, plan, link, builder.adapters)
         return RunnableModel(
             model,
-            Runner(model, forward, ops, plan.parallel_rank),
+            Runner(model, forward, ops, plan.parallel_rank, builder.adapters),
             lambda: GenerationProcessor(plan.cache_layout, ops),
             forward.profile_run,
         )
@@ -53,7 +53,7 @@ def build_runner(plan: ModelPlan, builder: LayerBuilder, link: StageLink | None)
         encode = ops.program(lambda types, *batch: model.encode(Batch(*batch), types), 1 + len(Batch._fields))
         runner = PoolingRunner(lambda model_input, _: encode(model_input.token_types, *model_input.batch), own_pooler)
         return RunnableModel(model, runner, lambda: PoolingProcessor(plan))
-    forward = prepare_pass(model, ops, plan, link)
+    forward = prepare_pass(model, ops, plan, link, builder.adapters)
     runner = PoolingRunner(
         lambda model_input, model_output: forward.run(model_input.batch, model_input.chunks, model_output.failures),
         own_pooler,

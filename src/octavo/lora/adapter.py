@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+# The keys of the updates outside the layers. The embeddings count as a matrix whose inputs are the vocabulary.
+EMBEDDING, HEAD = "embed_tokens", "lm_head"
+
 
 class LowRank(NamedTuple):
     """Adds up @ down to a matrix. The adapter's scale is in `up`."""
@@ -24,7 +27,7 @@ class LowRank(NamedTuple):
 class Adapter:
     # Covers all that changes the model's output, and so neither the name nor the path.
     digest: bytes
-    # By a decoder layer's index and the module's path within it, such as "3.self_attn.q_proj".
+    # By a decoder layer's index and the module's path within it, such as "3.self_attn.q_proj"; or a key above.
     updates: Mapping[str, LowRank] = field(repr=False)
     # Whether it also has updates of the vision tower. Those are not applied, so it takes no images.
     changes_tower: bool = False

@@ -5,24 +5,28 @@ from __future__ import annotations
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 
 from octavo.checkpoints.adapter_config import MERGE, AdapterConfig
+from octavo.checkpoints.checkpoint import Checkpoint
 from octavo.errors import CheckpointError, ConfigurationError
-from octavo.lora.adapter import Adapter, LowRank
+from octavo.lora.adapter import EMBEDDING, HEAD, Adapter, LowRank
 from octavo.models.adapters import adapter_key
 from octavo.models.attention import Attention
 from octavo.models.decoder import BlockSpec, DecoderSpec
 from octavo.models.experts import MixtureOfExperts
 from octavo.models.feed_forward import FeedForward, GatedMlp, PlainMlp
 from octavo.models.vision.model import VisionModelSpec
+from octavo.models.vocabulary import stored_vocabulary
+from octavo.models.vocabulary_copies import require_same_vocabulary, require_unchanged
 
 _PEFT_PREFIX = "base_model.model."
 # A file that was written from a live state dict also has the adapter's name, such as "default".
-_HALF = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
+_HALF = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.default)?(?:\.weight)?")
+_WHOLE = re.compile(r"(.+?)(?:\.base_layer)?\.weight")
 _TOWERS = {"visual", "vision_model", "vision_tower", "connector", "multi_modal_projector", "embed_vision"}
 
 
@@ -38,13 +42,18 @@ class AdaptableModel:
         self._max_rank = max_rank
         self._tower = spec.tower.prefixes if isinstance(spec, VisionModelSpec) and spec.is_tower_optional else ()
         # An adapter may have been trained on a whole model, of which a GGUF file holds only the decoder.
-        self._prefixes = [f"{prefix}{decoder.names.layers}." for prefix in decoder.names.beside().prefixes]
+        names = decoder.names.beside()
+        self._prefixes = [f"{prefix}{names.layers}." for prefix in names.prefixes]
+        self._vocabulary_keys = {prefix + names.embedding: EMBEDDING for prefix in names.prefixes}
+        self._vocabulary_keys |= dict.fromkeys((*decoder.names.heads, *names.heads), HEAD)
         # Under the keys of `Adapter.updates`: outputs and inputs.
-        self._shapes = {
+        self._layer_shapes = {
             f"{index}.{module}": shape
             for index, block in enumerate(decoder.blocks)
             for module, shape in _block_shapes(decoder, block).items()
         }
+        head = (decoder.vocabulary_size, decoder.hidden_size)
+        self._shapes = self._layer_shapes | {EMBEDDING: head[::-1], HEAD: head}
         self._unused = {
             f"{index}.{module}"
             for index, block in enumerate(decoder.blocks)
@@ -54,11 +63,11 @@ class AdaptableModel:
 
     @property
     def most_values(self) -> int:
-        """In an adapter that changes every matrix, at the highest rank."""
-        return self._max_rank * sum(map(sum, self._shapes.values()))
+        """In an adapter that changes every matrix of the layers, at the highest rank."""
+        return self._max_rank * sum(map(sum, self._layer_shapes.values()))
 
     def fit(self, config: AdapterConfig, tensors: Mapping[str, torch.Tensor]) -> Adapter:
-        """Uses every tensor, or raises `CheckpointError`."""
+        """Uses every tensor but those that are left to `check_copies`, or raises `CheckpointError`."""
         modules: dict[str, dict[str, torch.Tensor]] = {}
         changes_tower = False
         # Sorted, so that a faulty file gets the same refusal each time.
@@ -70,6 +79,9 @@ class AdaptableModel:
                 continue
             # A part of the checkpoint that never runs, such as an audio tower.
             if name.startswith(self._decoder.names.ignored):
+                continue
+            if self.copied_key(stored_name):
+                self._check_copy_shape(name, tensor, config)
                 continue
             half = _HALF.fullmatch(name)
             if half is not None and self.key(half[1]) in self._unused:
@@ -85,16 +97,37 @@ class AdaptableModel:
         self._check_depth(config, updates)
         return Adapter(_digest(updates), updates, changes_tower)
 
+    def check_copies(self, tensors: Mapping[str, torch.Tensor], open_checkpoint: Callable[[], Checkpoint]) -> None:
+        """Comes after `fit`. It opens the checkpoint only if the adapter holds a copy of one of its matrices."""
+        decoder, keys = self._decoder, {name: key for name in sorted(tensors) if (key := self.copied_key(name))}
+        if keys:
+            checkpoint = open_checkpoint()
+            stored = stored_vocabulary(checkpoint, decoder.names, tied=decoder.ties_embedding)
+            for name, key in keys.items():
+                base = checkpoint.matrix(stored[key], *self._shapes[HEAD])
+                require_unchanged(name.removeprefix(_PEFT_PREFIX), tensors[name], base)
+
+    def copied_key(self, stored_name: str) -> str | None:
+        """The key of the matrix of which that tensor is a whole copy."""
+        name = stored_name.removeprefix(_PEFT_PREFIX)
+        whole = None if name.startswith(self._decoder.names.ignored) else _WHOLE.fullmatch(name)
+        return None if whole is None else self._vocabulary_keys.get(whole[1])
+
     def key(self, module: str) -> str:
         """Its name in `Adapter.updates`."""
         keys = (module.removeprefix(prefix) for prefix in self._prefixes if module.startswith(prefix))
-        return adapter_key(next(keys, ""))
+        return self._vocabulary_keys.get(module) or adapter_key(next(keys, ""))
 
     def _update(self, module: str, halves: Mapping[str, torch.Tensor], config: AdapterConfig) -> LowRank:
         if len(halves) != 2 or any(half.ndim != 2 or not half.is_floating_point() for half in halves.values()):
             raise CheckpointError(f"{module!r} needs two matrices of floats, lora_A and lora_B. Save it again.")
         down, up = halves["A"].detach().float(), halves["B"].detach().float()
-        (outputs, inputs), rank = self._shapes[self.key(module)], int(config.ranks.of(module))
+        key = self.key(module)
+        (outputs, inputs), rank = self._shapes[key], int(config.ranks.of(module))
+        if key == EMBEDDING and up.shape[0] == outputs:
+            require_same_vocabulary(module, down.shape[1], inputs)
+        if key == HEAD and down.shape[1] == inputs:
+            require_same_vocabulary(module, up.shape[0], outputs)
         if (up.shape[0], down.shape[1]) != (outputs, inputs):
             raise _another_base(
                 config, f"its {module!r} is {up.shape[0]} by {down.shape[1]}, and the model's {outputs} by {inputs}"
@@ -114,12 +147,19 @@ class AdaptableModel:
             raise CheckpointError(f"Its {module!r} holds NaN or infinity. Use a checkpoint from before they arose.")
         return update
 
+    def _check_copy_shape(self, name: str, copy: torch.Tensor, config: AdapterConfig) -> None:
+        shape = self._shapes[HEAD]
+        if copy.shape[1:] != shape[1:]:
+            raise _another_base(config, f"its {name!r} is {list(copy.shape)}, and the model's {list(shape)}")
+        require_same_vocabulary(name, len(copy), shape[0])
+
     def _check_depth(self, config: AdapterConfig, updates: Mapping[str, LowRank]) -> None:
         """The adapter of a base with fewer layers may have all the right shapes."""
-        depth, own_depth = 1 + max(int(key.partition(".")[0]) for key in updates), len(self._decoder.blocks)
+        layers = [int(key.partition(".")[0]) for key in updates if key in self._layer_shapes]
+        depth, own_depth = 1 + max(layers, default=-1), len(self._decoder.blocks)
         # A target with a number in it picks one layer.
         endings = tuple(f".{target}" for target in config.targets if not re.search(r"\b\d+\b", target))
-        beyond = (key for key in self._shapes if int(key.partition(".")[0]) >= depth)
+        beyond = (key for key in self._layer_shapes if int(key.partition(".")[0]) >= depth)
         if any(key.endswith(endings) for key in beyond):
             raise _another_base(config, f"it has {depth} layers, and the model {own_depth}")
 
@@ -128,8 +168,7 @@ class AdaptableModel:
         has_experts = any(isinstance(block.mlp, MixtureOfExperts) or block.beside_mlp for block in self._decoder.blocks)
         features = {
             "a vision tower": bool(parts & _TOWERS),
-            "embeddings": bool(parts & {names.embedding, names.position_embedding}),
-            "the output layer, lm_head": "lm_head" in parts,
+            "the embeddings of positions": names.position_embedding in parts,
             "experts or their router": has_experts and bool(parts & {"experts", "gate", "router"}),
             "per-layer embeddings": bool(parts & {"embed_tokens_per_layer", "per_layer_model_projection"}),
             "a convolution's kernel": "conv1d" in parts or ".conv.conv." in name,

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 import torch
 
-from octavo.lora.adapter import Adapter, LowRank
-from octavo.ops.interface import Batch, Integers, Ops, Updates
+from octavo.lora.adapter import EMBEDDING, HEAD, Adapter, LowRank
+from octavo.models.embedding_updates import EmbeddingUpdates
+from octavo.ops.interface import AdapterRows, Batch, Integers, Ops, Updates, Value
 
 # Some rows or columns of a matrix: a range, or a list in any order.
 Selection: TypeAlias = slice | Integers
@@ -35,33 +37,63 @@ class _Site:
 class AdapterBank:
     def __init__(self, ops: Ops, slot_count: int, max_rank: int, dtype: torch.dtype) -> None:
         self._max_rank = max_rank
+        self._new_embedding = partial(EmbeddingUpdates, ops, slot_count, max_rank, dtype)
         self._tokens = ops.adapter_rows(slot_count, max_rank, dtype)
         self._output_rows = ops.adapter_rows(slot_count, max_rank, dtype)
+        self._head_rows = ops.adapter_rows(slot_count, max_rank, dtype, in_graphs=False)
         self._sites: list[_Site] = []
+        self._embedding: EmbeddingUpdates | None = None
         self._digests: dict[int, bytes] = {}
+        self._slots_with_head: set[int] = set()
+        # The step's, for each token and for each output row.
+        self._token_slots: Integers | None = None
+        self._output_slots: Integers | None = None
 
     def add_site(
         self, key: str, shape: tuple[int, int], rows: Selection, columns: Selection, *, sees_output_rows: bool
     ) -> Updates:
         """A shard of the inputs needs nothing more: the sum over the ranks adds up the updates too."""
-        source = self._output_rows if sees_output_rows else self._tokens
-        updates = source.updates(len(np.arange(shape[0])[rows]), len(np.arange(shape[1])[columns]))
-        self._sites.append(_Site(key, shape, rows, columns, updates))
-        return updates
+        return self._add(self._output_rows if sees_output_rows else self._tokens, key, shape, rows, columns)
+
+    def add_head(self, shape: tuple[int, int], rows: slice) -> Updates:
+        return self._add(self._head_rows, HEAD, shape, rows, slice(None))
+
+    def add_embedding(self, width: int, scale: float) -> None:
+        self._embedding = self._new_embedding(width, scale)
 
     def select(self, loaded: Mapping[int, Adapter], slots: Integers | None, batch: Batch) -> None:
         """Comes before each step. `slots` has each token's slot, or -1."""
         for slot, adapter in loaded.items():
             if self._digests.get(slot) != adapter.digest:
                 self._load(slot, adapter)
-        self._tokens.assign(slots)
-        self._output_rows.assign(None if slots is None else slots[batch.output_rows])
+        self._token_slots, self._output_slots = slots, None if slots is None else slots[batch.output_rows]
+        self._tokens.assign(self._token_slots)
+        self._output_rows.assign(self._output_slots)
+
+    def embedding_updates(self, token_ids: Integers) -> Value | None:
+        """For the step's tokens. None if no adapter of theirs has any, and in a later stage."""
+        return None if self._embedding is None else self._embedding.compute(token_ids, self._token_slots)
+
+    def select_head_rows(self, rows: Integers) -> None:
+        """Comes before each run of the output layer, which takes these of the step's output rows."""
+        slots = self._output_slots if self._slots_with_head else None
+        self._head_rows.assign(None if slots is None else slots[rows])
+
+    def _add(
+        self, source: AdapterRows, key: str, shape: tuple[int, int], rows: Selection, columns: Selection
+    ) -> Updates:
+        updates = source.updates(len(np.arange(shape[0])[rows]), len(np.arange(shape[1])[columns]))
+        self._sites.append(_Site(key, shape, rows, columns, updates))
+        return updates
 
     def _load(self, slot: int, adapter: Adapter) -> None:
         self._digests.pop(slot, None)
         self._require_sites(adapter)
-        self._tokens.renew(slot)
-        self._output_rows.renew(slot)
+        for rows in (self._tokens, self._output_rows, self._head_rows):
+            rows.renew(slot)
+        if self._embedding is not None:
+            self._embedding.load(slot, adapter.updates.get(EMBEDDING))
+        (self._slots_with_head.add if HEAD in adapter.updates else self._slots_with_head.discard)(slot)
         for site in self._sites:
             update = adapter.updates.get(site.key)
             site.updates.load(slot, None if update is None else self._cut(update, site))

@@ -68,7 +68,7 @@ class LayerBuilder:
         self.projections = ProjectionReader(checkpoint, conversion, ops, parallel_rank)
         self._cache = cache
         self._cache_groups = cache_groups
-        self._bank: AdapterBank | None = None
+        self.adapters: AdapterBank | None = None
         # The most draft tokens in a chunk, for which a state layer needs room.
         self._max_drafts = max_drafts
         self.attention_layers: list[PagedAttention] = []
@@ -76,12 +76,12 @@ class LayerBuilder:
 
     def enable_adapters(self, slot_count: int, max_rank: int) -> AdapterBank:
         """Comes before the model is built."""
-        self._bank = AdapterBank(self.ops, slot_count, max_rank, self.conversion.dtype)
-        return self._bank
+        self.adapters = AdapterBank(self.ops, slot_count, max_rank, self.conversion.dtype)
+        return self.adapters
 
     def in_layer(self, index: int, path: str, *, sees_output_rows: bool = False) -> LayerBuilder:
         """The same builder, for the parts of a decoder's layer. Only their projections take adapters."""
-        adapted = None if self._bank is None else AdaptedLayer(self._bank, index, path, sees_output_rows)
+        adapted = None if self.adapters is None else AdaptedLayer(self.adapters, index, path, sees_output_rows)
         return self._reading(replace(self.projections, adapted=adapted))
 
     def transposing(self) -> LayerBuilder:

@@ -137,9 +137,7 @@ class Decoder:
     def __init__(self, build: LayerBuilder, spec: DecoderSpec) -> None:
         names, width, ops, parallel_rank = spec.names, spec.hidden_size, build.ops, build.parallel_rank
         spec.check_stages(parallel_rank.stage_count)
-        landmarks = (names.final_norm, names.embedding)
-        prefix = next((p for name in landmarks for p in names.prefixes if build.has(p + name)), names.prefixes[0])
-        head = next(filter(build.has, names.heads), names.heads[0])
+        prefix, head = names.locate(build.has)
         all_layers = [f"{prefix}{names.layers}.{index}" for index in range(len(spec.blocks))]
         own = shard_layers(len(all_layers), parallel_rank)
         layers = all_layers[own]
@@ -179,12 +177,14 @@ class Decoder:
         self._first_norm = build.norm(first, width, spec.norm)
         self._norms_after = [build.add_norm(name, width, spec.norm) for name in later]
 
-    def forward(self, batch: Batch) -> Value:
-        return self.transform(self.embed(batch), batch)
+    def forward(self, batch: Batch, embedding_updates: Value | None = None) -> Value:
+        return self.transform(self.embed(batch, embedding_updates), batch)
 
-    def embed(self, batch: Batch) -> Value:
+    def embed(self, batch: Batch, updates: Value | None = None) -> Value:
+        """`updates` is what adapters add to each token's embedding."""
         assert self._embedding is not None
         x = self._embedding(batch.token_ids)  # [tokens, hidden]
+        x = x if updates is None else self._ops.add(x, updates)
         return x if self._position_embedding is None else self._ops.add(x, self._position_embedding(batch.positions))
 
     def transform(

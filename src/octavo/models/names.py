@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 _INNER_PREFIXES = (
@@ -36,6 +37,12 @@ class Names:
     # A tensor of one number, which multiplies the residual stream at the layer's end.
     layer_scalar: str | None = None
     ignored_in_layer: tuple[str, ...] = ()
+
+    def locate(self, has: Callable[[str], bool]) -> tuple[str, str]:
+        """The prefix and the head of the checkpoint that `has` a module."""
+        landmarks = (self.final_norm, self.embedding)
+        prefix = next((p for name in landmarks for p in self.prefixes if has(p + name)), self.prefixes[0])
+        return prefix, next(filter(has, self.heads), self.heads[0])
 
     def beside(self, *towers: str) -> Names:
         """For a decoder that is the language model of a larger one, whose other parts are not read."""

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import torch
 
+from octavo.checkpoints.checkpoint import Checkpoint
+from octavo.lora.adapter import EMBEDDING, HEAD
 from octavo.models.builder import LayerBuilder
+from octavo.models.names import Names
 from octavo.models.shards import cut, length
 from octavo.ops.interface import Layer, Matrix, Projection
 from octavo.weights.codes import UNIT
@@ -21,7 +24,7 @@ def embedding_and_head(
     """
     ops, parallel_rank, modules = builder.ops, builder.parallel_rank, [embedding, head]
     if tied:
-        modules = list(filter(builder.has, modules)) or [embedding]
+        modules = _stored_of_pair(builder.checkpoint, embedding, head)
     if parallel_rank.stage_count > 1:
         for module in modules:
             builder.ignore(f"{module}.")
@@ -34,13 +37,25 @@ def embedding_and_head(
         matrices.append(ops.matrix(builder.conversion.convert(weights.pop(0), is_vocabulary=True)))
 
     look_up = _look_up(builder, matrices[0], rows, scale) if parallel_rank.is_first_stage else None
+    if builder.adapters is not None and parallel_rank.is_first_stage:
+        builder.adapters.add_embedding(width, scale)
     if not parallel_rank.is_last_stage:
         return look_up, None
-    logits = ops.linear([Projection(matrices[-1])])
+    updates = None if builder.adapters is None else builder.adapters.add_head((rows, width), _own_rows(builder, rows))
+    logits = ops.linear([Projection(matrices[-1], updates=updates)])
     if builder.group is None:
         return look_up, logits
     join = ops.join_columns(builder.group, list(map(length, cut(rows, parallel_rank.tensor_size, UNIT))))
     return look_up, lambda x: join(logits(x))
+
+
+def stored_vocabulary(checkpoint: Checkpoint, names: Names, *, tied: bool) -> dict[str, str]:
+    """The module that holds each of the two matrices, by an adapter's key for it."""
+    prefix, head = names.locate(checkpoint.has_matrix)
+    modules = [prefix + names.embedding, head]
+    if tied:
+        modules = _stored_of_pair(checkpoint, *modules)
+    return {EMBEDDING: modules[0], HEAD: modules[-1]}
 
 
 def token_embedding(builder: LayerBuilder, module: str, rows: int, width: int, scale: float) -> Layer:
@@ -51,6 +66,10 @@ def token_embedding(builder: LayerBuilder, module: str, rows: int, width: int, s
 def are_equal(first: Weight, second: Weight) -> bool:
     pieces = row_slices(*first.shape)
     return first is second or all(torch.equal(first.dequantize(rows), second.dequantize(rows)) for rows in pieces)
+
+
+def _stored_of_pair(checkpoint: Checkpoint, embedding: str, head: str) -> list[str]:
+    return list(filter(checkpoint.has_matrix, (embedding, head))) or [embedding]
 
 
 def _own_rows(builder: LayerBuilder, rows: int) -> slice:

@@ -186,8 +186,13 @@ class Ops(ABC):
         """Take a weight over. It stays packed, and no longer depends on the checkpoint's files."""
 
     @abstractmethod
-    def adapter_rows(self, slot_count: int, max_rank: int, dtype: torch.dtype = torch.float32) -> AdapterRows:
-        """`dtype` is the model's. If it has 16 bits, updates may be kept in 16 bits too."""
+    def adapter_rows(
+        self, slot_count: int, max_rank: int, dtype: torch.dtype = torch.float32, *, in_graphs: bool = True
+    ) -> AdapterRows:
+        """`dtype` is the model's. If it has 16 bits, updates may be kept in 16 bits too.
+
+        Without `in_graphs`, no step program may read them. A slot then costs no time or memory until it is loaded.
+        """
 
     @abstractmethod
     def embedding(self, matrix: Matrix, scale: float = 1.0, first_row: int | None = None) -> Layer:

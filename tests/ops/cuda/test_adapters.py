@@ -4,11 +4,15 @@ import numpy as np
 import pytest
 import torch
 
+from octavo import LLM
+from octavo.lora.request import LoRARequest
 from octavo.ops.cuda.adapters import GpuAdapterRows
 from octavo.ops.reference.backend import ReferenceOps
 from tests.models.test_adapters import assert_generates_as_merged, assert_step_matches_merged, load
 from tests.ops.cuda.test_backend import SMALL
+from tests.support.logits import random_token_ids
 from tests.support.low_rank import random_update
+from tests.support.peft_adapters import SCORED, assert_matches, peft_model, save_vocabulary_adapter
 from tests.support.quantized_models import save_quantized
 from tests.support.tiny_models import save_tiny_model
 
@@ -44,6 +48,21 @@ def test_an_update_beyond_the_range_of_float16(target):
 def test_graphs_follow_the_adapters(tiny_llama, replays):
     assert_generates_as_merged(tiny_llama, load(tiny_llama), lengths=(9, 3, 4, 5), max_tokens=3, **SMALL)
     assert 4 in replays
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.slow
+def test_the_embeddings_and_the_head_in_graphs(tiny_llama, tmp_path, replays):
+    """The adapted request ends first, so that both programs are replayed."""
+    adapter = LoRARequest("a", 1, save_vocabulary_adapter(tmp_path, tiny_llama))
+    prompts, requests = [random_token_ids(length, seed=length) for length in (3, 4, 5)], [None, adapter, None]
+    params = [SCORED.clone() for _ in prompts]
+    params[0].max_tokens, params[1].max_tokens, params[2].max_tokens = 5, 3, 3
+    with LLM(tiny_llama, enable_lora=True, max_loras=2, max_lora_rank=4, **SMALL) as llm:
+        outputs = llm.generate(prompts, params, lora_request=requests, use_tqdm=False)
+    for output, request in zip(outputs, requests, strict=True):
+        assert_matches(output, peft_model(tiny_llama, request and request.path))
+    assert {1, 4} <= set(replays)
 
 
 def test_a_quantised_base(tmp_path):

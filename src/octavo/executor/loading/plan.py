@@ -207,7 +207,7 @@ def plan_model(arguments: EngineArgs, parallel_rank: ParallelRank | None = None)
         spec, obstacle = choose_tower(arguments, model, spec)
     check_overrides(arguments.hf_overrides or {}, model, pooler, partial(_describe_again, arguments, spec, pooler))
     conversion = plan_conversion(arguments, model)
-    model = merge_own_adapter(model, spec, conversion)
+    model = merge_own_adapter(model, spec, conversion, has_head=pooler is None)
     wanted_model_length(arguments, spec.context_length)
     is_driver = parallel_rank is None
     parallel_rank = parallel_rank or parallel_ranks(arguments.tensor_parallel_size, arguments.pipeline_parallel_size)[0]

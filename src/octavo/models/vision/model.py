@@ -120,10 +120,17 @@ class VisionModel:
         self.position_axes = self._decoder.position_axes
         self._ops = builder.ops
 
-    def forward(self, batch: Batch) -> Value:
-        return self._decoder.forward(batch)
+    def forward(self, batch: Batch, embedding_updates: Value | None = None) -> Value:
+        return self._decoder.forward(batch, embedding_updates)
 
-    def forward_with_images(self, batch: Batch, image_rows: Value, encodings: Value, *deep_features: Value) -> Value:
+    def forward_with_images(
+        self,
+        batch: Batch,
+        image_rows: Value,
+        encodings: Value,
+        *deep_features: Value,
+        embedding_updates: Value | None = None,
+    ) -> Value:
         ops = self._ops
 
         def add_features(layer: int, residual: Value) -> Value:
@@ -132,7 +139,7 @@ class VisionModel:
             sums = ops.add(ops.select_rows(residual, image_rows), deep_features[layer])
             return ops.replace_rows(residual, image_rows, sums)
 
-        embedded = ops.replace_rows(self._decoder.embed(batch), image_rows, encodings)
+        embedded = ops.replace_rows(self._decoder.embed(batch, embedding_updates), image_rows, encodings)
         return self._decoder.transform(embedded, batch, add_features)
 
     def head(self, hidden: Value) -> Value:

@@ -112,7 +112,9 @@ class CpuOps(Ops):
     def matrix(self, weight: Weight) -> _native.Matrix:
         return pack(self.context, weight)
 
-    def adapter_rows(self, slot_count: int, max_rank: int, dtype: torch.dtype = torch.float32) -> AdapterRows:
+    def adapter_rows(
+        self, slot_count: int, max_rank: int, dtype: torch.dtype = torch.float32, *, in_graphs: bool = True
+    ) -> AdapterRows:
         # Reading the updates is most of their cost in a decoding step.
         return NativeAdapterRows(self.context, slot_count, is_float16=dtype.itemsize == 2)
 

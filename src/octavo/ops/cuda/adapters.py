@@ -19,6 +19,7 @@ from octavo.ops.cuda.graphs import LARGEST_GRAPH
 from octavo.ops.cuda.target import Target
 from octavo.ops.cuda.upload import upload
 from octavo.ops.interface import AdapterRows, Integers, Layer, Projection, Updates
+from octavo.ops.reference.adapters import ReferenceUpdates
 
 
 class GpuAdapterRows(AdapterRows):
@@ -80,7 +81,7 @@ def with_updates(project: Layer, projections: Sequence[Projection]) -> Layer:
         columns = slice(start, start + projection.matrix.shape[0])
         start = columns.stop
         if projection.updates is not None:
-            assert isinstance(projection.updates, GpuUpdates)
+            assert isinstance(projection.updates, GpuUpdates | ReferenceUpdates)
             parts.append((columns, projection.updates))
 
     def project_and_update(x: Tensor) -> Tensor:

@@ -45,6 +45,7 @@ from octavo.ops.interface import (
     Value,
 )
 from octavo.ops.reference.activations import ACTIVATIONS
+from octavo.ops.reference.adapters import ReferenceAdapterRows
 from octavo.ops.reference.attention import block_bytes
 from octavo.ops.reference.backend import ReferenceOps
 from octavo.ops.sample_request import SampleRequest
@@ -81,8 +82,10 @@ class CudaOps(ReferenceOps):
             return FloatWeight(weight.values.to(self.device, self.dtype, copy=True).contiguous())
         return super().matrix(weight)
 
-    def adapter_rows(self, slot_count: int, max_rank: int, dtype: torch.dtype = torch.float32) -> AdapterRows:
-        return GpuAdapterRows(self._target, slot_count, max_rank)
+    def adapter_rows(
+        self, slot_count: int, max_rank: int, dtype: torch.dtype = torch.float32, *, in_graphs: bool = True
+    ) -> AdapterRows:
+        return GpuAdapterRows(self._target, slot_count, max_rank) if in_graphs else ReferenceAdapterRows(self.device)
 
     def linear(self, projections: Sequence[Projection], activation: Activation = "identity") -> Layer:
         bases = [Projection(projection.matrix, projection.bias) for projection in projections]

@@ -37,4 +37,4 @@ class ReferenceUpdates(Updates):
         for slot, rows in self._rows.by_slot.items():
             if slot in self._halves:
                 down, up = self._halves[slot]
-                product[rows] += x[rows] @ down.T @ up.T
+                product[rows] += x[rows].float() @ down.T @ up.T

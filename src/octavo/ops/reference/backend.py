@@ -71,7 +71,9 @@ class ReferenceOps(Ops):
             lambda tensor: tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
         )
 
-    def adapter_rows(self, slot_count: int, max_rank: int, dtype: torch.dtype = torch.float32) -> AdapterRows:
+    def adapter_rows(
+        self, slot_count: int, max_rank: int, dtype: torch.dtype = torch.float32, *, in_graphs: bool = True
+    ) -> AdapterRows:
         return ReferenceAdapterRows(self.device)
 
     def embedding(self, matrix: Weight, scale: float = 1.0, first_row: int | None = None) -> Layer:
