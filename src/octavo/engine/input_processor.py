@@ -16,12 +16,12 @@ from octavo.engine.chat import ChatOptions, ChatRenderer, RenderedChat
 from octavo.engine.lora_store import AdapterStore, NamedAdapter
 from octavo.engine.tasks import require_task
 from octavo.engine.turns import TurnFinder
-from octavo.errors import InvalidRequestError
+from octavo.errors import ContextLengthError, InvalidRequestError
 from octavo.inputs import ChatMessage, PromptType
 from octavo.lora.adapter import Adapter
 from octavo.lora.request import LoRARequest
 from octavo.multimodal.prompts import PromptBudget, PromptImages, TextOnly
-from octavo.multimodal.sources import ImageSource, read_multi_modal_data, take_images
+from octavo.multimodal.sources import ImageSource, leave_out_images, read_multi_modal_data, take_images
 from octavo.sampling.grammar import GrammarCompiler
 from octavo.sampling.rules import TokenRules
 from octavo.sampling_params import ReasoningSpan, SamplingParams
@@ -141,6 +141,8 @@ class InputProcessor:
     ) -> Request:
         require_task(self.config, "generate")
         messages, sources = take_images(messages, self.images.placeholder)
+        changes = _read_processor_kwargs(options.mm_processor_kwargs)
+        messages, sources = leave_out_images(messages, self.images.screen(sources, changes, self.config.max_model_len))
         prompt: Any = {"prompt": self.chats.render(messages, chat), "multi_modal_data": {"image": sources}}
         options = replace(options, prompt_field="messages", add_special_tokens=chat.add_special_tokens)
         return self.from_prompt(prompt, params, request_id, options)
@@ -175,12 +177,12 @@ class InputProcessor:
         if not token_ids:
             raise InvalidRequestError("The prompt is empty. It needs at least one token.", field)
         if len(token_ids) + (params.max_tokens != 0) > context:
-            raise InvalidRequestError(
+            raise ContextLengthError(
                 f"This model's maximum context length is {context} tokens, but the prompt has "
                 f"{len(token_ids)}{' and the output needs at least 1' * (params.max_tokens != 0)}. "
-                "Shorten the prompt, or raise "
-                "max_model_len.",
+                "Shorten the prompt, or raise max_model_len.",
                 field,
+                (len(token_ids), context - (params.max_tokens != 0)),
             )
         self._check_vocabulary(token_ids, field)
         priority = checks.integer("priority", options.priority, -(2**63), 2**63 - 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from octavo.common.image_input import ImageInput
@@ -41,6 +41,9 @@ class PromptImages(Protocol):
     @property
     def placeholder(self) -> str: ...
 
+    def screen(self, sources: Sequence[ImageSource], changes: Mapping[str, object], context: int) -> list[ImageSource]:
+        """The same images, with a `fault` on each that a tool returned and that the model cannot be shown."""
+
     def expand(
         self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], budget: PromptBudget
     ) -> tuple[list[int], tuple[ImageInput, ...]]:
@@ -56,6 +59,10 @@ class PromptImages(Protocol):
 class TextOnly:
     reason: str = "This model reads only text."
     placeholder: str = ""
+
+    def screen(self, sources: Sequence[ImageSource], changes: Mapping[str, object], context: int) -> list[ImageSource]:
+        fault = "cannot be shown to this model, which reads only text."
+        return [replace(source, fault=fault) if source.place_in_result else source for source in sources]
 
     def expand(
         self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], budget: PromptBudget

@@ -16,7 +16,7 @@ from octavo.common.image_input import ImageInput
 from octavo.config.arguments import EngineArgs
 from octavo.config.image_limits import images_per_prompt
 from octavo.config.settings import ModelSource
-from octavo.errors import ConfigurationError, InvalidRequestError
+from octavo.errors import ConfigurationError, ContextLengthError, InvalidRequestError
 from octavo.multimodal.cache import ImageCache, PreparedImage
 from octavo.multimodal.decoding import open_image, upright_rgb
 from octavo.multimodal.errors import ImageError
@@ -30,6 +30,7 @@ from octavo.text.tokenizer import Tokenizer
 # Decoding one photograph can take hundreds of megabytes. Images with more than a quarter of
 # `max_image_pixels` are decoded one at a time.
 _IMAGES_AT_ONCE = 4
+_ONE_TOO_MANY = "is one of more images than a prompt may hold."
 
 
 class _TooManyTokensError(Exception):
@@ -56,6 +57,32 @@ class ImageReader:
             self._settings = self._apply(processor.settings, arguments.mm_processor_kwargs or {})
         except ValueError as error:
             raise ConfigurationError(f"mm_processor_kwargs: {error}") from None
+
+    def screen(self, sources: Sequence[ImageSource], changes: Mapping[str, object], context: int) -> list[ImageSource]:
+        """Those that pass are left in the cache, and are not fetched again. Of too many, the newest are kept."""
+        settings = self._request_settings(changes)
+        time_left = FetchTime(self._arguments.image_fetch_timeout)
+        tries_left = self._max_count - sum(source.place_in_result is None for source in sources)
+
+        def screened(source: ImageSource) -> ImageSource:
+            try:
+                if source.is_remote:
+                    source = replace(source, value=self._urls.read(source.value, time_left))
+                self._prepare(source, settings, time_left, context)
+            except ImageError as error:
+                return replace(source, fault=str(error))
+            except _TooManyTokensError:
+                return replace(source, fault="is too large for this model's context.")
+            except Exception:  # Pillow and NumPy raise many kinds on what they are given.
+                return replace(source, fault="cannot be read.")
+            return source
+
+        result = list(sources)
+        for index, source in reversed(list(enumerate(sources))):
+            if source.place_in_result:
+                result[index] = screened(source) if tries_left > 0 else replace(source, fault=_ONE_TOO_MANY)
+                tries_left -= 1
+        return result
 
     def expand(
         self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], budget: PromptBudget
@@ -210,7 +237,7 @@ def _as_request_error(index: int, source: ImageSource, other_tokens: int, budget
                 f"least {error.token_count}. Keep more tokens, or at most {other_tokens} to drop the image.",
                 "truncate_prompt_tokens",
             ) from None
-        raise InvalidRequestError(
+        raise ContextLengthError(
             f"This model's maximum context length is {budget.context} tokens, but image {index + 1} needs at least "
             f"{error.token_count} and the rest of the prompt {other_tokens}. Send fewer or smaller images, lower "
             "their resolution with mm_processor_kwargs, or raise max_model_len.",

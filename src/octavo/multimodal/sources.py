@@ -7,7 +7,7 @@ import os
 import re
 import reprlib
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -21,7 +21,8 @@ from octavo.errors import ConfigurationError, InvalidRequestError
 from octavo.multimodal.errors import ImageError, too_many_bytes
 from octavo.multimodal.hosts import AllowedHosts
 
-_OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio")
+_OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio", "file")
+_MAX_NAME_LENGTH = 200
 _PART_TYPES = ("image_url", "image_pil", "image")
 _SCHEME = re.compile(r"(data|file|https?):", re.IGNORECASE)
 _UNQUOTED_AT_ONCE = 2**16
@@ -36,6 +37,10 @@ class ImageSource:
     field: str
     # The prompt's. Only images with the same one share cached pixels and encodings, whose speed would give them away.
     cache_salt: str | None = None
+    # For an image that a tool returned, the indices of its message and its part.
+    place_in_result: tuple[int, int] | None = None
+    # Why such an image is left out. It continues a sentence that starts with "It ".
+    fault: str | None = None
 
     @property
     def is_remote(self) -> bool:
@@ -45,31 +50,59 @@ class ImageSource:
 def take_images(messages: Any, placeholder: str) -> tuple[Any, list[ImageSource]]:
     """A conversation with a mark for each image, and the images. What is malformed is left to the template's checks.
 
-    Templates that know images look at a mark's type, and the others get its text.
+    Templates that know images look at a mark's type, and the others get its text. A tool's other attachments become a
+    line of text: they stay in the history, so a refusal would end the conversation for good.
     """
     if not isinstance(messages, list | tuple):
         return messages, []
-    marked, sources = list(messages), []
+    marked, sources, previous_role = list(messages), [], None
     for index, message in enumerate(messages):
-        content = message.get("content") if isinstance(message, Mapping) else None
-        if isinstance(content, list | tuple):
-            parts = list(content)
-            for position, part in enumerate(content):
-                if isinstance(part, Mapping) and part.get("type") in _PART_TYPES:
-                    sources.append(_read_part(part, f"messages[{index}].content[{position}]"))
-                    parts[position] = {"type": "image", "text": placeholder}
-                elif isinstance(part, Mapping) and part.get("type") in _OTHER_MEDIA:
-                    field = f"messages[{index}].content[{position}]"
-                    raise InvalidRequestError(
-                        f"`{field}` is of the type {part['type']}, and Octavo reads no video or audio. It reads only "
-                        "text and images.",
-                        field,
-                    )
-            marked[index] = {**message, "content": parts}
+        role, content = (message.get("role"), message.get("content")) if isinstance(message, Mapping) else (None, None)
+        # Agents also put a tool's attachments into a user's message right after the result.
+        is_from_tool = role in ("tool", "function") or (previous_role, role) == ("tool", "user")
+        previous_role = role
+        if not isinstance(content, list | tuple):
+            continue
+        parts = list(content)
+        for position, part in enumerate(content):
+            kind = part.get("type") if isinstance(part, Mapping) else None
+            field = f"messages[{index}].content[{position}]"
+            if kind in _PART_TYPES:
+                place = (index, position) if is_from_tool else None
+                sources.append(ImageSource(_read_part(part, field), field, place_in_result=place))
+                parts[position] = {"type": "image", "text": placeholder}
+            elif kind in _OTHER_MEDIA and is_from_tool:
+                text = f"[An attachment ({_name_of(part)}) is left out. This model cannot read it.]"
+                parts[position] = {"type": "text", "text": text}
+            elif kind in _OTHER_MEDIA:
+                lacks = "no files" if kind == "file" else "no video or audio"
+                raise InvalidRequestError(
+                    f"`{field}` is of the type {kind}, and Octavo reads {lacks}. It reads only text and images.", field
+                )
+        marked[index] = {**message, "content": parts}
     return marked, sources
 
 
-def _read_part(part: Mapping[str, Any], field: str) -> ImageSource:
+def leave_out_images(messages: Any, sources: Sequence[ImageSource]) -> tuple[Any, list[ImageSource]]:
+    """The result of `take_images`, with a line of text in the place of each image that has a fault."""
+    contents: dict[int, list[Any]] = {}
+    for source in sources:
+        if source.fault and source.place_in_result:
+            index, position = source.place_in_result
+            if index not in contents:
+                contents[index] = list(messages[index]["content"])
+            contents[index][position] = {"type": "text", "text": f"[An image is left out. It {source.fault}]"}
+    if contents:
+        messages = [{**m, "content": contents[index]} if index in contents else m for index, m in enumerate(messages)]
+    return messages, [source for source in sources if not source.fault]
+
+
+def _name_of(part: Mapping[str, Any]) -> str:
+    name = file.get("filename") if isinstance(file := part.get("file"), Mapping) else None
+    return (name if name and isinstance(name, str) else str(part["type"]))[:_MAX_NAME_LENGTH]
+
+
+def _read_part(part: Mapping[str, Any], field: str) -> Any:
     value = part.get(part["type"], part.get("url"))
     if isinstance(value, Mapping):
         if value.get("detail") not in (None, "auto"):
@@ -79,7 +112,7 @@ def _read_part(part: Mapping[str, Any], field: str) -> ImageSource:
         raise InvalidRequestError(
             f'`{field}` holds no image. Write it as {{"type": "image_url", "image_url": {{"url": "..."}}}}.', field
         )
-    return ImageSource(value, field)
+    return value
 
 
 @cache

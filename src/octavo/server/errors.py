@@ -12,12 +12,20 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from octavo.common.logs import log_fault
-from octavo.errors import DeadEndError, EngineDeadError, GenerationError, InvalidRequestError, OctavoError
+from octavo.errors import (
+    ContextLengthError,
+    DeadEndError,
+    EngineDeadError,
+    GenerationError,
+    InvalidRequestError,
+    OctavoError,
+)
 
 # A message may quote the request.
 _MAX_MESSAGE_LENGTH = 4096
 _MAX_FIELD_LENGTH = 256
 _SEE_LOG = "The server's log has the cause."
+_MESSAGE_PATH = re.compile(r"(messages\[\d+\])(\.content\[\d+\])?")
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -64,10 +72,17 @@ class ErrorBody(BaseModel):
 
 @contextmanager
 def client_field_names(names: Mapping[str, str]) -> Iterator[None]:
-    """Makes a refusal name the field that the client wrote. `names` maps the engine's names to those."""
+    """Makes a refusal name the field that the client wrote. `names` maps the engine's names to those.
+
+    It may also hold the paths of messages and their parts, which a translation has merged, split and moved.
+    """
     try:
         yield
     except InvalidRequestError as error:
+        if (path := _MESSAGE_PATH.match(error.field or "")) and (origin := names.get(path[0]) or names.get(path[1])):
+            error.args = (str(error).replace(path.string, origin),)
+            error.field = origin
+            raise
         # A field may be a path, such as tools[0].name.
         engine_name = re.split(r"[.\[]", error.field or "")[0]
         name = names.get(engine_name, engine_name)
@@ -90,11 +105,15 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 
-def anthropic_error(status: int, openai_body: dict[str, Any]) -> dict[str, Any]:
+def anthropic_error(status: int, openai_body: dict[str, Any], error: Exception | None = None) -> dict[str, Any]:
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     message, field = openai_body["error"]["message"], openai_body["error"]["param"]
-    # Anthropic's errors have no `param`, so the message names the field.
-    if field and f"`{field}" not in message:
+    if isinstance(error, ContextLengthError):
+        # Claude Code compacts its history on Anthropic's words, and reads from the numbers how much has to go.
+        counts = ": {} tokens > {} maximum".format(*error.lengths) if error.lengths else ""
+        message = f"prompt is too long{counts}. {message}"
+    elif field and f"`{field}" not in message:
+        # Anthropic's errors have no `param`, so the message names the field.
         message = f"{field}: {message}"
     return {"type": "error", "error": {"type": kind, "message": message}}
 

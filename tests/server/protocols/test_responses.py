@@ -173,7 +173,6 @@ def test_what_agents_send_is_accepted_without_a_warning(served, caplog):
         ({"input": [7]}, "input[0]"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input[0].content[0].type"),
-        ({"max_output_tokens": 60_000}, "max_output_tokens"),
         ({"text": {"format": {"type": "xml"}}}, "text.format.type"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "string", "pattern": "(a"}}}}, "text.format"),
     ],

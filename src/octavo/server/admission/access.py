@@ -20,7 +20,7 @@ from octavo.server.errors import anthropic_error, describe_error
 from octavo.server.listen_options import ListenOptions
 
 # Probes and scrapers bring no key. Any other path is guarded, so a new route cannot be forgotten.
-_OPEN_PATHS = ("/health", "/ping", "/metrics")
+_OPEN_PATHS = ("/health", "/health_generate", "/ping", "/metrics")
 _REQUEST_ID_HEADER = b"x-request-id"
 _REQUEST_ID = re.compile(rb"[ -~]{1,256}")
 
@@ -87,12 +87,12 @@ class _KeyGuard:
         return response
 
     def _has_key(self, scope: Scope) -> bool:
-        given = [hashlib.sha256(key).digest() for key in _request_keys(scope)]
+        given = [hashlib.sha256(key).digest() for key in request_keys(scope)]
         # A sum makes every comparison, whichever key matches.
         return sum(hmac.compare_digest(one, digest) for one in given for digest in self._digests) > 0
 
 
-def _request_keys(scope: Scope) -> Iterator[bytes]:
+def request_keys(scope: Scope) -> Iterator[bytes]:
     headers = dict(scope["headers"])
     scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
     if scheme.lower() == b"bearer":

@@ -11,6 +11,7 @@ from typing import Any
 from fastapi import FastAPI, Response
 from pydantic_core import from_json
 
+from octavo.server.anthropic.history import signature_holding
 from octavo.server.anthropic.messages_body import CountTokensBody, MessagesBody
 from octavo.server.errors import anthropic_error, describe_error
 from octavo.server.http.request_context import RequestContext, post
@@ -58,8 +59,11 @@ class _MessagesReply(BlockReply):
         return {**self._head, "content": content, **self._stop(), "usage": self._usage()}
 
     def on_start(self) -> Iterator[Event]:
-        # The first delta has come, so the count of cached tokens is known.
+        # Unless a keep-alive is due first, this waits for the first delta, with which the cached tokens are counted.
         yield {"type": "message_start", "message": self.whole()}
+
+    def on_idle(self) -> Iterator[Event]:
+        yield {"type": "ping"}
 
     def on_block_start(self, block: Block) -> Iterator[Event]:
         yield {"type": "content_block_start", "index": block.index, "content_block": self._content(block)}
@@ -71,7 +75,7 @@ class _MessagesReply(BlockReply):
 
     def on_block_end(self, block: Block) -> Iterator[Event]:
         if block.kind == "reasoning":
-            delta = {"type": "signature_delta", "signature": block.unique_id}
+            delta = {"type": "signature_delta", "signature": self._signature(block)}
             yield {"type": "content_block_delta", "index": block.index, "delta": delta}
         if block.kind == "call":
             yield _delta(block, json.dumps(self._tool_input(block), ensure_ascii=False))
@@ -82,16 +86,19 @@ class _MessagesReply(BlockReply):
         yield {"type": "message_stop"}
 
     def on_error(self, error: Exception) -> Iterator[Event]:
-        yield anthropic_error(*describe_error(error))
+        yield anthropic_error(*describe_error(error), error)
 
     def _content(self, block: Block) -> dict[str, Any]:
         if block.kind == "text":
             return {"type": "text", "text": block.text}
         if block.kind == "call":
             return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": self._tool_input(block)}
-        # Clients drop a block that has no signature. Nothing checks it when it comes back.
-        signature = block.unique_id if block.pieces else ""
+        signature = self._signature(block) if block.pieces else ""
         return {"type": "thinking", "thinking": block.text if self._shows_thinking else "", "signature": signature}
+
+    def _signature(self, block: Block) -> str:
+        """Clients drop a block that has none."""
+        return block.unique_id if self._shows_thinking else signature_holding(block.text)
 
     def _tool_input(self, block: Block) -> dict[str, Any]:
         """`input` must be an object, so anything else is wrapped as Anthropic advises, and fails the tool's schema."""

@@ -30,6 +30,11 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     **dict.fromkeys(("logprob_token_ids", "prompt_embeds", "chat_template", "reasoning_effort"), ()),
     **dict.fromkeys(("thinking_token_budget", "repetition_detection", "audio", "web_search_options"), ()),
+    **dict.fromkeys(("return_weight_versions", "enable_response_messages", "is_3d_lora_weight"), (False,)),
+    "ec_transfer_params": ({},),
+    "previous_input_messages": ([],),
+    "padding": ("do_not_pad",),
+    "routed_experts_prompt_start": (0,),
     "modalities": (["text"],),
     "suffix": ("",),
     "length_penalty": (1,),
@@ -94,6 +99,8 @@ def validate_body(kind: type[_Body], body: dict[str, Any]) -> _Body:
 
 
 def _reason(fault: Mapping[str, Any]) -> str:
+    if fault["loc"][-1:] == ("[key]",):
+        return f"Its key {reprlib.repr(fault['loc'][-2])} is wrong. {fault['msg']}"
     is_inner_key = fault["type"] == "missing" and len(fault["loc"]) > 1
     return f"It needs `{fault['loc'][-1]}`" if is_inner_key else str(fault["msg"])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
@@ -19,6 +20,8 @@ from octavo.server.http.json_writing import ToJson, body_bytes, event_json, larg
 from octavo.server.serving.generation import Delta, Generation
 
 MESSAGES_URL = "/v1/messages"
+# A CPU can take minutes over a prompt, and clients and proxies give up on a silent stream.
+KEEP_ALIVE_SECONDS = 5.0
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -37,6 +40,9 @@ class Reply(Protocol):
 
     def chunk(self, delta: Delta, to_json: ToJson) -> str: ...
 
+    def idle_chunk(self) -> str:
+        """A keep-alive. It may come at any point before the last chunk."""
+
     def last_chunk(self, to_json: ToJson) -> str: ...
 
     def error_chunk(self, error: Exception) -> str: ...
@@ -54,7 +60,7 @@ def error_response(scope: Scope, error: Exception) -> Response:
     if isinstance(error, OverloadedError):
         headers["retry-after"] = "1"
     if scope["path"].removeprefix(scope.get("root_path", "")).startswith(MESSAGES_URL):
-        body = anthropic_error(status, body)
+        body = anthropic_error(status, body, error)
     return JsonBody(body, status, headers)
 
 
@@ -98,6 +104,9 @@ class _Stream(Response):
         self._reservation = reservation
         self._generation = generation
         self._reply = reply
+        # Held while the reply writes a chunk, which it may do on a thread, and until that is sent.
+        self._writing = asyncio.Lock()
+        self._sent_at = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
@@ -114,18 +123,39 @@ class _Stream(Response):
     async def _send_deltas(self, send: Send) -> bytes:
         """Returns the last chunk."""
         reply, parse, count = self._reply, self._generation.parse, 0
-        async with aclosing(self._generation.events()) as events:
-            async for delta in events:
-                if (count := reply.value_count(delta)) <= SMALL_REPLY_VALUES:
-                    chunk = reply.chunk(parse(delta), event_json).encode()
-                else:
-                    chunk = await self._reservation.write(partial(self._large_chunk, delta), count)
-                if chunk:
-                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
-                self._reservation.hold_output(self._generation.params, -len(delta.token_ids))
+        keeper = asyncio.create_task(self._keep_alive(send))
+        try:
+            async with aclosing(self._generation.events()) as events:
+                async for delta in events:
+                    async with self._writing:
+                        if (count := reply.value_count(delta)) <= SMALL_REPLY_VALUES:
+                            chunk = reply.chunk(parse(delta), event_json).encode()
+                        else:
+                            chunk = await self._reservation.write(partial(self._large_chunk, delta), count)
+                        await self._send_chunk(send, chunk)
+                    self._reservation.hold_output(self._generation.params, -len(delta.token_ids))
+        except asyncio.CancelledError:
+            keeper.cancel()
+            raise
+        finally:
+            # A keep-alive that is being written goes out whole, since it may hold the stream's opening.
+            async with self._writing:
+                keeper.cancel()
         # The last chunk repeats no more than the last delta's did.
         to_json = event_json if count <= SMALL_REPLY_VALUES else large_event_json
         return await self._reservation.write(lambda: reply.last_chunk(to_json).encode(), count)
+
+    async def _keep_alive(self, send: Send) -> None:
+        while True:
+            await asyncio.sleep(self._sent_at + KEEP_ALIVE_SECONDS - time.monotonic())
+            async with self._writing:
+                if time.monotonic() >= self._sent_at + KEEP_ALIVE_SECONDS:
+                    await self._send_chunk(send, (await self._reservation.read(self._reply.idle_chunk)).encode())
+
+    async def _send_chunk(self, send: Send, chunk: bytes) -> None:
+        if chunk:
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            self._sent_at = time.monotonic()
 
     def _large_chunk(self, delta: Delta) -> bytes:
         return self._reply.chunk(self._generation.parse(delta), large_event_json).encode()

@@ -65,6 +65,10 @@ class BlockReply(ABC):
     @abstractmethod
     def on_error(self, error: Exception) -> Iterable[Event]: ...
 
+    def on_idle(self) -> Iterable[Event]:
+        """At least one event, since some clients' idle timers take no notice of a comment."""
+        return [{"type": "keepalive"}]
+
     @property
     def has_calls(self) -> bool:
         return bool(self._calls)
@@ -87,6 +91,9 @@ class BlockReply(ABC):
     def chunk(self, delta: Delta, to_json: ToJson) -> str:
         self._token_count += len(delta.token_ids)
         return self.write(self._advance(delta), to_json)
+
+    def idle_chunk(self) -> str:
+        return self.write(self._start(), event_json) + self.write(self.on_idle(), event_json)
 
     def last_chunk(self, to_json: ToJson) -> str:
         return self.write(self.on_end(), to_json)

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from octavo.server.errors import describe_error
 from octavo.server.http.json_writing import ToJson, event_json
 from octavo.server.openai.bodies import ChatBody, CompletionBody, GenerationBody
 from octavo.server.openai.logprobs import LogprobWriter, write_prompt_logprobs
-from octavo.server.serving.generation import Delta, Generation
+from octavo.server.serving.generation import Delta, Generation, Usage
 from octavo.server.serving.served_model import ServedModel
 from octavo.text.reply_plan import ToolCallPiece
 
 _DONE = "data: [DONE]\n\n"
+# Fields of vLLM's replies, for features that Octavo refuses.
+_NEVER_SET = dict.fromkeys(("kv_transfer_params", "ec_transfer_params", "metrics"))
+_NEVER_SET_IN_CHOICE = dict.fromkeys(("routed_experts", "weight_versions"))
+_NULLS = '"logprobs":null,"finish_reason":null,"stop_reason":null,"token_ids":null'
 _VALUES_A_CHOICE = 16
 _VALUES_A_LOGPROB = 4
 # What takes the time and memory of one value.
@@ -73,7 +78,8 @@ class OpenAIReply(ABC):
         return count if delta.choice in self._started_choices else count + self._prompt_value_count(delta.choice)
 
     def body(self, choices: list[Delta]) -> dict[str, Any]:
-        return {**self._head, "choices": list(map(self._whole_choice, choices)), "usage": self._usage()}
+        whole = [self._whole_choice(choice) | _NEVER_SET_IN_CHOICE for choice in choices]
+        return {**self._head, "choices": whole, "usage": self._usage(), **_NEVER_SET}
 
     def chunk(self, delta: Delta, to_json: ToJson) -> str:
         is_plain = not (
@@ -88,6 +94,9 @@ class OpenAIReply(ABC):
         self._started_choices.add(delta.choice)
         return self._first_chunks(delta, to_json)
 
+    def idle_chunk(self) -> str:
+        return ": keep-alive\n\n"
+
     def last_chunk(self, to_json: ToJson) -> str:
         if not self._ends_with_usage:
             return _DONE
@@ -96,34 +105,30 @@ class OpenAIReply(ABC):
     def error_chunk(self, error: Exception) -> str:
         return f"data: {event_json(describe_error(error)[1])}\n\n{_DONE}"
 
-    def _chunk(self, choice: str, more_fields: str = "") -> str:
+    def _chunk(self, choice: str, more_fields: str = "", usage: Usage | None = None) -> str:
         if self._repeats_usage:
-            more_fields += f',"usage":{event_json(self._usage())}'
+            more_fields += f',"usage":{event_json(self._usage(usage))}'
         return f"{self._chunk_head}{choice}]{more_fields}}}\n\n"
 
     def _choice(self, delta: Delta, key: str, content: object, logprobs: dict[str, Any] | None) -> dict[str, Any]:
         choice = {"index": delta.choice, key: content, "logprobs": logprobs, "finish_reason": delta.finish_reason}
-        if delta.finish_reason:
-            choice["stop_reason"] = delta.stop_reason
-        if self._returns_ids:
-            choice["token_ids"] = delta.token_ids
-        return choice
+        # vLLM's own fields are null and not absent, since the `openai` client raises on reading an absent one.
+        return choice | {"stop_reason": delta.stop_reason, "token_ids": delta.token_ids if self._returns_ids else None}
 
     def _prompt_fields(self, choice: int, with_logprobs: bool) -> dict[str, Any]:
-        fields: dict[str, Any] = {}
-        if self._returns_ids:
-            fields["prompt_token_ids"] = self._generation.prompt_token_ids(choice)
-        if with_logprobs:
-            fields["prompt_logprobs"] = write_prompt_logprobs(self._generation.prompt_logprobs(choice))
-        return fields
+        generation = self._generation
+        return {
+            "prompt_token_ids": generation.prompt_token_ids(choice) if self._returns_ids else None,
+            "prompt_logprobs": write_prompt_logprobs(generation.prompt_logprobs(choice)) if with_logprobs else None,
+        }
 
     def _prompt_fields_value_count(self, choice: int) -> int:
         length = len(self._generation.prompt_token_ids(choice))
         ids = length // _IDS_A_VALUE if self._returns_ids else 0
         return ids + length * _logprob_values(self._generation.params.prompt_logprobs)
 
-    def _usage(self) -> dict[str, Any]:
-        usage = self._generation.usage
+    def _usage(self, usage: Usage | None = None) -> dict[str, Any]:
+        usage = usage or self._generation.usage
         return {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
@@ -136,7 +141,7 @@ class OpenAIReply(ABC):
 class CompletionReply(OpenAIReply):
     id_prefix = "cmpl"
     body_object = chunk_object = "text_completion"
-    plain_choice = '{"index":%d,"text":%s,"logprobs":null,"finish_reason":null}'
+    plain_choice = '{"index":%d,"text":%s,' + _NULLS + ',"prompt_token_ids":null}'
 
     def __init__(self, model: ServedModel, body: CompletionBody, generation: Generation) -> None:
         super().__init__(model, body, generation)
@@ -164,7 +169,7 @@ class CompletionReply(OpenAIReply):
             offset = self._text_offsets.get(delta.choice, 0)
             logprobs = self._logprobs.for_completion(delta.token_ids, delta.logprobs, offset)
             self._text_offsets[delta.choice] = offset + self._logprobs.width(delta.token_ids)
-        return self._choice(delta, "text", delta.text, logprobs)
+        return self._choice(delta, "text", delta.text, logprobs) | {"prompt_token_ids": None}
 
     def _echoed_choice(self, delta: Delta) -> dict[str, Any]:
         prompt = self._generation.prompt_text(delta.choice)
@@ -185,7 +190,7 @@ class ChatReply(OpenAIReply):
     id_prefix = "chatcmpl"
     body_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    plain_choice = '{"index":%d,"delta":{"content":%s},"logprobs":null,"finish_reason":null}'
+    plain_choice = '{"index":%d,"delta":{"content":%s},' + _NULLS + "}"
 
     def __init__(self, model: ServedModel, body: ChatBody, generation: Generation) -> None:
         super().__init__(model, body, generation)
@@ -206,7 +211,7 @@ class ChatReply(OpenAIReply):
         return len(self._echo) // _CHARACTERS_A_VALUE + fields
 
     def body(self, choices: list[Delta]) -> dict[str, Any]:
-        return super().body(choices) | self._prompt_fields(0, self._scores_prompt)
+        return super().body(choices) | self._prompt_fields(0, self._scores_prompt) | {"prompt_text": None}
 
     def _whole_choice(self, delta: Delta) -> dict[str, Any]:
         content = self._echo + delta.text
@@ -222,10 +227,12 @@ class ChatReply(OpenAIReply):
 
     def _first_chunks(self, delta: Delta, to_json: ToJson) -> str:
         role = {"role": self._role, "content": self._echo}
-        opening = {"index": delta.choice, "delta": role, "logprobs": None, "finish_reason": None}
+        opening = self._choice(Delta(delta.choice, "", [], None, None, None), "delta", role, None)
         prompt = self._prompt_fields(delta.choice, self._scores_prompt)
         more_fields = "".join(f',"{name}":{to_json(value)}' for name, value in prompt.items())
-        return self._chunk(to_json(opening), more_fields) + self._chunk(to_json(self._streamed_choice(delta)))
+        # The role is no token, so its chunk counts none.
+        usage = replace(self._generation.usage, completion_tokens=0, reasoning_tokens=0)
+        return self._chunk(to_json(opening), more_fields, usage) + self._chunk(to_json(self._streamed_choice(delta)))
 
     def _streamed_choice(self, delta: Delta) -> dict[str, Any]:
         content: dict[str, Any] = {"content": delta.text}

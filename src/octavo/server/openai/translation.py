@@ -13,10 +13,19 @@ from octavo.server.http.fields import Label, SharedSampling
 from octavo.server.openai.bodies import ChatBody
 from octavo.server.openai.constraints import ConstraintFields
 from octavo.text.parsers.tool_schemas import check_schema_key
+from octavo.text.templates.conversation import without
 
 _T = TypeVar("_T")
 _CALL_FIELDS = ("stream", "priority", "cache_salt", "mm_processor_kwargs")
-_KIND_NAMES: dict[type, str] = {str: "a string", bool: "true or false", list: "a list", dict: "an object"}
+_KIND_NAMES: dict[type, str] = {
+    str: "a string",
+    bool: "true or false",
+    int: "an integer",
+    list: "a list",
+    dict: "an object",
+}
+# The key under which a message or a part keeps its place in the request.
+_PATH = "path"
 
 
 class TranslatedBody(SharedSampling, ConstraintFields):
@@ -117,8 +126,16 @@ def text_part(text: str) -> dict[str, Any]:
     return {"type": "text", "text": text}
 
 
-def image_part(url: str, detail: str | None = None) -> dict[str, Any]:
-    return {"type": "image_url", "image_url": {"url": url, **({"detail": detail} if detail else {})}}
+def image_part(url: str, detail: str | None = None, path: str | None = None) -> dict[str, Any]:
+    """`path` is its place in the request, for `Conversation.paths`."""
+    part = {"type": "image_url", "image_url": {"url": url, **({"detail": detail} if detail else {})}}
+    return part if path is None else {**part, _PATH: path}
+
+
+def file_part(name: str | None, path: str | None = None) -> dict[str, Any]:
+    """Anything else that is attached. In a tool's result the model is told its name, and elsewhere it is refused."""
+    part = {"type": "file", "file": {"filename": name}}
+    return part if path is None else {**part, _PATH: path}
 
 
 def function_tool(tool: Node, schema_key: str) -> dict[str, Any]:
@@ -135,6 +152,8 @@ class Conversation:
 
     def __init__(self) -> None:
         self._messages: list[dict[str, Any]] = []
+        # The path in the request of whatever is being added.
+        self.origin: str | None = None
 
     def add_parts(self, role: str, parts: list[dict[str, Any]]) -> None:
         if parts:
@@ -149,18 +168,28 @@ class Conversation:
         self._turn("assistant").setdefault("tool_calls", []).append(call)
 
     def add_result(self, call_id: str, parts: list[dict[str, Any]]) -> None:
-        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": parts})
+        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": parts, _PATH: self.origin})
 
     def messages(self) -> list[dict[str, Any]]:
-        messages = [{**message, "content": _simplest(message["content"])} for message in self._messages]
+        messages = [{**without(message, _PATH), "content": _simplest(message["content"])} for message in self._messages]
         for message in messages:
             if "reasoning" in message:
                 message["reasoning"] = "".join(message["reasoning"])
         return messages
 
+    def paths(self) -> dict[str, str]:
+        """For `field_names`: where in the request each message and attachment came from."""
+        paths = {}
+        for index, message in enumerate(self._messages):
+            parts = {f".content[{position}]": part for position, part in enumerate(message["content"])}
+            for suffix, item in {"": message, **parts}.items():
+                if path := item.get(_PATH):
+                    paths[f"messages[{index}]{suffix}"] = path
+        return paths
+
     def _turn(self, role: str) -> dict[str, Any]:
         if not self._messages or self._messages[-1]["role"] != role:
-            self._messages.append({"role": role, "content": []})
+            self._messages.append({"role": role, "content": [], _PATH: self.origin})
         return self._messages[-1]
 
 
@@ -168,4 +197,4 @@ def _simplest(parts: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
     """Many templates that read parts from the user still want a string from the other roles."""
     if all(part["type"] == "text" for part in parts):
         return "\n".join(part["text"] for part in parts)
-    return parts
+    return [without(part, _PATH) for part in parts]

@@ -33,6 +33,7 @@ class ServerOptions:
         None, "Variables for the template. A request's chat_template_kwargs override them."
     )
     trust_request_chat_template: bool = option(False, "Let a request bring its own chat template, which is a program.")
+    enable_tokenizer_info_endpoint: bool = option(False, "Serve /tokenizer_info, which shows the chat template.")
     response_role: str = option("assistant", "The role of a new message in a chat reply.")
     enable_auto_tool_choice: bool = option(True, "Let the model decide whether to call a tool.")
     tool_call_parser: str | None = option(None, "The format of the model's tool calls. Default: from the template.")

@@ -15,9 +15,9 @@ from octavo.engine.chat import ChatOptions
 from octavo.engine.input_processor import Request, RequestOptions
 from octavo.engine.lora_store import NamedAdapter
 from octavo.engine.tasks import require_task
-from octavo.errors import InvalidRequestError
+from octavo.errors import ContextLengthError, InvalidRequestError
 from octavo.inputs import ChatMessage
-from octavo.multimodal.sources import ImageSource, take_images
+from octavo.multimodal.sources import ImageSource, leave_out_images, take_images
 from octavo.sampling_params import RequestOutputKind, SamplingParams
 from octavo.server.admission.controller import TOKEN_BYTES, Reservation
 from octavo.server.admission.limits import FEW_PROMPTS, check_lists, count_sequences
@@ -28,6 +28,8 @@ from octavo.text.reply_plan import NamedTool, ParserChoice, ReplyPlan
 from octavo.text.tokenizer.literals import ChatPrompt
 
 _COMPLETION_MAX_TOKENS = 16
+# With less room than this, a refusal serves an agent better than a stump of an answer: it then shortens its history.
+_LEAST_ROOM = 1024
 
 
 @dataclass(kw_only=True)
@@ -61,6 +63,8 @@ class ChatCall(Call):
     reasoning_effort: str | None = None
     # In the shape of OpenAI's chat tools.
     tools: list[dict[str, Any]] | None = None
+    # What the template gets in the place of `tools`, if the messages themselves add and remove tools.
+    listed_tools: list[dict[str, Any]] | None = None
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
 
@@ -126,14 +130,14 @@ class ServedModel:
         """The ids of the call's first prompt, whether or not they fit the context."""
 
         def encode() -> list[int]:
-            prompt = self._render(call) if isinstance(call, ChatCall) else call.prompts[0]
+            prompt, shown = self._render(call, images) if isinstance(call, ChatCall) else (call.prompts[0], [])
             if not isinstance(prompt, list):
                 field = "messages" if isinstance(call, ChatCall) else "prompt"
                 prompt = self.engine.long_texts.encode(prompt, call.add_special_tokens, field)
                 reservation.hold_bytes(len(prompt) * TOKEN_BYTES)
             if not isinstance(call, ChatCall):
                 return prompt
-            return self.engine.images.spell(prompt, images, call.mm_processor_kwargs or {}, "messages")
+            return self.engine.images.spell(prompt, shown, call.mm_processor_kwargs or {}, "messages")
 
         call, images = await reservation.read(lambda: self._take_images(body.to_call()))
         with client_field_names(call.field_names):
@@ -163,7 +167,7 @@ class ServedModel:
         plan = None
         field_names = {"structured_outputs": call.field_names.get("structured_outputs", "structured_outputs")}
         if isinstance(call, ChatCall):
-            rendered = self._render(call)
+            rendered, images = self._render(call, images)
             prompts: Sequence[ChatPrompt | str | list[int]] = [rendered]
             plan = self._plan_reply(call, rendered.text)
             if plan.structured_outputs is not None:
@@ -209,7 +213,8 @@ class ServedModel:
             _log_call(call_id, call, requests)
         return Generation(self.engine, call_id, requests, plan)
 
-    def _render(self, call: ChatCall) -> ChatPrompt:
+    def _render(self, call: ChatCall, images: list[ImageSource]) -> tuple[ChatPrompt, list[ImageSource]]:
+        """The prompt, and the images that it shows."""
         if call.template is not None and not self.options.trust_request_chat_template:
             raise InvalidRequestError(
                 "This server takes no `chat_template` from a request. Leave it out, or start the server with "
@@ -221,14 +226,17 @@ class ServedModel:
             chat_template_content_format=self.options.chat_template_content_format,
             add_generation_prompt=call.add_generation_prompt,
             continue_final_message=call.continue_final_message,
-            tools=call.tools,
+            tools=call.listed_tools or call.tools,
             chat_template_kwargs=call.template_variables,
             documents=call.documents,
             reasoning_effort=call.reasoning_effort,
             default_template_kwargs=self.options.default_chat_template_kwargs,
             add_special_tokens=call.add_special_tokens,
         )
-        return self.engine.chats.render(call.messages, options)
+        images = [replace(image, cache_salt=call.cache_salt) for image in images]
+        images = self.engine.images.screen(images, call.mm_processor_kwargs or {}, self.engine.config.max_model_len)
+        messages, images = leave_out_images(call.messages, images)
+        return self.engine.chats.render(messages, options), images
 
     def _plan_reply(self, call: ChatCall, prompt: str) -> ReplyPlan:
         choice, answer = call.tool_choice, call.sampling.get("structured_outputs")
@@ -248,16 +256,22 @@ class ServedModel:
         )
 
     def _check_context_length(self, prompt_length: int, call: Call) -> None:
-        """A default length is cut to fit the context. A length that the client asked for never is."""
-        wanted = call.sampling.get("max_tokens")
+        """`max_tokens` is an upper bound, which the engine cuts to fit the context."""
+        if (wanted := call.sampling.get("max_tokens")) is None:
+            return
         limit = self.engine.config.max_model_len
-        if wanted is not None and prompt_length + wanted > limit:
+        needed = min(wanted, max(_LEAST_ROOM, call.sampling.get("min_tokens") or 0))
+        # This truncation makes room for all of `max_tokens`. If that cannot fit, it leaves one token of the prompt.
+        if call.sampling.get("truncate_prompt_tokens") == -1:
+            needed = wanted
+        if prompt_length + needed > limit:
             # Clients that shorten their history look for OpenAI's words "maximum context length".
-            raise InvalidRequestError(
+            raise ContextLengthError(
                 f"This model's maximum context length is {limit} tokens, but the request needs "
-                f"{prompt_length + wanted}: {prompt_length} in the prompt and {wanted} for `max_tokens`. "
+                f"{prompt_length + needed}: {prompt_length} in the prompt and {needed} for the output. "
                 f"Shorten the prompt, or set `max_tokens` to at most {limit - prompt_length}.",
                 "max_tokens",
+                (prompt_length, max(0, limit - needed)),
             )
 
 

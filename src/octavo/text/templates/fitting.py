@@ -23,14 +23,14 @@ from octavo.text.templates.conversation import (
     with_callers,
 )
 from octavo.text.templates.folding import REWRITES, Rewrite
-from octavo.text.templates.messages import Message, function_of, has_text, text_of
+from octavo.text.templates.messages import Message, function_of, has_result_image, has_text, images_of, text_of
 
 # None, if the template fails.
 Render = Callable[[Conversation], str | None]
 
 _FEW_MESSAGES = 16
 # What a template that expects a string makes of a list of parts.
-_PRINTED_PART = re.compile(r"type\W+text\W+text\W+octavotext")
+_PRINTED_PART = re.compile(r"type\W+(?:text\W+text\W+octavotext|image['\"]\W+text['\"])")
 _WORD = re.compile(r"octavo(?:text|name)\d+x")
 
 
@@ -156,6 +156,10 @@ def _shows_all(prompt: str, outline: Conversation) -> bool:
     anywhere += map(text_of, outline.messages[:length])
     if _PRINTED_PART.search(prompt) or not positions.keys() >= set(_WORD.findall(str(anywhere))):
         return False
+    if any(map(has_result_image, outline.messages)):
+        images = [image for message in outline.messages for image in images_of(message)]
+        if prompt.count(images[0]) < len(images):
+            return False
     end = 0
     for turn in _turns(outline.messages[length:]):
         start = end

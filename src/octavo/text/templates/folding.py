@@ -20,9 +20,11 @@ from octavo.text.templates.messages import (
     Content,
     Message,
     function_of,
+    has_result_image,
     has_text,
     is_system,
     joined_content,
+    text_of,
 )
 from octavo.text.templates.tool_prompts import call_text, describe_tools, result_text
 
@@ -93,6 +95,12 @@ def _complete_tools(conversation: Conversation) -> Conversation:
 @_of_messages
 def _one_text_part(messages: list[Message]) -> list[Message]:
     return [{**message, "content": joined_content([message["content"]], "\n")} for message in messages]
+
+
+@_of_messages
+def _result_images_as_text(messages: list[Message]) -> list[Message]:
+    """Many templates read only the text of a result. An image's text is its placeholder, which serves as well."""
+    return [{**message, "content": text_of(message)} if has_result_image(message) else message for message in messages]
 
 
 def _parts_from_user_alone(conversation: Conversation) -> Conversation:
@@ -339,6 +347,7 @@ REWRITES: Sequence[Rewrite] = (
     lambda conversation: replace(conversation, fills_reasoning=True),
     _complete_tools,
     _one_text_part,
+    _result_images_as_text,
     _parts_from_user_alone,
     _name_results,
     _name_in_call_ids,

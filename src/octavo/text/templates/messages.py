@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
@@ -13,6 +14,7 @@ from octavo.errors import InvalidRequestError
 Message = dict[str, Any]
 Content = str | list[dict[str, Any]]
 _REASONING_NAMES = ("reasoning", "reasoning_content", "thinking")
+_REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 # Some clients send no id, and templates print it. Mistral's demand nine letters or digits.
 _DEFAULT_CALL_ID = "call00000"
 
@@ -61,6 +63,16 @@ def has_text(message: Message) -> bool:
     return bool(text_of(message).strip())
 
 
+def images_of(message: Message) -> list[str]:
+    """The placeholder of each."""
+    content = message["content"]
+    return [] if isinstance(content, str) else [part["text"] for part in content if part["type"] == "image"]
+
+
+def has_result_image(message: Message) -> bool:
+    return message["role"] == "tool" and bool(images_of(message))
+
+
 def joined_content(contents: Iterable[Content], separator: str) -> Content:
     """One string, or with images one part for the text between two of them."""
     parts: list[dict[str, Any]] = []
@@ -88,11 +100,17 @@ def _read_message(message: object, field: str) -> Message:
         message["tool_calls"] = [{"function": function}]
     if not isinstance(message.get("tool_call_id", ""), str):
         raise InvalidRequestError(f"`{field}.tool_call_id` must be a string.", f"{field}.tool_call_id")
-    if message["role"] == "assistant":
+    if message["role"] in ("assistant", "tool"):
         message.setdefault("content", "")
-    content = message.get("content")
+    content, thoughts = message.get("content"), []
     if isinstance(content, list):
-        message["content"] = [_read_part(part, f"{field}.content[{index}]") for index, part in enumerate(content)]
+        parts = []
+        for index, part in enumerate(content):
+            if message["role"] == "assistant" and isinstance(part, dict) and part.get("type") in _REASONING_PARTS:
+                thoughts.append(_read_thought(part, f"{field}.content[{index}]"))
+            else:
+                parts.append(_read_part(part, f"{field}.content[{index}]"))
+        message["content"] = parts or ("" if thoughts else [])
     elif not isinstance(content, str):
         raise InvalidRequestError(f"`{field}.content` must be a string or a list of parts.", f"{field}.content")
     for name in ("refusal", *_REASONING_NAMES):
@@ -101,7 +119,7 @@ def _read_message(message: object, field: str) -> Message:
     if refusal := message.pop("refusal", None):
         message["content"] = joined_content([message["content"], refusal], "\n")
     # Clients and templates use any of these names.
-    if given := [message[name] for name in _REASONING_NAMES if name in message]:
+    if given := [message[name] for name in _REASONING_NAMES if name in message] + thoughts:
         message["reasoning"] = message["reasoning_content"] = "\n".join(dict.fromkeys(filter(None, given)))
     calls = message.pop("tool_calls", [])
     if not isinstance(calls, list):
@@ -119,24 +137,33 @@ def _read_call(call: Any, field: str) -> dict[str, Any]:
     field += ".function.arguments"
     arguments = function.get("arguments")
     if isinstance(arguments, str):
-        arguments = _read_arguments(arguments.strip() or "{}", field)
+        arguments = _read_arguments(arguments.strip() or "{}")
     if not isinstance(arguments, dict | None):
         raise InvalidRequestError(f"`{field}` must hold a JSON object.", field)
     call_id = call.get("id") if isinstance(call.get("id"), str) else _DEFAULT_CALL_ID
     return {"type": "function", **call, "id": call_id, "function": {**function, "arguments": arguments or {}}}
 
 
-def _read_arguments(text: str, field: str) -> object:
+def _read_arguments(text: str) -> dict[str, Any] | None:
     """A model's own call must be able to come back, even if the length limit cut it off or the model got it wrong."""
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        if not text.startswith("{") or isinstance(error, RecursionError):
-            raise InvalidRequestError(
-                f"`{field}` is not valid JSON: {error}. Repair it, or leave the call out.", field
-            ) from error
-    # As on Anthropic's route, the model sees what it wrote, and that it was no JSON.
+    with suppress(ValueError, RecursionError):
+        arguments = json.loads(text)
+        # An escape may spell half of a surrogate pair, which no prompt can hold.
+        json.dumps(arguments, ensure_ascii=False).encode()
+        if isinstance(arguments, dict | None):
+            return arguments
+    # As on Anthropic's route, the model sees what it wrote, and that it was no JSON object.
     return {"INVALID_JSON": text}
+
+
+def _read_thought(part: dict[str, Any], field: str) -> str:
+    """A redacted one has no text, and Mistral's clients send a list of text parts."""
+    text = part.get("thinking") or part.get("text") or ""
+    if isinstance(text, list):
+        return "".join(_read_part(piece, f"{field}.thinking[{index}]")["text"] for index, piece in enumerate(text))
+    if not isinstance(text, str):
+        raise InvalidRequestError(f"`{field}` must hold its reasoning as a string.", field)
+    return text
 
 
 def _read_part(part: object, field: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from octavo.config.settings import EngineConfig
-from octavo.errors import InvalidRequestError
+from octavo.errors import ContextLengthError, InvalidRequestError
 from octavo.text.tokenizer import Tokenizer, require_unicode
 from octavo.text.tokenizer.literals import ChatPrompt, LiteralEncoder
 from octavo.text.tokenizer.stages import reads_locally, swallows_space
@@ -112,7 +112,7 @@ class LongTexts:
                 start = len(text) - len(part) if cut_side == "left" else 0
                 prompt = ChatPrompt(part, [offset - start for offset in prompt.literal_offsets])
         elif self.cannot_fit(text):
-            raise InvalidRequestError(
+            raise ContextLengthError(
                 f"This model's maximum context length is {self._context} tokens, but the prompt has far more, in "
                 f"{len(text):,} characters. Shorten the prompt, or raise max_model_len.",
                 field,
