@@ -15,6 +15,7 @@ from octavo.config.settings import EngineConfig
 from octavo.engine.chat import ChatOptions, ChatRenderer, RenderedChat
 from octavo.engine.lora_store import AdapterStore, NamedAdapter
 from octavo.engine.tasks import require_task
+from octavo.engine.thinking import find_thinking_budget
 from octavo.engine.turns import TurnFinder
 from octavo.errors import ContextLengthError, InvalidRequestError
 from octavo.inputs import ChatMessage, PromptType
@@ -192,6 +193,8 @@ class InputProcessor:
             )
         max_length = min(context, len(token_ids) + (context if params.max_tokens is None else params.max_tokens))
         rules = self._rules(params, options.reasoning) if sibling is None else sibling.rules
+        if thinking := find_thinking_budget(params, options.reasoning, token_ids, self.tokenizer, self.chat_template):
+            rules = replace(rules, thinking=thinking)
         shown = text.text if isinstance(text, ChatPrompt) else text
         request = Request(
             request_id, shown, token_ids, params, max_length, arrival_time, rules, priority, images=images

@@ -212,6 +212,21 @@ def test_hidden_thinking_comes_back_in_its_signature(served):
     assert f"[assistant]{served.script}" in served.prompt
 
 
+def test_thinking_budget_ends_the_reasoning(served):
+    # Left to itself, this model would repeat one letter for ever.
+    (letter,) = served.engine.text_tokenizer.encode("a", add_special_tokens=False)
+    body = {
+        "logit_bias": {letter: 100},
+        "max_tokens": 30,
+        "messages": [*HI, {"role": "assistant", "content": "<think>"}],
+    }
+    _, text = served.fetch("/v1/messages", {**body, "thinking": {"type": "enabled", "budget_tokens": 5}})
+    thinking, answer = json.loads(text)["content"]
+    assert (thinking["thinking"], set(answer["text"])) == ("aaaaa", {"a"})
+    with pytest.raises(anthropic.BadRequestError, match=r"thinking\.budget_tokens must"):
+        ask(served, thinking={"type": "enabled", "budget_tokens": -2})
+
+
 def test_call_that_is_cut_off_anywhere_can_be_sent_back(served):
     script = '<think>a</think><tool_call>{"name": "Read", "arguments": {"p": ["\\ud83d\\ude00", 1]}}</tool_call>'
     length = len(served.engine.text_tokenizer.encode(script, add_special_tokens=False))

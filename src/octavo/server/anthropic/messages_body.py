@@ -61,6 +61,13 @@ class CountTokensBody(TranslatedBody):
         constraint = _constraint(self.output_format or output.get("format", dict), format_field)
         tool_choice = tools.choose(choice)
         names = {"prompt": "messages", "continue_final_message": "messages", "stop": "stop_sequences"}
+        sampling = {"max_tokens": self.max_tokens, "stop": self.stop_sequences}
+        if (budget := Node(self.thinking or {}, "thinking").get("budget_tokens", int)) is not None:
+            if self.thinking_token_budget not in (None, budget):
+                raise InvalidRequestError(
+                    "`thinking.budget_tokens` and `thinking_token_budget` differ. Use one.", "thinking_token_budget"
+                )
+            sampling["thinking_token_budget"], names["thinking_token_budget"] = budget, "thinking.budget_tokens"
         return ChatCall(
             messages=messages,
             add_generation_prompt=not is_prefilled,
@@ -71,7 +78,7 @@ class CountTokensBody(TranslatedBody):
             parallel_tool_calls=not choice.get("disable_parallel_tool_use", bool),
             reasoning_effort=history.effort or output.get("effort", str),
             **self.call_fields(
-                sampling={"max_tokens": self.max_tokens, "stop": self.stop_sequences},
+                sampling=sampling,
                 constraint=constraint,
                 thinks=self._thinks(),
                 field_names={**names, **history.conversation.paths()},

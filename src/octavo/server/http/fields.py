@@ -29,7 +29,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs", "vllm_xargs", "kv_transfer_params"), ({},)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     **dict.fromkeys(("logprob_token_ids", "prompt_embeds", "chat_template", "reasoning_effort"), ()),
-    **dict.fromkeys(("thinking_token_budget", "repetition_detection", "audio", "web_search_options"), ()),
+    **dict.fromkeys(("repetition_detection", "audio", "web_search_options"), ()),
     **dict.fromkeys(("return_weight_versions", "enable_response_messages", "is_3d_lora_weight"), (False,)),
     "ec_transfer_params": ({},),
     "previous_input_messages": ([],),
@@ -150,3 +150,4 @@ class SharedSampling(Body):
     ignore_eos: bool | None = None
     logit_bias: dict[int, float] | None = None
     stop_token_ids: list[StrictInt] | None = None
+    thinking_token_budget: StrictInt | None = None
