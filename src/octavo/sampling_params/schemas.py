@@ -21,9 +21,10 @@ _APPLICATORS = (
     *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "additionalProperties", "unevaluatedProperties"),
     *("propertyNames", "items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
 )
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _ASSERTIONS = (
     *("type", "enum", "const", "required", "dependentRequired", "minProperties", "maxProperties", "$ref"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength", "maxLength"),
+    *(*BOUNDS, "minLength", "maxLength"),
     *("pattern", "format", "minItems", "maxItems", "uniqueItems", "minContains", "maxContains", "$dynamicRef"),
 )
 DEMANDS = frozenset({*SCHEMA_MAPS, *_APPLICATORS, *_ASSERTIONS}.difference(DEFINITIONS))

@@ -17,15 +17,25 @@ from octavo.text.parsers.bare_values import ParameterTypes
 from octavo.text.parsers.call_format import CallFormat, CallSyntax
 from octavo.text.parsers.call_formats import CALL_FORMATS, HARMONY, PLAIN_JSON, TOOL_PARSERS
 from octavo.text.parsers.call_grammar import can_name, choose_syntaxes, write_calls
+from octavo.text.parsers.checked_calls import ToolCallPiece, loosen_schemas
 from octavo.text.parsers.cursor import Markers
 from octavo.text.parsers.reasoning_formats import CHANNELS, REASONING_PARSERS, ReasoningFormat, find_reasoning_format
-from octavo.text.parsers.reply_parser import CallRules, Parsed, ReplyParser, ToolCallPiece
+from octavo.text.parsers.reply_parser import CallRules, Parsed, ReplyParser
 from octavo.text.parsers.tool_schemas import call_schema, read_tools
 from octavo.text.templates.chat_template import ChatTemplate
 from octavo.text.templates.tool_prompts import CALLED, HOW_TO_CALL
 from octavo.text.tokenizer import Tokenizer
 
-__all__ = ["NamedTool", "Parsed", "ParserChoice", "ReplyParser", "ReplyPlan", "ToolCallPiece"]
+__all__ = [
+    "AllowedTools",
+    "NamedTool",
+    "Parsed",
+    "ParserChoice",
+    "ReplyParser",
+    "ReplyPlan",
+    "ToolCallPiece",
+    "demands_call",
+]
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,20 @@ class NamedTool:
     """The `tool_choice` that demands a call of one tool."""
 
     name: str
+
+
+@dataclass(frozen=True)
+class AllowedTools:
+    """The `tool_choice` that limits calls to some tools. The prompt keeps all, so its prefix stays cached."""
+
+    names: tuple[str, ...]
+    is_required: bool
+
+
+def demands_call(tool_choice: str | NamedTool | AllowedTools) -> bool:
+    if isinstance(tool_choice, AllowedTools):
+        return tool_choice.is_required
+    return isinstance(tool_choice, NamedTool) or tool_choice == "required"
 
 
 @dataclass(frozen=True)
@@ -49,6 +73,11 @@ class ReplyPlan:
     def keeps_special_tokens(self) -> bool:
         """Whether to turn `skip_special_tokens` off. The parser then removes them itself."""
         return self._hidden is not None
+
+    @property
+    def checks_calls(self) -> bool:
+        """Whether a parser's last `feed` may wait for a subprocess."""
+        return bool(self._rules.checked)
 
     def new_parser(self) -> ReplyParser | None:
         """A parser for one choice, or None if the text is all content."""
@@ -125,12 +154,17 @@ class ParserChoice:
         self,
         prompt_text: str,
         tools: Sequence[Any] | None,
-        tool_choice: str | NamedTool = "auto",
+        tool_choice: str | NamedTool | AllowedTools = "auto",
         parallel_tool_calls: bool = True,
         answer: StructuredOutputsParams | None = None,
     ) -> ReplyPlan:
         """`answer` is the request's own constraint, beside which "auto" lets the model call tools instead."""
         schemas = read_tools(tools)
+        types = {name: ParameterTypes(parameters) for name, parameters in schemas.items()}
+        allowed = None
+        if isinstance(tool_choice, AllowedTools):
+            schemas = allowed = _chosen(schemas, tool_choice.names)
+            tool_choice = "required" if tool_choice.is_required else "auto"
         tags = self.reasoning_format
         reasoning = self.reasoning_after(prompt_text)
         # Harmony has no calls within an answer that is being continued.
@@ -138,10 +172,11 @@ class ParserChoice:
         constraint: StructuredOutputsParams | None = None
         openings: list[str] | None = None if answer is None else []
         formats: list[CallFormat] = []
-        if isinstance(tool_choice, NamedTool) or tool_choice == "required":
+        checked: dict[str, Schema] = {}
+        if demands_call(tool_choice):
             allows_several = parallel_tool_calls and tool_choice == "required"
             name = "hermes" if self._describes_tools(prompt_text) else own
-            constraint, form = self._forced(name, _demanded(schemas, tool_choice), allows_several)
+            constraint, form, checked = self._forced(name, _demanded(schemas, tool_choice), allows_several)
             formats, openings = [form], [""]
         elif tool_choice not in ("auto", "none"):
             raise InvalidRequestError(
@@ -152,7 +187,7 @@ class ParserChoice:
             constraint = AnswerOrCalls(**vars(answer), calls=write_calls(syntaxes, schemas, parallel_tool_calls))
             formats = list(dict.fromkeys(form for form, _ in syntaxes))
             openings = [syntax.opening(name) for form, syntax in syntaxes if form is not HARMONY for name in schemas]
-        elif tool_choice == "auto" and schemas:
+        elif tool_choice == "auto" and types and answer is None:
             formats = self._free_formats(prompt_text)
 
         if tags and tags.resumes_after and reasoning is None and openings is None:
@@ -162,8 +197,7 @@ class ParserChoice:
             markers += [tags.start, tags.end, *(tags.answer_tags or ()), *(harmony.MESSAGE_ENDS * (tags is CHANNELS))]
         hides = self._has_special_tokens(" ".join(markers)) or (tags and reasoning and tags.strays)
         has_short_ids = self._traits.needs_short_ids or self.tool_format == "mistral"
-        types = {name: ParameterTypes(parameters) for name, parameters in schemas.items()}
-        rules = CallRules(formats, types, parallel_tool_calls, has_short_ids, openings)
+        rules = CallRules(formats, types, parallel_tool_calls, has_short_ids, openings, checked, allowed)
         end_tokens = CALL_FORMATS[self.tool_format].end_tokens if self.tool_format else ()
         end_token_ids = [self._added_ids[token] for token in end_tokens if token in self._added_ids]
         return ReplyPlan(constraint, reasoning, end_token_ids, rules, self._hidden if hides else None, tags)
@@ -177,16 +211,20 @@ class ParserChoice:
 
     def _forced(
         self, name: str | None, schemas: dict[str, Schema], allows_several: bool
-    ) -> tuple[StructuredOutputsParams, CallFormat]:
-        """In the named format. Plain JSON serves if that cannot hold the names or the schemas."""
-        schema = call_schema(schemas, allows_several=allows_several)
+    ) -> tuple[StructuredOutputsParams, CallFormat, dict[str, Schema]]:
+        """In the named format, or else in plain JSON. The last result has the schemas that are left to be checked."""
+        loose, inexact = loosen_schemas(schemas)
+        schema = call_schema(loose, allows_several=allows_several)
+        constraint, used = StructuredOutputsParams(json=schema), PLAIN_JSON
         if name is not None:
             form = CALL_FORMATS[name]
             if syntaxes := [(form, syntax) for syntax in self._own_syntaxes(form) if can_name(syntax, schemas)]:
-                calls = write_calls(syntaxes, schemas, allows_several, is_forced=True)
-                if all(tool.is_exact for tool in calls.tools):
-                    return OnlyCalls(json=schema, calls=calls), form
-        return StructuredOutputsParams(json=schema), PLAIN_JSON
+                calls = write_calls(syntaxes, loose, allows_several, is_forced=True)
+                # JSON may enforce more, but that is not worth taking the model's own format from its other tools.
+                if any(tool.is_exact for tool in calls.tools) and not any(t.rules is t.fallback for t in calls.tools):
+                    constraint, used = OnlyCalls(json=schema, calls=calls), form
+                    inexact |= {name for name, tool in zip(loose, calls.tools, strict=True) if not tool.is_exact}
+        return constraint, used, {name: schemas[name] for name in inexact}
 
     def _own_syntaxes(self, form: CallFormat) -> Sequence[CallSyntax]:
         """Of a format's variants, those that the template writes, or else the first whose opener is a token."""
@@ -240,11 +278,14 @@ def _check_name(flag: str, name: str | None, known: Mapping[str, object]) -> Non
 def _demanded(schemas: dict[str, Schema], tool_choice: str | NamedTool) -> dict[str, Schema]:
     if not schemas:
         raise InvalidRequestError("`tool_choice` demands a call, so `tools` must hold at least one tool.", "tools")
-    if not isinstance(tool_choice, NamedTool):
-        return schemas
-    if tool_choice.name not in schemas:
-        raise InvalidRequestError(
-            f"`tool_choice` names {tool_choice.name!r}, which is not in `tools`. Choose one of {', '.join(schemas)}.",
-            "tool_choice",
-        )
-    return {tool_choice.name: schemas[tool_choice.name]}
+    return _chosen(schemas, [tool_choice.name]) if isinstance(tool_choice, NamedTool) else schemas
+
+
+def _chosen(schemas: dict[str, Schema], names: Sequence[str]) -> dict[str, Schema]:
+    for name in names:
+        if name not in schemas:
+            raise InvalidRequestError(
+                f"`tool_choice` names {name!r}, which is not in `tools`. Choose one of {', '.join(schemas)}.",
+                "tool_choice",
+            )
+    return {name: schemas[name] for name in names}

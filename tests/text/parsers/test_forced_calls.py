@@ -189,7 +189,7 @@ def test_what_a_format_cannot_hold_is_forced_as_json(form, name, parameters, bef
 
 
 @pytest.mark.parametrize("form", ["qwen3_coder", "openai"])
-@pytest.mark.parametrize("schema", [{"type": "array", "uniqueItems": True}, {"type": "string", "pattern": "("}])
+@pytest.mark.parametrize("schema", [{"$ref": "#/$defs/missing"}, {"type": "string", "pattern": "("}])
 def test_a_schema_that_cannot_be_enforced_is_refused(form, schema):
     with pytest.raises(InvalidRequestError, match="cannot be enforced"):
         admitted(form, [], [tool("f", {"properties": {"a": schema}})])

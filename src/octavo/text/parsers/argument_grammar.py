@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Literal
 
 from octavo.sampling_params.closed_objects import closed
-from octavo.sampling_params.schemas import Schema
+from octavo.sampling_params.schemas import BOUNDS, Schema
 from octavo.sampling_params.structured import Rule, TaggedText, lark_literal
 from octavo.text.parsers import gemma_calls, xml_calls
 from octavo.text.parsers.call_format import GAP, NAME, XmlTags
@@ -34,11 +34,10 @@ STRING: "\"" IN_DOUBLE* "\"" | "'" IN_SINGLE* "'"
 ANY_BYTES: ~("a" & "b")
 APOSTROPHES: /'[^'\\\x00]+('[a-z][^'\\\x00]*)+'/
 """
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 # Every other keyword of a branch is one that these grammars cannot enforce.
 _ENFORCED = frozenset(
     {"type", "const", "properties", "required", "additionalProperties", "items", "prefixItems", "minItems", "maxItems"}
-    | {"minLength", "maxLength", "pattern", "format", *_BOUNDS}
+    | {"minLength", "maxLength", "pattern", "format", *BOUNDS}
 )
 _CONSTANTS = {"boolean": "BOOLEAN", "null": "NULL"}
 # A rule's parameter has a bit for each key that has been written.
@@ -140,6 +139,8 @@ class ArgumentGrammar(RuleWriter):
     ) -> str:
         """Keys are quoted, unless `bare_keys` says what they can be."""
         properties, others = branch.get("properties", {}), branch.get("additionalProperties", True)
+        if "patternProperties" in branch:
+            others = True
         required = list(dict.fromkeys(branch.get("required", ())))
         if "const" in branch:
             properties, others = {key: {"const": value} for key, value in branch["const"].items()}, False
@@ -242,7 +243,7 @@ class ArgumentGrammar(RuleWriter):
             return self._quoted_string(branch)
         if kind in _CONSTANTS:
             return _CONSTANTS[kind]
-        if bounds := {keyword: branch[keyword] for keyword in _BOUNDS if keyword in branch}:
+        if bounds := {keyword: branch[keyword] for keyword in BOUNDS if keyword in branch}:
             return self.add(
                 f"%json {json.dumps({'type': kind, **bounds, 'x-guidance': {'whitespace_flexible': False}})}"
             )
@@ -253,9 +254,11 @@ class ArgumentGrammar(RuleWriter):
             return _spellings("")
         if branch.keys().isdisjoint(("pattern", "format")):
             insides = [characters + length_bounds(branch) for characters in ("IN_SINGLE", "IN_DOUBLE")]
+        elif "\\\\" in branch.get("pattern", ""):
+            self.is_exact = False
+            return "STRING"
         else:
             # Without escapes, a string's text is its value. So a pattern that asks for a backslash cannot be met.
-            self.is_exact &= "\\\\" not in branch.get("pattern", "")
             insides = [self._text(branch, terminal(f"[^{quote}\\\\\\x00]*")) for quote in "'\""]
         if isinstance(self._notation, XmlTags):
             # The reader looks for the closing tag without regard to quotes.
@@ -265,6 +268,8 @@ class ArgumentGrammar(RuleWriter):
     def _items(self, branch: Schema) -> str:
         fewest, most = int(branch.get("minItems", 0)), branch.get("maxItems")
         listed = [{"const": value} for value in branch["const"]] if "const" in branch else branch.get("prefixItems")
+        if listed is None and isinstance(branch.get("items"), list):
+            listed = branch["items"]
         if "const" in branch or (listed and fewest == most == len(listed)):
             return ' "," SPACE? '.join(map(self._value, listed or ()))
         items = branch.get("items", True)

@@ -96,7 +96,7 @@ def write_calls(
 def _tool_grammar(name: str, parameters: Schema, notation: Notation, limit: StepLimit) -> ToolGrammar:
     def rules(schema: Schema) -> tuple[list[Rule], bool]:
         if notation == "json":
-            # A keyword that cannot be enforced is passed over. A forced call has been checked for those.
+            # A keyword that cannot be enforced is passed over. A forced call's schema has none.
             options = {"x-guidance": {"whitespace_pattern": JSON_WHITESPACE, "lenient": True}}
             return [f"{name}: %json {json.dumps(arguments_schema(schema) | options)}"], True
         grammar = ArgumentGrammar(name, schema, notation, limit)

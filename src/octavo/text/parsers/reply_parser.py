@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import secrets
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
 from octavo.sampling_params import ReasoningSpan
+from octavo.sampling_params.schemas import Schema
 from octavo.text.parsers import harmony
 from octavo.text.parsers.bare_values import ParameterTypes
 from octavo.text.parsers.call_format import CallFormat, Names
 from octavo.text.parsers.call_formats import HARMONY
+from octavo.text.parsers.checked_calls import HeldCalls, ToolCallPiece
 from octavo.text.parsers.cursor import Cursor, Markers, Reading
 from octavo.text.parsers.reasoning_formats import CHANNELS, ReasoningFormat
 from octavo.text.parsers.shown_text import ShownText
@@ -22,22 +24,14 @@ _markers = cache(lambda *markers: Markers(markers))
 
 
 @dataclass
-class ToolCallPiece:
-    """`id` and `name` are on a call's first piece only."""
-
-    index: int
-    id: str | None = None
-    name: str | None = None
-    arguments: str = ""
-
-
-@dataclass
 class Parsed:
     content: str = ""
     reasoning: str = ""
     tool_calls: list[ToolCallPiece] = field(default_factory=list)
     reasoning_ranges: list[tuple[int, int]] = field(default_factory=list)
     """Where the reasoning and its tags stand, in characters of the whole reply. Ranges may overlap."""
+    fault: str = ""
+    """Why a call was left out at the end of the reply: it does not fit its schema."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +42,10 @@ class CallRules:
     has_short_ids: bool = False
     openings: Sequence[str] | None = None
     """With a constraint, a reply is plain content unless it begins with one of these. They have no whitespace."""
+    checked: Mapping[str, Schema] = field(default_factory=dict)
+    """The schemas that say more than the grammar. Calls of these tools wait for the end of the reply."""
+    allowed: Container[str] | None = None
+    """If given, calls of other tools are left out."""
 
 
 class ReplyParser:
@@ -71,11 +69,16 @@ class ReplyParser:
         self._call_count = 0
         self._calls: list[ToolCallPiece] = []
         self._arguments: list[str] = []
+        self._is_left_out = False
+        self._held = HeldCalls(rules.checked)
         self._by_opener = {opener: form for form in rules.formats for opener in form.openers}
         self._reader = self._read(reasoning, reasoning_format)
 
     def feed(self, text: str, *, is_last: bool) -> Parsed:
-        """What has become certain. A result holds at most one piece of each call."""
+        """What has become certain. A result holds at most one piece of each call.
+
+        If calls were held back, the last one waits for a subprocess.
+        """
         self._cursor.add(text, is_last)
         next(self._reader, None)
         self._gather_arguments()
@@ -83,7 +86,9 @@ class ReplyParser:
         ranges, self._reasoning_ranges = self._reasoning_ranges, []
         if not self._rules.allows_parallel:
             calls = [call for call in calls if call.index == 0]
-        return Parsed(self._content.take(), self._reasoning.take(), calls, ranges)
+        calls = self._held.pass_on(calls)
+        released, fault = self._held.release() if is_last else ([], "")
+        return Parsed(self._content.take(), self._reasoning.take(), calls + released, ranges, fault)
 
     @property
     def is_constrained(self) -> bool:
@@ -99,12 +104,16 @@ class ReplyParser:
 
     def begin_call(self, name: str) -> None:
         self._gather_arguments()
+        self._is_left_out = self._rules.allowed is not None and name not in self._rules.allowed
+        if self._is_left_out:
+            return
         self._calls.append(ToolCallPiece(self._call_count, _new_call_id(self._rules.has_short_ids), name))
         self._call_count += 1
         self._content.trims_start = True
 
     def add_arguments(self, text: str) -> None:
-        self._arguments.append(text)
+        if not self._is_left_out:
+            self._arguments.append(text)
 
     def _gather_arguments(self) -> None:
         if self._arguments:

@@ -14,7 +14,16 @@ _MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_MINUTE}:[0-5][0-9](\.[0-9]+)?([zZ]|[+-]{_MINUTE})"
 _LABEL = "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
-_FORMATS = {
+_GROUP = "[0-9a-fA-F]{1,4}"
+# Eight groups, or fewer on the two sides of a double colon.
+_IPV6 = f"{_GROUP}(:{_GROUP}){{7}}|({_GROUP}(:{_GROUP}){{0,6}})?::|" + "|".join(
+    f"{':'.join([_GROUP] * before)}::{_GROUP}(:{_GROUP}){{0,{6 - before}}}" for before in range(7)
+)
+_CLOCK = "T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
+# The formats that llguidance enforces in JSON.
+FORMATS = {
+    "duration": f"P(([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)({_CLOCK})?|{_CLOCK}|[0-9]+W)",
+    "ipv6": _IPV6,
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}[tT]{_TIME}",
@@ -25,7 +34,7 @@ _FORMATS = {
     "uri": r"[A-Za-z][A-Za-z0-9+.-]*:([\w.~:/?#@!$&'()*+,;=\[\]-]|%[0-9a-fA-F]{2})*",
 }
 # An escape, a class of characters, or one character.
-_ATOM = re.compile(r"(?s)\\.|\[\^?(?:\\.|[^\]\\])*\]?|.")
+ATOM = re.compile(r"(?s)\\.|\[\^?(?:\\.|[^\]\\])*\]?|.")
 ANY_TEXT = "(?s:.*)"
 
 
@@ -48,15 +57,26 @@ def string_conditions(schema: Schema) -> list[str | None]:
     if "minLength" in schema or "maxLength" in schema:
         patterns.append(f"(?s:.{length_bounds(schema)})")
     others = [_whole_match(schema["pattern"])] if "pattern" in schema else []
-    others += [_FORMATS.get(schema["format"])] if "format" in schema else []
+    others += [FORMATS.get(schema["format"])] if "format" in schema else []
     return [pattern and terminal(pattern) for pattern in (*patterns, *others)]
+
+
+def without_look_arounds(pattern: str) -> str:
+    """A pattern that matches all that this one does, and more."""
+    kept, depth = [], 0
+    for atom in ATOM.finditer(pattern):
+        if depth or pattern.startswith(("(?=", "(?!", "(?<=", "(?<!"), atom.start()):
+            depth += (atom[0] == "(") - (atom[0] == ")")
+        elif atom[0] not in (r"\b", r"\B"):
+            kept.append("$" if atom[0] == r"\Z" else atom[0])
+    return "".join(kept)
 
 
 def _whole_match(pattern: str) -> str | None:
     """A schema's pattern may match anywhere unless it has anchors, and a terminal has none."""
     choices: list[list[str]] = [[]]
     depth = 0
-    for atom in _ATOM.findall(pattern):
+    for atom in ATOM.findall(pattern):
         depth += (atom == "(") - (atom == ")")
         if atom == "|" and not depth:
             choices.append([])
