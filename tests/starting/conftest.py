@@ -1,15 +1,26 @@
 import shutil
+import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
+from octavo.checkpoints import hub_retries
 from octavo.cli import loading, serve
 from octavo.cli.main import main
 from tests.support.hub import running_hub
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch, tiny_llama):
+def hub_waits(monkeypatch):
+    """The seconds of each wait for a busy Hub, which takes no time."""
+    waits = []
+    monkeypatch.setattr(hub_retries, "time", SimpleNamespace(time=time.time, sleep=waits.append))
+    return waits
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, tiny_llama, hub_waits):
     with running_hub(tmp_path, monkeypatch) as hub:
         hub.repositories["a/llama"] = tiny_llama
         yield hub

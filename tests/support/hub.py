@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 import threading
 from contextlib import contextmanager, suppress
@@ -29,8 +30,9 @@ class Hub(ThreadingHTTPServer):
         self.failing, self.failure = None, None
         self.is_stopped = threading.Event()
 
-    def fail(self, failure, code=None, *, on=""):
-        self.failing, self.failure = re.compile(on), (failure, code)
+    def fail(self, failure, code=None, *, on="", method=None, times=math.inf, headers=None):
+        self.failing, self.failure = re.compile(on), (failure, code, headers)
+        self.failing_method, self.failures_left = method, times
 
     def stop(self):
         self.is_stopped.set()
@@ -42,7 +44,13 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append((path, self.headers["User-Agent"]))
-        if hub.failing and hub.failing.search(path):
+        if (
+            hub.failing
+            and hub.failing.search(path)
+            and hub.failing_method in (None, self.command)
+            and hub.failures_left
+        ):
+            hub.failures_left -= 1
             return hub.is_stopped.wait() if hub.failure[0] == HANG else self.refuse(*hub.failure)
         match = _API.fullmatch(path) or _FILE.fullmatch(path)
         if not match or match[1] not in hub.repositories:
@@ -66,8 +74,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def refuse(self, status, code=None):
-        self.reply(status, b"<html>", {"X-Error-Code": code} if code else {})
+    def refuse(self, status, code=None, headers=None):
+        self.reply(status, b"<html>", {"X-Error-Code": code} if code else headers)
 
     def reply(self, status, body, headers=None):
         etag = f'"{hashlib.sha1(body).hexdigest()}"'

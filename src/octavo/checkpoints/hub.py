@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validat
 from octavo.checkpoints.damage import HubError, MissingFileError
 from octavo.checkpoints.folder import Folder
 from octavo.checkpoints.hub_errors import explain
+from octavo.checkpoints.hub_retries import Retries, raising_when_busy
 from octavo.common.logs import logger
 from octavo.errors import CheckpointError
 
@@ -46,11 +48,12 @@ class HubRepository:
         # The Hub's guide to its cache documents this layout.
         self._root = Path(cache or constants.HF_HUB_CACHE).expanduser() / f"models--{name.replace('/', '--')}"
         self._cached = self._cached_snapshot()
-        self._listing = self._request_listing()
+        self._retries = Retries(name)
+        self._listing: Future[_Listing] | None = None
         self._is_from_cache = False
         self.files: Sequence[str]
         try:
-            self._use_hub(self._timeout())
+            self._use_hub(self._timeout(), may_wait=self._cached is None)
             if self._has_cached_weights() and not os.access(self._root, os.W_OK):
                 if self._cached != self.folder:
                     raise self._explain(PermissionError(errno.EACCES, "Permission denied", str(self._root)))
@@ -73,8 +76,9 @@ class HubRepository:
         if self._has(file):
             return Folder(self.folder).open(file, start, size)
         self._require_listed(file)
+        download = partial(self._download_range, file, start, size)
         try:
-            return nullcontext(io.BytesIO(self._download_range(file, start, size)))
+            return nullcontext(io.BytesIO(self._retries.run(download, may_wait=not self._has_older_model())))
         except Exception as error:
             raise self._explain(error) from error
 
@@ -83,10 +87,10 @@ class HubRepository:
         for file in files:
             if not self._has(file):
                 self._require_listed(file)
+                # Once the weights are being fetched, it is too late to turn to an older commit.
+                may_wait = _has_weights(files) or not self._has_older_model()
                 try:
-                    hf_hub_download(
-                        self._name, file, revision=self._commit, cache_dir=self._root.parent, token=self._token
-                    )
+                    self._retries.run(partial(self._download, file), may_wait=may_wait)
                 except Exception as error:
                     raise self._explain(error) from error
         # Until a new commit's weights are here, the old one is the one that can start without a network.
@@ -97,9 +101,9 @@ class HubRepository:
     def recover(self, error: MissingFileError | HubError) -> bool:
         """Switches from the cache to the Hub, or the other way, if that may get past the error."""
         if self._is_from_cache:
-            self._use_hub(constants.HF_HUB_ETAG_TIMEOUT)
+            self._use_hub(constants.HF_HUB_ETAG_TIMEOUT, may_wait=True)
             return True
-        if isinstance(error, HubError) and self._cached and self._cached != self.folder and self._has_cached_weights():
+        if isinstance(error, HubError) and self._cached and self._has_older_model():
             self._use_cache(self._cached, error)
             return True
         return False
@@ -110,9 +114,10 @@ class HubRepository:
 
         def request() -> None:
             try:
-                info = HfApi().model_info(
-                    self._name, revision=self._revision, token=self._token, timeout=constants.HF_HUB_ETAG_TIMEOUT
-                )
+                with raising_when_busy():
+                    info = HfApi().model_info(
+                        self._name, revision=self._revision, token=self._token, timeout=constants.HF_HUB_ETAG_TIMEOUT
+                    )
                 if not (info.sha and info.sha.isalnum()):
                     raise ValueError("the reply names no commit")
                 listing.set_result((info.sha, [sibling.rfilename for sibling in info.siblings or ()]))
@@ -128,17 +133,18 @@ class HubRepository:
         earlier = _overdue.get(constants.ENDPOINT)
         return _CACHED_TIMEOUT_SECONDS if earlier is None or earlier.done() else 0.0
 
-    def _use_hub(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while not self._listing.done():
-            if (left := deadline - time.monotonic()) <= 0:
-                if seconds:
-                    _overdue[constants.ENDPOINT] = self._listing
-                raise self._explain(TimeoutError("timed out"))
-            wait([self._listing], min(left, _WAIT_SECONDS))
-        if error := self._listing.exception():
+    def _use_hub(self, seconds: float, *, may_wait: bool) -> None:
+        # The first attempt takes the answer to an earlier call's request, which may have come since.
+        earlier = [self._listing] if self._listing else []
+
+        def attempt() -> _Listing:
+            self._listing = earlier.pop() if earlier else self._request_listing()
+            return _wait_for(self._listing, seconds)
+
+        try:
+            self._commit, self.files = self._retries.run(attempt, may_wait=may_wait)
+        except Exception as error:
             raise self._explain(error) from error
-        self._commit, self.files = self._listing.result()
         self._is_from_cache = False
 
     def _use_cache(self, snapshot: Path, error: HubError) -> None:
@@ -153,9 +159,15 @@ class HubRepository:
     def _has_cached_weights(self) -> bool:
         return self._cached is not None and _has_weights(Folder(self._cached).files)
 
+    def _has_older_model(self) -> bool:
+        return self._cached != self.folder and self._has_cached_weights()
+
     def _require_listed(self, file: str) -> None:
         if file not in self.files:
             raise MissingFileError(f"Cannot get {self._name}: it lacks {file}. Choose another revision or file.")
+
+    def _download(self, file: str) -> None:
+        hf_hub_download(self._name, file, revision=self._commit, cache_dir=self._root.parent, token=self._token)
 
     def _download_range(self, file: str, start: int, size: int) -> bytes:
         url = hf_hub_url(self._name, file, revision=self._commit)
@@ -201,6 +213,17 @@ class HubRepository:
 
     def _explain(self, error: BaseException) -> HubError:
         return explain(error, self._name, self._revision, self._root.parent)
+
+
+def _wait_for(listing: Future[_Listing], seconds: float) -> _Listing:
+    deadline = time.monotonic() + seconds
+    while not listing.done():
+        if (left := deadline - time.monotonic()) <= 0:
+            if seconds:
+                _overdue[constants.ENDPOINT] = listing
+            raise TimeoutError("timed out")
+        wait([listing], min(left, _WAIT_SECONDS))
+    return listing.result()
 
 
 def _has_weights(files: Iterable[str]) -> bool:
