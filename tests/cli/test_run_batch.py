@@ -4,6 +4,7 @@ import runpy
 import sys
 
 import pytest
+from anthropic.types import Message
 
 from octavo.cli.batch_files import ResultFile, read_entries, write_result
 from octavo.cli.main import main
@@ -26,7 +27,7 @@ def echo_run(source, target, model="m"):
     """A run that answers each request with its line, last first. Returns the custom ids that it ran."""
     entries = read_entries(str(source))
     results = ResultFile(str(target), str(source), entries)
-    pending = results.pending([model], lambda body: {"weights": "same"})
+    pending = results.pending([model], lambda entry: {"weights": "same"})
     with results.appending() as file:
         for entry in reversed(pending):
             write_result(file, entry, 200, {"model": model, "text": entry.text}, {"weights": "same"})
@@ -129,3 +130,29 @@ def test_a_slow_request_holds_up_no_other_and_a_dead_engine_ends_the_run(files):
         asyncio.run(answer_all(read_entries(str(source)), ask, lambda entry, *_: recorded.append(entry.custom_id), 4))
     assert recorded == list(range(1, 20))
     assert sizes == [1, 2, 3] + [4] * 17
+
+
+def test_responses_and_messages_lines_answer_as_chat_does_and_resume(tiny_llama, files, capsys):
+    source, target = files
+    chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 5, "temperature": 0}
+    lines = [
+        ("/v1/responses", {"input": "Hello", "max_output_tokens": 5, "temperature": 0}),
+        ("/v1/messages", chat),
+        ("/v1/chat/completions", chat),
+        ("/v1/messages", {**chat, "temperature": -1}),
+        ("/v1/responses", {"input": "Hello", "stream": True}),
+    ]
+    source.write_text("\n".join(json.dumps({"custom_id": n, "url": u, "body": b}) for n, (u, b) in enumerate(lines)))
+    command = ["run-batch", tiny_llama, "-i", str(source), "-o", str(target), "--num-threads=1"]
+    assert main(command) == 0
+    first = [json.loads(line) for line in target.read_bytes().splitlines()]
+    response, message, completion = (line["response"]["body"] for line in first[:3])
+    text = completion["choices"][0]["message"]["content"]
+    assert text and response["output"][0]["content"][0]["text"] == Message(**message).content[0].text == text
+    assert first[3]["error"]["type"] == "invalid_request_error" and first[4]["error"]["param"] == "stream"
+
+    source.write_text(source.read_text().splitlines()[0])
+    assert main(command) == 0
+    assert json.loads(target.read_bytes().splitlines()[-1]) == first[0]
+    assert main([*command, "--chat-template", "{{ messages[0].content }}"]) == 1
+    assert "the template changed" in capsys.readouterr().err

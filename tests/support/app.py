@@ -5,12 +5,11 @@ import dataclasses
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
+from octavo.cli.batch_routes import BatchRoutes
 from octavo.errors import EngineDeadError
-from octavo.server.admission.controller import AdmissionController
 from octavo.server.admission.limits import Limits
 from octavo.server.http.address import reserve
 from octavo.server.listen_options import ListenOptions
-from octavo.server.openai.completions import answer
 from octavo.server.run import HttpServer
 from octavo.server.serving.options import ServerOptions
 from octavo.server.serving.registry import ModelRegistry
@@ -27,7 +26,7 @@ def registry_of(engine, *other_models, **options):
 
 def answer_without_http(engine, url, body):
     """As `run-batch` does."""
-    return asyncio.run(answer(registry_of(engine), AdmissionController(Limits.none()), url, body))
+    return asyncio.run(BatchRoutes(registry_of(engine)).answer(url, body))
 
 
 @contextmanager

@@ -28,8 +28,8 @@ _RESULT_START = f'{{"id": "{_ID_PREFIX}'
 # The version of the output's lines. Lines of version 1 state no version, and have no fingerprint.
 _VERSION = 2
 
-# Takes a request's body, and gives a digest of each other thing that its result depends on.
-Fingerprint = Callable[[dict[str, Any]], dict[str, str]]
+# Takes a request, and gives a digest of each other thing that its result depends on.
+Fingerprint = Callable[["Entry"], dict[str, str]]
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,10 @@ class Entry:
     # Why the line cannot be sent.
     fault: str | None
 
-    @property
-    def body(self) -> dict[str, Any]:
-        return {} if self.fault else json.loads(self.text)["body"]
+    def request(self) -> tuple[str, dict[str, Any]]:
+        """Its URL and its body."""
+        line = {} if self.fault else json.loads(self.text)
+        return line.get("url", ""), line.get("body", {})
 
 
 def read_entries(name: str) -> list[Entry]:
@@ -171,7 +172,7 @@ class ResultFile:
                     "request or model. Delete that line or the file, or choose another --output-file."
                 )
             if result.fingerprint:
-                self._require_same(result, fingerprint(entries[result.id].body))
+                self._require_same(result, fingerprint(entries[result.id]))
             unchecked += not result.fingerprint
             done.add(result.id)
         if unchecked:

@@ -14,6 +14,7 @@ from octavo.checkpoints.checkpoint import FoundModel
 from octavo.checkpoints.discovery import find_model
 from octavo.checkpoints.source import read_json
 from octavo.checkpoints.weight_digest import digest_weights
+from octavo.cli.batch_files import Entry
 from octavo.config.arguments import EngineArgs
 from octavo.errors import CheckpointError
 from octavo.server.serving.options import ServerOptions
@@ -42,11 +43,12 @@ class Fingerprints:
     def __init__(self, arguments: EngineArgs, serving: ServerOptions) -> None:
         self._arguments, self._serving = arguments, serving
 
-    def of(self, body: dict[str, Any]) -> dict[str, str]:
+    def of(self, entry: Entry) -> dict[str, str]:
         """The keys are the names that an error message uses for each part."""
+        url, body = entry.request()
         parts = dict(self._shared)
         # So that a template can be supplied for the lines that lacked one, and an adapter be added.
-        if "messages" not in body:
+        if "messages" not in body and url != "/v1/responses":
             del parts["template"]
         if adapter := self._adapters.get(str(body.get("model"))):
             parts["adapter"] = adapter

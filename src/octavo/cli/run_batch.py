@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import functools
-import json
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -59,10 +57,8 @@ def _complete(
     from tqdm import tqdm
 
     from octavo.cli.batch_fingerprint import Fingerprints
+    from octavo.cli.batch_routes import BatchRoutes
     from octavo.cli.batch_seeds import SeedingEngine
-    from octavo.server.admission.controller import AdmissionController
-    from octavo.server.admission.limits import Limits
-    from octavo.server.openai.completions import answer
 
     fingerprints = Fingerprints(arguments, serving)
     pending = results.pending([*serving.model_names(arguments), *serving.adapters(arguments)], fingerprints.of)
@@ -76,13 +72,13 @@ def _complete(
     failed = 0
     with running_models(arguments, serving, SeedingEngine) as models:
         # At once, while the files are still those that were loaded.
-        fingerprints.of({})
-        ask = functools.partial(answer, models, AdmissionController(Limits.none()))
+        fingerprints.of(pending[0])
+        ask = BatchRoutes(models).answer
         with results.appending() as file, tqdm(desc="Batch", total=len(entries), initial=done, unit="req") as bar:
 
             def record(entry: Entry, status: int, body: dict[str, Any]) -> None:
                 nonlocal failed
-                write_result(file, entry, status, body, fingerprints.of(entry.body))
+                write_result(file, entry, status, body, fingerprints.of(entry))
                 failed += status != 200
                 bar.update()
 
@@ -105,8 +101,7 @@ async def answer_all(
                 status, body = describe_error(InvalidRequestError(f"Line {entry.number} {entry.fault}"))
             else:
                 entry_id.set(entry.id)
-                request = json.loads(entry.text)
-                status, body = await ask(request["url"], request["body"])
+                status, body = await ask(*entry.request())
             if status == 503:
                 raise EngineDeadError(f"{body['error']['message']} Run the command again to resume.")
             record(entry, status, body)
