@@ -100,3 +100,16 @@ def test_weights_beyond_the_memory_or_with_a_damaged_header(doctor, tmp_path):
         (tmp_path / "model.safetensors").write_bytes(content)
         status, _, errors = doctor(tmp_path)
         assert status == 1 and "model.safetensors is damaged" in errors
+
+
+def test_it_reads_and_checks_the_config_file_of_serve(doctor, tiny_llama, tmp_path):
+    config = tmp_path / "server.yaml"
+    text = f"model: {tiny_llama}\nmax-model-len: 100\nhost: 0.0.0.0\napi-key: hush\nreasoning-parser: qwen3\n"
+    config.write_text(text + "port: 8080\nmax-n: 4")
+    status, rows, errors = doctor("--config", config, "--device", "cpu")
+    assert (status, rows["fits"]) == (0, "yes, with sequences of up to 100 tokens")
+    assert "hush" not in f"{rows}{errors}"
+    for line, words in [("prot: 80", "Did you mean --port"), ("max-n: 0", "line 6"), ("lora-modules: a=b", "--enable-lora")]:
+        config.write_text(text + line)
+        status, _, errors = doctor("--config", config)
+        assert status == 1 and words in errors

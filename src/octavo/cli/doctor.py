@@ -4,17 +4,24 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from octavo.cli import serve
 from octavo.cli.command_line import Options
 from octavo.cli.terminal import printable
 from octavo.config.arguments import EngineArgs
+from octavo.server.serving.options import ServerOptions
 
 SUMMARY = "Show this machine, the kernels that would be chosen and why, and whether MODEL fits. Loads no weights."
-GROUPS = {"engine": EngineArgs}
+# So that it reads the same command line and config file.
+GROUPS = serve.GROUPS
 
 
 def run(options: Options) -> None:
     has_model = bool(options.values.get("model"))
     arguments = (options if has_model else replace(options, values=options.values | {"model": "-"})).build(EngineArgs)
+    options.build(ServerOptions).adapters(arguments)
+    for kind in GROUPS.values():
+        if kind not in (EngineArgs, ServerOptions):
+            options.build(kind)
 
     from octavo.cli.diagnosis import diagnose
 
