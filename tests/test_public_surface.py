@@ -24,9 +24,12 @@ SURFACE = {
     "octavo.lora.request": "LoRARequest",
     "octavo.outputs": "CompletionOutput Logprob RequestOutput RequestStateStats " + POOLED,
     "octavo.pooling_params": "PoolingParams",
+    "octavo.renderers.hf": "resolve_chat_template",
     "octavo.sampling_params": "BeamSearchParams GuidedDecodingParams LogitsProcessor RequestOutputKind "
     "SamplingParams StructuredOutputsParams",
     "octavo.sequence": "Logprob PromptLogprobs SampleLogprobs",
+    "octavo.tokenizers": "get_tokenizer",
+    "octavo.transformers_utils.tokenizer": "get_tokenizer",
     "octavo.utils": "FlexibleArgumentParser random_uuid",
     "octavo.utils.argparse_utils": "FlexibleArgumentParser",
     "octavo.v1.engine.async_llm": "AsyncLLM",

@@ -79,8 +79,10 @@ def fetch_other_tokenizer(arguments: EngineArgs) -> Path | None:
     revision = arguments.tokenizer_revision
     if arguments.tokenizer in (None, arguments.model) and revision in (None, arguments.revision):
         return None
-    name = arguments.tokenizer or arguments.model
+    return fetch_tokenizer(arguments.tokenizer or arguments.model, arguments, revision)
 
+
+def fetch_tokenizer(name: str, arguments: EngineArgs, revision: str | None) -> Path:
     def fetch(repository: Repository) -> Path:
         files = _tokenizer_files(repository)
         if files in ([], ["config.json"]):

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from octavo.cli import chat, complete, doctor, run_batch, serve
+from octavo.cli import chat, complete, doctor, exec_command, run_batch, serve
 from octavo.cli.bench import latency, throughput
 from octavo.cli.bench import serve as bench_serve
 from octavo.cli.command_line import CommandParser, Options, UsageError
@@ -29,6 +29,7 @@ def parse(arguments: Sequence[str]) -> Options:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         commands.add_parser(name, help=command.SUMMARY)
+    commands.add_parser("exec", help=exec_command.SUMMARY)
     bench = commands.add_parser("bench", help="Measure speed: latency, throughput or serve.", allow_abbrev=False)
     benchmarks = bench.add_subparsers(dest="benchmark", required=True)
     for name, command in _BENCHMARKS.items():
@@ -40,8 +41,12 @@ def parse(arguments: Sequence[str]) -> Options:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if arguments is None else arguments
     try:
-        options = parse(sys.argv[1:] if arguments is None else arguments)
+        # The words after it are another program's, and not flags.
+        if words and words[0] == "exec":
+            return exec_command.run(words[1:])
+        options = parse(words)
         _EVERY_COMMAND[options.command].run(options)
     except OctavoError as error:
         print(f"octavo error: {error}", file=sys.stderr)

@@ -159,17 +159,17 @@ class Tokenizer:
     def to_transformers(self) -> Any:
         """The same tokenizer as a Transformers object. The first call imports Transformers."""
         if self._transformers_tokenizer is None:
-            if self.folder is not None and not has_only_tekken(self.folder):
-                self._transformers_tokenizer = load_with_transformers(self.folder, self._trust_remote_code)
-            else:
-                from transformers import PreTrainedTokenizerFast
-
-                self._transformers_tokenizer = PreTrainedTokenizerFast(
-                    tokenizer_object=self.backend,
-                    chat_template=self.settings.get("chat_template"),
-                    **self.special_tokens,
-                )
+            self._transformers_tokenizer = self.new_transformers()
         return self._transformers_tokenizer
+
+    def new_transformers(self, **options: Any) -> Any:
+        """Like `to_transformers`, but not shared. `options` replace settings of tokenizer_config.json."""
+        if self.folder is not None and not has_only_tekken(self.folder):
+            return load_with_transformers(self.folder, self._trust_remote_code, **options)
+        from transformers import PreTrainedTokenizerFast
+
+        settings = {"chat_template": self.settings.get("chat_template"), **self.special_tokens, **options}
+        return PreTrainedTokenizerFast(tokenizer_object=self.backend, **settings)
 
     def _ids(self, text: str, add_special_tokens: bool = False) -> list[int]:
         token_ids: list[int] = self.encode_all([text], add_special_tokens)[0].ids

@@ -97,7 +97,7 @@ def has_only_tekken(folder: Path) -> bool:
     return (folder / TEKKEN_FILE).is_file() and not (folder / "tokenizer.json").is_file()
 
 
-def load_with_transformers(folder: Path, trust_remote_code: bool = False) -> Any:
+def load_with_transformers(folder: Path, trust_remote_code: bool = False, **options: Any) -> Any:
     from transformers import AutoTokenizer
 
     remedy = "Add a tokenizer.json, or name a model that has the same tokenizer with `tokenizer`."
@@ -106,7 +106,7 @@ def load_with_transformers(folder: Path, trust_remote_code: bool = False) -> Any
     if not trust_remote_code and "auto_map" in read_settings(folder / "tokenizer_config.json"):
         remedy = "It has code of its own. If you trust that code, pass --trust-remote-code."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
     except Exception as error:  # Each tokenizer class fails in a way of its own.
         raise CheckpointError(f"Cannot load a tokenizer from {folder}. {remedy} Cause: {error}") from error
     # With no vocabulary file, some classes quietly make a tokenizer of special tokens alone.

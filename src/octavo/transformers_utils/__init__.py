@@ -1,0 +1,1 @@
+"""One of vLLM's import paths."""
