@@ -11,6 +11,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from PIL import Image
+
 import benchmarks.agents
 from benchmarks.agents.clients import AGENTS, Agent, finish
 from benchmarks.agents.server import ScriptedServer, scripted_server
@@ -48,26 +50,27 @@ def run(command: list[str], folder: Path, environment: dict[str, str]) -> tuple[
 
 def try_agent(name: str, server: ScriptedServer, folder: Path, options: argparse.Namespace) -> bool:
     path = os.pathsep.join([*(str(each.resolve()) for each in options.path), os.environ["PATH"]])
-    if (program := shutil.which(name, path=path)) is None:
+    if (program := shutil.which(AGENTS[name].program, path=path)) is None:
         print(f"{name}: FAILED: it is not installed. Give its folder with --path.")
         return False
     home, work = folder / name / "home", folder / name / "work"
     for each in (home, work):
         each.mkdir(parents=True)
     word = f"word-{secrets.token_hex(4)}"
-    agent = AGENTS[name](server.url, options.context, home, work / "note.txt")
+    agent = AGENTS[name](server.url, options.context, home, work / "note.txt", work / "red.png")
+    Image.new("RGB", (32, 32), "red").save(agent.image)
     agent.file.write_text(f"{word}\n")
     arguments, environment = agent.set_up()
     # With the server as their proxy, which refuses such requests, the agents ask nothing of any other host.
     proxies = {"http_proxy": server.url, "https_proxy": server.url, "no_proxy": "127.0.0.1"}
     environment |= {"PATH": path, "HOME": str(home), **proxies, **{key.upper(): url for key, url in proxies.items()}}
     version = re.search(r"\d+(\.\d+)+", run([program, "--version"], work, environment)[1])
-    server.script, server.exchanges, server.prompt_lengths = partial(reply, agent, server), [], []
+    server.script, server.exchanges, server.prompts, server.prompt_lengths = partial(reply, agent, server), [], [], []
     status, output = run([program, *arguments], work, environment)
 
     posts = [exchange for exchange in server.exchanges if exchange.method == "POST"]
     checks = {
-        "read": any(word.encode() in exchange.body for exchange in posts),
+        "read": any(word in prompt for prompt in server.prompts),
         "edited": agent.file.read_text() == f"{word.upper()}\n",
         "finished": status == 0 and finish(word.upper()) in output,
         "never refused": all(exchange.status == 200 for exchange in posts),

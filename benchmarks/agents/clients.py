@@ -4,8 +4,9 @@ import json
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
-from benchmarks.agents.server import KEY, MODEL
+from benchmarks.agents.server import KEY, KNOWN_MODEL, MODEL
 
 TASK = "Change the word in note.txt to upper case."
 
@@ -16,10 +17,13 @@ def call(name: str, **arguments: object) -> str:
 
 @dataclass
 class Agent(ABC):
+    program: ClassVar[str]
     url: str
     context: int
     home: Path
     file: Path
+    # The model cannot see it, and the agent must go on all the same.
+    image: Path
 
     @abstractmethod
     def set_up(self) -> tuple[list[str], dict[str, str]]:
@@ -39,11 +43,13 @@ class Agent(ABC):
 
 
 class Codex(Agent):
+    program, model = "codex", MODEL
+
     def set_up(self):
         self.write(
             ".codex/config.toml",
             f"""
-            model = "{MODEL}"
+            model = "{self.model}"
             model_provider = "octavo"
             model_context_window = {self.context}
             check_for_update_on_startup = false
@@ -62,13 +68,29 @@ class Codex(Agent):
         return ["exec", "--skip-git-repo-check", "--sandbox", "workspace-write", TASK], {"OCTAVO_KEY": KEY}
 
     def read(self):
-        return call("exec_command", cmd=f"cat {self.file.name}")
+        others = call("view_image", path=str(self.image)) + call("goals__get_goal")
+        return others + call("exec_command", cmd=f"cat {self.file.name}")
 
     def edit(self, old, new):
         return call("exec_command", cmd=f"echo {new} > {self.file.name}")
 
 
+class CodexWithPatches(Codex):
+    """It edits through a custom tool, and defers some others until the model searches for them."""
+
+    model = KNOWN_MODEL
+
+    def read(self):
+        return call("tool_search", query="goal") + super().read()
+
+    def edit(self, old, new):
+        patch = f"*** Begin Patch\n*** Update File: {self.file.name}\n@@\n-{old}\n+{new}\n*** End Patch\n"
+        return call("apply_patch", input=patch)
+
+
 class ClaudeCode(Agent):
+    program = "claude"
+
     def set_up(self):
         return ["--print", TASK, "--permission-mode", "acceptEdits"], {
             "ANTHROPIC_BASE_URL": self.url,
@@ -82,13 +104,15 @@ class ClaudeCode(Agent):
         }
 
     def read(self):
-        return call("Read", file_path=str(self.file))
+        return call("Read", file_path=str(self.image)) + call("Read", file_path=str(self.file))
 
     def edit(self, old, new):
         return call("Edit", file_path=str(self.file), old_string=old, new_string=new)
 
 
 class Opencode(Agent):
+    program = "opencode"
+
     def set_up(self):
         provider = {
             "npm": "@ai-sdk/openai-compatible",
@@ -102,14 +126,16 @@ class Opencode(Agent):
         return ["run", TASK], {**{f"OPENCODE_DISABLE_{name}": "1" for name in switches}, "npm_config_offline": "true"}
 
     def read(self):
-        return call("read", filePath=str(self.file))
+        return call("read", filePath=str(self.image)) + call("read", filePath=str(self.file))
 
     def edit(self, old, new):
         return call("edit", filePath=str(self.file), oldString=old, newString=new)
 
 
 class Aider(Agent):
-    """It has no tools. It sends a file that the model names, and applies the edits in the model's text."""
+    """It has no tools. It sends the files on its command line, and applies the edits in the model's text."""
+
+    program = "aider"
 
     def set_up(self):
         # Without these, it fetches a list of models.
@@ -131,5 +157,10 @@ def finish(word: str) -> str:
     return f"The note now says {word}."
 
 
-# By the name of the command.
-AGENTS: dict[str, type[Agent]] = {"codex": Codex, "claude": ClaudeCode, "opencode": Opencode, "aider": Aider}
+AGENTS: dict[str, type[Agent]] = {
+    "codex": Codex,
+    "codex-patch": CodexWithPatches,
+    "claude": ClaudeCode,
+    "opencode": Opencode,
+    "aider": Aider,
+}

@@ -8,11 +8,14 @@ from pathlib import Path
 
 import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers.utils.logging import disable_progress_bar
 
 from octavo import AsyncLLM, EngineArgs
 from tests.support.app import served_in_process
 
 MODEL = "local"
+# Codex offers more kinds of tools to a model whose name it knows.
+KNOWN_MODEL = "gpt-5.5"
 KEY = "dummy-key"
 # A real tokenizer, so that the agents' prompts take as much of the context as they do on a real model.
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,6 +50,7 @@ class ScriptedServer:
         self.url = url
         self.script: Callable[[str], str] = lambda prompt: ""
         self.exchanges: list[Exchange] = []
+        self.prompts: list[str] = []
         self.prompt_lengths: list[int] = []
         self._tokenizer = engine.text_tokenizer
         self._run, engine.run = engine.run, self._scripted_run
@@ -55,6 +59,7 @@ class ScriptedServer:
         (request,) = requests
         self.prompt_lengths.append(len(request.prompt_token_ids))
         prompt = self._tokenizer.decode(request.prompt_token_ids, skip_special_tokens=False)
+        self.prompts.append(prompt)
         token_ids = self._tokenizer.encode(self.script(prompt) + "<|im_end|>", add_special_tokens=False)
 
         def dictate(output_ids, logits):
@@ -88,6 +93,7 @@ class ScriptedServer:
 
 @contextmanager
 def scripted_server(folder: Path, context: int) -> Iterator[ScriptedServer]:
+    disable_progress_bar()
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
     tokenizer.save_pretrained(folder)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -97,7 +103,7 @@ def scripted_server(folder: Path, context: int) -> Iterator[ScriptedServer]:
     LlamaForCausalLM(config).save_pretrained(folder)
     engine = AsyncLLM.from_engine_args(EngineArgs(str(folder), num_threads=1), chat_template=TEMPLATE)
     try:
-        with served_in_process(engine, served_model_name=[MODEL], api_key=[KEY]) as running:
+        with served_in_process(engine, served_model_name=[MODEL, KNOWN_MODEL], api_key=[KEY]) as running:
             server = ScriptedServer(engine, running.url)
             running.server.app.add_middleware(server.recording)
             yield server

@@ -10,14 +10,16 @@ from octavo.errors import EngineDeadError
 from octavo.server.admission.limits import Limits
 from octavo.server.http.address import reserve
 from octavo.server.listen_options import ListenOptions
+from octavo.server.response_store import StoreOptions
 from octavo.server.run import HttpServer
 from octavo.server.serving.options import ServerOptions
 from octavo.server.serving.registry import ModelRegistry
 from octavo.server.serving.served_model import ServedModel
 from tests.support.server import connect
 
-_LISTENING = {field.name for field in dataclasses.fields(ListenOptions)}
-_LIMITS = {field.name for field in dataclasses.fields(Limits)}
+
+def _take(kind, options):
+    return kind(**{field.name: options.pop(field.name) for field in dataclasses.fields(kind) if field.name in options})
 
 
 def registry_of(engine, *other_models, **options):
@@ -31,12 +33,11 @@ def answer_without_http(engine, url, body):
 
 @contextmanager
 def served_in_process(engine, *other_models, **options):
-    """Takes the fields of `ServerOptions`, `Limits` and `ListenOptions`. The engine outlives the server."""
-    listening = ListenOptions(**{name: options.pop(name) for name in _LISTENING & options.keys()})
-    limits = Limits(**{name: options.pop(name) for name in _LIMITS & options.keys()})
+    """Takes the flags of `octavo serve` but the engine's. The engine outlives the server."""
+    listening, limits, storing = (_take(kind, options) for kind in (ListenOptions, Limits, StoreOptions))
     with reserve("127.0.0.1", 0) as reserved:
         server = HttpServer(
-            registry_of(engine, *other_models, **options), listening, reserved, listening.load_tls(), limits
+            registry_of(engine, *other_models, **options), listening, reserved, listening.load_tls(), limits, storing
         )
         url = server.start()
         try:

@@ -19,13 +19,20 @@ from octavo.server.admission.limits import Limits
 from octavo.server.http.access_log import adopt_uvicorn_log
 from octavo.server.http.address import reserve, reserve_path
 from octavo.server.listen_options import ListenOptions
+from octavo.server.response_store import StoreOptions
 from octavo.server.serving.options import ServerOptions
 
 if TYPE_CHECKING:
     from octavo.server.run import HttpServer
 
 SUMMARY = "Serve a model through OpenAI's HTTP API."
-GROUPS = {"HTTP": ListenOptions, "limits": Limits, "replies": ServerOptions, "engine": EngineArgs}
+GROUPS = {
+    "HTTP": ListenOptions,
+    "limits": Limits,
+    "replies": ServerOptions,
+    "stored responses": StoreOptions,
+    "engine": EngineArgs,
+}
 
 # How long an orderly end may take, once the requests' time is up.
 _EXIT_SECONDS = 3.0
@@ -76,6 +83,7 @@ def _serve(options: Options, shutdown: _Shutdown) -> NoReturn:
     serving = options.build(ServerOptions)
     listening = options.build(ListenOptions)
     limits = options.build(Limits)
+    storing = options.build(StoreOptions)
     tls = listening.load_tls()
     if listening.uds and options.values.keys() & {"host", "port"}:
         logger.info("--host and --port have no effect beside --uds")
@@ -85,7 +93,7 @@ def _serve(options: Options, shutdown: _Shutdown) -> NoReturn:
             from octavo.server.run import HttpServer
 
             adopt_uvicorn_log(listening)
-            shutdown.server = server = HttpServer(models, listening, reserved, tls, limits)
+            shutdown.server = server = HttpServer(models, listening, reserved, tls, limits, storing)
             # All that is loaded so far lives for ever. A collection that walked it would pause every stream.
             gc.freeze()
             logger.info("serving on %s", server.start())

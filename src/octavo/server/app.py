@@ -16,6 +16,7 @@ from octavo.server.anthropic import messages
 from octavo.server.errors import ErrorBody
 from octavo.server.http.responses import JsonBody, error_response
 from octavo.server.openai import completions, pooling, responses, tokenizing
+from octavo.server.response_store import ResponseStore, StoreOptions
 from octavo.server.serving.registry import ModelRegistry
 from octavo.server.serving.served_model import ServedModel
 
@@ -37,7 +38,9 @@ async def _error_response(request: Request, error: Exception) -> Response:
     return response
 
 
-def build_app(models: ModelRegistry, limits: Limits | None = None, has_docs: bool = True) -> FastAPI:
+def build_app(
+    models: ModelRegistry, limits: Limits | None = None, has_docs: bool = True, storing: StoreOptions | None = None
+) -> FastAPI:
     app = FastAPI(
         title="Octavo",
         version=__version__,
@@ -47,6 +50,7 @@ def build_app(models: ModelRegistry, limits: Limits | None = None, has_docs: boo
     )
     app.state.models = models
     app.state.admission = AdmissionController(limits or Limits())
+    app.state.response_store = ResponseStore(storing or StoreOptions())
     for kind in (OctavoError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     completions.add_routes(app)
@@ -89,7 +93,8 @@ def _add_status_routes(app: FastAPI, models: ModelRegistry) -> None:
             await model.engine.check_health()
         return Response()
 
-    for method, path in (("GET", "/health"), ("HEAD", "/health"), ("GET", "/ping"), ("POST", "/ping")):
+    probes = ("GET /health", "HEAD /health", "GET /health_generate", "GET /ping", "POST /ping")
+    for method, path in map(str.split, probes):
         app.add_api_route(path, check_health, methods=[method], response_class=Response)
 
     @app.get("/load")

@@ -24,6 +24,7 @@ from octavo.server.http import sockets
 from octavo.server.http.address import listen
 from octavo.server.http.connection import Connection, Connections
 from octavo.server.listen_options import ListenOptions
+from octavo.server.response_store import StoreOptions
 from octavo.server.serving.registry import ModelRegistry
 
 # Longer than clients and proxies keep an idle connection, so that they never reuse one as it closes.
@@ -47,9 +48,10 @@ class HttpServer:
         reserved: socket.socket,
         tls: ssl.SSLContext | None = None,
         limits: Limits | None = None,
+        storing: StoreOptions | None = None,
     ) -> None:
         limits = limits or Limits()
-        self.app = build_app(models, limits, has_docs=not listening.disable_fastapi_docs)
+        self.app = build_app(models, limits, has_docs=not listening.disable_fastapi_docs, storing=storing)
         # Set here and not in uvicorn, so that routes answer whether or not the proxy strips the prefix.
         self.app.root_path = listening.root_path or ""
         address = None if listening.uds else reserved.getsockname()[0]

@@ -147,7 +147,7 @@ def test_blank_text_is_kept(served, text):
 
 def test_what_agents_send_is_accepted_without_a_warning(served, caplog):
     served.script = "Yes"
-    fields = {"store": True, "include": ["reasoning.encrypted_content"], "prompt_cache_key": "k", "user": "u"}
+    fields = {"store": False, "include": ["reasoning.encrypted_content"], "prompt_cache_key": "k", "user": "u"}
     unset = {"previous_response_id": None, "background": False, "truncation": "disabled", "top_logprobs": 0}
     response = create(served, input="Hi", metadata={"a": "b"}, text={"verbosity": "low"}, **fields, **unset)
     assert (response.output_text, response.metadata, response.store) == ("Yes", {"a": "b"}, False)
@@ -166,12 +166,12 @@ def test_what_agents_send_is_accepted_without_a_warning(served, caplog):
         ({"include": ["message.output_text.logprobs"]}, "include"),
         ({"n": 2}, "n"),
         ({"guided_regex": "a", "text": {"format": {"type": "json_object"}}}, "text.format"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": "fucntion"}]}, "tools[0].type"),
         ({"tools": [{"type": "function"}]}, "tools[0].name"),
         ({"tools": TOOLS, "tool_choice": {"type": "file_search"}}, "tool_choice.type"),
         ({"input": []}, "input"),
         ({"input": [7]}, "input[0]"),
-        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type"),
+        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].id"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input[0].content[0].type"),
         ({"text": {"format": {"type": "xml"}}}, "text.format.type"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "string", "pattern": "(a"}}}}, "text.format"),
