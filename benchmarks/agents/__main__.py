@@ -18,19 +18,28 @@ from benchmarks.agents.clients import AGENTS, Agent, finish
 from benchmarks.agents.server import ScriptedServer, scripted_server
 
 PATIENCE_SECONDS = 180
-MAX_REQUESTS = 12
+MAX_REQUESTS = 24
+SUMMARY = "I have read long files, and the note is next."
 
 
-def reply(agent: Agent, server: ScriptedServer, prompt: str) -> str:
+def reply(agent: Agent, server: ScriptedServer, overflows: bool, prompt: str) -> str:
     """The model's next words. All that it knows of the file comes from the prompt."""
     if len(server.prompt_lengths) > MAX_REQUESTS:
         return "I give up."
+    if overflows and SUMMARY not in prompt:
+        if "summary" in prompt.rpartition("<|im_start|>user")[2]:
+            return f"<summary>{SUMMARY}</summary>"
+        if "<tool_call>" in prompt:
+            # Each is new, since an agent may decline to read a file twice.
+            file = agent.file.with_name(f"long-{len(server.prompts)}.txt")
+            file.write_text("1234567890 and some words, 1234567890\n" * 200)
+            return agent.read(file)
     if edited := re.search(r"WORD-[0-9A-F]{8}", prompt):
         return finish(edited[0])
     if word := re.search(r"word-[0-9a-f]{8}", prompt):
         return f"<think>I have the word.</think>{agent.edit(word[0], word[0].upper())}"
     # An agent also asks for such things as a title.
-    return f"I will read it.{agent.read()}" if "<tool_call>" in prompt else "A note"
+    return f"I will read it.{agent.look_around()}{agent.read(agent.file)}" if "<tool_call>" in prompt else "A note"
 
 
 def run(command: list[str], folder: Path, environment: dict[str, str]) -> tuple[int, str]:
@@ -57,7 +66,9 @@ def try_agent(name: str, server: ScriptedServer, folder: Path, options: argparse
     for each in (home, work):
         each.mkdir(parents=True)
     word = f"word-{secrets.token_hex(4)}"
-    agent = AGENTS[name](server.url, options.context, home, work / "note.txt", work / "red.png")
+    # An agent that knows the context compacts before the server has to refuse anything.
+    context = options.context * (8 if options.overflow else 1)
+    agent = AGENTS[name](server.url, context, home, work / "note.txt", work / "red.png")
     Image.new("RGB", (32, 32), "red").save(agent.image)
     agent.file.write_text(f"{word}\n")
     arguments, environment = agent.set_up()
@@ -65,7 +76,12 @@ def try_agent(name: str, server: ScriptedServer, folder: Path, options: argparse
     proxies = {"http_proxy": server.url, "https_proxy": server.url, "no_proxy": "127.0.0.1"}
     environment |= {"PATH": path, "HOME": str(home), **proxies, **{key.upper(): url for key, url in proxies.items()}}
     version = re.search(r"\d+(\.\d+)+", run([program, "--version"], work, environment)[1])
-    server.script, server.exchanges, server.prompts, server.prompt_lengths = partial(reply, agent, server), [], [], []
+    server.script, server.exchanges, server.prompts, server.prompt_lengths = (
+        partial(reply, agent, server, options.overflow),
+        [],
+        [],
+        [],
+    )
     status, output = run([program, *arguments], work, environment)
 
     posts = [exchange for exchange in server.exchanges if exchange.method == "POST"]
@@ -73,8 +89,11 @@ def try_agent(name: str, server: ScriptedServer, folder: Path, options: argparse
         "read": any(word in prompt for prompt in server.prompts),
         "edited": agent.file.read_text() == f"{word.upper()}\n",
         "finished": status == 0 and finish(word.upper()) in output,
-        "never refused": all(exchange.status == 200 for exchange in posts),
     }
+    if options.overflow:
+        checks["compacted"] = any(SUMMARY in prompt for prompt in server.prompts)
+    else:
+        checks["never refused"] = all(exchange.status == 200 for exchange in posts)
     verdict = ", ".join(check if is_met else f"NOT {check}" for check, is_met in checks.items())
     print(f"{name} {version and version[0]}: {verdict}. Tokens in its prompts: {server.prompt_lengths}", flush=True)
     if not all(checks.values()):
@@ -95,6 +114,9 @@ def main() -> int:
     parser.add_argument("--path", type=Path, action="append", default=[], help="A folder with agents' commands.")
     parser.add_argument("--save", type=Path, help="A folder for each request and reply, and each agent's output.")
     parser.add_argument("--context", type=int, default=32768, help="The model's context, in tokens.")
+    parser.add_argument(
+        "--overflow", action="store_true", help="First fill the context, so that the agent must compact. Not for aider."
+    )
     options = parser.parse_args()
     if unknown := set(options.agents) - set(AGENTS):
         parser.error(f"There is no agent {unknown.pop()!r}. Choose from: {', '.join(AGENTS)}.")

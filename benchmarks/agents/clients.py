@@ -30,7 +30,11 @@ class Agent(ABC):
         """Writes its settings under `home`. Returns the arguments of its command, and its environment."""
 
     @abstractmethod
-    def read(self) -> str: ...
+    def read(self, file: Path) -> str: ...
+
+    def look_around(self) -> str:
+        """The calls that come before the one that reads the note."""
+        return self.read(self.image)
 
     @abstractmethod
     def edit(self, old: str, new: str) -> str: ...
@@ -67,9 +71,11 @@ class Codex(Agent):
         )
         return ["exec", "--skip-git-repo-check", "--sandbox", "workspace-write", TASK], {"OCTAVO_KEY": KEY}
 
-    def read(self):
-        others = call("view_image", path=str(self.image)) + call("goals__get_goal")
-        return others + call("exec_command", cmd=f"cat {self.file.name}")
+    def read(self, file):
+        return call("exec_command", cmd=f"cat {file.name}")
+
+    def look_around(self):
+        return call("view_image", path=str(self.image)) + call("goals__get_goal")
 
     def edit(self, old, new):
         return call("exec_command", cmd=f"echo {new} > {self.file.name}")
@@ -80,8 +86,8 @@ class CodexWithPatches(Codex):
 
     model = KNOWN_MODEL
 
-    def read(self):
-        return call("tool_search", query="goal") + super().read()
+    def look_around(self):
+        return call("tool_search", query="goal") + super().look_around()
 
     def edit(self, old, new):
         patch = f"*** Begin Patch\n*** Update File: {self.file.name}\n@@\n-{old}\n+{new}\n*** End Patch\n"
@@ -103,8 +109,8 @@ class ClaudeCode(Agent):
             "DISABLE_AUTOUPDATER": "1",
         }
 
-    def read(self):
-        return call("Read", file_path=str(self.image)) + call("Read", file_path=str(self.file))
+    def read(self, file):
+        return call("Read", file_path=str(file))
 
     def edit(self, old, new):
         return call("Edit", file_path=str(self.file), old_string=old, new_string=new)
@@ -125,8 +131,8 @@ class Opencode(Agent):
         # It would install its package for plugins from npm.
         return ["run", TASK], {**{f"OPENCODE_DISABLE_{name}": "1" for name in switches}, "npm_config_offline": "true"}
 
-    def read(self):
-        return call("read", filePath=str(self.image)) + call("read", filePath=str(self.file))
+    def read(self, file):
+        return call("read", filePath=str(file))
 
     def edit(self, old, new):
         return call("edit", filePath=str(self.file), oldString=old, newString=new)
@@ -146,8 +152,8 @@ class Aider(Agent):
         environment = {"OPENAI_API_BASE": f"{self.url}/v1", "OPENAI_API_KEY": KEY}
         return [*arguments, "--message", TASK, self.file.name], {**environment, "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
 
-    def read(self):
-        return f"Please add {self.file.name} to the chat."
+    def read(self, file):
+        return f"Please add {file.name} to the chat."
 
     def edit(self, old, new):
         return f"{self.file.name}\n```\n<<<<<<< SEARCH\n{old}\n=======\n{new}\n>>>>>>> REPLACE\n```\n{finish(new)}"

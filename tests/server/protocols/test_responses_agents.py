@@ -8,6 +8,7 @@ import pytest
 
 from octavo.server.openai.responses_tools import custom_input
 from tests.server.protocols.test_responses import PATH, create, stream
+from tests.support.server import connect
 
 GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": 'start: "BEGIN\\n" /[+-]"[ab]{1,3}"/ "\\nEND"'}
 PATCH = {"type": "custom", "name": "patch", "description": "Edits a file.", "format": GRAMMAR}
@@ -157,8 +158,9 @@ def test_a_prompt_that_is_too_long_fails_in_the_stream_with_openais_code(served)
     created, _, failed, _ = served.events(PATH, fields)
     assert (created["type"], failed["type"]) == ("response.created", "response.failed")
     assert failed["response"]["error"]["code"] == "context_length_exceeded"
-    with pytest.raises(openai.APIError, match="maximum context length") as failure:
-        list(served.openai.responses.create(model="tiny", stream=True, **fields))
+    # The client's types lack this code of OpenAI's, so a strict client would refuse it.
+    with connect(served.url) as client, pytest.raises(openai.APIError, match="maximum context length") as failure:
+        list(client.responses.create(model="tiny", stream=True, **fields))
     assert failure.value.code == "context_length_exceeded"
     assert served.fetch(PATH, fields)[0] == 400
 

@@ -2,7 +2,7 @@ import openai
 import pytest
 
 from octavo.server.response_store import ResponseStore, StoredResponse, StoreOptions
-from tests.server.protocols.test_responses import CALLS, TOOLS, create, stream
+from tests.server.protocols.test_responses import CALLS, TOOLS, create
 from tests.support.app import served_in_process
 
 
@@ -19,7 +19,8 @@ def assert_not_kept(client, response):
 
 def test_a_chain_gives_the_prompt_of_the_whole_conversation(served):
     served.script, asked = CALLS, [{"role": "user", "content": "Hi"}]
-    first = stream(served, input=asked, instructions="Forgotten.", tools=TOOLS, store=True)[-1].response
+    fields = {"instructions": "Forgotten.", "tools": TOOLS, "store": True, "stream": True}
+    first = list(served.openai.responses.create(model="tiny", input=asked, **fields))[-1].response
     results = [{"type": "function_call_output", "call_id": item.call_id, "output": "ok"} for item in first.output[2:]]
     served.script = "Done."
     second = create(served, input=results, previous_response_id=first.id, store=True)
