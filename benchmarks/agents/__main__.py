@@ -93,6 +93,8 @@ def try_agent(name: str, server: ScriptedServer, folder: Path, options: argparse
     if options.overflow:
         checks["compacted"] = any(SUMMARY in prompt for prompt in server.prompts)
     else:
+        # Codex's words for a call that matches none of its tools.
+        checks["knew every tool"] = not any("unsupported call" in prompt for prompt in server.prompts)
         checks["never refused"] = all(exchange.status == 200 for exchange in posts)
     verdict = ", ".join(check if is_met else f"NOT {check}" for check, is_met in checks.items())
     print(f"{name} {version and version[0]}: {verdict}. Tokens in its prompts: {server.prompt_lengths}", flush=True)

@@ -87,11 +87,11 @@ class CodexWithPatches(Codex):
     model = KNOWN_MODEL
 
     def look_around(self):
-        return call("tool_search", query="goal") + super().look_around()
+        return call("tool_search", query="goal") + call("view_image", path=str(self.image))
 
     def edit(self, old, new):
         patch = f"*** Begin Patch\n*** Update File: {self.file.name}\n@@\n-{old}\n+{new}\n*** End Patch\n"
-        return call("apply_patch", input=patch)
+        return call("goals__get_goal") + call("apply_patch", input=patch)
 
 
 class ClaudeCode(Agent):

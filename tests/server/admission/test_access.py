@@ -21,7 +21,7 @@ from tests.support.certificates import save_certificate
 
 CANARY = "canary7731"
 KEYS = [f"{CANARY}-one", "two"]
-OPEN = ("/health", "/ping", "/metrics")
+OPEN = ("/health", "/health_generate", "/ping", "/metrics")
 METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE", "OPTIONS")
 
 
