@@ -27,7 +27,7 @@ _OTHER_FIELDS: dict[str, tuple[tuple[object, ...], str]] = {
     "routed_experts_prompt_start": ((0,), "Leave it out."),
     **dict.fromkeys(("logprob_token_ids", "prompt_logprob_token_ids"), ((), "Ask for logprobs=-1.")),
     **dict.fromkeys(("prompt_logprob_start", "trace_decode_token_ids"), ((), "Leave it out.")),
-    **dict.fromkeys(("thinking_token_budget", "repetition_detection"), ((), "Leave it out.")),
+    "repetition_detection": ((), "Leave it out."),
 }
 
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from octavo.common import checks
+from octavo.compat.constructors import refuses_keywords
 from octavo.errors import InvalidRequestError
 
 
+@refuses_keywords(allowed_token_ids="Use generate, with best_of.", watermarking="Leave it out.")
 @dataclass
 class BeamSearchParams:
     """Beams are ranked by their cumulative logprob, divided by their length to the power `length_penalty`."""
