@@ -240,3 +240,24 @@ def test_any_arguments_come_back(arguments):
     for form, text in texts.items():
         _, content, ((name, found),) = parse(list(text), form)
         assert (content, name, json.loads(found)) == ("", "get_time", arguments)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{{"name": "set_volume", "arguments": {"a":{"b":"{{c}}"}}}}',
+        '{{"name": "set_volume", "arguments": {"a":{"b":"{{c}}"}}}',
+        '{{"name": "set_volume", "arguments": {"a":{"b":"{{c}}"}}}}}',
+        '{{"name": "set_volume", "arguments": {{"a":{"b":"{{c}}"}}}}}',
+        '{{"name": "set_volume", "arguments": {{"a":{{"b":"{{c}}"}}}}}}',
+        '{{"arguments": {{"a":{{"b":"{{c}}"}}}}, "name": "set_volume"}}',
+    ],
+)
+def test_doubled_braces_are_halved_outside_strings(text):
+    reply = f"So.<tool_call>\n{text}\n</tool_call>\n<tool_call>\n{{{TIME_JSON}}}\n</tool_call>"
+    assert parse_at_every_cut(reply) == ("", "So.", [("set_volume", '{"a":{"b":"{{c}}"}}'), TIME])
+
+
+@pytest.mark.parametrize("text", ["{{ user }}", '{{"arguments": {{"a": 1}}, "other": 2}}'])
+def test_doubled_braces_around_no_call_stay_as_written(text):
+    assert parse_at_every_cut(text, "llama3_json") == ("", text, [])

@@ -26,22 +26,38 @@ def read_string(cursor: Cursor, quote: str, sink: Sink) -> Reading[None]:
         yield from cursor.accept((yield from cursor.peek()), sink)
 
 
-def read_json_value(cursor: Cursor, sink: Sink) -> Reading[None]:
-    """Finds a value's end, and does not check the value."""
-    depth = 0
+def read_json_value(cursor: Cursor, sink: Sink, *, halves_braces: bool = False) -> Reading[None]:
+    """Finds a value's end, and does not check the value. JSON never has `{{`, so halving harms no valid text."""
+    # For each open bracket.
+    are_doubled: list[bool] = []
     while True:
         character = yield from cursor.peek()
         if (yield from cursor.accept('"', sink)):
             yield from read_string(cursor, character, sink)
-        elif character in ("{", "[") or (depth and character in ("}", "]")):
-            depth += 1 if character in "{[" else -1
+        elif character in ("{", "["):
             yield from cursor.accept(character, sink)
+            are_doubled.append(halves_braces and character == "{" and (yield from cursor.accept("{", _drop)))
+        elif are_doubled and character in ("}", "]"):
+            yield from cursor.accept(character, sink)
+            if are_doubled.pop():
+                yield from cursor.accept("}", _drop)
         else:
             yield from cursor.run(_SCALAR, sink)
             return
-        if not depth:
+        if not are_doubled:
             return
         yield from cursor.run(_IN_JSON, sink)
+
+
+def _drop(_: str) -> None:
+    pass
+
+
+def _with_braces_halved(text: str) -> str:
+    cursor, pieces = Cursor(), list[str]()
+    cursor.add(text, is_last=True)
+    next(read_json_value(cursor, pieces.append, halves_braces=True), None)
+    return "".join(pieces)
 
 
 def _json_text(cursor: Cursor) -> Reading[str]:
@@ -58,10 +74,10 @@ def _decode_string(text: str) -> str | None:
         return None
 
 
-def _stream_call(cursor: Cursor, writer: CallWriter, name: str) -> Reading[None]:
+def _stream_call(cursor: Cursor, writer: CallWriter, name: str, halves_braces: bool = False) -> Reading[None]:
     cursor.take()
     writer.begin_call(name)
-    yield from read_json_value(cursor, writer.add_arguments)
+    yield from read_json_value(cursor, writer.add_arguments, halves_braces=halves_braces)
 
 
 def _json_call(cursor: Cursor, writer: CallWriter, names: Names) -> Reading[bool]:
@@ -69,6 +85,8 @@ def _json_call(cursor: Cursor, writer: CallWriter, names: Names) -> Reading[bool
     name = arguments = None
     has_begun = False
     goes_on = yield from cursor.accept("{")
+    # The template in Qwen2.5's GGUF files shows the model a call in doubled braces.
+    is_doubled = goes_on and (yield from cursor.accept("{"))
     while goes_on:
         yield from cursor.space()
         key = _decode_string((yield from _json_text(cursor)))
@@ -81,11 +99,12 @@ def _json_call(cursor: Cursor, writer: CallWriter, names: Names) -> Reading[bool
                 break
         elif key in _ARGUMENT_KEYS and arguments is None and not has_begun:
             if name and (yield from cursor.peek()) == "{":
-                yield from _stream_call(cursor, writer, name)
+                yield from _stream_call(cursor, writer, name, is_doubled)
                 has_begun = True
                 yield from cursor.space()
             else:
                 text = yield from _json_text(cursor)
+                text = _with_braces_halved(text) if is_doubled else text
                 # Some models write the arguments as a string of JSON.
                 arguments = "{}" if text in ("null", '""') else _decode_string(text) or text
                 if not arguments.lstrip().startswith("{"):
@@ -95,6 +114,9 @@ def _json_call(cursor: Cursor, writer: CallWriter, names: Names) -> Reading[bool
         else:
             break
         if (yield from cursor.accept("}")):
+            # The model seldom closes as many as it opened.
+            while is_doubled and (yield from cursor.accept("}")):
+                pass
             if name and not has_begun:
                 writer.begin_call(name)
                 writer.add_arguments(arguments or "{}")
