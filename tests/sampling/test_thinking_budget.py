@@ -1,17 +1,20 @@
 """A spent budget forces the model's own end of reasoning, and changes nothing before that."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from benchmarks.tool_calls import END, TOOLS, read, vocabularies
-from octavo import SamplingParams
+from octavo import LLM, SamplingParams
 from octavo.engine.thinking import find_thinking_budget
 from octavo.errors import InvalidRequestError
 from octavo.sampling.rules import TokenRules
 from octavo.sampling.sequence_sampler import SequenceSampler
 from octavo.sampling_params import StructuredOutputsParams
+from octavo.text.tokenizer import Tokenizer
+from tests.support.same_answer import answers, drafts_of_random_lengths
 from tests.text.parsers.test_model_formats import LOOK, TO_LOOK, model
 
 ANALYSIS, NEXT = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"
@@ -129,3 +132,23 @@ def test_the_range():
     for value in (-2, 1.5, True, "3"):
         with pytest.raises(InvalidRequestError, match="thinking_token_budget"):
             SamplingParams(thinking_token_budget=value)
+
+
+@pytest.mark.slow
+def test_llm_gives_the_same_answer_with_drafts(tiny_llama):
+    tokenizer = Tokenizer.load(Path(tiny_llama))
+    # Random weights repeat themselves, and so accept drafts, only when few tokens are likely.
+    common = {"logit_bias": dict.fromkeys(tokenizer.encode("17"), 100), "max_tokens": 50, "seed": 1, "logprobs": 2}
+    budgets = [None, 0, 7, 20, 31]
+    params = [SamplingParams(thinking_token_budget=budget, **common) for budget in budgets]
+    prompts, template = ["1771 <think>"] * len(budgets), "{{ messages[0].content }}<think>"
+    with LLM(tiny_llama, chat_template=template, num_threads=1) as llm:
+        results, expected = answers(llm, prompts, params)
+    free, *texts = (result.outputs[0].text for result in results)
+    assert [text.partition("</think>")[0] for text in texts] == [free[:budget] for budget in budgets[1:]]
+    with (
+        LLM(tiny_llama, chat_template=template, num_threads=1, speculative_config={"method": "ngram"}) as llm,
+        drafts_of_random_lengths() as drafts,
+    ):
+        assert answers(llm, prompts, params)[1] == expected
+    assert any(accepted for _, accepted in drafts)

@@ -122,6 +122,12 @@ def test_a_fault_names_the_tool_the_keyword_and_the_place():
     assert all(words in parsed.fault for words in ("'look_up'", "`uniqueItems`", "$.a"))
 
 
+def test_a_call_that_ends_the_reasoning_is_checked_too():
+    plan = model("qwen3_coder").choice.plan("<think>", [tool("look_up", {"properties": {"a": UNIQUE}})], "required")
+    good, bad = (plan.new_parser().feed(f"Hm.\n{with_value([1, last])}", is_last=True) for last in (2, 1))
+    assert (len(good.tool_calls), good.fault, bad.tool_calls, bad.reasoning) == (1, "", [], "Hm.") and bad.fault
+
+
 @pytest.mark.slow
 def test_a_pattern_that_backtracks_without_end_fails_its_own_call(monkeypatch):
     monkeypatch.setattr(limited_subprocess, "CPU_SECONDS", 1)

@@ -7,10 +7,13 @@ from collections import deque
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 from octavo.engine.async_llm import AsyncLLM
 from octavo.engine.input_processor import Request
+from octavo.engine.thread_pools import ThreadPools
+from octavo.errors import GenerationError
 from octavo.outputs import FinishReason, PromptLogprobs, SampleLogprobs
 from octavo.text.reply_plan import ReplyParser, ReplyPlan, ToolCallPiece
 from octavo.text.tokenizer import Tokenizer
@@ -75,6 +78,9 @@ class _ChoiceReader:
 
     def read(self, delta: Delta, usage: Usage) -> None:
         parsed = self.parser.feed(delta.text, is_last=delta.finish_reason is not None)
+        # A call that was cut short cannot fit its schema, and then the finish reason says why it is missing.
+        if parsed.fault and delta.finish_reason == "stop":
+            raise GenerationError(parsed.fault)
         delta.text, delta.reasoning, delta.tool_calls = parsed.content, parsed.reasoning, parsed.tool_calls
         self.has_called = self.has_called or bool(parsed.tool_calls)
         # A call that the length limit cut short keeps "length", so that no client runs half of it.
@@ -87,10 +93,14 @@ class _ChoiceReader:
 class Generation:
     """Validated prompts, which start when `events` is iterated. Choices are numbered across prompts."""
 
-    def __init__(self, engine: AsyncLLM, call_id: str, requests: list[Request], plan: ReplyPlan | None) -> None:
+    def __init__(
+        self, engine: AsyncLLM, call_id: str, requests: list[Request], plan: ReplyPlan | None, pools: ThreadPools
+    ) -> None:
         self._engine = engine
         self._requests = requests
         self._plan = plan
+        self._checks_calls = plan is not None and plan.checks_calls
+        self._pools = pools
         self._readers: dict[int, _ChoiceReader | None] = {}
         self.params = requests[0].params
         self._choices_per_prompt = self.params.n
@@ -136,7 +146,7 @@ class Generation:
                     count += 1
                     if count % _DELTAS_A_TURN == 0:
                         await asyncio.sleep(0)
-                    yield Delta(
+                    delta = Delta(
                         prompt_index * self._choices_per_prompt + completion.index,
                         completion.text,
                         completion.token_ids,
@@ -144,9 +154,17 @@ class Generation:
                         completion.finish_reason,
                         completion.stop_reason,
                     )
+                    if self._checks_calls:
+                        # The check at the end of a choice waits for a subprocess, which `parse` must not.
+                        split = partial(self._split, delta)
+                        delta = await self._pools.run("slow", split) if delta.finish_reason else split()
+                    yield delta
 
     def parse(self, delta: Delta) -> Delta:
         """Splits off the reasoning and the tool calls, on any thread. It must get every delta, in order."""
+        return delta if self._checks_calls else self._split(delta)
+
+    def _split(self, delta: Delta) -> Delta:
         if self._plan is not None:
             if delta.choice not in self._readers:
                 self._readers[delta.choice] = self._make_reader(self._plan)

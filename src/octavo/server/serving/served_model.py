@@ -24,7 +24,7 @@ from octavo.server.admission.limits import FEW_PROMPTS, check_lists, count_seque
 from octavo.server.errors import client_field_names
 from octavo.server.serving.generation import Generation
 from octavo.server.serving.options import ServerOptions
-from octavo.text.reply_plan import NamedTool, ParserChoice, ReplyPlan
+from octavo.text.reply_plan import AllowedTools, NamedTool, ParserChoice, ReplyPlan, demands_call
 from octavo.text.tokenizer.literals import ChatPrompt
 
 _COMPLETION_MAX_TOKENS = 16
@@ -65,7 +65,7 @@ class ChatCall(Call):
     tools: list[dict[str, Any]] | None = None
     # What the template gets in the place of `tools`, if the messages themselves add and remove tools.
     listed_tools: list[dict[str, Any]] | None = None
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
 
 
@@ -172,7 +172,7 @@ class ServedModel:
             plan = self._plan_reply(call, rendered.text)
             if plan.structured_outputs is not None:
                 settings["structured_outputs"] = plan.structured_outputs
-                if call.tool_choice != "auto":
+                if demands_call(call.tool_choice):
                     field_names["structured_outputs"] = "tools"
             if plan.keeps_special_tokens:
                 settings["skip_special_tokens"] = False
@@ -211,7 +211,7 @@ class ServedModel:
         call_id = call.request_id or unique_id
         if self.options.enable_log_requests:
             _log_call(call_id, call, requests)
-        return Generation(self.engine, call_id, requests, plan)
+        return Generation(self.engine, call_id, requests, plan, reservation.pools)
 
     def _render(self, call: ChatCall, images: list[ImageSource]) -> tuple[ChatPrompt, list[ImageSource]]:
         """The prompt, and the images that it shows."""
@@ -240,12 +240,12 @@ class ServedModel:
 
     def _plan_reply(self, call: ChatCall, prompt: str) -> ReplyPlan:
         choice, answer = call.tool_choice, call.sampling.get("structured_outputs")
-        if call.tools and choice not in ("auto", "none") and answer is not None:
+        if call.tools and demands_call(choice) and answer is not None:
             name = call.field_names.get("structured_outputs", "structured_outputs")
             raise InvalidRequestError(
                 f"`tool_choice` demands a tool call, and `{name}` demands another form. Leave one out.", "tool_choice"
             )
-        if call.tools and choice == "auto" and not self.options.enable_auto_tool_choice:
+        if call.tools and choice != "none" and not demands_call(choice) and not self.options.enable_auto_tool_choice:
             raise InvalidRequestError(
                 'This server was started with --no-enable-auto-tool-choice. Set `tool_choice` to "required", '
                 '"none" or one tool.',
@@ -276,7 +276,7 @@ class ServedModel:
 
 
 def _has_grammar_or_template(call: Call) -> bool:
-    if isinstance(call, ChatCall) and (call.template is not None or call.tool_choice not in ("auto", "none")):
+    if isinstance(call, ChatCall) and (call.template is not None or demands_call(call.tool_choice)):
         return True
     return call.sampling.get("structured_outputs") is not None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 import string
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from octavo.sampling_params import ReasoningSpan
@@ -249,7 +249,7 @@ class ReplyParser:
         yield from cursor.space()
         text = "".join(pieces)
         if not (yield from cursor.peek()):
-            calls = ReplyParser(None, self._rules).feed(text, is_last=True)
+            calls = ReplyParser(None, replace(self._rules, checked={})).feed(text, is_last=True)
             if calls.tool_calls and not calls.content and all(c.name in self._rules.tools for c in calls.tool_calls):
                 cursor.take()
                 cursor.hold(text)
