@@ -301,10 +301,27 @@ def test_clients_read_a_stream_with_keep_alives(served, slow_start):
     threading.Timer(0.02, slow_start.set).start()
     served.script = "<think>Hm.</think>On it." + call_of("Read")
     message = ask(served, tools=[READ])
-    assert [block.type for block in message.content] == ["thinking", "text", "tool_use"]
+    assert [block.type for block in message.content][-3:] == ["thinking", "text", "tool_use"]
     assert message.usage.input_tokens + message.usage.cache_read_input_tokens == len(served.request.prompt_token_ids)
     chunks = chat(served, tools=CHAT_TOOLS, stream=True)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "On it."
+
+
+@pytest.mark.parametrize(
+    ("script", "blocks"),
+    [("Done", ["text"]), ("<think>Hm.</think>" + call_of("Read"), ["text", "thinking", "tool_use"])],
+)
+def test_long_wait_has_more_than_pings(served, slow_start, script, blocks):
+    served.script = script
+    with served.anthropic.messages.stream(model="tiny", max_tokens=99, messages=HI, tools=[READ]) as stream:
+        # The client drops pings.
+        kinds = (event.type for event in stream if event.type != "text")
+        opening = ["message_start", "content_block_start", "content_block_delta", "content_block_delta"]
+        assert [next(kinds) for _ in opening] == opening
+        slow_start.set()
+        message = stream.get_final_message()
+    assert [block.type for block in message.content] == blocks
+    assert message.content[0].text == ("" if "<" in script else script)
 
 
 def test_vllms_fields_are_null_unless_asked_for(served):

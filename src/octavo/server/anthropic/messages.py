@@ -26,6 +26,8 @@ _DELTA_FORMS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+# Four minutes. Only so long a wait is worth a text block that stays empty if the reply starts with another kind.
+_PINGS_BEFORE_BLOCK = 48
 
 
 def add_routes(app: FastAPI) -> None:
@@ -47,6 +49,7 @@ class _MessagesReply(BlockReply):
         super().__init__()
         self._generation = generation
         self._shows_thinking = body.shows_thinking
+        self._ping_count = 0
         self._head = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
@@ -63,7 +66,13 @@ class _MessagesReply(BlockReply):
         yield {"type": "message_start", "message": self.whole()}
 
     def on_idle(self) -> Iterator[Event]:
+        """Claude Code gives up after ten minutes of pings alone, so a block that is open also gets an empty delta."""
         yield {"type": "ping"}
+        self._ping_count += 1
+        if not self.blocks and self._ping_count >= _PINGS_BEFORE_BLOCK:
+            yield from self._open("text")
+        if self.blocks and self.ending is None:
+            yield _delta(self.blocks[-1], "")
 
     def on_block_start(self, block: Block) -> Iterator[Event]:
         yield {"type": "content_block_start", "index": block.index, "content_block": self._content(block)}
