@@ -109,7 +109,11 @@ def test_it_reads_and_checks_the_config_file_of_serve(doctor, tiny_llama, tmp_pa
     status, rows, errors = doctor("--config", config, "--device", "cpu")
     assert (status, rows["fits"]) == (0, "yes, with sequences of up to 100 tokens")
     assert "hush" not in f"{rows}{errors}"
-    for line, words in [("prot: 80", "Did you mean --port"), ("max-n: 0", "line 6"), ("lora-modules: a=b", "--enable-lora")]:
+    for line, words in [
+        ("prot: 80", "Did you mean --port"),
+        ("max-n: 0", "line 6"),
+        ("lora-modules: a=b", "--enable-lora"),
+    ]:
         config.write_text(text + line)
         status, _, errors = doctor("--config", config)
         assert status == 1 and words in errors
