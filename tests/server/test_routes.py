@@ -11,6 +11,7 @@ from fastapi.openapi.models import OpenAPI
 from transformers import AutoTokenizer
 
 from octavo.errors import ConfigurationError
+from octavo.server.openai.tokenizing import describe_tokenizer
 from octavo.server.serving.options import ServerOptions
 from tests.support.app import answer_without_http, served_in_process
 from tests.support.calls import HELLO, chat, complete, post, refused
@@ -44,6 +45,29 @@ def test_tokenize_and_detokenize_agree_with_transformers(tiny):
     for token_id in (-1, 509):
         with refused("tokens"):
             post(tiny, "/detokenize", tokens=[token_id])
+
+
+def test_tokenizer_info_needs_its_flag(tiny):
+    with pytest.raises(openai.NotFoundError, match="--enable-tokenizer-info-endpoint"):
+        get(tiny, "/tokenizer_info")
+    with served_in_process(tiny.engine, enable_tokenizer_info_endpoint=True) as server:
+        info = get(server, "/tokenizer_info")
+    tokenizer = AutoTokenizer.from_pretrained(tiny.folder)
+    assert info["tokenizer_class"] == type(tokenizer).__name__
+    for name in ("bos_token", "eos_token", "model_max_length", "chat_template"):
+        assert info[name] == getattr(tokenizer, name)
+
+
+def test_tokenizer_info_has_added_tokens_as_text_and_no_paths(tiny, monkeypatch):
+    token = {"content": "<s>", "special": True}
+    settings = {"bos_token": token, "added_tokens_decoder": {"0": token}, "vocab_file": "/a", "name_or_path": "/b"}
+    monkeypatch.setattr(tiny.engine.text_tokenizer, "settings", settings)
+    monkeypatch.setattr(tiny.engine.chat_template, "sources", {})
+    assert describe_tokenizer(tiny) == {
+        "bos_token": "<s>",
+        "added_tokens_decoder": {"0": "<s>"},
+        "tokenizer_class": "PreTrainedTokenizerFast",
+    }
 
 
 def test_sagemaker_routes(tiny):

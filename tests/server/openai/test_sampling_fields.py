@@ -1,11 +1,14 @@
 """The sampling and prompt fields, over HTTP on a tiny model."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from octavo.outputs import Logprob
+from octavo.server.openai.logprobs import LogprobWriter
 from tests.support.calls import HELLO, chat, complete, refused
 from tests.support.tiny_models import VOCABULARY_SIZE
 
@@ -138,10 +141,47 @@ def test_priority_reaches_the_engine(tiny, monkeypatch):
     assert priorities == [-3]
 
 
+@pytest.mark.parametrize("key", ["snow", "1.5", "-4", str(VOCABULARY_SIZE)])
+def test_a_bad_key_of_logit_bias_is_named(tiny, key):
+    for call in (complete, chat):
+        with refused("logit_bias", f"logit_bias.*{key}"):
+            call(tiny, logit_bias={"7": 1, key: 1})
+
+
+@pytest.mark.parametrize(
+    ("name", "neutral", "asking"),
+    [
+        ("return_weight_versions", False, True),
+        ("routed_experts_prompt_start", 0, 2),
+        ("ec_transfer_params", {}, {"a": 1}),
+    ],
+)
+def test_vllms_fields_for_features_that_are_absent(tiny, name, neutral, asking):
+    complete(tiny, max_tokens=1, **{name: neutral})
+    with refused(name, "does not support"):
+        complete(tiny, **{name: asking})
+
+
 def test_tokens_as_ids(tiny):
     fields = {"return_tokens_as_token_ids": True, "logit_bias": {77: 100}, "max_tokens": 1}
     assert choice_of(tiny, logprobs=0, **fields).logprobs.tokens == ["token_id:77"]
     assert chat(tiny, logprobs=True, **fields).choices[0].logprobs.content[0].token == "token_id:77"
+
+
+def test_parts_of_characters_have_keys_of_their_own(tiny):
+    text = "雪は白い"
+    logprobs = choice_of(tiny, text, echo=True, logprobs=10, max_tokens=3).logprobs
+    as_ids = choice_of(tiny, text, echo=True, logprobs=10, max_tokens=3, return_tokens_as_token_ids=True).logprobs
+    assert logprobs.tokens[1:13] == [f"bytes:\\x{byte:02x}" for byte in text.encode()]
+    for at, top in enumerate(logprobs.top_logprobs[1:], 1):
+        assert list(top.values()) == list(as_ids.top_logprobs[at].values())
+        assert top[logprobs.tokens[at]] == logprobs.token_logprobs[at]
+
+
+def test_tokens_that_read_alike_have_keys_of_their_own():
+    writer = LogprobWriter(SimpleNamespace(token_bytes=lambda token_id: b"A", token_text=None), writes_ids=False)
+    written = writer.for_completion([7], [{7: Logprob(-2.0, 2), 4: Logprob(-1.0, 1)}], 0)
+    assert written["top_logprobs"] == [{"A": -2.0, "token_id:4": -1.0}]
 
 
 def test_prompt_has_one_bos(tiny, tokenizer):

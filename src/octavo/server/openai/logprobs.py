@@ -18,6 +18,18 @@ def _finite(entry: Logprob) -> float:
     return entry.logprob if entry.logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
 
 
+def _id_name(token_id: int) -> str:
+    return f"token_id:{token_id}"
+
+
+def _text_or_bytes(piece: bytes) -> str:
+    """Parts of characters would all decode alike, so they are written as in OpenAI's completions."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(chr(byte) if 32 <= byte < 127 else f"\\x{byte:02x}" for byte in piece)
+
+
 def write_prompt_logprobs(positions: PromptLogprobs | None) -> list[dict[str, Any] | None]:
     return [
         None
@@ -33,7 +45,8 @@ def write_prompt_logprobs(positions: PromptLogprobs | None) -> list[dict[str, An
 class LogprobWriter:
     def __init__(self, tokenizer: Tokenizer, writes_ids: bool) -> None:
         self._token_bytes = tokenizer.token_bytes
-        self._name = "token_id:{}".format if writes_ids else tokenizer.token_text
+        self._name = _id_name if writes_ids else tokenizer.token_text
+        self._exact_name = _id_name if writes_ids else lambda token_id: _text_or_bytes(tokenizer.token_bytes(token_id))
 
     def width(self, token_ids: Sequence[int]) -> int:
         """The length in characters. A character that spans tokens counts once, at its first byte."""
@@ -45,9 +58,10 @@ class LogprobWriter:
         for token_id, position in zip(token_ids, positions, strict=True):
             by_name: dict[str, float] = {}
             for other_id, other in (position or {}).items():
-                # Partial characters all decode alike. The chosen token comes first, so its logprob is the one kept.
-                by_name.setdefault(self._name(other_id), _finite(other))
-            written["tokens"].append(self._name(token_id))
+                # A byte's token may spell the same as another. The chosen token comes first, so it keeps its name.
+                name = self._exact_name(other_id)
+                by_name[_id_name(other_id) if name in by_name else name] = _finite(other)
+            written["tokens"].append(self._exact_name(token_id))
             written["token_logprobs"].append(_finite(position[token_id]) if position else None)
             written["top_logprobs"].append(by_name or None)
             written["text_offset"].append(max(offset, 0))

@@ -1,18 +1,18 @@
-"""vLLM's /tokenize and /detokenize."""
+"""vLLM's /tokenize, /detokenize and /tokenizer_info."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, HTTPException, Request, Response
 from pydantic import Field, StrictInt
 
 from octavo.errors import InvalidRequestError
 from octavo.server.http.fields import Body
 from octavo.server.http.request_context import RequestContext, post
-from octavo.server.http.responses import json_response
+from octavo.server.http.responses import JsonBody, json_response
 from octavo.server.openai.bodies import ConversationFields
-from octavo.server.serving.served_model import ChatCall, CompletionCall
+from octavo.server.serving.served_model import ChatCall, CompletionCall, ServedModel
 
 # The tokenizer's own lists, as it decodes.
 _BYTES_A_DECODED_TOKEN = 128
@@ -24,6 +24,9 @@ class TokenizeBody(ConversationFields):
     messages: list[dict[str, Any]] | None = None
     add_special_tokens: bool | None = Field(None, description="Default: true for a prompt, false for messages.")
     return_token_strs: bool = False
+    # A chat's body may be sent as it is. These two change no token of its prompt.
+    response_format: dict[str, Any] | None = None
+    cache_salt: str | None = None
 
     def to_call(self) -> ChatCall | CompletionCall:
         self.check_other_fields()
@@ -41,7 +44,33 @@ class DetokenizeBody(Body):
     tokens: list[StrictInt]
 
 
+def describe_tokenizer(model: ServedModel) -> dict[str, Any]:
+    settings = model.engine.text_tokenizer.settings
+    # Some configs hold the paths that the files had on their author's machine, and others get those of this one.
+    info = {name: _plain(value) for name, value in settings.items() if not name.endswith(("_file", "name_or_path"))}
+    # A GGUF file names no class.
+    info["tokenizer_class"] = settings.get("tokenizer_class") or "PreTrainedTokenizerFast"
+    info.pop("chat_template", None)
+    if template := model.engine.chat_template.source(None, has_tools=False):
+        info["chat_template"] = template
+    return info
+
+
+def _plain(value: Any) -> Any:
+    """With each added token as its text."""
+    if isinstance(value, dict):
+        return value["content"] if "content" in value else {key: _plain(inner) for key, inner in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list) else value
+
+
 def add_routes(app: FastAPI) -> None:
+    @app.get("/tokenizer_info")
+    async def show_tokenizer(request: Request) -> Response:
+        model = request.app.state.models.resolve(request.query_params.get("model"))
+        if not model.options.enable_tokenizer_info_endpoint:
+            raise HTTPException(404, "This route needs a server started with --enable-tokenizer-info-endpoint.")
+        return JsonBody(describe_tokenizer(model))
+
     @post(app, "/tokenize", queues=False)
     async def tokenize_prompt(body: TokenizeBody, context: RequestContext) -> Response:
         model = context.resolve_model(body.model)
