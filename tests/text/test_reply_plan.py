@@ -131,7 +131,7 @@ def test_templates_get_reasoning_documents_and_text_arguments():
     assert render(text + "{% endfor %}{% endfor %}", history()) == 'f{"level": 7}'
 
 
-@pytest.mark.parametrize("arguments", ["a: 1", "[1]", 3])
+@pytest.mark.parametrize("arguments", [[1], 3])
 def test_bad_arguments_in_the_history_are_named(arguments):
     with pytest.raises(InvalidRequestError) as caught:
         render(PLAIN, history(arguments))

@@ -9,7 +9,6 @@ import pytest
 
 from benchmarks.tool_calls import CASES, THOUGHT, TOOLS, Model, read, vocabularies
 from octavo.errors import ConfigurationError
-from octavo.sampling_params import StructuredOutputsParams
 from octavo.text.parsers.call_formats import CALL_FORMATS
 from octavo.text.reply_plan import ParserChoice
 from octavo.text.templates.chat_template import ChatTemplate
@@ -113,7 +112,8 @@ def test_unions_that_multiply_are_given_up():
     tools = [tool("look_up", {"properties": {"a": wide}})]
     assert parse("qwen3_coder", call("<parameter=a>\n1\n</parameter>\n"), tools)[2] == [("look_up", {"a": 1})]
     forced = model("qwen3_coder").choice.plan("", tools, "required")
-    assert type(forced.structured_outputs) is StructuredOutputsParams
+    vocabularies()["tokens"].compiler.compile(forced.structured_outputs)
+    assert forced.checks_calls
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def loosen_schemas(schemas: Mapping[str, Schema]) -> tuple[dict[str, Schema], se
         if not is_exact:
             inexact.add(name)
         if fault:
-            faults.append(f"The schema of the tool {name!r} cannot be enforced: {fault}")
+            faults.append(f"In `tools`, the schema of {name!r} cannot be enforced: {fault}")
     # Beside a sound tool, a fault costs only the calls that meet it.
     if len(faults) == len(schemas):
         raise InvalidRequestError(faults[0], "tools")

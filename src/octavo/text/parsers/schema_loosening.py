@@ -13,7 +13,7 @@ from llguidance import LLMatcher
 from octavo.sampling.grammar_trial import summary
 from octavo.sampling_params.closed_objects import References
 from octavo.sampling_params.schemas import BOUNDS, DEMANDS, Schema, walk
-from octavo.text.parsers.schema_validation import CHECKED_FORMATS, PATTERN_FORMATS, find_schema_fault
+from octavo.text.parsers.schema_validation import CHECKED_FORMATS, PATTERN_FORMATS, find_schema_fault, is_well_formed
 from octavo.text.parsers.string_patterns import FORMATS, without_look_arounds
 from octavo.text.parsers.tool_schemas import arguments_schema
 
@@ -57,7 +57,7 @@ def _loosen(original: Schema) -> tuple[Schema, bool, str]:
             return schema, False, fault
         if problem.startswith("Unsatisfiable"):
             fault = fault or problem
-    return {"type": "object"}, False, fault or problem
+    return {"type": "object"}, False, fault or ("" if is_well_formed(original) else problem)
 
 
 def _restate(node: Schema, references: References) -> None:

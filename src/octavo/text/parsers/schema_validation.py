@@ -57,6 +57,18 @@ def find_schema_fault(schema: Schema) -> str:
     return ""
 
 
+def is_well_formed(schema: Schema) -> bool:
+    draft = _draft(schema)
+    return bool(draft(draft.META_SCHEMA).is_valid(schema))
+
+
+def _draft(schema: Schema) -> Any:
+    from jsonschema import Draft201909Validator, Draft202012Validator, validators
+
+    has_old_tuples = any(isinstance(node.get("items"), list) for node in walk(schema))
+    return validators.validator_for(schema, Draft201909Validator if has_old_tuples else Draft202012Validator)
+
+
 def _find_misfit(schema: Schema, arguments: str) -> str:
     from jsonschema.exceptions import best_match
 
@@ -68,7 +80,7 @@ def _find_misfit(schema: Schema, arguments: str) -> str:
 
 
 def _validator(schema: Schema) -> Any:
-    from jsonschema import Draft7Validator, Draft201909Validator, Draft202012Validator, ValidationError, validators
+    from jsonschema import Draft7Validator, ValidationError, validators
     from referencing import Registry
 
     def keyword(kind: str, fits: Callable[[Any, Any], object]) -> Callable[..., Iterator[ValidationError]]:
@@ -78,8 +90,7 @@ def _validator(schema: Schema) -> Any:
 
         return check
 
-    has_old_tuples = any(isinstance(node.get("items"), list) for node in walk(schema))
-    draft = validators.validator_for(schema, Draft201909Validator if has_old_tuples else Draft202012Validator)
+    draft = _draft(schema)
     for node in walk(schema):
         # It would bring back the library's own keywords.
         node.pop("$schema", None)
