@@ -10,7 +10,7 @@ from octavo.errors import InvalidRequestError
 from octavo.server.http.fields import Body, Label, SharedSampling
 from octavo.server.openai.constraints import ConstraintFields
 from octavo.server.serving.served_model import ChatCall, CompletionCall
-from octavo.text.reply_plan import NamedTool
+from octavo.text.reply_plan import AllowedTools, NamedTool
 
 
 class StreamOptions(Body):
@@ -138,6 +138,16 @@ class NamedToolChoice(BaseModel):
     function: FunctionName
 
 
+class AllowedToolSet(BaseModel):
+    mode: Literal["auto", "required"]
+    tools: list[NamedToolChoice]
+
+
+class AllowedToolsChoice(BaseModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedToolSet
+
+
 class ChatBody(GenerationBody, ConversationFields):
     messages: list[dict[str, Any]]
     max_completion_tokens: int | None = None
@@ -146,7 +156,7 @@ class ChatBody(GenerationBody, ConversationFields):
     # The template writes them itself.
     add_special_tokens: bool = False
     include_reasoning: bool = True
-    tool_choice: Literal["auto", "none", "required"] | NamedToolChoice | None = None
+    tool_choice: Literal["auto", "none", "required"] | NamedToolChoice | AllowedToolsChoice | None = None
     parallel_tool_calls: bool = True
     functions: list[dict[str, Any]] | None = Field(None, description="OpenAI's older form of `tools`.")
     function_call: Literal["auto", "none"] | FunctionName | None = None
@@ -168,14 +178,20 @@ class ChatBody(GenerationBody, ConversationFields):
         if self.functions or self.function_call:
             fields["tools"] = [{"type": "function", "function": function} for function in self.functions or ()]
             fields["field_names"] |= {"tools": "functions", "tool_choice": "function_call"}
-        choice = self.tool_choice or self.function_call or "auto"
-        if isinstance(choice, NamedToolChoice):
-            choice = choice.function
         return ChatCall(
             messages=self.messages,
             add_special_tokens=self.add_special_tokens,
-            tool_choice=NamedTool(choice.name) if isinstance(choice, FunctionName) else choice,
+            tool_choice=self._choice(),
             # A reply in the older form can hold only one call.
             parallel_tool_calls=self.parallel_tool_calls and not self.functions,
             **fields,
         )
+
+    def _choice(self) -> Literal["auto", "none", "required"] | NamedTool | AllowedTools:
+        choice = self.tool_choice or self.function_call or "auto"
+        if isinstance(choice, AllowedToolsChoice):
+            allowed = choice.allowed_tools
+            return AllowedTools(tuple(tool.function.name for tool in allowed.tools), allowed.mode == "required")
+        if isinstance(choice, NamedToolChoice):
+            choice = choice.function
+        return NamedTool(choice.name) if isinstance(choice, FunctionName) else choice
