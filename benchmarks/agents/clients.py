@@ -103,7 +103,6 @@ class ClaudeCode(Agent):
             "ANTHROPIC_AUTH_TOKEN": KEY,
             "ANTHROPIC_MODEL": MODEL,
             "ANTHROPIC_DEFAULT_HAIKU_MODEL": MODEL,
-            "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(self.context),
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
             "DISABLE_TELEMETRY": "1",
             "DISABLE_AUTOUPDATER": "1",

@@ -124,20 +124,19 @@ def test_deferred_tools_are_shown_once_a_search_has_found_them(served):
 
 def test_items_bring_tools_settings_and_other_agents_words(served):
     served.script = call("patch", input="a")
+    task = {"type": "encrypted_content", "encrypted_content": "Count."}
     items = [
         {"type": "additional_tools", "role": "developer", "tools": [namespace("functions", PATCH)]},
         HI,
         {"type": "web_search_call", "status": "completed", "action": {"type": "search", "query": "cats"}},
         {"type": "reasoning", "summary": [], "content": None, "encrypted_content": "opaque"},
-        {"type": "agent_message", "author": "/root/a", "recipient": "/root", "content": HI["content"]},
+        {"type": "agent_message", "author": "/root/a", "recipient": "/root", "content": [*HI["content"], task]},
         {"type": "function_call_output", "name": "alarm", "output": "It rang."},
         {"type": "configuration_update", "reasoning": {"effort": "high"}},
     ]
     (item,) = create(served, input=items, reasoning={"effort": "low"}).output
     assert (item.namespace, item.name, item.input) == ("functions", "patch", "a")
-    assert served.prompt.endswith(
-        "[user]Hi\nMessage from /root/a:\nHi\nOutput of alarm:\nIt rang.<|im_end|>[assistant high]"
-    )
+    assert served.prompt.endswith("[user]Hi\nHi\nCount.\nOutput of alarm:\nIt rang.<|im_end|>[assistant high]")
 
 
 def test_attachments_in_an_output_become_words_for_a_model_that_cannot_read_them(served):

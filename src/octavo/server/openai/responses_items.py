@@ -19,9 +19,7 @@ def add_item(conversation: Conversation, item: Node) -> None:
                 raise item.refusal("role", f"Use one of: {', '.join(_ROLES)}.")
             conversation.add_parts(_ROLES[role], _parts(item, "content"))
         case "agent_message":
-            # Codex's agents write to each other.
-            heading = text_part(f"Message from {item.need('author', str)}:")
-            conversation.add_parts("user", [heading, *_parts(item, "content")])
+            conversation.add_parts("user", list(map(_agents_part, _children(item, "content"))))
         case "reasoning":
             key = "content" if item.get("content", list) else "summary"
             if item.get(key, list):
@@ -89,6 +87,13 @@ def _part(part: Node) -> dict[str, Any]:
                 raise part.refusal("file_id", "It stores no files: send `image_url`.")
             return image_part(part.need("image_url", str), part.get("detail", str), path=part.path)
     raise part.refusal("type", "Send text or an image.")
+
+
+def _agents_part(part: Node) -> dict[str, Any]:
+    """Codex passes on one agent's words to another as it got them. OpenAI would have encrypted them."""
+    if part.need("type", str) == "encrypted_content":
+        return text_part(part.need("encrypted_content", str))
+    return _part(part)
 
 
 def _result_part(part: Node) -> dict[str, Any]:
