@@ -56,6 +56,15 @@ def test_model_is_told_of_an_image_that_cannot_be_read(builder, url, words):
         after_result(builder, first=[url])
 
 
+def test_images_that_fill_the_context_are_left_out_and_none_is_read_twice(builder, monkeypatch):
+    large = [data_url(noise(500, 500, seed)) for seed in range(2)]
+    read, urls = builder.images._urls.read, []
+    monkeypatch.setattr(builder.images._urls, "read", lambda url, time: urls.append(url) or read(url, time))
+    request = after_result(builder, *large)
+    assert (len(request.images), urls) == (1, large[::-1])
+    assert "does not fit this model's context" in request.prompt
+
+
 def test_oldest_results_lose_their_images_beyond_the_limit(builder):
     newest = data_url(noise(56, 56, 1))
     request = after_result(builder, PICTURE, newest, first=[PICTURE])

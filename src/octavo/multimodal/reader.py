@@ -30,7 +30,6 @@ from octavo.text.tokenizer import Tokenizer
 # Decoding one photograph can take hundreds of megabytes. Images with more than a quarter of
 # `max_image_pixels` are decoded one at a time.
 _IMAGES_AT_ONCE = 4
-_ONE_TOO_MANY = "is one of more images than a prompt may hold."
 
 
 class _TooManyTokensError(Exception):
@@ -59,30 +58,26 @@ class ImageReader:
             raise ConfigurationError(f"mm_processor_kwargs: {error}") from None
 
     def screen(self, sources: Sequence[ImageSource], changes: Mapping[str, object], context: int) -> list[ImageSource]:
-        """Those that pass are left in the cache, and are not fetched again. Of too many, the newest are kept."""
+        """Those that pass come back prepared. If there are too many, or they fill the context, the newest are kept."""
         settings = self._request_settings(changes)
         time_left = FetchTime(self._arguments.image_fetch_timeout)
-        tries_left = self._max_count - sum(source.place_in_result is None for source in sources)
-
-        def screened(source: ImageSource) -> ImageSource:
+        screened, room = list(sources), context
+        returned = [index for index, source in enumerate(sources) if source.place_in_result]
+        allowed = self._max_count - (len(sources) - len(returned))
+        for age, index in enumerate(reversed(returned)):
+            source = sources[index]
             try:
-                if source.is_remote:
-                    source = replace(source, value=self._urls.read(source.value, time_left))
-                self._prepare(source, settings, time_left, context)
+                if age >= allowed:
+                    raise ImageError("is one of more images than a prompt may hold.")
+                entry = self._prepare(source, settings, time_left, room)
+                screened[index], room = replace(source, value=entry), room - len(entry.token_ids)
             except ImageError as error:
-                return replace(source, fault=str(error))
+                screened[index] = replace(source, fault=str(error))
             except _TooManyTokensError:
-                return replace(source, fault="is too large for this model's context.")
+                screened[index] = replace(source, fault="does not fit this model's context.")
             except Exception:  # Pillow and NumPy raise many kinds on what they are given.
-                return replace(source, fault="cannot be read.")
-            return source
-
-        result = list(sources)
-        for index, source in reversed(list(enumerate(sources))):
-            if source.place_in_result:
-                result[index] = screened(source) if tries_left > 0 else replace(source, fault=_ONE_TOO_MANY)
-                tries_left -= 1
-        return result
+                screened[index] = replace(source, fault="cannot be read.")
+        return screened
 
     def expand(
         self, token_ids: list[int], sources: Sequence[ImageSource], changes: Mapping[str, object], budget: PromptBudget
@@ -183,6 +178,8 @@ class ImageReader:
         # A file's bytes find it in the cache before it is decoded.
         file_key = _digest(["file", source.cache_salt], settings, value) if isinstance(value, bytes) else None
         entry = self._cache.get(file_key) if file_key else None
+        if isinstance(value, PreparedImage):
+            entry = value
         if entry is None:
             with self._working:
                 image = open_image(value, self._arguments.max_image_pixels)

@@ -31,7 +31,7 @@ _URL_SAFE_LETTERS = bytes.maketrans(b"-_", b"+/")
 
 @dataclass(frozen=True)
 class ImageSource:
-    # A URL, a PIL image, an array or a tensor.
+    # A URL, a PIL image, an array or a tensor; or what `PromptImages.screen` has prepared of it.
     value: Any
     # Its path in the request, for error messages.
     field: str
@@ -55,12 +55,12 @@ def take_images(messages: Any, placeholder: str) -> tuple[Any, list[ImageSource]
     """
     if not isinstance(messages, list | tuple):
         return messages, []
-    marked, sources, previous_role = list(messages), [], None
+    marked, sources, follows_result = list(messages), [], False
     for index, message in enumerate(messages):
         role, content = (message.get("role"), message.get("content")) if isinstance(message, Mapping) else (None, None)
         # Agents also put a tool's attachments into a user's message right after the result.
-        is_from_tool = role in ("tool", "function") or (previous_role, role) == ("tool", "user")
-        previous_role = role
+        is_from_tool = role in ("tool", "function") or (role == "user" and follows_result)
+        follows_result = role == "tool"
         if not isinstance(content, list | tuple):
             continue
         parts = list(content)
