@@ -16,6 +16,7 @@ from tests.support.server import PATIENCE_SECONDS
 HI = [{"role": "user", "content": "Hi"}]
 READ, GREP, FIND = ({"name": name, "input_schema": {"type": "object"}} for name in ("Read", "Grep", "Find"))
 CHAT_TOOLS = [{"type": "function", "function": {"name": "Read", "parameters": {"type": "object"}}}]
+NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
 PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AA=="}}
@@ -82,13 +83,13 @@ def test_limit_that_does_not_fit_needs_1024_tokens_of_room(short, length, fields
     assert is_accepted or "This model's maximum context length is 1100 tokens" in text
 
 
-@pytest.mark.parametrize(("characters", "most"), [(100, 76), (17_000, 49_999)])
-def test_full_context_is_refused_in_the_words_on_which_agents_compact(short, characters, most):
+@pytest.mark.parametrize("characters", [100, 17_000])
+def test_full_context_is_refused_in_the_words_on_which_agents_compact(short, characters):
     messages = [{"role": "user", "content": "龘" * characters}]
     count = short.anthropic.messages.count_tokens(model="tiny", messages=messages).input_tokens
     with pytest.raises(anthropic.BadRequestError) as refusal:
         ask(short, messages)
-    assert refusal.value.body["error"]["message"].startswith(f"prompt is too long: {count} tokens > {most} maximum")
+    assert refusal.value.body["error"]["message"].startswith(f"prompt is too long: {count} tokens > 76 maximum")
     with pytest.raises(openai.BadRequestError, match=r"This model's maximum context length is \d+ tokens"):
         chat(short, messages, max_tokens=32_000, stream=True)
 
@@ -194,6 +195,23 @@ def test_hosted_tool_is_left_out_unless_it_is_forced(served):
             ask(served, tools=tools, tool_choice=choice)
 
 
+def test_allowed_tools_limit_the_calls_and_leave_the_prompt_alone(served):
+    tools = [{"type": "function", "function": {"name": name, "parameters": NO_ARGUMENTS}} for name in ("Read", "Grep")]
+
+    def called(mode, name="Grep", **fields):
+        allowed = {"mode": mode, "tools": [{"type": "function", "function": {"name": name}}]}
+        fields |= {"tools": tools, "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
+        reply = served.openai.chat.completions.create(model="tiny", messages=HI, temperature=0, **fields)
+        return [call.function.name for call in reply.choices[0].message.tool_calls or ()]
+
+    assert called("required", parallel_tool_calls=False, reasoning_effort="none", max_tokens=200) == ["Grep"]
+    served.script = call_of("Read") + call_of("Grep")
+    assert called("auto") == ["Grep"]
+    assert "Read" in served.prompt
+    with pytest.raises(openai.BadRequestError, match="names 'Find'"):
+        called("auto", "Find")
+
+
 def test_system_message_can_expire_and_set_the_effort(served):
     passing = {"role": "system", "clear_at": "next_user_message"}
     effort = {"role": "system", "output_config": {"effort": "low"}}
@@ -227,11 +245,12 @@ def test_thinking_budget_ends_the_reasoning(served):
         ask(served, thinking={"type": "enabled", "budget_tokens": -2})
 
 
+@pytest.mark.slow
 def test_call_that_is_cut_off_anywhere_can_be_sent_back(served):
     script = '<think>a</think><tool_call>{"name": "Read", "arguments": {"p": ["\\ud83d\\ude00", 1]}}</tool_call>'
     length = len(served.engine.text_tokenizer.encode(script, add_special_tokens=False))
     served.script = script
-    for limit in range(2, length, 7):
+    for limit in range(1, length, 3):
         message = chat(served, tools=CHAT_TOOLS, max_tokens=limit).choices[0].message
         results = [{"role": "tool", "tool_call_id": call.id, "content": None} for call in message.tool_calls or ()]
         history = [*HI, message.model_dump(), *results, *HI]

@@ -42,7 +42,7 @@ class History:
     def _add_message(self, message: Node, is_past: bool) -> None:
         if (role := message.need("role", str)) not in ("user", "assistant", "system"):
             raise message.refusal("role", 'Use "user", "assistant" or "system".')
-        if role == "system" and message.get("output_config", dict):
+        if role == "system" and message.values.get("output_config"):
             self.effort = message.child("output_config").get("effort", str) or self.effort
             if message.values.get("content") is None:
                 return

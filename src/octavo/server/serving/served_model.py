@@ -200,7 +200,12 @@ class ServedModel:
                 form["multi_modal_data"] = {"image": images}
                 if call.cache_salt is not None:
                     form["cache_salt"] = call.cache_salt
-                request = self.engine.prepare(form, params, f"{unique_id}-{index}", options)
+                try:
+                    request = self.engine.prepare(form, params, f"{unique_id}-{index}", options)
+                except ContextLengthError as error:
+                    # A client that shortens its prompt to the engine's own limit would be refused again.
+                    error.lengths = error.lengths and (error.lengths[0], self._longest_prompt(call))
+                    raise
                 self._check_context_length(len(request.prompt_token_ids), call)
                 reservation.hold_request(request)
                 if not requests:
@@ -255,24 +260,31 @@ class ServedModel:
             prompt, call.tools or None, choice, call.parallel_tool_calls, answer
         )
 
+    def _longest_prompt(self, call: Call) -> int:
+        return max(0, self.engine.config.max_model_len - _least_room(call))
+
     def _check_context_length(self, prompt_length: int, call: Call) -> None:
-        """`max_tokens` is an upper bound, which the engine cuts to fit the context."""
-        if (wanted := call.sampling.get("max_tokens")) is None:
-            return
-        limit = self.engine.config.max_model_len
-        needed = min(wanted, max(_LEAST_ROOM, call.sampling.get("min_tokens") or 0))
-        # This truncation makes room for all of `max_tokens`. If that cannot fit, it leaves one token of the prompt.
-        if call.sampling.get("truncate_prompt_tokens") == -1:
-            needed = wanted
-        if prompt_length + needed > limit:
+        limit, needed = self.engine.config.max_model_len, _least_room(call)
+        if call.sampling.get("max_tokens") is not None and prompt_length + needed > limit:
             # Clients that shorten their history look for OpenAI's words "maximum context length".
             raise ContextLengthError(
                 f"This model's maximum context length is {limit} tokens, but the request needs "
                 f"{prompt_length + needed}: {prompt_length} in the prompt and {needed} for the output. "
                 f"Shorten the prompt, or set `max_tokens` to at most {limit - prompt_length}.",
                 "max_tokens",
-                (prompt_length, max(0, limit - needed)),
+                (prompt_length, self._longest_prompt(call)),
             )
+
+
+def _least_room(call: Call) -> int:
+    """The tokens that a prompt must leave. `max_tokens` is an upper bound, which the engine cuts to fit the context."""
+    wanted: int | None = call.sampling.get("max_tokens")
+    if wanted is None:
+        return 1
+    # This truncation makes room for all of `max_tokens`. If that cannot fit, it leaves one token of the prompt.
+    if call.sampling.get("truncate_prompt_tokens") == -1:
+        return wanted
+    return min(wanted, max(_LEAST_ROOM, call.sampling.get("min_tokens") or 0))
 
 
 def _has_grammar_or_template(call: Call) -> bool:
