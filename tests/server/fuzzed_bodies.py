@@ -72,7 +72,7 @@ ANTHROPIC = [
         "system": [TEXT],
         "tools": [{"name": "f", "input_schema": SCHEMA}],
         "tool_choice": {"type": "tool", "name": "f"},
-        "context_management": {"edits": [{"keep": "all"}]},
+        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
     },
     {
         "messages": TURNS[:1],
