@@ -31,9 +31,10 @@ def reply(agent: Agent, server: ScriptedServer, overflows: bool, prompt: str) ->
             return f"<summary>{SUMMARY}</summary>"
         if "<tool_call>" in prompt:
             # Each is new, since an agent may decline to read a file twice.
-            file = agent.file.with_name(f"long-{len(server.prompts)}.txt")
-            file.write_text("1234567890 and some words, 1234567890\n" * 240)
-            return agent.read(file)
+            files = [agent.file.with_name(f"long-{len(server.prompts)}{letter}.txt") for letter in "ab"]
+            for file in files:
+                file.write_text("1234567890 and some words, 1234567890\n" * 240)
+            return "".join(map(agent.read, files))
     if edited := re.search(r"WORD-[0-9A-F]{8}", prompt):
         return finish(edited[0])
     if word := re.search(r"word-[0-9a-f]{8}", prompt):
@@ -116,16 +117,21 @@ def main() -> int:
     parser.add_argument("--save", type=Path, help="A folder for each request and reply, and each agent's output.")
     parser.add_argument("--context", type=int, default=32768, help="The model's context, in tokens.")
     parser.add_argument(
-        "--overflow", action="store_true", help="First fill the context, so that the agent must compact. Not for aider."
+        "--overflow",
+        action="store_true",
+        help="First fill the context, so that the agent must compact. Leaves aider out.",
     )
     options = parser.parse_args()
     if unknown := set(options.agents) - set(AGENTS):
         parser.error(f"There is no agent {unknown.pop()!r}. Choose from: {', '.join(AGENTS)}.")
+    names = [
+        name for name in AGENTS if name in (options.agents or AGENTS) and not (options.overflow and name == "aider")
+    ]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name).resolve()
         with scripted_server(folder / "model", options.context) as server:
-            passed = [try_agent(agent, server, folder, options) for agent in dict.fromkeys(options.agents or AGENTS)]
-    return 0 if all(passed) else 1
+            passed = [try_agent(agent, server, folder, options) for agent in names]
+    return 0 if passed and all(passed) else 1
 
 
 if __name__ == "__main__":

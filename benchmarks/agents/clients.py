@@ -56,6 +56,7 @@ class Codex(Agent):
             model = "{self.model}"
             model_provider = "octavo"
             model_context_window = {self.context}
+            model_auto_compact_token_limit = {self.context * 5 // 8}
             check_for_update_on_startup = false
             analytics.enabled = false
             feedback.enabled = false

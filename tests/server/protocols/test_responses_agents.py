@@ -181,6 +181,7 @@ def test_keep_alives_are_events_that_change_nothing(served, monkeypatch):
         ({"tools": [WEB], "tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"type": "custom", "name": "other"}}, "tool_choice.name"),
+        ({"tools": [WEB, namespace("a", function(""))]}, "tools[1].tools[0].name"),
         ({"tools": [{"type": "local_shell"}]}, "tools[0].type"),
         ({"tools": [namespace("a", namespace("b"))]}, "tools[0].tools[0].type"),
         ({"tools": [function("a__b"), namespace("a", function("b"))]}, "tools[1].tools[0].name"),

@@ -193,6 +193,8 @@ def _read_tool(node: Node, namespace: str | None, preface: str | None, is_loaded
             raise node.refusal("type", 'Describe the tool yourself, with the type "function" or "custom".')
     name = Node(values, node.path).need("name", str)
     values["name"] = full_name(namespace, name)
+    if not (name and values["name"].isprintable()):
+        raise node.refusal("name", "A tool and its namespace need names of printable characters.")
     values["description"] = "\n\n".join(filter(None, notes)) or values.get("description")
     definition = function_tool(Node(values, node.path), "parameters")
     return Tool(kind, name, namespace, definition, grammar, bool(node.get("defer_loading", bool)) and not is_loaded)
