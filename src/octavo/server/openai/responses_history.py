@@ -51,11 +51,14 @@ class History:
             # They can be large, however small the body is.
             await self._reservation.pools.run("json", self._restore)
         if self.keeps:
-            self._items = await self._reservation.read(lambda: _json({"input": [item.values for item in body.items]}))
+            self._items = await self._reservation.read(self._write_items)
             self._reservation.hold_bytes(len(self._items))
 
     def keep(self, response: dict[str, Any]) -> bool:
         return self.keeps and self._store.put(self._owner, response["id"], StoredResponse(self._items, _json(response)))
+
+    def _write_items(self) -> bytes:
+        return _json({"input": [item.values for item in self._body.items]})
 
     def _restore(self) -> None:
         items = []
