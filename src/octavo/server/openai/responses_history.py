@@ -47,7 +47,8 @@ class History:
     async def restore(self) -> None:
         """Puts the stored items into the body."""
         body = self._body
-        if body.previous_response_id or await self._reservation.read(lambda: any(map(_is_reference, body.items))):
+        has_references = await self._reservation.read(lambda: any(map(_is_reference, body.items)))
+        if body.previous_response_id or has_references:
             # They can be large, however small the body is.
             await self._reservation.pools.run("json", self._restore)
         if self.keeps:

@@ -29,7 +29,7 @@ def add_item(conversation: Conversation, item: Node) -> None:
         case "custom_tool_call":
             arguments = json.dumps({CUSTOM_INPUT: item.need("input", str)}, ensure_ascii=False)
             conversation.add_call(item.need("call_id", str), _tool_name(item), arguments)
-        case "function_call_output" if item.get("call_id", str) is None and item.get("name", str):
+        case "function_call_output" if item.get("call_id", str) is None and item.values.get("name"):
             # It answers no call, and a template has no place for such a result.
             conversation.add_parts("user", [text_part(f"Output of {_tool_name(item)}:"), *_parts(item, "output")])
         case "function_call_output" | "custom_tool_call_output":
