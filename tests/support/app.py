@@ -10,10 +10,10 @@ from octavo.errors import EngineDeadError
 from octavo.server.admission.limits import Limits
 from octavo.server.http.address import reserve
 from octavo.server.listen_options import ListenOptions
-from octavo.server.response_store import StoreOptions
 from octavo.server.run import HttpServer
 from octavo.server.serving.options import ServerOptions
 from octavo.server.serving.registry import ModelRegistry
+from octavo.server.serving.response_store import StoreOptions
 from octavo.server.serving.served_model import ServedModel
 from tests.support.server import connect
 

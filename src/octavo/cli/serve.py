@@ -19,8 +19,8 @@ from octavo.server.admission.limits import Limits
 from octavo.server.http.access_log import adopt_uvicorn_log
 from octavo.server.http.address import reserve, reserve_path
 from octavo.server.listen_options import ListenOptions
-from octavo.server.response_store import StoreOptions
 from octavo.server.serving.options import ServerOptions
+from octavo.server.serving.response_store import StoreOptions
 
 if TYPE_CHECKING:
     from octavo.server.run import HttpServer

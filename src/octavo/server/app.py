@@ -16,8 +16,8 @@ from octavo.server.anthropic import messages
 from octavo.server.errors import ErrorBody
 from octavo.server.http.responses import JsonBody, error_response
 from octavo.server.openai import completions, pooling, responses, tokenizing
-from octavo.server.response_store import ResponseStore, StoreOptions
 from octavo.server.serving.registry import ModelRegistry
+from octavo.server.serving.response_store import ResponseStore, StoreOptions
 from octavo.server.serving.served_model import ServedModel
 
 # For the OpenAPI document. Without "4XX", FastAPI would promise its own 422.

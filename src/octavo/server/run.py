@@ -24,8 +24,8 @@ from octavo.server.http import sockets
 from octavo.server.http.address import listen
 from octavo.server.http.connection import Connection, Connections
 from octavo.server.listen_options import ListenOptions
-from octavo.server.response_store import StoreOptions
 from octavo.server.serving.registry import ModelRegistry
+from octavo.server.serving.response_store import StoreOptions
 
 # Longer than clients and proxies keep an idle connection, so that they never reuse one as it closes.
 _KEEP_ALIVE_SECONDS = 75

@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from octavo.server.response_store import ResponseStore, StoredResponse, StoreOptions
+from octavo.server.serving.response_store import ResponseStore, StoredResponse, StoreOptions
 from tests.server.protocols.test_responses import CALLS, TOOLS, create
 from tests.support.app import served_in_process
 

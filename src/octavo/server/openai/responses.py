@@ -13,7 +13,7 @@ from octavo.server.http.responses import JsonBody, generation_response
 from octavo.server.openai.responses_body import ResponsesBody
 from octavo.server.openai.responses_history import NOT_KEPT, History, owner_of
 from octavo.server.openai.responses_reply import ResponsesReply
-from octavo.server.response_store import ResponseStore
+from octavo.server.serving.response_store import ResponseStore
 
 # About so much of a request, such as its tools, makes one value of what the reply repeats.
 _BODY_BYTES_A_VALUE = 32

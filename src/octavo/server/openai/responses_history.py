@@ -17,7 +17,7 @@ from octavo.server.http.json_shape import Shape
 from octavo.server.http.json_writing import large_body_blocks
 from octavo.server.openai.responses_body import ResponsesBody
 from octavo.server.openai.translation import Node
-from octavo.server.response_store import ResponseStore, StoredResponse
+from octavo.server.serving.response_store import ResponseStore, StoredResponse
 
 NOT_KEPT = (
     "A response is kept only if its request had `store: true` or the server has --enable-responses-store, only for "
