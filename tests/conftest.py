@@ -6,6 +6,8 @@ import torch
 
 # A background job inherits Ctrl-C as ignored, and would pass that on to the programs under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# On tiny models, PyTorch's threads only wait for each other, and on a busy machine they wait for long.
+torch.set_num_threads(1)
 # Triton reads this when a kernel is defined.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

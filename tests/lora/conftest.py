@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from octavo import LLM
 from octavo.lora.request import LoRARequest
@@ -15,15 +14,6 @@ KINDS = {
     },
     "first-layer": {"target_modules": ["v_proj", "gate_proj"], "layers_to_transform": 0, "safe": False},
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    """PEFT's products are tiny, and waking a second thread for each takes longer than they do."""
-    count = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(count)
 
 
 @pytest.fixture(scope="session")

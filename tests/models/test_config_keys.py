@@ -235,14 +235,11 @@ def sweep(folder, model, theirs, ours, left_out=()):
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    """On inputs this small, PyTorch's threads only wait for each other. The rest is done again for every config."""
+    """This work would be done again for every config."""
     monkeypatch.setattr("octavo.executor.loading.plan.read_environment", cache(read_environment))
     monkeypatch.setattr(transformers.GenerationConfig, "from_model_config", lambda _: transformers.GenerationConfig())
-    thread_count = torch.get_num_threads()
-    torch.set_num_threads(1)
     with torch.no_grad():
         yield
-    torch.set_num_threads(thread_count)
 
 
 def load(kind, folder):

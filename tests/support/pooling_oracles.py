@@ -1,6 +1,5 @@
 """What Transformers gives for two small real models."""
 
-from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -17,26 +16,14 @@ def _load(kind, name):
     return AutoTokenizer.from_pretrained(name), kind.from_pretrained(name, dtype=torch.float32)
 
 
-@contextmanager
-def _inference():
-    """On inputs this small, PyTorch's threads only wait for each other."""
-    thread_count = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        torch.set_num_threads(thread_count)
-
-
-@_inference()
+@torch.no_grad()
 def expected_embeddings(texts, **tokenizing):
     tokenizer, model = _load(AutoModel, EMBEDDER)
     batch = tokenizer(texts, padding=True, return_tensors="pt", **tokenizing)
     return torch.nn.functional.normalize((model(**batch).last_hidden_state * batch.attention_mask[..., None]).sum(1))
 
 
-@_inference()
+@torch.no_grad()
 def expected_scores(queries, documents, **tokenizing):
     tokenizer, model = _load(AutoModelForSequenceClassification, RERANKER)
     return model(**tokenizer(queries, documents, padding=True, return_tensors="pt", **tokenizing)).logits[:, 0].tolist()
