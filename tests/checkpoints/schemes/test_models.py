@@ -77,7 +77,8 @@ def raise_zero_points(words):
         ("w4a16", "weight_packed", swap_nibbles),
         ("nf4", "proj.weight", swap_nibbles),
         ("awq", "qzeros", raise_zero_points),
-        ("gptq-int4", "qzeros", raise_zero_points),
+        # Raising those of a symmetric checkpoint makes a valid one of version 2.
+        ("gptq-int4-desc-act", "qzeros", raise_zero_points),
         ("w4a16-asymmetric", "weight_zero_point", raise_zero_points),
         ("gptq-int4-desc-act", "g_idx", lambda groups: groups.sort().values),
     ],
