@@ -6,7 +6,9 @@ import re
 import openai
 import pytest
 
-from octavo.server.openai.responses_tools import custom_input
+from octavo.server.openai.responses_reply import ResponsesReply
+from octavo.server.openai.responses_tools import Toolbox, custom_input
+from octavo.server.openai.translation import Node, nodes
 from tests.server.protocols.test_responses import PATH, create, stream
 from tests.support.server import connect
 
@@ -43,6 +45,7 @@ def answered(output):
 
 
 TOOLS = [function("run"), PATCH, namespace("team", function("start"), function("run")), WEB]
+LONG_NAMESPACE = namespace("n" * 129, function("run"))
 
 
 def test_each_kind_of_call_comes_back_in_its_own_form_and_can_be_sent_back(served, caplog):
@@ -71,6 +74,22 @@ def test_a_name_without_its_namespace_is_found(served):
     served.script = call("start")
     (item,) = create(served, input="Hi", tools=TOOLS).output
     assert (item.namespace, item.name) == ("team", "start")
+
+
+def test_allowed_tools_are_found_without_a_pass_over_all_tools_for_each():
+    class Name(str):
+        __slots__ = ()
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            comparisons.append(other)
+            return str.__eq__(self, other)
+
+    comparisons, tools = [], [function(Name(f"f{index}")) for index in range(200)]
+    allowed = [function(f"f{index}") for index in range(200)]
+    choice = Node({"type": "allowed_tools", "mode": "auto", "tools": allowed}, "tool_choice")
+    assert len(Toolbox(nodes([namespace("team", *tools)], "tools"), [], choice).shown) == 200
+    assert len(comparisons) < 2000
 
 
 @pytest.mark.parametrize("name", ["patch", "team__run"])
@@ -164,6 +183,14 @@ def test_a_prompt_that_is_too_long_fails_in_the_stream_with_openais_code(served)
     assert served.fetch(PATH, fields)[0] == 400
 
 
+def test_a_keep_alive_after_the_last_delta_adds_nothing_to_a_finished_item(served, monkeypatch):
+    last_chunk = ResponsesReply.last_chunk
+    monkeypatch.setattr(ResponsesReply, "last_chunk", lambda self, *a: self.idle_chunk() + last_chunk(self, *a))
+    served.script = "Yes"
+    kinds = [event["type"] for event in served.events(PATH, {"input": "Hi"})]
+    assert kinds[-3:] == ["response.output_item.done", "keepalive", "response.completed"]
+
+
 def test_keep_alives_are_events_that_change_nothing(served, monkeypatch):
     monkeypatch.setattr("octavo.server.http.responses.KEEP_ALIVE_SECONDS", 0.001)
     served.script = call("patch", input="word " * 100)
@@ -182,6 +209,11 @@ def test_keep_alives_are_events_that_change_nothing(served, monkeypatch):
         ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"type": "custom", "name": "other"}}, "tool_choice.name"),
         ({"tools": [WEB, namespace("a", function(""))]}, "tools[1].tools[0].name"),
+        ({"tools": [LONG_NAMESPACE]}, "tools[0].name"),
+        (
+            {"input": [{"type": "tool_search_output", "call_id": "c", "tools": [LONG_NAMESPACE]}]},
+            "input[0].tools[0].name",
+        ),
         ({"tools": [{"type": "local_shell"}]}, "tools[0].type"),
         ({"tools": [namespace("a", namespace("b"))]}, "tools[0].tools[0].type"),
         ({"tools": [function("a__b"), namespace("a", function("b"))]}, "tools[1].tools[0].name"),

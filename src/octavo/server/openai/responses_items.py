@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from octavo.server.openai.responses_tools import CUSTOM_INPUT, TOOL_SEARCH, full_name
+from octavo.server.openai.responses_tools import CUSTOM_INPUT, TOOL_SEARCH, full_name, namespace_name
 from octavo.server.openai.translation import Conversation, Node, file_part, image_part, text_part
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
@@ -62,7 +62,7 @@ def _search_result(item: Node) -> str:
     names = []
     for tool in item.children("tools"):
         if tool.need("type", str) == "namespace":
-            names += [full_name(tool.need("name", str), each.need("name", str)) for each in tool.children("tools")]
+            names += [full_name(namespace_name(tool), each.need("name", str)) for each in tool.children("tools")]
         elif name := tool.get("name", str):
             names.append(name)
     return f"You can now call: {', '.join(names)}." if names else "No tool was found."

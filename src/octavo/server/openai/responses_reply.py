@@ -113,7 +113,7 @@ class ResponsesReply(BlockReply):
         """Events that every client knows, where there is one. Some take `in_progress` to replace the output so far."""
         if not self.blocks and self._is_head_small:
             yield {"type": "response.in_progress", "response": self._head}
-        elif self.blocks and self._kind(self.blocks[-1]) in _EVENT_STEMS:
+        elif self.blocks and self.ending is None and self._kind(self.blocks[-1]) in _EVENT_STEMS:
             yield self._text_event(self.blocks[-1], "delta", delta="")
         else:
             yield from super().on_idle()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Literal, TypeAlias
 
 from pydantic_core import from_json
@@ -29,6 +29,8 @@ _HOSTED = (
 )
 # Tools that have no namespace are in this one.
 _DEFAULT_NAMESPACE = "functions"
+# Each of its tools repeats the name, so a long one would multiply the size of a request.
+_MAX_NAMESPACE_LENGTH = 128
 _GRAMMAR_NAMES = {"lark": "Lark grammar", "regex": "regular expression"}
 
 
@@ -81,8 +83,17 @@ class Toolbox:
         """Instructions often name a tool without its namespace, so the model may too."""
         if name in self._tools:
             return self._tools[name]
-        matches = [tool for tool in self._tools.values() if name in (tool.name, f"{tool.namespace}.{tool.name}")]
+        matches = self._by_other_name.get(name, [])
         return matches[0] if len(matches) == 1 else Tool("function", name)
+
+    @cached_property
+    def _by_other_name(self) -> dict[str, list[Tool]]:
+        """`allowed_tools` may name every tool, so a search for each would take quadratic time."""
+        index: dict[str, list[Tool]] = {}
+        for tool in self._tools.values():
+            for name in (tool.name, f"{tool.namespace}.{tool.name}"):
+                index.setdefault(name, []).append(tool)
+        return index
 
     def _add(self, nodes: Iterable[Node], is_loaded: bool = False) -> None:
         """A tool takes the place of one that an earlier list gave."""
@@ -91,7 +102,7 @@ class Toolbox:
             members, namespace, preface = [node], None, None
             if node.need("type", str) == "namespace":
                 members = list(node.children("tools"))
-                namespace, preface = node.need("name", str), node.get("description", str)
+                namespace, preface = namespace_name(node), node.get("description", str)
             for member in members:
                 if hosted := _hosted_type(member):
                     _warn_once_of_hosted_tool(hosted)
@@ -140,6 +151,12 @@ class Toolbox:
                 "tool_choice",
             )
         return with_grammar
+
+
+def namespace_name(namespace: Node) -> str:
+    if len(name := namespace.need("name", str)) > _MAX_NAMESPACE_LENGTH:
+        raise namespace.refusal("name", f"Use at most {_MAX_NAMESPACE_LENGTH} characters.")
+    return name
 
 
 def full_name(namespace: str | None, name: str) -> str:
