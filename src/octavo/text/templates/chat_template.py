@@ -83,7 +83,9 @@ class ChatTemplate:
         conversation = read_messages(messages)
         context = plain_data(variables or {}, "chat_template_kwargs")
         if mark is not None:
-            conversation, tool_list, context["documents"] = mark(conversation, tool_list, context.get("documents"))
+            fields = {key: context[key] for key in ("documents", "reasoning_effort") if key in context}
+            conversation, tool_list, fields = mark(conversation, tool_list, fields)
+            context.update(fields)
         if "developer" not in source:
             # OpenAI's newer name for the system role.
             for message in conversation:
