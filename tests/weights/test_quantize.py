@@ -5,7 +5,7 @@ from bitsandbytes import functional as bitsandbytes
 from octavo import LLM
 from octavo.errors import ConfigurationError
 from octavo.weights.forms import FloatWeight
-from octavo.weights.quantize import QUANTIZERS, to_nf4
+from octavo.weights.quantize import QUANTIZERS, to_int8, to_nf4
 from tests.support.logits import mean_kl, octavo_logprobs, random_token_ids, transformers_logprobs
 from tests.support.same_answer import assert_same_answer
 
@@ -38,7 +38,7 @@ def test_a_model_quantised_while_loading(tiny_llama, scheme, backend):
     token_ids = random_token_ids(100)
     unquantised = transformers_logprobs(oracle, token_ids)
     for name, parameter in oracle.named_parameters():
-        quantize = quantizer.layers if ".layers." in name else quantizer.vocabulary
+        quantize = quantizer.layers if ".layers." in name else to_int8 if quantizer.has_int8_vocabulary else None
         if parameter.ndim == 2 and quantize:
             parameter.data = quantize(FloatWeight(parameter.data)).dequantize()
     expected = transformers_logprobs(oracle, token_ids)
