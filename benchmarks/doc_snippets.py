@@ -29,7 +29,7 @@ MODELS = {
     "cross-encoder/ms-marco-MiniLM-L6-v2",
 }
 OBSTACLES = {
-    r"\bMODEL\b|[\s\"=]\./|\.(png|json|jsonl|yaml|gguf)\b": "it names a placeholder model or file",
+    r"\bMODEL\b|script\.py|[\s\"=]\./|\.(png|json|jsonl|yaml|gguf)\b": "it names a placeholder model or file",
     r"://(?!(localhost|127\.0\.0\.1):8000[/\"])|--(host|port|uds|url|base-url)\b": "it names another host or port",
     r"\b(ray|cuda)\b|FLASHINFER|parallel.size|\s-[tpd]p\b": "it needs several devices, a GPU or a cluster",
 }
@@ -81,7 +81,8 @@ def check_without_running(snippet: Snippet) -> str:
         imports = [node for node in ast.parse(snippet.text).body if isinstance(node, ast.Import | ast.ImportFrom)]
         exec(compile(ast.Module(imports, []), snippet.place, "exec"), {})
         return "parsed"
-    if command := re.match(r"(?:\w+=\S+ )*octavo (.*)", snippet.text):
+    # What follows `exec` is another program's command line.
+    if command := re.match(r"(?:\w+=\S+ )*octavo (?!exec )(.*)", snippet.text):
         parse(shlex.split(command[1]))
         return "parsed"
     return "skipped"
