@@ -21,6 +21,8 @@ struct PlaneSource {
   ByteRows values;
 };
 
+struct StoredRows;
+
 // A weight in one of the forms of weights/forms.py.
 struct MatrixSource {
   Encoding encoding;
@@ -31,6 +33,8 @@ struct MatrixSource {
   std::vector<float> table;
   std::vector<int32_t> input_order;
   std::vector<int32_t> codebook = {};
+  // If the weight is still in its file. `codes` and `planes` then have their shapes, and no data.
+  const StoredRows* stored = nullptr;
 };
 
 inline bool is_integer(Encoding encoding) { return encoding >= Encoding::kInt4; }
