@@ -3,6 +3,7 @@
 #include "ops/low_rank.h"
 #include "ops/sampler.h"
 #include "python/bindings.h"
+#include "runtime/bandwidth.h"
 #include "runtime/tape.h"
 
 namespace octavo {
@@ -72,6 +73,14 @@ void bind_runtime(nb::module_& module) {
         for (Scratch& scratch : context.thread_scratch) scratch.poison();
         for (Buffer& buffer : context.op_buffers) buffer.poison();
       });
+
+  module.def(
+      "read_bandwidth",
+      [](Context& context, size_t bytes, double seconds) {
+        Working working(context);
+        return read_bandwidth(context, bytes, seconds);
+      },
+      "context"_a, "bytes"_a = size_t{1} << 30, "seconds"_a = 1.0);
 
   nb::class_<Buffer>(module, "Buffer")
       .def(nb::init<>())

@@ -1,0 +1,78 @@
+#include "runtime/bandwidth.h"
+
+#include <chrono>
+#include <cstring>
+
+#if defined(_MSC_VER) && !defined(__clang__)
+#include <intrin.h>
+#endif
+
+namespace octavo {
+namespace {
+
+constexpr size_t kLine = 64;
+constexpr size_t kTaskBytes = size_t{2} << 20;
+constexpr size_t kFarthestAhead = 4096;
+
+template <bool kToFirstLevel>
+void prefetch_line(const uint8_t* line) {
+#if !defined(_MSC_VER) || defined(__clang__)
+  __builtin_prefetch(line, 0, kToFirstLevel ? 3 : 2);
+#elif defined(_M_X64)
+  _mm_prefetch(reinterpret_cast<const char*>(line), kToFirstLevel ? _MM_HINT_T0 : _MM_HINT_T1);
+#else
+  __prefetch(line);
+#endif
+}
+
+// Memory moves whole lines, so one word of each is enough. That needs no vectors, and keeps the most loads in flight.
+template <size_t kStreams, size_t kAhead, bool kToFirstLevel = true>
+uint64_t read_task(const uint8_t* data) {
+  constexpr size_t kStreamBytes = kTaskBytes / kStreams;
+  uint64_t sum = 0;
+  for (size_t at = 0; at < kStreamBytes; at += kLine) {
+    for (size_t stream = 0; stream < kStreams; ++stream) {
+      // Each stream starts at another place in its part, or they would all meet in one set of the cache.
+      const uint8_t* line = data + stream * kStreamBytes + (at + stream * 17 * kLine) % kStreamBytes;
+      if constexpr (kAhead > 0) prefetch_line<kToFirstLevel>(line + kAhead);
+      uint64_t word;
+      std::memcpy(&word, line, sizeof word);
+      sum += word;
+    }
+  }
+  return sum;
+}
+
+// Which is fastest depends on the CPU's prefetchers, and on how many cores read.
+constexpr uint64_t (*kWays[])(const uint8_t*) = {
+    read_task<1, 0>, read_task<1, 2048>, read_task<1, kFarthestAhead, false>, read_task<2, 0>, read_task<2, 2048>,
+    read_task<4, 0>, read_task<4, 1024>, read_task<4, 2048, false>,           read_task<8, 0>, read_task<8, 512>};
+
+}  // namespace
+
+double read_bandwidth(Context& context, size_t bytes, double seconds) {
+  using Clock = std::chrono::steady_clock;
+  require(bytes >= kTaskBytes && bytes / kTaskBytes <= INT32_MAX, "the probe needs at least 2 MiB to read");
+  const int tasks = int(bytes / kTaskBytes);
+  const Bytes memory = reserve_pages(tasks * kTaskBytes + kFarthestAhead);
+  // Pages that were never written would all be one page of zeros. Each lies on the node of the thread that reads it.
+  context.pool.for_each(tasks, [&](int task, int) { std::memset(memory.get() + task * kTaskBytes, 1, kTaskBytes); });
+
+  std::vector<uint64_t> sums(tasks);
+  const auto since = [](Clock::time_point start) {
+    return std::chrono::duration<double>(Clock::now() - start).count();
+  };
+  const Clock::time_point began = Clock::now();
+  double best = 0;
+  do {
+    for (const auto read : kWays) {
+      const Clock::time_point start = Clock::now();
+      context.pool.for_each(tasks, [&](int task, int) { sums[task] = read(memory.get() + task * kTaskBytes); });
+      best = std::max(best, tasks * kTaskBytes / since(start));
+      for (uint64_t sum : sums) require(sum == 0x0101010101010101u * (kTaskBytes / kLine), "the probe missed a line");
+    }
+  } while (since(began) < seconds);
+  return best;
+}
+
+}  // namespace octavo
