@@ -74,7 +74,7 @@ def test_the_next_turn_encodes_nothing_and_speculation_changes_nothing(tiny_visi
     model, picture = tiny_vision_model(kind), image_question(noise(320, 300))
     later = [*picture, {"role": "assistant", "content": "A dog."}, {"role": "user", "content": "Why? Why? Why?"}]
     found = []
-    for turns, settings in (([later], {}), ([picture, later], {"speculative_config": {"method": "ngram"}})):
+    for turns, settings in (([later], {"speculation": False}), ([picture, later], {"speculation": True})):
         encoded.clear()
         with LLM(model, backend="cpu", mm_processor_cache_gb=0, **settings) as llm:
             (result,) = [llm.chat(turn, greedy(), use_tqdm=False) for turn in turns][-1]

@@ -49,7 +49,8 @@ def mix_requests(inputs, engine, seed):
 )
 def test_pressure_aborts_and_preemption_leak_nothing_and_change_no_answer(tmp_path, model_type, speculation):
     model, small = save_family(tmp_path, model_type), {"num_gpu_blocks_override": 21, "max_num_batched_tokens": 50}
-    inputs, engine = start_engine(EngineArgs(model, backend="cpu", speculative_config=speculation, **small))
+    drafting = {"speculation": bool(speculation), "speculative_config": speculation}
+    inputs, engine = start_engine(EngineArgs(model, backend="cpu", **drafting, **small))
     with drafts_of_random_lengths(), closing(engine):
         requests = mix_requests(inputs, engine, seed=0)
         [core] = engine._cores

@@ -142,7 +142,7 @@ def test_llm_gives_the_same_answer_with_drafts(tiny_llama):
     budgets = [None, 0, 7, 20, 31]
     params = [SamplingParams(thinking_token_budget=budget, **common) for budget in budgets]
     prompts, template = ["1771 <think>"] * len(budgets), "{{ messages[0].content }}<think>"
-    with LLM(tiny_llama, chat_template=template, num_threads=1) as llm:
+    with LLM(tiny_llama, chat_template=template, num_threads=1, speculation=False) as llm:
         results, expected = answers(llm, prompts, params)
     free, *texts = (result.outputs[0].text for result in results)
     assert [text.partition("</think>")[0] for text in texts] == [free[:budget] for budget in budgets[1:]]

@@ -34,7 +34,8 @@ def assert_same_answer(model, *, vocabulary_size=509, prompt_length=250, max_tok
     def start(**settings):
         return LLM(model, **{"backend": "cpu", "num_threads": 2, **arguments, **settings})
 
-    with start() as llm:
+    # The other engines speculate, as is the default.
+    with start(speculation=False, speculative_config=None) as llm:
         has_states = llm._input_processor.config.cache_layout.states is not None
         expected = []
         for params in ours:
@@ -108,5 +109,6 @@ def assert_same_answer_with_drafts(model, speculative_config=None, **arguments):
         return first, second
 
     with drafts_of_random_lengths() as drafts:
-        assert converse(speculative_config=speculative_config or {"method": "ngram"}, **arguments) == converse()
+        found = converse(speculative_config=speculative_config or {"method": "ngram"}, **arguments)
+    assert found == converse(speculation=False)
     assert any(0 < accepted < drafted for drafted, accepted in drafts)

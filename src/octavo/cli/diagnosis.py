@@ -13,9 +13,9 @@ from octavo.common.version import __version__
 from octavo.config.arguments import EngineArgs
 from octavo.config.cache_size import describe_pools
 from octavo.config.machine import available_memory, describe_size
-from octavo.config.speculation import read_speculation
 from octavo.executor.loading.memory import GpuBudget, HostBudget
 from octavo.executor.loading.plan import ModelPlan, plan_model
+from octavo.executor.speculation.fitting import fit_speculation
 from octavo.executor.speculation.loading import add_draft, plan_draft
 from octavo.models.vision.model import VisionModelSpec
 from octavo.multimodal.prompts import TextOnly
@@ -109,8 +109,8 @@ def _images(plan: ModelPlan) -> Iterator[Row]:
 
 
 def _memory(plan: ModelPlan) -> Iterator[Row]:
-    arguments, choice = plan.arguments, plan.choice
-    speculation = read_speculation(arguments)
+    plan = fit_speculation(plan)
+    arguments, choice, speculation = plan.arguments, plan.choice, plan.speculation
     draft = None if speculation is None else plan_draft(plan, speculation)
     models = [plan, draft] if draft else [plan]
     weight_bytes = sum(model.measure_weights() for model in models)

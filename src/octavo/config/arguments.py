@@ -151,6 +151,9 @@ class EngineArgs:
     max_loras: int = option(8, "The most adapters in one step. Requests for others wait.", minimum=1)
     max_lora_rank: int = option(64, "The highest rank of an adapter.", minimum=1)
     max_cpu_loras: int | None = option(None, "The most adapters kept in memory. Default: 4 times max_loras.", minimum=1)
+    speculation: bool | None = option(
+        None, "Verify several guessed tokens in a step. Default: on for Octavo's own models on the cpu back end."
+    )
     speculative_config: dict[str, Any] | None = option(
         None, 'Speculative decoding: {"method": "ngram"}, or {"model": NAME} for a draft model.', aliases=("-sc",)
     )
@@ -208,6 +211,8 @@ class EngineArgs:
         images_per_prompt(self.limit_mm_per_prompt)
         if self.distributed_executor_backend == "uni" and self.rank_count > 1:
             raise ConfigurationError(f"The split has {self.rank_count} ranks, and uni runs one. Use mp or ray.")
+        if self.speculation is False and self.speculative_config:
+            raise ConfigurationError("--no-speculation turns off what speculative_config asks for. Drop one of them.")
         if self.block_size % 16:
             raise ConfigurationError(f"block_size must be a multiple of 16, but is {self.block_size}.")
         if self.gpu_memory_utilization is not None and not 0 < self.gpu_memory_utilization <= 1:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from octavo.config.arguments import EngineArgs
 from octavo.config.cache_layout import CacheLayout
 from octavo.config.pooling import TextSettings
+from octavo.config.speculation import Speculation
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -61,6 +62,7 @@ class EngineConfig:
     is_encoder: bool = False
     # For a model that embeds or scores.
     texts: TextSettings = field(default_factory=TextSettings)
+    speculation: Speculation | None = None
 
     @property
     def block_size(self) -> int:

@@ -1,4 +1,4 @@
-"""Reads `speculative_config`."""
+"""Decides how an engine speculates: as `speculative_config` says, or by default."""
 
 from __future__ import annotations
 
@@ -32,8 +32,21 @@ class Speculation:
     draft_tensor_parallel_size: int = option(1, "It is never split.", minimum=1)
 
 
+def resolve_speculation(arguments: EngineArgs, *, is_default: bool, draft_room: int) -> Speculation | None:
+    """None if the engine does not speculate. The plan carries the result, so that it is decided once.
+
+    `is_default` says whether this model and back end speculate unasked, and `draft_room` how many draft tokens the
+    model's states can keep at little cost.
+    """
+    if arguments.speculative_config:
+        return read_speculation(arguments)
+    if arguments.speculation is False or not (arguments.speculation or (is_default and draft_room)):
+        return None
+    return Speculation(num_speculative_tokens=max(1, min(Speculation.num_speculative_tokens, draft_room)))
+
+
 def read_speculation(arguments: EngineArgs) -> Speculation | None:
-    """None if the engine does not speculate."""
+    """What `speculative_config` says, if it is given."""
     if not arguments.speculative_config:
         return None
     try:

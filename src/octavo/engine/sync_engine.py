@@ -12,7 +12,6 @@ from contextlib import ExitStack
 from octavo.common.logs import log_fault, logger
 from octavo.config.machine import release_free_memory
 from octavo.config.settings import EngineConfig
-from octavo.config.speculation import read_speculation
 from octavo.engine.input_processor import Request
 from octavo.engine.observer import EngineObserver, StepRecord
 from octavo.engine.output_processor import Completion, RequestProgress
@@ -252,7 +251,6 @@ def _text_failure(error: Exception) -> GenerationError:
 
 
 def _make_scheduler(config: EngineConfig) -> Scheduler:
-    speculation = read_speculation(config.arguments)
     return Scheduler(
         layout=config.cache_layout,
         block_count=config.block_count,
@@ -263,5 +261,5 @@ def _make_scheduler(config: EngineConfig) -> Scheduler:
         token_gap_seconds=config.arguments.target_token_gap_ms / 1000 if "generate" in config.tasks else 0,
         start_conditions=[fits_whole] * config.is_encoder
         + [limit_adapters(config.arguments.max_loras)] * config.arguments.enable_lora,
-        lookahead=0 if speculation is None else speculation.num_speculative_tokens,
+        lookahead=0 if config.speculation is None else config.speculation.num_speculative_tokens,
     )

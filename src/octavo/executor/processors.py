@@ -18,7 +18,7 @@ def make_processor(plan: ModelPlan, ops: Ops, draft: Proposer | None = None) -> 
     processor: StepProcessor
     if "generate" not in plan.tasks:
         processor = PoolingProcessor(plan)
-    elif plan.arguments.speculative_config:
+    elif plan.speculation is not None:
         processor = Speculator(plan, ops, draft)
     else:
         processor = GenerationProcessor(plan.cache_layout, ops)

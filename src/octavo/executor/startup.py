@@ -11,10 +11,10 @@ from octavo.config import generation
 from octavo.config.cache_size import GIB, describe_pools
 from octavo.config.pooling import TextSettings
 from octavo.config.settings import EngineConfig
-from octavo.config.speculation import read_speculation
 from octavo.executor.in_process import InProcessExecutor, OverlappingExecutor
 from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.processors import make_processor
+from octavo.executor.speculation.fitting import fit_speculation
 from octavo.executor.speculation.loading import load_draft, plan_draft
 from octavo.executor.worker import Worker, WorkerReport
 from octavo.models.vision.model import VisionModelSpec
@@ -24,6 +24,7 @@ from octavo.scheduler.step import Executor
 
 def start_executors(plan: ModelPlan) -> tuple[EngineConfig, Sequence[Executor]]:
     """One for each replica."""
+    plan = fit_speculation(plan)
     arguments, source, vocabulary_size = plan.arguments, plan.source, plan.spec.vocabulary_size
     end_token_ids = generation.end_token_ids(source, vocabulary_size)
     suppressed_token_ids = generation.suppressed_token_ids(source, vocabulary_size)
@@ -33,7 +34,7 @@ def start_executors(plan: ModelPlan) -> tuple[EngineConfig, Sequence[Executor]]:
         logger.info("vision tower from %s", source.config[PROJECTOR_KEY]["file"])
     if plan.model.adapter is not None:
         logger.info("merging the adapter in %s into the weights", plan.model.adapter.folder)
-    speculation = read_speculation(arguments)
+    speculation = plan.speculation
     draft_plan = None if speculation is None else plan_draft(plan, speculation)
     report, executors = _start_ranks(plan) if arguments.uses_ranks else _start_here(plan, draft_plan)
     if speculation is not None:
@@ -62,6 +63,7 @@ def start_executors(plan: ModelPlan) -> tuple[EngineConfig, Sequence[Executor]]:
         tasks=plan.tasks,
         is_encoder=plan.is_encoder,
         texts=plan.pooler.texts if plan.pooler else TextSettings(),
+        speculation=speculation,
     )
     return config, executors
 
@@ -77,7 +79,7 @@ def _start_here(plan: ModelPlan, draft_plan: ModelPlan | None) -> tuple[WorkerRe
     if not plan.choice.gpus:
         return worker.report, [InProcessExecutor(worker, processor)]
     # With draft tokens, a step's length is known only once the step before has completed.
-    return worker.report, [OverlappingExecutor(worker, processor, runs_ahead=not plan.arguments.speculative_config)]
+    return worker.report, [OverlappingExecutor(worker, processor, runs_ahead=plan.speculation is None)]
 
 
 def _start_ranks(plan: ModelPlan) -> tuple[WorkerReport, Sequence[Executor]]:

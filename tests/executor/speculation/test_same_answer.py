@@ -56,7 +56,7 @@ def answers(llm):
 
 @pytest.fixture(scope="module")
 def expected(tiny_llama):
-    with LLM(tiny_llama, backend="cpu") as llm:
+    with LLM(tiny_llama, backend="cpu", speculation=False) as llm:
         return answers(llm)[1]
 
 
@@ -81,7 +81,7 @@ def test_answers_are_bitwise_the_same(tiny_llama, tmp_path, expected, drafts, me
 def test_draft_tokens_beside_blocks_that_a_window_frees(tmp_path, drafts):
     layer_types = ["sliding_attention", "full_attention"]
     model = save_tiny_model(tmp_path, "mistral", sliding_window=9, layer_types=layer_types)
-    with LLM(model, backend="cpu") as llm:
+    with LLM(model, backend="cpu", speculation=False) as llm:
         plain = answers(llm)[1]
     with LLM(model, backend="cpu", speculative_config=NGRAM, num_gpu_blocks_override=9) as llm:
         results, found = answers(llm)
@@ -128,7 +128,9 @@ def test_adapters(tiny_llama, tmp_path, drafts):
     adapters = [None if index % 2 else adapter for index in range(len(prompts))]
     found = []
     for config in (None, NGRAM, {"model": tiny_llama}):
-        with LLM(tiny_llama, backend="cpu", enable_lora=True, speculative_config=config) as llm:
+        with LLM(
+            tiny_llama, backend="cpu", enable_lora=True, speculation=bool(config), speculative_config=config
+        ) as llm:
             results = llm.generate(prompts, params, lora_request=adapters, use_tqdm=False)
         found.append([result.outputs for result in results])
     assert found[0] == found[1] == found[2]

@@ -15,12 +15,12 @@ from octavo.config.cache_layout import CacheCost, CacheLayout
 from octavo.config.cache_size import wanted_model_length
 from octavo.config.rank import ParallelRank, parallel_ranks
 from octavo.config.settings import ModelSource
-from octavo.config.speculation import read_speculation
+from octavo.config.speculation import Speculation, resolve_speculation
 from octavo.errors import ConfigurationError
 from octavo.executor.loading.implementation import choose_implementation
 from octavo.executor.loading.layer_groups import LayerGroups, find_owners, group_layers
 from octavo.executor.loading.override_check import check_overrides
-from octavo.executor.loading.pool_shares import DRAFT_STATES, add_pools
+from octavo.executor.loading.pool_shares import DRAFT_STATES, add_pools, count_draft_room
 from octavo.executor.loading.pooling_plan import plan_pooling, require_whole_prompts
 from octavo.executor.loading.towers import choose_tower, with_tower
 from octavo.models.config_reader import ConfigReader
@@ -59,6 +59,7 @@ class ModelPlan:
     is_draft: bool = False
     # Why a model that might read images does not.
     tower_obstacle: str | None = None
+    speculation: Speculation | None = None
 
     @property
     def source(self) -> ModelSource:
@@ -75,8 +76,7 @@ class ModelPlan:
 
     @property
     def max_drafts(self) -> int:
-        speculation = read_speculation(self.arguments)
-        return 0 if speculation is None else speculation.num_speculative_tokens
+        return 0 if self.speculation is None else self.speculation.num_speculative_tokens
 
     @property
     def whole_image_tokens(self) -> int:
@@ -86,8 +86,7 @@ class ModelPlan:
     @cached_property
     def layer_groups(self) -> LayerGroups:
         """Of the whole model. Every rank and the driver must agree, so this does not depend on the device."""
-        arguments, layers = self.arguments, self.spec.attention
-        speculation = read_speculation(arguments)
+        arguments, layers, speculation = self.arguments, self.spec.attention, self.speculation
         # A draft model uses its target's block table, and may have to read a sequence from the start at any time.
         if not layers or self.is_draft or (speculation is not None and speculation.model is not None):
             return LayerGroups.single(len(layers))
@@ -234,8 +233,24 @@ def plan_model(arguments: EngineArgs, parallel_rank: ParallelRank | None = None)
             "parallel sizes, reach other machines with --distributed-executor-backend ray, or pass --device cpu."
         )
     is_eager = arguments.enforce_eager or is_fallback
+    # Elsewhere drafts would change the rounding. The driver cannot know the back end of Ray's ranks.
+    is_exact = choice.backend == "cpu" and not is_fallback and arguments.distributed_executor_backend != "ray"
+    speculation = resolve_speculation(
+        arguments,
+        is_default=is_exact and pooler is None,
+        draft_room=count_draft_room(spec.attention, partial(_measure_states, spec.layer_caches, ParallelRank())),
+    )
     plan = ModelPlan(
-        arguments, model, spec, conversion, choice, is_eager, parallel_rank, pooler, tower_obstacle=obstacle
+        arguments,
+        model,
+        spec,
+        conversion,
+        choice,
+        is_eager,
+        parallel_rank,
+        pooler,
+        tower_obstacle=obstacle,
+        speculation=speculation,
     )
     if plan.is_encoder:
         require_whole_prompts(arguments, plan.wanted_length)

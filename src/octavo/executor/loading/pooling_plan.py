@@ -24,6 +24,7 @@ def plan_pooling(arguments: EngineArgs, model: FoundModel) -> tuple[ModelSpec, P
         return None
     for flag, is_given in (
         ("--enable-lora", arguments.enable_lora),
+        ("--speculation", arguments.speculation),
         ("--speculative-config", arguments.speculative_config),
         ("--model-impl transformers", arguments.model_impl == "transformers"),
     ):

@@ -40,6 +40,7 @@ def plan_draft(target: ModelPlan, speculation: Speculation) -> ModelPlan | None:
         model_impl="auto",
         max_model_len=None,
         gpu_memory_utilization=None,
+        speculation=False,
         speculative_config=None,
         enable_lora=False,
         language_model_only=True,

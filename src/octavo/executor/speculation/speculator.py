@@ -12,7 +12,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from octavo.config.speculation import read_speculation
 from octavo.executor.generation import GenerationProcessor, PreparedStep
 from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.model_io import ModelInput, ModelOutput
@@ -47,7 +46,7 @@ class _PreparedDraftStep(PreparedStep):
 class Speculator(GenerationProcessor):
     def __init__(self, plan: ModelPlan, ops: Ops, draft_model: Proposer | None) -> None:
         super().__init__(plan.cache_layout, ops)
-        settings = read_speculation(plan.arguments)
+        settings = plan.speculation
         assert settings is not None
         self._proposer = draft_model or NgramProposer(settings.prompt_lookup_min, settings.prompt_lookup_max)
         self._max_num_seqs = plan.arguments.max_num_seqs

@@ -10,7 +10,6 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from octavo.config.speculation import read_speculation
 from octavo.server.admin.metrics_log import ThroughputLog
 from octavo.server.admin.metrics_totals import EngineTotals, Histogram
 from octavo.server.serving.registry import ModelRegistry
@@ -61,7 +60,7 @@ class _ModelMetrics:
         if not engine.config.arguments.disable_log_stats:
             engine.observe(ThroughputLog(engine))
         self._rejections = rejections
-        self._speculation = read_speculation(engine.config.arguments)
+        self._speculation = engine.config.speculation
         # A name from the command line may hold bytes that are not UTF-8.
         self._labels = {"engine": "0", "model_name": model.names[0].encode(errors="backslashreplace").decode()}
 
