@@ -56,6 +56,14 @@ class Checkpoint(Protocol):
 
 
 @dataclass(frozen=True)
+class StoredPart:
+    """Tensors that a model can run without."""
+
+    stored_bytes: int
+    open_checkpoint: Callable[[], Checkpoint]
+
+
+@dataclass(frozen=True)
 class FoundModel:
     """A model whose format is known to be readable."""
 
@@ -74,3 +82,5 @@ class FoundModel:
     stored_config: dict[str, Any] = field(default_factory=dict)
     # One that came with the model, and that the checkpoint's weights do not hold yet.
     adapter: AdapterFiles | None = None
+    # A GGUF file's layer that drafts tokens, which `open_checkpoint` and `measure_weights` leave out.
+    draft_layer: StoredPart | None = None

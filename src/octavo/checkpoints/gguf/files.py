@@ -42,6 +42,13 @@ class GgufFiles:
         """What the tensors take in memory."""
         return sum(TYPES[tensor.type_id].packed_bytes(tensor.shape) for tensor in self.tensors.values())
 
+    def select(self, prefixes: tuple[str, ...]) -> GgufFiles:
+        """The same files, with only the tensors whose names start so."""
+        files = GgufFiles(self.repository, self._file_names)
+        files.tensors, files._file_of = self.tensors, self._file_of
+        files.leave_out(tuple(name for name in self.tensors if not name.startswith(prefixes)))
+        return files
+
     def leave_out(self, prefixes: tuple[str, ...]) -> None:
         self._left_out = prefixes
         self.tensors = {name: tensor for name, tensor in self.tensors.items() if not name.startswith(prefixes)}

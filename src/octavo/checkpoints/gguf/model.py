@@ -6,6 +6,7 @@ from octavo.checkpoints.checkpoint import Checkpoint, FoundModel
 from octavo.checkpoints.gguf.architectures import find_architecture
 from octavo.checkpoints.gguf.checkpoint import GgufCheckpoint, refuse_unknown_tensors
 from octavo.checkpoints.gguf.config import read_config, read_generation_config, read_layers
+from octavo.checkpoints.gguf.draft_layer import find_draft_layer
 from octavo.checkpoints.gguf.files import GgufFiles
 from octavo.checkpoints.gguf.keys import Keys
 from octavo.checkpoints.gguf.naming import all_parts
@@ -27,6 +28,7 @@ def find_gguf_model(arguments: EngineArgs, repository: Repository, file_name: st
     architecture, keys = find_architecture(metadata, files.tensors), Keys(metadata)
     layout = architecture.layout
     layers, draft_layers = read_layers(keys, architecture, files)
+    draft_files = files.select(tuple(f"blk.{layer}." for layer in draft_layers[:1]))
     files.leave_out((*OTHER_PARTS, *architecture.unused, *(f"blk.{layer}." for layer in draft_layers)))
     files.fold_scales(lambda name: layout.original_name(layout.usual_name(name)) is None)
     files.check_types()
@@ -56,4 +58,12 @@ def find_gguf_model(arguments: EngineArgs, repository: Repository, file_name: st
 
     scheme = f"GGUF {' + '.join(kind.name for kind in types)}" if is_quantized else None
     pooling = read_encoder_pooling(keys) if architecture.is_encoder else None
-    return FoundModel(source, scheme, frozenset({"gguf"}), open_checkpoint, lambda _: files.packed_bytes, pooling)
+    return FoundModel(
+        source,
+        scheme,
+        frozenset({"gguf"}),
+        open_checkpoint,
+        lambda _: files.packed_bytes,
+        pooling,
+        draft_layer=find_draft_layer(draft_files, layout, config),
+    )
