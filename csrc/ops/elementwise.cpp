@@ -12,8 +12,8 @@ class Add : public Op {
     require(inputs[1]->rows() == rows && inputs[1]->width() == width, "only tables of one shape can be added");
     const float *left = inputs[0]->floats(), *right = inputs[1]->floats();
     float* output = outputs[0]->resize_floats(rows, width);
-    context.for_each_row(rows, width, [&](size_t row) {
-      context.kernels.add(left + row * width, right + row * width, width, output + row * width);
+    context.for_each_piece(inputs[0]->size(), [&](size_t first, int count) {
+      context.kernels.add(left + first, right + first, count, output + first);
     });
   }
 };
@@ -30,8 +30,8 @@ class Multiply : public Op {
     const float *gates = inputs[0]->floats(), *input = inputs[1]->floats();
     float* output = outputs[0]->resize_floats(rows, width);
     if (gate_count == width) {
-      return context.for_each_row(rows, width, [&](size_t row) {
-        kernels.multiply(gates + row * width, activation_, input + row * width, width, output + row * width);
+      return context.for_each_piece(inputs[1]->size(), [&](size_t first, int count) {
+        kernels.multiply(gates + first, activation_, input + first, count, output + first);
       });
     }
     float* factors = context.shared_scratch.reserve<float>(inputs[0]->size());
@@ -49,18 +49,19 @@ class Multiply : public Op {
   const Activation activation_;
 };
 
-// Calls body(kernels, input, width, output) for each row.
+// Calls body(kernels, input, count, output) for pieces of the table, so that one row of logits is shared out too.
 template <typename Body>
-class MapRows : public Op {
+class MapValues : public Op {
  public:
-  MapRows(const char* name, Body body) : Op(name, 1, 1), body_(body) {}
+  MapValues(const char* name, Body body) : Op(name, 1, 1), body_(body) {}
 
   void run(Context& context, const Inputs& inputs, const Outputs& outputs) const override {
     const int rows = inputs[0]->rows(), width = inputs[0]->width();
     const float* input = inputs[0]->floats();
     float* output = outputs[0]->resize_floats(rows, width);
-    context.for_each_row(rows, width,
-                         [&](size_t row) { body_(context.kernels, input + row * width, width, output + row * width); });
+    context.for_each_piece(inputs[0]->size(), [&](size_t first, int count) {
+      body_(context.kernels, input + first, count, output + first);
+    });
   }
 
  private:
@@ -68,8 +69,8 @@ class MapRows : public Op {
 };
 
 template <typename Body>
-std::shared_ptr<Op> map_rows(const char* name, Body body) {
-  return std::make_shared<MapRows<Body>>(name, body);
+std::shared_ptr<Op> map_values(const char* name, Body body) {
+  return std::make_shared<MapValues<Body>>(name, body);
 }
 
 }  // namespace
@@ -79,22 +80,22 @@ std::shared_ptr<Op> make_add() { return std::make_shared<Add>(); }
 std::shared_ptr<Op> make_multiply(Activation activation) { return std::make_shared<Multiply>(activation); }
 
 std::shared_ptr<Op> make_scale(float factor) {
-  return map_rows("scale", [=](const Kernels& kernels, const float* input, int width, float* output) {
-    kernels.scale(input, factor, width, output);
+  return map_values("scale", [=](const Kernels& kernels, const float* input, int count, float* output) {
+    kernels.scale(input, factor, count, output);
   });
 }
 
 std::shared_ptr<Op> make_clamp(float low, float high) {
   require(low <= high, "a clamp's low limit must not lie above its high one");
-  return map_rows("clamp", [=](const Kernels& kernels, const float* input, int width, float* output) {
-    kernels.clamp_between(input, low, high, width, output);
+  return map_values("clamp", [=](const Kernels& kernels, const float* input, int count, float* output) {
+    kernels.clamp_between(input, low, high, count, output);
   });
 }
 
 std::shared_ptr<Op> make_soft_cap(float limit) {
   require(limit > 0, "a cap must be positive");
-  return map_rows("soft_cap", [=](const Kernels& kernels, const float* input, int width, float* output) {
-    kernels.cap(input, limit, width, output);
+  return map_values("soft_cap", [=](const Kernels& kernels, const float* input, int count, float* output) {
+    kernels.cap(input, limit, count, output);
   });
 }
 

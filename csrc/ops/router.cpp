@@ -6,8 +6,8 @@
 namespace octavo {
 namespace {
 
-// A step of decoding is too little work to be worth waking the pool.
-constexpr int kTaskRows = 16;
+// Ranking is scalar code with branches, so an expert costs as much as this many floats of a norm.
+constexpr int kWorkPerExpert = 16;
 
 // Lists the indices of the `top_count` largest values from the largest down, the lowest first among equals.
 void choose_best(const float* values, int count, int top_count, int32_t* best) {
@@ -42,8 +42,8 @@ class Router : public Op {
     int32_t* indices = outputs[0]->resize_integers(rows, options_.top_count);
     float* weights = outputs[1]->resize_floats(rows, options_.top_count);
     context.reserve_for_threads(2 * count + options_.group_count);
-    context.pool.for_each(ceil_div(rows, kTaskRows), [&](int task, int thread) {
-      for (int row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row) {
+    context.for_each_stretch(rows, kWorkPerExpert * options_.expert_count, [&](int first, int end, int thread) {
+      for (int row = first; row < end; ++row) {
         route(context.kernels, logits + row * count, context.floats_of(thread), indices + row * top_count,
               weights + row * top_count);
       }

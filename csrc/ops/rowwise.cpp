@@ -5,6 +5,12 @@
 namespace octavo {
 namespace {
 
+void copy_table(Context& context, const Buffer& table, float* output) {
+  const float* input = table.floats();
+  context.for_each_piece(table.size(),
+                         [&](size_t first, int count) { std::copy_n(input + first, count, output + first); });
+}
+
 class Normalize : public Op {
  public:
   Normalize(Norm norm, bool adds_residual) : Op("norm", 1 + adds_residual, 1 + adds_residual), norm_(std::move(norm)) {}
@@ -19,12 +25,10 @@ class Normalize : public Op {
     const float* residual = input_count == 2 ? inputs[1]->floats() : nullptr;
     float* normed = outputs[0]->resize_floats(rows, width);
     float* sum = input_count == 2 ? outputs[1]->resize_floats(rows, width) : nullptr;
-    context.for_each_row(rows, width, [&](size_t row) {
-      const size_t offset = row * width;
-      if (sum) context.kernels.add(input + offset, residual + offset, width, sum + offset);
-      for (size_t at = offset; at < offset + width; at += run) {
-        norm_.apply(context.kernels, (sum ? sum : input) + at, normed + at);
-      }
+    context.for_each_row(rows * (width / run), run, [&](size_t index) {
+      const size_t at = index * run;
+      if (sum) context.kernels.add(input + at, residual + at, run, sum + at);
+      norm_.apply(context.kernels, (sum ? sum : input) + at, normed + at);
     });
   }
 
@@ -143,13 +147,13 @@ class ReplaceRows : public Op {
  public:
   ReplaceRows() : Op("replace_rows", 3, 1) {}
 
-  void run(Context&, const Inputs& inputs, const Outputs& outputs) const override {
+  void run(Context& context, const Inputs& inputs, const Outputs& outputs) const override {
     const Buffer &table = *inputs[0], &values = *inputs[2];
     const int32_t* chosen = inputs[1]->indices(table.rows(), "a row number is out of range");
     const size_t count = inputs[1]->size(), width = table.width();
     require(values.size() == count * width, "the values do not match the rows");
     float* output = outputs[0]->resize_floats(table.rows(), table.width());
-    std::copy_n(table.floats(), table.size(), output);
+    copy_table(context, table, output);
     for (size_t i = 0; i < count; ++i) std::copy_n(values.floats() + i * width, width, output + chosen[i] * width);
   }
 };
@@ -158,10 +162,10 @@ class JoinRows : public Op {
  public:
   explicit JoinRows(int count) : Op("join_rows", 1, 1), count_(count) { require(count > 0, "no rows to join"); }
 
-  void run(Context&, const Inputs& inputs, const Outputs& outputs) const override {
+  void run(Context& context, const Inputs& inputs, const Outputs& outputs) const override {
     const Buffer& table = *inputs[0];
     require(table.rows() % count_ == 0, "the rows do not divide evenly");
-    std::copy_n(table.floats(), table.size(), outputs[0]->resize_floats(table.rows() / count_, table.width() * count_));
+    copy_table(context, table, outputs[0]->resize_floats(table.rows() / count_, table.width() * count_));
   }
 
  private:

@@ -53,8 +53,27 @@ SampleRequest to_sample_request(nb::handle object) {
 void bind_runtime(nb::module_& module) {
   module.def("usable_instruction_sets", usable_instruction_sets);
 
+  nb::class_<Place>(module, "Place").def(nb::init<int, std::vector<int>>(), "node"_a, "processors"_a);
+  nb::class_<Simulation>(module, "Simulation")
+      .def(nb::init<int, double>(), "thread_count"_a, "bandwidth"_a)
+      .def_ro("jobs", &Simulation::jobs)
+      .def_ro("tasks", &Simulation::tasks)
+      .def_ro("narrow_jobs", &Simulation::narrow_jobs)
+      .def_ro("bytes_read", &Simulation::bytes_read)
+      .def_ro("spent_seconds", &Simulation::spent_seconds)
+      .def_ro("computing_seconds", &Simulation::computing_seconds)
+      .def_ro("seconds", &Simulation::seconds);
+
   nb::class_<Context>(module, "Context")
-      .def(nb::init<const std::string&, int>(), "instruction_set"_a, "thread_count"_a)
+      .def(nb::init<const std::string&, int, const std::vector<Place>&>(), "instruction_set"_a, "thread_count"_a,
+           "places"_a = nb::list())
+      .def(
+          "simulate",
+          [](Context& context, std::optional<Simulation> simulation) {
+            Working working(context);
+            return context.pool.simulate(simulation);
+          },
+          "simulation"_a.none())
       .def_prop_ro("progress", [](const Context& context) { return context.pool.progress(); })
       .def("release_scratch",
            [](Context& context) {

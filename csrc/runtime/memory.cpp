@@ -4,6 +4,8 @@
 #include <cstring>
 #include <new>
 
+#include "runtime/placement.h"
+
 #ifdef _WIN32
 #ifndef NOMINMAX
 #define NOMINMAX
@@ -58,11 +60,17 @@ Bytes reserve_pages(size_t size, [[maybe_unused]] bool starts_small) {
 #endif
 }
 
+Bytes Arena::map(size_t size) const {
+  Bytes pages = reserve_pages(size);
+  if (!kFencesMemory) prefer_node(pages.get(), size, node_);
+  return pages;
+}
+
 Bytes Arena::allocate(size_t size) {
-  if (kFencesMemory || size >= kArenaMapping / 4) return reserve_pages(size);
+  if (kFencesMemory || size >= kArenaMapping / 4) return map(size);
   size = align_up(size, kCacheLine);
   if (used_ + size > size_) {
-    mapping_ = reserve_pages(kArenaMapping);
+    mapping_ = map(kArenaMapping);
     size_ = kArenaMapping;
     used_ = 0;
   }

@@ -25,10 +25,16 @@ Bytes reserve_pages(size_t size, bool starts_small = false);
 // Packs many weights into shared mappings, so that small ones sit in huge pages too.
 class Arena {
  public:
+  // With a NUMA node, its pages come from there.
+  explicit Arena(int node = -1) : node_(node) {}
+
   // Zeroed, and aligned to a cache line.
   Bytes allocate(size_t size);
 
  private:
+  Bytes map(size_t size) const;
+
+  int node_;
   Bytes mapping_;
   size_t size_ = 0, used_ = 0;
 };

@@ -1,24 +1,36 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <cstdint>
 #include <memory>
-#include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
+#include "runtime/placement.h"
+#include "runtime/simulation.h"
+
 namespace octavo {
 
+// Keeps what different threads write apart. Many CPUs fetch cache lines in pairs.
+constexpr size_t kApart = 128;
+
 // Each thread starts on its own contiguous run of tasks, so that it streams through memory, and then
-// steals from the end of the others'. The caller works too, and waits for tasks, never for threads: a
+// steals from the end of a few others'. The caller works too, and waits for tasks, never for threads: a
 // worker that has lost its core costs only the task that it holds.
+//
+// The runs are even and in the order of the threads, so a task that is a third of the way through any job
+// belongs to a thread that is about a third of the way through the pool.
 class ThreadPool {
  public:
-  explicit ThreadPool(int thread_count);
+  // There is a place for each thread, or none. The caller is thread 0.
+  explicit ThreadPool(int thread_count, std::vector<Place> places = {});
   ~ThreadPool();
 
-  int thread_count() const { return thread_count_; }
+  // How many threads an op should cut its work for.
+  int thread_count() const { return simulation_ ? simulation_->thread_count : thread_count_; }
+  // The thread that starts with this task in its run.
+  int owner_of(int task, int count) const;
 
   // Rises with each task that the caller finishes, and stands still while it waits. Any thread may read it.
   uint64_t progress() const { return progress_.load(std::memory_order_relaxed); }
@@ -28,45 +40,59 @@ class ThreadPool {
   // Calls body(task, thread) for each task in [0, count). The body must not throw.
   template <typename Body>
   void for_each(int count, const Body& body) {
-    if (count <= 1 || thread_count_ == 1) {
+    if (count <= 1 || (thread_count_ == 1 && !simulation_)) {
       for (int task = 0; task < count; ++task) {
         body(task, 0);
         advance();
       }
+      next_bytes_ = 0;
       return;
     }
-    run(count, &body,
-        [](const void* erased, int task, int thread) { (*static_cast<const Body*>(erased))(task, thread); });
+    run({&body, [](const void* erased, int task, int thread) { (*static_cast<const Body*>(erased))(task, thread); },
+         count});
   }
 
- private:
-  using Call = void (*)(const void* body, int task, int thread);
-  // The next task in the low half, the end in the high half.
-  struct alignas(64) Range {
-    std::atomic<uint64_t> tasks{0};
-  };
+  // While there is a simulation, the caller runs and times every task. Returns the one that this replaces.
+  std::optional<Simulation> simulate(std::optional<Simulation> simulation);
+  // Tells a simulation that the next job streams this much from memory.
+  void will_read(size_t bytes) { next_bytes_ += bytes; }
 
-  void run(int count, const void* body, Call call);
-  void drain(int thread);
-  void work(int thread);
+ private:
+  struct Work {
+    const void* body;
+    void (*call)(const void* body, int task, int thread);
+    int count;
+  };
+  class Job;
+  struct Run;
+  struct Tier;
+  struct Counter;
+
+  void run(const Work& work);
+  void run_timed(const Work& work);
+  void renew_runs();
+  void take_part(const Job& job, const Tier& tier, int thread);
+  bool drain(const Job& job, const Tier& tier, int member, int thread);
+  void report(const Job& job, int member, uint32_t finished);
+  void serve(int thread);
   void stop();
 
   const int thread_count_;
-  std::unique_ptr<Range[]> ranges_;
+  const std::vector<Place> places_;
+  std::unique_ptr<Run[]> runs_;
+  std::unique_ptr<Tier[]> tiers_;
+  // The root of a tree, and then its levels from the leaves up.
+  std::unique_ptr<Counter[]> counters_;
+  int tier_count_ = 1;
   std::vector<std::thread> workers_;
 
-  // A job cannot end while a claimed task is unfinished, so these may be read after any claim.
-  alignas(64) const void* body_ = nullptr;
-  Call call_ = nullptr;
-  std::atomic<uint64_t> epoch_{0};
-  std::atomic<bool> stopping_{false};
-  alignas(64) std::atomic<int> unfinished_{0};
-
-  alignas(64) std::atomic<uint64_t> progress_{0};
-
-  alignas(64) std::atomic<int> sleepers_{0};
-  std::mutex mutex_;
-  std::condition_variable wake_;
+  // Only the caller writes these.
+  alignas(kApart) std::atomic<uint64_t> progress_{0};
+  // It soon wraps around, so that every test sees that.
+  uint32_t epoch_ = uint32_t(-100);
+  uint32_t finished_ = 0;
+  size_t next_bytes_ = 0;
+  alignas(kApart) std::optional<Simulation> simulation_;
 };
 
 }  // namespace octavo

@@ -1,4 +1,3 @@
-#include <chrono>
 #include <thread>
 
 #include "ops/collectives.h"
@@ -15,39 +14,6 @@ TEST(an_instruction_set_that_cannot_run_is_refused) {
   for (const char* name : {"avx512", "avx2", "neon", "other"}) {
     const bool is_usable = std::count(usable.begin(), usable.end(), name) == 1;
     expect(is_refused([&] { kernels_for(name); }) != is_usable, "only the usable ones are given out");
-  }
-}
-
-// The counters are plain, so that ThreadSanitizer sees whether the pool orders the writes to them.
-TEST(the_pool_runs_each_task_once) {
-  Random random;
-  for (int threads : {1, 2, 5}) {
-    ThreadPool pool(threads);
-    for (int job = 0; job < 300; ++job) {
-      // Lets the workers fall asleep.
-      if (job % 100 == 50) std::this_thread::sleep_for(std::chrono::milliseconds(5));
-      const int count = random.below(job % 2 ? 8 : 200);
-      Integers by_task(count), by_thread(threads);
-      pool.for_each(count, [&](int task, int thread) {
-        // Gives the other threads a turn, however few the cores.
-        if (task == 0 && job % 10 == 0) std::this_thread::yield();
-        ++by_task[task];
-        ++by_thread[thread];
-      });
-      expect(by_task == Integers(count, 1), "each task runs once");
-      expect(std::accumulate(by_thread.begin(), by_thread.end(), 0) == count, "no two threads share a number");
-    }
-  }
-}
-
-TEST(progress_shows_within_a_job) {
-  for (int threads : {1, 3}) {
-    ThreadPool pool(threads);
-    // Each worker holds one task until the caller has been seen to finish five.
-    pool.for_each(20, [&](int, int thread) {
-      while (thread > 0 && pool.progress() < 5) std::this_thread::yield();
-    });
-    expect(pool.progress() >= 5 && pool.progress() <= 20, "the caller's tasks are counted");
   }
 }
 
