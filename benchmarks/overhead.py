@@ -1,52 +1,79 @@
-"""Python's share of a step with 16 running requests, alone and with 2,000 more that wait.
+"""The serial time of a step: what passes outside the kernels, which no number of cores makes shorter.
 
-python -m benchmarks.overhead [MODEL]
+python -m benchmarks.overhead [MODEL] [--threads N] [--no-speculation]
+
+The requests are streamed to an event loop, as in a server. Outputs overlap the next step only if the threads leave a
+processor free, so on a machine without SMT, give `--threads` one less than the cores to see that.
 """
 
+import argparse
+import asyncio
 import statistics
-import sys
 import time
+from itertools import pairwise
+from unittest.mock import patch
 
-from octavo import EngineArgs, LLMEngine, SamplingParams
-from octavo.ops.cpu.backend import CpuOps
+from octavo import AsyncEngineArgs, AsyncLLM, SamplingParams
+from octavo.executor.worker import Worker
 from octavo.sampling_params import RequestOutputKind
 
-RUNNING, WAITING, STEPS = 16, 2000, 30
+MOST_RUNNING, STEPS = 16, 60
+# Requests that run, and requests that wait.
+LOADS = ((1, 0), (MOST_RUNNING, 0), (MOST_RUNNING, 2000))
+PARAMS = SamplingParams(
+    temperature=0.7, top_p=0.9, top_k=50, max_tokens=1500, ignore_eos=True, output_kind=RequestOutputKind.DELTA
+)
 
 
-def main(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
-    back_ends, initialize = [], CpuOps.__init__
-    CpuOps.__init__ = lambda ops, *arguments, **options: back_ends.append(ops) or initialize(ops, *arguments, **options)
-    engine = LLMEngine.from_engine_args(EngineArgs(model, max_num_seqs=RUNNING, backend="cpu"))
-    params = SamplingParams(
-        temperature=0.7, top_p=0.9, top_k=50, max_tokens=1000, ignore_eos=True, output_kind=RequestOutputKind.DELTA
-    )
+async def measure(engine: AsyncLLM, running: int, waiting: int) -> tuple[float, float]:
+    """The median seconds of a step, and of its serial part."""
+    # At the start of each step: the time, the kernels' seconds so far, and the time after reading those.
+    marks: list[tuple[float, float, float]] = []
+    run = Worker.run
 
-    def add(numbers: range) -> None:
-        for number in numbers:
-            engine.add_request(str(number), {"prompt_token_ids": list(range(number + 100, number + 132))}, params)
+    def mark_and_run(worker, model_input):
+        marks.append((time.perf_counter(), sum(worker.ops.seconds_by_op().values()), time.perf_counter()))
+        return run(worker, model_input)
 
-    def step() -> tuple[float, float]:
-        native, started = sum(back_ends[0].seconds_by_op().values()), time.perf_counter()
-        engine.step()
-        seconds = time.perf_counter() - started
-        return seconds, seconds - (sum(back_ends[0].seconds_by_op().values()) - native)
+    async def read(number: int) -> None:
+        prompt = {"prompt_token_ids": list(range(number + 100, number + 108))}
+        async for _ in engine.generate(prompt, PARAMS, f"{running}-{waiting}-{number}"):
+            started.add(number)
 
-    add(range(RUNNING))
-    engine.step()
-    crowd = range(RUNNING, RUNNING + WAITING)
-    samples: dict[int, list[tuple[float, float]]] = {0: [], WAITING: []}
-    for _ in range(3):
-        samples[0] += [step() for _ in range(STEPS)]
-        add(crowd)
-        samples[WAITING] += [step() for _ in range(STEPS)]
-        engine.abort_request(list(map(str, crowd)))
-    for waiting, steps in samples.items():
-        whole, python = (statistics.median(column) for column in zip(*steps, strict=True))
-        print(
-            f"{waiting:5} waiting: {1000 * whole:.2f} ms a step, {1000 * python:.3f} in Python ({python / whole:.1%})"
+    started: set[int] = set()
+    readers = [asyncio.create_task(read(number)) for number in range(running + waiting)]
+    while len(started) < running or engine.stats().waiting_count < waiting:
+        await asyncio.sleep(0.1)
+    with patch.object(Worker, "run", mark_and_run):
+        while len(marks) <= STEPS:
+            await asyncio.sleep(0.1)
+    for reader in readers:
+        reader.cancel()
+    await asyncio.wait(readers)
+    steps = [(end - start, after - before) for (_, before, start), (end, after, _) in pairwise(marks)]
+    return statistics.median(whole for whole, _ in steps), statistics.median(whole - own for whole, own in steps)
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--no-speculation", action="store_true")
+    options = parser.parse_args()
+    settings = {"speculation": False} if options.no_speculation else {}
+    engine = AsyncLLM.from_engine_args(
+        AsyncEngineArgs(
+            options.model, max_num_seqs=MOST_RUNNING, backend="cpu", num_threads=options.threads, **settings
         )
+    )
+    for running, waiting in LOADS:
+        whole, serial = await measure(engine, running, waiting)
+        print(
+            f"{running:2} running, {waiting:4} waiting: {1000 * whole:6.2f} ms a step, "
+            f"{1000 * serial:.3f} serial ({serial / whole:.1%})"
+        )
+    engine.shutdown()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    asyncio.run(main())

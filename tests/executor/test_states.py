@@ -60,7 +60,7 @@ def test_pressure_aborts_and_preemption_leak_nothing_and_change_no_answer(tmp_pa
     assert stats.preemption_count and stats.prefix_hit_count and stats.prefix_recomputed_count
     assert {output.outputs[0].finish_reason for *_, output in requests} == {"length", "abort"}
     prompts, params, outputs = zip(*requests, strict=True)
-    with LLM(model, backend="cpu", enable_prefix_caching=False) as llm:
+    with LLM(model, backend="cpu", enable_prefix_caching=False, speculation=False) as llm:
         for output, expected in zip(outputs, answers(llm, list(prompts), list(params))[0], strict=True):
             found = output.outputs[0].logprobs or []
             assert found == expected.outputs[0].logprobs[: len(found)]

@@ -33,5 +33,5 @@ def oracles(tiny_llama, adapters):
 
 @pytest.fixture(scope="module")
 def llm(tiny_llama):
-    with LLM(tiny_llama, enable_lora=True, max_loras=3, max_lora_rank=16, num_threads=1) as llm:
+    with LLM(tiny_llama, enable_lora=True, max_loras=3, max_lora_rank=16, num_threads=1, speculation=False) as llm:
         yield llm

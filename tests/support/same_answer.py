@@ -89,7 +89,8 @@ def drafts_of_random_lengths():
         accept(draft, model_output)
         seen.append((draft.result.draft_count, draft.result.accepted_count))
 
-    with patch.multiple(speculator, choose_lengths=choose_at_random, _accept=accept_and_note):
+    changes = {"can_pay": lambda *_, **__: True, "choose_lengths": choose_at_random, "_accept": accept_and_note}
+    with patch.multiple(speculator, **changes):
         yield seen
 
 

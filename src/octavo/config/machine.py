@@ -33,6 +33,11 @@ def usable_cores(root: Path = Path("/")) -> int:
     return cores
 
 
+def count_processors() -> int:
+    """Hardware threads, within the affinity mask."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can be taken without swapping, or reaching a cgroup's limit."""
     # ZFS keeps its cache of files where the kernel does not count it as available.

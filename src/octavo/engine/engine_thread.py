@@ -156,7 +156,7 @@ class EngineThread:
         if output_queue.unfinished_count and self._stop_message is None:
             self._send(partial(self._drop, output_queue))
 
-    # All that follows runs on the engine's thread.
+    # All that follows runs on the engine's thread, or on the one that makes outputs while that one is in a step.
 
     def _run(self) -> None:
         message = _CLOSED
@@ -186,14 +186,14 @@ class EngineThread:
             self._wait_for_command()()
         self._watchdog.count_iteration()
         # Only the commands that are queued now, so that a flood of commands cannot hold up the steps.
-        for _ in range(self._commands.qsize()):
-            self._commands.get()()
+        if count := self._commands.qsize():
+            self._engine.flush(self._deliver_all)
+            for _ in range(count):
+                self._commands.get()()
         # An abort or a refusal must not wait for a slow step.
         self._wake_readers()
         if self._engine.has_work and not self._is_closing:
-            for output in self._engine.step():
-                self._deliver(output)
-        self._wake_readers()
+            self._engine.advance(self._deliver_all)
 
     def _wait_for_command(self) -> Callable[[], None]:
         with self._watchdog.idle():
@@ -228,6 +228,11 @@ class EngineThread:
             if output is not None:
                 self._deliver(output)
 
+    def _deliver_all(self, outputs: list[RequestOutput]) -> None:
+        for output in outputs:
+            self._deliver(output)
+        self._wake_readers()
+
     def _deliver(self, output: RequestOutput) -> None:
         output_queue = self._output_queue_of[output.request_id]
         if output.finished:
@@ -236,6 +241,8 @@ class EngineThread:
         self._to_wake.add(output_queue)
 
     def _wake_readers(self) -> None:
+        if not self._to_wake:
+            return
         by_loop: dict[asyncio.AbstractEventLoop, list[OutputQueue]] = {}
         for output_queue in self._to_wake:
             if output_queue.loop is None:

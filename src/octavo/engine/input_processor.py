@@ -50,6 +50,8 @@ class Request:
     rules: TokenRules = field(default_factory=TokenRules)
     priority: int = 0
     cache_salt: bytes = b""
+    # A digest of the API key that it came with, in a server.
+    owner: bytes = b""
     images: tuple[ImageInput, ...] = ()
     adapter: Adapter | None = None
     second_text_start: int | None = None
@@ -57,7 +59,7 @@ class Request:
     branch_points: tuple[int, ...] = ()
     # The caller's request for the adapter, which the outputs report.
     lora_request: LoRARequest | None = None
-    # Called with each step's token count, on the engine's thread. An `OctavoError` from it ends the request.
+    # Called with each step's token count, on a thread of the engine's. An `OctavoError` from it ends the request.
     on_tokens: Callable[[int], None] | None = None
 
 

@@ -6,9 +6,11 @@ import dataclasses
 from collections.abc import Iterable
 
 from octavo.config.arguments import EngineArgs
+from octavo.config.machine import count_processors, usable_cores
 from octavo.config.shortages import explaining_shortages
 from octavo.engine.input_processor import InputProcessor
 from octavo.engine.lora_store import AdapterStore
+from octavo.engine.overlap import Overlap
 from octavo.engine.sync_engine import SyncEngine
 from octavo.errors import ConfigurationError
 from octavo.lora.request import LoRARequest
@@ -48,11 +50,14 @@ def start_engine(
         )
     for request in lora_modules:
         adapters.load(request)
-    config, executors = start_executors(plan)
+    # An overlap gains nothing unless a processor is left beside the kernels' threads. Otherwise it only adds switches.
+    threads = arguments.num_threads * arguments.rank_count if arguments.num_threads else usable_cores()
+    overlap = Overlap() if plan.choice.backend == "cpu" and threads < count_processors() else None
+    config, executors = start_executors(plan, None if overlap is None else overlap.start)
     # A fine-tune often ends its turns with a token that only its tokenizer names.
     eos_token_id = tokenizer.eos_token_id
     if eos_token_id is not None and eos_token_id < config.vocabulary_size:
         config = dataclasses.replace(config, end_token_ids=config.end_token_ids | {eos_token_id})
-    engine = SyncEngine(config, executors, tokenizer)
+    engine = SyncEngine(config, executors, tokenizer, overlap)
     engine.on_close.callback(adapters.clear)
     return InputProcessor(config, tokenizer, template, images, adapters), engine

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 import itertools
 import random
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 
 from octavo.common.logs import log_fault, logger
 from octavo.config.machine import release_free_memory
@@ -15,6 +17,7 @@ from octavo.config.settings import EngineConfig
 from octavo.engine.input_processor import Request
 from octavo.engine.observer import EngineObserver, StepRecord
 from octavo.engine.output_processor import Completion, RequestProgress
+from octavo.engine.overlap import Overlap
 from octavo.engine.turns import find_call_tokens
 from octavo.errors import DeadEndError, GenerationError, InvalidRequestError, OctavoError
 from octavo.outputs import RequestOutput
@@ -35,8 +38,10 @@ _STALL_SECONDS, _STALL_SECONDS_ON_GPU = 30.0, 300.0
 class SyncEngine:
     """For use by one thread at a time, but for `stats`, `progress`, `ping`, `check_health`, `watch` and `interrupt`."""
 
-    def __init__(self, config: EngineConfig, executors: Iterable[Executor], tokenizer: Tokenizer) -> None:
-        """There is one executor for each replica."""
+    def __init__(
+        self, config: EngineConfig, executors: Iterable[Executor], tokenizer: Tokenizer, overlap: Overlap | None = None
+    ) -> None:
+        """There is one executor for each replica. `overlap` is for `advance`."""
         self._config = config
         self._tokenizer = tokenizer
         self._call_tokens = find_call_tokens(tokenizer)
@@ -48,6 +53,12 @@ class SyncEngine:
         # Callbacks that release resources when the engine closes.
         self.on_close = ExitStack()
         self.on_close.callback(self._replicas.close)
+        self._overlap = overlap
+        if overlap is not None:
+            self.on_close.callback(overlap.close)
+        # Of the last step of `advance`, whose outputs have yet to be made.
+        self._deferred: list[SequenceUpdate] = []
+        self._reset_count = 0
         self.observers: list[EngineObserver] = []
         self._seeds = random.Random(config.arguments.seed)
         self._sequence_ids = itertools.count()
@@ -60,7 +71,7 @@ class SyncEngine:
     @property
     def has_work(self) -> bool:
         """Whether `step` has anything to do. That includes tidying up after the last request."""
-        return self._replicas.has_work
+        return self._replicas.has_work or bool(self._deferred)
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._requests)
@@ -119,6 +130,7 @@ class SyncEngine:
         max_length = max(request.max_length, len(prompt_token_ids) + 1)
         if not index_in_call:
             self._call_turn = max(self._call_turn + 1, self._served_turn)
+        draft_scope = self._find_draft_scope(request)
         sequences = []
         for index in range(count):
             own_params = later_params if index else params
@@ -140,6 +152,7 @@ class SyncEngine:
             )
             sequences[-1].share_prompt_hashes(sequences[0])
             sequences[-1].branch_points, sequences[-1].branch_token_ids = request.branch_points, self._call_tokens
+            sequences[-1].draft_scope = draft_scope
         progress = RequestProgress(request, sequences, self._tokenizer)
         self._replicas.add(sequences)
         self._requests[request.request_id] = progress
@@ -156,12 +169,57 @@ class SyncEngine:
 
     def step(self) -> list[RequestOutput]:
         """Wait for a step of any replica, and return at most one output for each request that it advanced."""
-        updates = self._replicas.step()
+        return self._make_outputs(self._replicas.step())
+
+    def advance(self, deliver: Callable[[list[RequestOutput]], None]) -> None:
+        """Like `step`, but with an overlap, a step's outputs are made while the next one runs, on any thread.
+
+        Call `flush` before anything else but this method.
+        """
+        if self._overlap is None:
+            deliver(self.step())
+            return
+        if self._deferred:
+            self._overlap.defer(partial(self.flush, deliver))
+        try:
+            self._replicas.launch()
+        finally:
+            self._overlap.finish()
+        self._deferred = self._replicas.collect()
+
+    def flush(self, deliver: Callable[[list[RequestOutput]], None]) -> None:
+        """Make the outputs that `advance` has deferred."""
+        updates, self._deferred = self._deferred, []
+        if updates:
+            deliver(self._make_outputs(updates))
+
+    def reset_prefix_cache(self) -> None:
+        self._reset_count += 1
+        self._replicas.reset_prefix_cache()
+
+    def release_scratch(self) -> None:
+        """Give back the memory that past steps have worked in. Only for an engine that has no work."""
+        for core in self._cores:
+            core.executor.release_scratch()
+        release_free_memory()
+
+    def close(self) -> None:
+        self.on_close.close()
+
+    def _find_draft_scope(self, request: Request) -> bytes:
+        """Requests share one only by the same salt and the same key, and not across a reset of the cache."""
+        if not request.cache_salt:
+            return b""
+        return hashlib.sha256(
+            b"%d %d %b" % (self._reset_count, len(request.owner), request.owner + request.cache_salt)
+        ).digest()
+
+    def _make_outputs(self, updates: list[SequenceUpdate]) -> list[RequestOutput]:
         now, record = time.monotonic(), StepRecord()
         advanced: dict[RequestProgress, None] = {}
         for update in updates:
             if update.sequence_id not in self._completions:
-                # Another of its request's sequences failed in this step.
+                # Another of its request's sequences failed in this step, or it ended while the step ran.
                 continue
             progress, completion = self._completions[update.sequence_id]
             advanced[progress] = None
@@ -181,18 +239,6 @@ class SyncEngine:
         if record.generated_tokens or record.prompt_tokens:
             self._tell_observers(lambda observer: observer.step_ended(record))
         return self._report(advanced)
-
-    def reset_prefix_cache(self) -> None:
-        self._replicas.reset_prefix_cache()
-
-    def release_scratch(self) -> None:
-        """Give back the memory that past steps have worked in. Only for an engine that has no work."""
-        for core in self._cores:
-            core.executor.release_scratch()
-        release_free_memory()
-
-    def close(self) -> None:
-        self.on_close.close()
 
     def _cut_short(self, progress: RequestProgress, error: OctavoError | None) -> None:
         progress.cut_short(error)

@@ -24,7 +24,18 @@ class InProcessExecutor:
     runs_ahead = True
     is_pinging = False
 
-    def __init__(self, worker: Worker, processor: StepProcessor) -> None:
+    def __init__(
+        self,
+        worker: Worker,
+        processor: StepProcessor,
+        before_kernels: Callable[[], None] | None = None,
+        *,
+        drafts_with_kernels: bool = False,
+    ) -> None:
+        """`before_kernels` is called when a step's Python is done, or ahead of it if that runs a model for drafts."""
+        self._before_inputs, self._before_run = (
+            (before_kernels, None) if drafts_with_kernels else (None, before_kernels)
+        )
         self._parts: tuple[Worker, StepProcessor] | None = (worker, processor)
         self.block_count = worker.report.block_count
         self.is_on_gpu = worker.report.is_on_gpu
@@ -44,7 +55,10 @@ class InProcessExecutor:
         future: Future[list[ChunkResult]] = Future()
         try:
             worker, processor = self._open_parts()
-            future.set_result(_run(worker, processor, step, processor.pack(step)))
+            batch = processor.pack(step)
+            if self._before_inputs is not None:
+                self._before_inputs()
+            future.set_result(_run(worker, processor, step, batch, self._before_run))
         except Exception as error:
             future.set_exception(error)
         return future
@@ -87,8 +101,12 @@ class OverlappingExecutor(InProcessExecutor):
         torch.cuda.empty_cache()
 
 
-def _run(worker: Worker, processor: StepProcessor, step: Step, batch: Batch) -> list[ChunkResult]:
+def _run(
+    worker: Worker, processor: StepProcessor, step: Step, batch: Batch, before_run: Callable[[], None] | None = None
+) -> list[ChunkResult]:
     prepared = processor.prepare_inputs(step, batch)
+    if before_run is not None and step.chunks:
+        before_run()
     return processor.process_outputs(prepared, worker.run(prepared.model_input))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from octavo.checkpoints.processor_files import PROJECTOR_KEY
 from octavo.common.logs import logger
@@ -22,8 +22,10 @@ from octavo.ops.notes import Note
 from octavo.scheduler.step import Executor
 
 
-def start_executors(plan: ModelPlan) -> tuple[EngineConfig, Sequence[Executor]]:
-    """One for each replica."""
+def start_executors(
+    plan: ModelPlan, before_kernels: Callable[[], None] | None = None
+) -> tuple[EngineConfig, Sequence[Executor]]:
+    """One for each replica. One that runs a step on the caller's thread calls `before_kernels` in it."""
     plan = fit_speculation(plan)
     arguments, source, vocabulary_size = plan.arguments, plan.source, plan.spec.vocabulary_size
     end_token_ids = generation.end_token_ids(source, vocabulary_size)
@@ -36,7 +38,7 @@ def start_executors(plan: ModelPlan) -> tuple[EngineConfig, Sequence[Executor]]:
         logger.info("merging the adapter in %s into the weights", plan.model.adapter.folder)
     speculation = plan.speculation
     draft_plan = None if speculation is None else plan_draft(plan, speculation)
-    report, executors = _start_ranks(plan) if arguments.uses_ranks else _start_here(plan, draft_plan)
+    report, executors = _start_ranks(plan) if arguments.uses_ranks else _start_here(plan, draft_plan, before_kernels)
     if speculation is not None:
         logger.info(
             "speculating up to %d tokens with %s", speculation.num_speculative_tokens, speculation.model or "n-grams"
@@ -68,7 +70,9 @@ def start_executors(plan: ModelPlan) -> tuple[EngineConfig, Sequence[Executor]]:
     return config, executors
 
 
-def _start_here(plan: ModelPlan, draft_plan: ModelPlan | None) -> tuple[WorkerReport, Sequence[Executor]]:
+def _start_here(
+    plan: ModelPlan, draft_plan: ModelPlan | None, before_kernels: Callable[[], None] | None
+) -> tuple[WorkerReport, Sequence[Executor]]:
     _log(plan.choice.notes)
     worker = Worker(plan, draft=draft_plan)
     draft = None
@@ -77,7 +81,9 @@ def _start_here(plan: ModelPlan, draft_plan: ModelPlan | None) -> tuple[WorkerRe
     worker.allocate(worker.report.block_count)
     processor = make_processor(plan, worker.ops, draft)
     if not plan.choice.gpus:
-        return worker.report, [InProcessExecutor(worker, processor)]
+        return worker.report, [
+            InProcessExecutor(worker, processor, before_kernels, drafts_with_kernels=draft is not None)
+        ]
     # With draft tokens, a step's length is known only once the step before has completed.
     return worker.report, [OverlappingExecutor(worker, processor, runs_ahead=plan.speculation is None)]
 

@@ -48,9 +48,15 @@ class Replicas:
 
     def step(self) -> list[SequenceUpdate]:
         """Start what can be started, and wait until a step ends somewhere. Raises only if the engine is dead."""
+        self.launch()
+        return self.collect()
+
+    def launch(self) -> None:
         self.check_health()
         for core in self._cores:
             core.launch(self._signals.put)
+
+    def collect(self) -> list[SequenceUpdate]:
         try:
             updates = [update for core in self._wait() for update in core.complete()]
         except EngineDeadError as error:

@@ -261,14 +261,18 @@ class Scheduler:
 
     def _reserve_draft_slots(self, step: Step) -> None:
         """Draft tokens get what is left of the token budget and of the pool."""
-        step.spare_tokens = max(0, self.token_budget - sum(len(chunk.token_ids) for chunk in step.chunks))
+        spare_tokens, running = self.token_budget, self._running.by_id
         for chunk in step.chunks:
+            spare_tokens -= len(chunk.token_ids)
             if chunk.samples and len(chunk.token_ids) == 1:
-                sequence = self._running.by_id[chunk.sequence_id]
+                sequence = running[chunk.sequence_id]
                 end = min(sequence.computed_count + self._lookahead, sequence.max_length - 1)
-                self.cache.allocate_lookahead(sequence, end, len(self._running))
-                chunk.block_ids, chunk.preemption_count = sequence.block_ids, sequence.preemption_count
-                chunk.spare_count = min(end, sequence.slot_count) - sequence.computed_count
+                if end > sequence.slot_count:
+                    self.cache.allocate_lookahead(sequence, end, len(running))
+                    chunk.block_ids, end = sequence.block_ids, min(end, sequence.slot_count)
+                chunk.spare_count = end - sequence.computed_count
+                chunk.preemption_count, chunk.draft_scope = sequence.preemption_count, sequence.draft_scope
+        step.spare_tokens = max(0, spare_tokens)
 
     def _add_chunk(self, step: Step, sequence: Sequence, count: int) -> None:
         start = sequence.computed_count

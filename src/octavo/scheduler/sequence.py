@@ -47,6 +47,7 @@ class Sequence:
         self.branch_points: tuple[int, ...] = ()
         # The first of these tokens in its reply is such a position too.
         self.branch_token_ids: frozenset[int] = frozenset()
+        self.draft_scope = b""
 
         # For the prompt's tokens from the second on, as far as their steps have completed.
         self.prompt_logprobs: list[TokenLogprobs] = []

@@ -66,6 +66,8 @@ class Chunk:
     spare_count: int = 0
     # The sequence's. While it stays the same, so do the blocks that the sequence had.
     preemption_count: int = 0
+    # The sequence's. Replies of one scope may serve as each other's drafts. Empty for none.
+    draft_scope: bytes = b""
 
 
 @dataclass(slots=True)

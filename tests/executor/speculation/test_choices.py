@@ -9,14 +9,14 @@ from octavo.executor import worker
 from octavo.executor.speculation.acceptance import Acceptance
 from octavo.executor.speculation.costs import StepCosts
 from octavo.executor.speculation.lengths import choose_lengths
-from octavo.executor.speculation.ngrams import NgramIndex
+from octavo.executor.speculation.ngrams import NgramFinder
 from octavo.executor.speculation.proposer import DraftCandidate
 from tests.support.tiny_models import save_tiny_model
 
 
-def test_the_index_finds_a_match_as_long_as_a_search_does():
+def test_the_match_is_the_longest_there_is():
     tokens = random.Random(0).choices(range(5), k=300)
-    index = NgramIndex(tokens[:3], 2, 4)
+    index = NgramFinder(tokens[:3], 2, 4)
     for end in range(4, len(tokens)):
         index.append(tokens[end - 1])
         follows = {
@@ -24,13 +24,13 @@ def test_the_index_finds_a_match_as_long_as_a_search_does():
             for length in (2, 3, 4)
         }
         longest = max((length for length in follows if follows[length]), default=0)
-        for built in (index, NgramIndex(tokens[:end], 2, 4)):
+        for built in (index, NgramFinder(tokens[:end], 2, 4)):
             assert min(built.match_length, 4) == longest
             assert built.propose(1)[0] in follows[longest] if longest else built.propose(1) == []
 
 
 def test_a_loop_is_proposed_past_the_end():
-    assert NgramIndex([9, 1, 2, 1, 2], 1, 3).propose(5) == [1, 2, 1, 2, 1]
+    assert NgramFinder([9, 1, 2, 1, 2], 1, 3).propose(5) == [1, 2, 1, 2, 1]
 
 
 def steady_length(chance, sequence_count, draft_seconds=0.0):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 import time
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 import numpy as np
 
@@ -16,11 +17,12 @@ from octavo.executor.generation import GenerationProcessor, PreparedStep
 from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.model_io import ModelInput, ModelOutput
 from octavo.executor.speculation.costs import StepCosts
-from octavo.executor.speculation.lengths import choose_lengths
+from octavo.executor.speculation.lengths import can_pay, choose_lengths
 from octavo.executor.speculation.ngrams import NgramProposer
 from octavo.executor.speculation.proposer import DraftCandidate, Proposer
 from octavo.ops.interface import Batch, Ops
 from octavo.sampling.sequence_sampler import SequenceSampler
+from octavo.sampling_params import RequestOutputKind
 from octavo.scheduler.step import Chunk, ChunkResult, Step, TokenLogprobs
 
 # Logits take memory. A GPU is profiled with `max_num_seqs` rows, and this many fit in its reserve.
@@ -52,6 +54,8 @@ class Speculator(GenerationProcessor):
         self._max_num_seqs = plan.arguments.max_num_seqs
         self._largest_batch = settings.disable_by_batch_size or self._max_num_seqs
         self._longest = settings.max_model_len or plan.wanted_length
+        self._gap = plan.arguments.target_token_gap_ms / 1000
+        self._vocabulary_size = plan.spec.vocabulary_size
         self._costs = StepCosts()
         # In a pipeline, one thread processes a step's outputs while another prepares the next step.
         self._lock = threading.Lock()
@@ -82,10 +86,15 @@ class Speculator(GenerationProcessor):
     def _choose(self, step: Step, prepared: PreparedStep) -> list[DraftCandidate]:
         sampled_count = len(prepared.sampled)
         budget = min(step.spare_tokens, max(self._max_num_seqs - sampled_count, _DRAFTS_ALWAYS_ALLOWED))
-        if not budget or len(step.chunks) > self._largest_batch:
+        if not budget or not sampled_count or len(step.chunks) > self._largest_batch:
             return []
+        token_count = len(prepared.model_input.batch.token_ids)
+        may_pay = can_pay(self._costs, sampled_count=sampled_count, token_count=token_count, budget=budget)
         candidates = []
         for chunk, result in zip(step.chunks, prepared.results, strict=True):
+            # A reply that has a scope is followed in any case, since it may serve later requests.
+            if not may_pay and not chunk.draft_scope:
+                continue
             sampler = self._samplers[chunk.sequence_id]
             limit = min(chunk.spare_count, budget, self._longest - chunk.start - 1)
             # A user's processor may keep state, so it must see only tokens that stay.
@@ -93,9 +102,9 @@ class Speculator(GenerationProcessor):
                 candidate = self._proposer.assess(chunk, sampler, limit)
                 if candidate.chances:
                     candidates.append(candidate)
-        if not candidates:
+        if not candidates or not may_pay:
             return []
-        token_count = len(prepared.model_input.batch.token_ids)
+        is_streamed = any(own.params.output_kind is not RequestOutputKind.FINAL_ONLY for own, _, _ in prepared.sampled)
         choose_lengths(
             candidates,
             self._costs,
@@ -103,6 +112,7 @@ class Speculator(GenerationProcessor):
             sampled_count=sampled_count,
             token_count=token_count,
             budget=budget,
+            gap=self._gap * is_streamed,
         )
         if not any(candidate.length for candidate in candidates):
             self._proposer.probe(candidates, self._costs.estimate(sampled_count))
@@ -112,7 +122,9 @@ class Speculator(GenerationProcessor):
         model_input = prepared.model_input
         plain_count = model_input.sampled_count
         asked = {sampler: (result, sample_request) for sampler, result, sample_request in prepared.sampled}
-        for candidate, drafts in zip(candidates, self._proposer.propose(candidates), strict=True):
+        for candidate, proposed in zip(candidates, self._proposer.propose(candidates), strict=True):
+            # A prompt may hold tokens that the model cannot make, such as an image's.
+            drafts = list(takewhile(lambda token_id: token_id < self._vocabulary_size, proposed))
             sampler, (result, first_sample_request) = candidate.sampler, asked[candidate.sampler]
             sample_requests = sampler.sample_requests_after(first_sample_request, drafts, model_input.sampled_count)
             draft = _Draft(

@@ -92,6 +92,11 @@ class _KeyGuard:
         return sum(hmac.compare_digest(one, digest) for one in given for digest in self._digests) > 0
 
 
+def owner_of(scope: Scope) -> bytes:
+    """The same for requests that bring the same keys."""
+    return hashlib.sha256(b"\n".join(sorted(set(request_keys(scope))))).digest()
+
+
 def request_keys(scope: Scope) -> Iterator[bytes]:
     headers = dict(scope["headers"])
     scheme, _, key = headers.get(b"authorization", b"").partition(b" ")

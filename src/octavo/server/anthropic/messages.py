@@ -34,7 +34,7 @@ def add_routes(app: FastAPI) -> None:
     @post(app, MESSAGES_URL)
     async def create_message(body: MessagesBody, context: RequestContext) -> Response:
         model = context.resolve_model(body.model)
-        generation = await model.prepare(body, context.reservation)
+        generation = await model.prepare(body, context.reservation, context.owner)
         reply = _MessagesReply(model, body, generation)
         return await generation_response(context.reservation, generation, reply, body.stream)
 

@@ -15,6 +15,7 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.types import Message, Receive, Scope, Send
 
+from octavo.server.admission.access import owner_of
 from octavo.server.admission.controller import SMALL_BODY_BYTES, VALUE_BYTES, AdmissionController, Reservation
 from octavo.server.errors import ClientLeftError, MalformedBodyError, TooLargeError
 from octavo.server.http.fields import MAX_LABEL_LENGTH, validate_body
@@ -44,6 +45,10 @@ class RequestContext(Request):
     def resolve_model(self, name: str | None) -> ServedModel:
         self.model = self.models.resolve(name)
         return self.model
+
+    @property
+    def owner(self) -> bytes:
+        return owner_of(self.scope)
 
     @property
     def request_id(self) -> str:

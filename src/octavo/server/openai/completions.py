@@ -6,14 +6,13 @@ from typing import Any
 
 from fastapi import FastAPI, Response
 
-from octavo.server.admission.controller import VALUE_BYTES, Reservation
+from octavo.server.admission.controller import VALUE_BYTES
 from octavo.server.http.fields import validate_body
 from octavo.server.http.request_context import RequestContext, post
 from octavo.server.http.responses import generation_response
 from octavo.server.openai.bodies import ChatBody, CompletionBody
 from octavo.server.openai.replies import ChatReply, CompletionReply, OpenAIReply
 from octavo.server.serving.generation import Generation
-from octavo.server.serving.served_model import ServedModel
 
 CHAT_URL = "/v1/chat/completions"
 COMPLETION_URL = "/v1/completions"
@@ -25,7 +24,7 @@ _BODY_OR_STREAM: dict[int | str, dict[str, Any]] = {
 def add_routes(app: FastAPI) -> None:
     async def generate(body: ChatBody | CompletionBody, context: RequestContext) -> Response:
         body.request_id = context.request_id or body.request_id
-        generation, reply = await _prepare_reply(context.resolve_model(body.model), body, context.reservation)
+        generation, reply = await _prepare_reply(body, context)
         return await generation_response(context.reservation, generation, reply, body.stream)
 
     @post(app, CHAT_URL, responses=_BODY_OR_STREAM)
@@ -43,10 +42,9 @@ def add_routes(app: FastAPI) -> None:
         return await generate(await context.reservation.read(lambda: validate_body(kind, body)), context)
 
 
-async def _prepare_reply(
-    model: ServedModel, body: ChatBody | CompletionBody, reservation: Reservation
-) -> tuple[Generation, OpenAIReply]:
-    generation = await model.prepare(body, reservation)
+async def _prepare_reply(body: ChatBody | CompletionBody, context: RequestContext) -> tuple[Generation, OpenAIReply]:
+    model, reservation = context.resolve_model(body.model), context.reservation
+    generation = await model.prepare(body, reservation, context.owner)
 
     def make_reply() -> OpenAIReply:
         if isinstance(body, ChatBody):

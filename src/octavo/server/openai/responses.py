@@ -8,10 +8,11 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from octavo.errors import ContextLengthError
+from octavo.server.admission.access import owner_of
 from octavo.server.http.request_context import RequestContext, post
 from octavo.server.http.responses import JsonBody, generation_response
 from octavo.server.openai.responses_body import ResponsesBody
-from octavo.server.openai.responses_history import NOT_KEPT, History, owner_of
+from octavo.server.openai.responses_history import NOT_KEPT, History
 from octavo.server.openai.responses_reply import ResponsesReply
 from octavo.server.serving.response_store import ResponseStore
 
@@ -33,7 +34,7 @@ def add_routes(app: FastAPI) -> None:
         # The adapter may have been unloaded meanwhile.
         context.resolve_model(body.model)
         try:
-            generation = await model.prepare(body, reservation)
+            generation = await model.prepare(body, reservation, context.owner)
         except ContextLengthError as error:
             if not body.stream:
                 raise

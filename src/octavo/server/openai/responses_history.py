@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 from functools import cache
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from starlette.types import Scope
 
 from octavo.errors import InvalidRequestError
-from octavo.server.admission.access import request_keys
+from octavo.server.admission.access import owner_of
 from octavo.server.admission.controller import VALUE_BYTES, Reservation
 from octavo.server.http.json_reading import check_shape, parse_object
 from octavo.server.http.json_shape import Shape
@@ -29,10 +28,6 @@ _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_\d+")
 def item_id(prefix: str, response_id: str, index: int) -> str:
     """It holds the response's id, so the store needs no index of items."""
     return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
-
-
-def owner_of(scope: Scope) -> bytes:
-    return hashlib.sha256(b"\n".join(sorted(set(request_keys(scope))))).digest()
 
 
 class History:

@@ -104,7 +104,7 @@ class ServedModel:
         """Its own names, and then those of its adapters."""
         return [*self.names, *self.adapters]
 
-    async def prepare(self, body: CallBody, reservation: Reservation) -> Generation:
+    async def prepare(self, body: CallBody, reservation: Reservation, owner: bytes = b"") -> Generation:
         # Before any await, during which the adapter could be unloaded and the base model answer in its name.
         lora_request = self.adapters.get(body.model or "")
         call, images = await reservation.read(lambda: self._take_images(body.to_call()))
@@ -121,7 +121,7 @@ class ServedModel:
                 adapter = await reservation.pools.run("adapters", partial(self.engine.adapters.load, lora_request))
         with client_field_names(call.field_names):
             # Templates, tokenising, images and grammars can take long, and must not hold up the streams.
-            validate = partial(self._validate, call, images, adapter, reservation)
+            validate = partial(self._validate, call, images, adapter, reservation, owner)
             return await reservation.prepare(
                 validate, images, is_slow=prompt_count > FEW_PROMPTS or _has_grammar_or_template(call)
             )
@@ -156,6 +156,7 @@ class ServedModel:
         images: list[ImageSource],
         adapter: NamedAdapter | None,
         reservation: Reservation,
+        owner: bytes,
     ) -> Generation:
         settings: dict[str, Any] = {
             "max_tokens": None if isinstance(call, ChatCall) else _COMPLETION_MAX_TOKENS,
@@ -212,7 +213,9 @@ class ServedModel:
                     # One copy of the settings serves every prompt, or the cost would be the product of their sizes.
                     options = replace(options, sibling=request)
                     reservation.hold_grammar(request)
-                requests.append(replace(request, on_tokens=partial(reservation.hold_output, request.params)))
+                requests.append(
+                    replace(request, owner=owner, on_tokens=partial(reservation.hold_output, request.params))
+                )
         call_id = call.request_id or unique_id
         if self.options.enable_log_requests:
             _log_call(call_id, call, requests)
