@@ -13,7 +13,7 @@ _SAMPLES_KEPT = 7
 # With fewer samples, a class that looks dear may have met a pause, and is tried again.
 _SAMPLES_TRUSTED = 2
 # In steps. Contexts grow and machines get busy, so a size that is never chosen must get another chance.
-_LIFETIME = 1000
+_LIFETIME = 400
 # A median of seven samples needs four to move.
 _STEPS_PER_FIT = 4
 
