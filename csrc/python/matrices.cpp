@@ -1,10 +1,24 @@
 #include "ops/matrix.h"
+#include "ops/stored_rows.h"
 #include "python/bindings.h"
 
 namespace octavo {
 namespace {
 
 ByteRows byte_rows(const Array<uint8_t, 2>& array) { return {array.data(), int(array.shape(0)), array.shape(1)}; }
+
+using Planes = std::vector<std::tuple<Role, ScalarType, int, Array<uint8_t, 2>>>;
+using OptionalList = std::optional<Array<int32_t, 1>>;
+
+MatrixSource matrix_source(Encoding encoding, int inputs, const Array<uint8_t, 2>& codes, const Planes& planes,
+                           int zero_point, const std::vector<float>& table, const OptionalList& input_order,
+                           const OptionalList& codebook) {
+  MatrixSource source{encoding, inputs, byte_rows(codes), {}, zero_point, table, {}};
+  for (const auto& [role, type, size, values] : planes) source.planes.push_back({role, type, size, byte_rows(values)});
+  if (input_order) source.input_order = to_vector(*input_order);
+  if (codebook) source.codebook = to_vector(*codebook);
+  return source;
+}
 
 }  // namespace
 
@@ -37,18 +51,40 @@ void bind_matrices(nb::module_& module) {
       .value("offset", Role::kOffset)
       .value("zero_point", Role::kZeroPoint);
 
-  using PlaneArguments = std::tuple<Role, ScalarType, int, Array<uint8_t, 2>>;
+  nb::exception<ReadError>(module, "ReadError");
+  nb::class_<BlockFormat>(module, "BlockFormat")
+      .def(
+          "__init__",
+          [](BlockFormat* self, std::vector<int> piece_bytes, Encoding encoding, int inputs,
+             const Array<uint8_t, 2>& codes, const Planes& planes, int zero_point, const std::vector<float>& table,
+             const OptionalList& input_order, const OptionalList& codebook) {
+            new (self)
+                BlockFormat(matrix_source(encoding, inputs, codes, planes, zero_point, table, input_order, codebook),
+                            std::move(piece_bytes));
+          },
+          "piece_bytes"_a, "encoding"_a, "inputs"_a, "codes"_a, "planes"_a = nb::list(), "zero_point"_a = 0,
+          "table"_a = nb::list(), "input_order"_a = nb::none(), "codebook"_a = nb::none())
+      .def(
+          "read",
+          [](const BlockFormat& self, Context& context,
+             const std::vector<std::tuple<intptr_t, uint64_t, uint64_t>>& pieces, int rows, int blocks,
+             const OptionalList& order) {
+            StoredRows stored{self, {}, rows, blocks, {}};
+            for (const auto& [file, start, row_stride] : pieces) stored.pieces.push_back({file, start, row_stride});
+            if (order) stored.order = to_vector(*order);
+            Working working(context);
+            return new Matrix(context, stored.source());
+          },
+          "context"_a, "pieces"_a, "rows"_a, "blocks"_a, "order"_a = nb::none(), nb::rv_policy::take_ownership);
+
   nb::class_<Matrix>(module, "Matrix")
       .def(
           "__init__",
           [](Matrix* self, Context& context, Encoding encoding, int inputs, const Array<uint8_t, 2>& codes,
-             const std::vector<PlaneArguments>& planes, int zero_point, const std::vector<float>& table,
-             const std::optional<Array<int32_t, 1>>& input_order, const std::optional<Array<int32_t, 1>>& codebook) {
-            MatrixSource source{encoding, inputs, byte_rows(codes), {}, zero_point, table, {}};
-            for (const auto& [role, type, size, values] : planes)
-              source.planes.push_back({role, type, size, byte_rows(values)});
-            if (input_order) source.input_order = to_vector(*input_order);
-            if (codebook) source.codebook = to_vector(*codebook);
+             const Planes& planes, int zero_point, const std::vector<float>& table, const OptionalList& input_order,
+             const OptionalList& codebook) {
+            MatrixSource source =
+                matrix_source(encoding, inputs, codes, planes, zero_point, table, input_order, codebook);
             Working working(context);
             new (self) Matrix(context, std::move(source));
           },

@@ -144,7 +144,7 @@ def test_gguf_reads_no_other_rows(mixtral, monkeypatch):
     monkeypatch.setattr(Folder, "open", counting)
     outputs, inputs = weights["model.layers.0.self_attn.o_proj.weight"].shape
     for rows in (slice(None), slice(outputs // 4, outputs // 2)):
-        checkpoint.matrix("model.layers.0.self_attn.o_proj", outputs, inputs, rows=rows)
+        checkpoint.matrix("model.layers.0.self_attn.o_proj", outputs, inputs, rows=rows).dequantize()
     assert read[0] == 4 * read[1] > 0
 
 

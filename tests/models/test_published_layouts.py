@@ -1,6 +1,7 @@
 """Checkpoints as they are published: beside other parts, with stacked experts, in older configs and at real sizes."""
 
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
@@ -222,13 +223,16 @@ class ShapeFiles(TensorFiles):
         tied = ["lm_head.weight"] * model.config.tie_word_embeddings
         self.tensors = {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
         self._paths, self._folder, self._unread = dict.fromkeys(self.tensors), None, set(self.tensors)
-        self._open_files, self._mapped_bytes, self.stored_bytes = {}, 0, 0
+        self.stored_bytes = 0
 
-    def _file(self, name):
-        return self
+    def load(self, name, index=None):
+        self._unread.discard(name)
+        tensor = self.tensors[name] if index is None else self.tensors[name][index]
+        return tensor if tensor.ndim > 1 else torch.ones(tensor.shape)
 
-    def get_tensor(self, name):
-        return self.tensors[name] if self.tensors[name].ndim > 1 else torch.ones(self.tensors[name].shape)
+    def locate(self, name, index=None):
+        tensor = self.load(name, index)
+        return SimpleNamespace(shape=tensor.shape, dtype=tensor.dtype, piece=lambda row, byte: None)
 
     def shape(self, name):
         return list(self.tensors[name].shape)

@@ -141,7 +141,7 @@ def fail_to_map():
 
 @pytest.mark.parametrize("fail", [fail_in_python, fail_in_pytorch, fail_to_map])
 def test_a_failed_allocation(tiny_llama, refusal, monkeypatch, fail):
-    monkeypatch.setattr(tensor_files, "safe_open", lambda *arguments, **options: fail())
+    monkeypatch.setattr(tensor_files, "locate_tensors", lambda file: fail())
     assert re.match("Memory ran out .*--quantization", refusal(tiny_llama))
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Checkpoint(Protocol):
-    """Weights by their Transformers names. What it returns may lie in a mapped file: copy it to keep it."""
+    """Weights by their Transformers names. A matrix may stay in its file until it is used, and fail only then."""
 
     @property
     def stored_bytes(self) -> int: ...
@@ -52,7 +52,7 @@ class Checkpoint(Protocol):
         """Tensors whose names start with this may stay unread."""
 
     def finish(self) -> None:
-        """Close the files, and refuse a checkpoint that holds more than the model has read."""
+        """Refuse a checkpoint that holds more than the model has read."""
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ class Conversion:
             return self._quantizer.layers(weight)
         if self._quantizer and self._quantizer.has_int8_vocabulary:
             return to_int8(weight)
-        return FloatWeight(weight.values.to(self.asked_dtype or weight.values.dtype))
+        return weight if self.asked_dtype in (None, weight.dtype) else FloatWeight(weight.values.to(self.asked_dtype))
 
     @property
     def _quantizer(self) -> Quantizer | None:

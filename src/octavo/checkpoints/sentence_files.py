@@ -74,9 +74,8 @@ class SentenceFiles:
         self, module: SentenceModule, outputs: int, inputs: int, has_bias: bool
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         files = TensorFiles([self._repository.fetch([module.weight_file]) / module.weight_file])
-        weight = files.read("linear.weight", (outputs, inputs), FLOAT_TYPES).clone()
-        bias = files.read("linear.bias", (outputs,), FLOAT_TYPES).clone() if has_bias else None
-        files.close()
+        weight = files.read("linear.weight", (outputs, inputs), FLOAT_TYPES)
+        bias = files.read("linear.bias", (outputs,), FLOAT_TYPES) if has_bias else None
         if files.unread:
             raise files.fault(min(files.unread), "is not part of the module that its config describes")
         return weight, bias

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 import torch
 
 from octavo.checkpoints.part import Part, shifted
+from octavo.checkpoints.safetensors_header import Location
 from octavo.checkpoints.schemes.scheme import Scheme
 from octavo.checkpoints.tensor_files import TensorFiles
 from octavo.errors import CheckpointError
 from octavo.weights.forms import FLOAT_TYPES, FloatWeight, Weight
+from octavo.weights.stored import StoredWeight
 
 _MODULE = re.compile(r"(.+)\.experts\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w3|w2)")
 # The half of the first stack that holds a projection. The down projections are the second stack.
@@ -44,6 +46,14 @@ class _ExpertFiles(TensorFiles):
             return self._files.load(stored)
         tensor = self._files.load(stored, self._index)
         return tensor.T if self._transposes and tensor.ndim == 2 else tensor
+
+    def locate(self, name: str, index: int | None = None) -> Location:
+        return self._files.locate(self._stored(name), self._index)
+
+    def float_matrix(self, name: str, part: Part) -> Weight:
+        if not self._transposes:
+            return super().float_matrix(name, part)
+        return FloatWeight(self.read(name, (part.outputs, part.inputs), FLOAT_TYPES)[part.rows, part.columns])
 
     def wrong_shape(self, name: str, found: Sequence[int], expected: Sequence[int]) -> CheckpointError:
         return self.fault(name, f"has experts of the shape {list(found)}, but the config implies {list(expected)}")
@@ -88,8 +98,9 @@ class StackedExpert:
         if scheme is not None and scheme.is_quantized(self.files, self.stack):
             weight = scheme.read(self.files, self.stack, part)
         else:
-            values = self.files.read(f"{self.stack}.weight", (part.outputs, part.inputs), FLOAT_TYPES)
-            weight = FloatWeight(values[part.rows, part.columns])
+            weight = self.files.float_matrix(f"{self.stack}.weight", part)
+        if isinstance(weight, StoredWeight):
+            return weight
         return weight.map_tensors(lambda tensor: tensor if tensor.stride(-1) == 1 else tensor.contiguous())
 
 

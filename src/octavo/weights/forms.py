@@ -35,9 +35,16 @@ class Weight(ABC):
     def scaled(self, factors: Tensor) -> Weight:
         """Each row times its factor, which is a float32."""
 
-    def select_rows(self: Form, rows: slice) -> Form:
+    def select_rows(self: Form, rows: Rows) -> Form:
+        def select(table: Tensor) -> Tensor:
+            if isinstance(rows, slice):
+                return table[rows]
+            # As bytes, because not every release of PyTorch can index float8.
+            plain = table.view(torch.uint8) if table.dtype.itemsize == 1 else table
+            return plain.index_select(0, rows).view(table.dtype)
+
         # Every table has a row for each output, and the lists are shared by all.
-        return self.map_tensors(lambda tensor: tensor[rows] if tensor.ndim == 2 else tensor)
+        return self.map_tensors(lambda tensor: select(tensor) if tensor.ndim == 2 else tensor)
 
     def map_tensors(self: Form, convert: Callable[[Tensor], Tensor]) -> Form:
         """The same weight over converted tensors, such as copies."""
@@ -53,6 +60,10 @@ class FloatWeight(Weight):
     @property
     def shape(self) -> tuple[int, int]:
         return self.values.shape[0], self.values.shape[1]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.values.dtype
 
     def dequantize(self, rows: Rows = slice(None)) -> Tensor:
         return self.values[rows].float()

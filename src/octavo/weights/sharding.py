@@ -22,6 +22,7 @@ from octavo.weights.forms import (
     Weight,
 )
 from octavo.weights.rows import convert_rows
+from octavo.weights.stored import in_memory
 
 # A run's scale and zero point cost about as much as this many codes.
 _RUN_COST = 8
@@ -29,6 +30,7 @@ _RUN_COST = 8
 
 def cut_unit(weight: Weight) -> int:
     """Cuts at multiples of this fall on the boundaries of every level's groups."""
+    weight = in_memory(weight)
     if not isinstance(weight, QuantizedWeight):
         return UNIT
     return math.lcm(UNIT, *(level.size for level in weight.all_groups() if level.size < weight.columns))
@@ -39,6 +41,7 @@ def select_columns(weight: Weight, columns: slice) -> Weight:
     columns = explicit_range(columns, weight.shape[1])
     if columns.stop - columns.start == weight.shape[1]:
         return weight
+    weight = in_memory(weight)
     if isinstance(weight, FloatWeight):
         return FloatWeight(weight.values[:, columns])
     assert isinstance(weight, QuantizedWeight)

@@ -99,7 +99,7 @@ def test_a_damaged_tensor_is_named(tmp_path, preset, suffix, damage, message):
     parts, _ = compress_fp4(torch.randn(4, 64), preset)
     parts[suffix] = damage(parts[suffix])
     with pytest.raises(CheckpointError, match=rf"model\.safetensors.* layer\.{suffix} {message}"):
-        open_tensors(tmp_path, compressed_settings(preset), named("layer", parts)).matrix("layer", 4, 64)
+        open_tensors(tmp_path, compressed_settings(preset), named("layer", parts)).matrix("layer", 4, 64).dequantize()
 
 
 @pytest.mark.parametrize(

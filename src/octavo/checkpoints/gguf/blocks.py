@@ -111,9 +111,12 @@ TYPES: dict[int, TensorType] = {
     0: FloatType("F32", torch.float32),
     1: FloatType("F16", torch.float16),
     30: FloatType("BF16", torch.bfloat16),
-    43: Float8Type("F8_E4M3", 1, [("code", "u1")], _fields()),
+    43: Float8Type("F8_E4M3", 1, [("code", "u1")], _fields(), needs_arithmetic=True),
     8: IntegerType("Q8_0", 32, [_SCALE, ("codes", "V32")], _SCALED, 8, 128, _signed_bytes),
-    41: IntegerType("Q1_0", 128, [_SCALE, ("high", "V16")], _sign_levels, 1, 0, _bit_string, has_offsets=True),
+    41: IntegerType(
+        "Q1_0", 128, [_SCALE, ("high", "V16")],
+        _sign_levels, 1, 0, _bit_string, has_offsets=True, needs_arithmetic=True,
+    ),
     42: IntegerType("Q2_0", 64, [_SCALE, _LOW], _SCALED, 2, 1, _pairs_in_order),
     2: IntegerType("Q4_0", 32, [_SCALE, _LOW], _SCALED, 4, 8, _nibbles),
     3: IntegerType("Q4_1", 32, [_SCALE, _OFFSET, _LOW], _SHIFTED, 4, 0, _nibbles, has_offsets=True),
@@ -142,7 +145,8 @@ TYPES: dict[int, TensorType] = {
         _fields("group_scales", "scale"), 6, 32, _low_and_high(4, 2),
     ),
     34: IntegerType(
-        "TQ1_0", 256, [("first", "V32"), ("second", "V16"), ("third", "V4"), _SCALE], _SCALED, 2, 1, _trits
+        "TQ1_0", 256, [("first", "V32"), ("second", "V16"), ("third", "V4"), _SCALE],
+        _SCALED, 2, 1, _trits, needs_arithmetic=True,
     ),
     35: IntegerType("TQ2_0", 256, [("low", "V32", 2), _SCALE], _SCALED, 2, 1, _pairs),
     **CODEBOOK_TYPES,
@@ -153,7 +157,8 @@ TYPES: dict[int, TensorType] = {
     ),
     39: TableType("MXFP4", 32, [("exponent", "u1"), _LOW], _mxfp4_levels, E2M1_TABLE, _nibbles, narrow="e8m0"),
     40: TableType(
-        "NVFP4", 64, [("scales", "V4"), ("low", "V8", 4)], _nvfp4_levels, E2M1_TABLE, _nibbles, narrow="e4m3"
+        "NVFP4", 64, [("scales", "V4"), ("low", "V8", 4)],
+        _nvfp4_levels, E2M1_TABLE, _nibbles, narrow="e4m3", needs_arithmetic=True,
     ),
 }  # fmt: skip
 

@@ -41,6 +41,8 @@ class GgufCheckpoint:
             experts = range(files.tensors[name].shape[0]) if name.endswith(_STACKS) else [None]
             self._unread.update((name, expert) for expert in experts)
         self._ignored_prefixes: tuple[str, ...] = ()
+        # All the experts of a stack share one entry: the stored tensor, and what `_span` gives for its rows.
+        self._found_rows: dict[tuple[object, ...], tuple[str, slice, torch.Tensor | None]] = {}
         self.stored_bytes = files.packed_bytes
 
     def has_matrix(self, module: str) -> bool:
@@ -57,14 +59,16 @@ class GgufCheckpoint:
         columns: slice = ALL,
     ) -> Weight:
         """The converter has already turned the matrices that Transformers stores `transposed`."""
-        name, expert, order = self._find(f"{module}.weight", (outputs, inputs))
-        order = order[rows]
-        first, last = int(order.min()), int(order.max())
-        weight = self.files.read(name, expert, slice(first, last + 1), columns)
-        if torch.equal(order, torch.arange(first, last + 1)):
-            return weight
+        usual_name, expert = self._layout.locate(f"{module}.weight")
+        key = (usual_name, outputs, inputs, rows.start, rows.stop)
+        if expert is None or expert >= self._expert_count or key not in self._found_rows:
+            name, _, order = self._find(f"{module}.weight", (outputs, inputs))
+            self._found_rows[key] = name, *_span(order[rows])
+        name, span, picked = self._found_rows[key]
+        self._unread.discard((name, expert))
+        weight = self.files.locate(name, expert, span, columns)
         # Each row is packed by itself.
-        return weight.map_tensors(lambda table: table.index_select(0, order - first) if table.ndim == 2 else table)
+        return weight if picked is None else weight.select_rows(picked)
 
     def has_tensor(self, name: str) -> bool:
         return self._layout.locate(name)[0] in self._table.locations
@@ -123,6 +127,12 @@ class GgufCheckpoint:
         if len(order) % size or size % 2:
             raise damaged(self.files.label, f"its heads of {size} do not divide a tensor's {len(order)} rows")
         return order.view(-1, size // 2, 2).transpose(1, 2).flatten()
+
+
+def _span(order: torch.Tensor) -> tuple[slice, torch.Tensor | None]:
+    """The range that holds those rows, and their places in it, unless they are all of it in order."""
+    first, end = int(order.min()), int(order.max()) + 1
+    return slice(first, end), None if torch.equal(order, torch.arange(first, end)) else order - first
 
 
 def _is_optional(name: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -13,8 +14,10 @@ from octavo.checkpoints.gguf.header import Metadata, StoredTensor, damaged, read
 from octavo.checkpoints.gguf.tensor_types import DamagedTensorError, FloatType, TensorType
 from octavo.checkpoints.part import ALL, Part
 from octavo.checkpoints.repository import Repository
+from octavo.checkpoints.weight_file import WeightFile
 from octavo.errors import CheckpointError
 from octavo.weights.forms import Weight
+from octavo.weights.stored import Piece
 
 
 class GgufFiles:
@@ -22,6 +25,8 @@ class GgufFiles:
         self.repository, self._file_names = repository, file_names
         self.tensors: dict[str, StoredTensor] = {}
         self._file_of: dict[str, str] = {}
+        # The files that were on this machine when their headers were read.
+        self._local: dict[str, WeightFile] = {}
         self._left_out: tuple[str, ...] = ()
         # The scales that `read` applies, and those of activations, by name.
         self._folded: dict[str, StoredTensor] = {}
@@ -45,7 +50,7 @@ class GgufFiles:
     def select(self, prefixes: tuple[str, ...]) -> GgufFiles:
         """The same files, with only the tensors whose names start so."""
         files = GgufFiles(self.repository, self._file_names)
-        files.tensors, files._file_of = self.tensors, self._file_of
+        files.tensors, files._file_of, files._local = self.tensors, self._file_of, self._local
         files.leave_out(tuple(name for name in self.tensors if not name.startswith(prefixes)))
         return files
 
@@ -90,10 +95,9 @@ class GgufFiles:
 
     def download(self) -> GgufFiles:
         """The same files on this machine, each known to be whole."""
-        was_local = all((self.repository.folder / name).is_file() for name in self._file_names)
         folder = self.repository.fetch(self._file_names)
         files = self
-        if not was_local:
+        if len(self._local) < len(self._file_names):
             # The repository may have changed since its headers were read.
             files, _ = self.open(self.repository, self._file_names)
             files.leave_out(self._left_out)
@@ -116,6 +120,15 @@ class GgufFiles:
             return weight.scaled(factors[expert].expand(weight.shape[0]))
         return weight.scaled(factors.repeat_interleave(self.tensors[name].shape[-2])[rows])
 
+    def locate(self, name: str, expert: int | None = None, rows: slice = ALL, columns: slice = ALL) -> Weight:
+        """What `read` gives, but left in its file where a back end can decode it from there."""
+        tensor, read = self.tensors[name], partial(self.read, name, expert, rows, columns)
+        file, kind = self._local.get(self._file_of[name]), TYPES[tensor.type_id]
+        if file is None or f"{name.removesuffix('.weight')}.scale" in self._folded:
+            return read()
+        part, start, row_bytes = _find_rows(tensor, expert, rows, columns)
+        return kind.locate(Piece(file, start + kind.stored_bytes([part.columns.start]), row_bytes), part, read)
+
     def extents(self) -> Iterator[tuple[str, tuple[Path, int, int]]]:
         """Each tensor's name, with its file, its start there and its size."""
         for name, tensor in (self.tensors | self._folded).items():
@@ -128,17 +141,20 @@ class GgufFiles:
         )
 
     def _read(self, tensor: StoredTensor, expert: int | None, rows: slice, columns: slice) -> Weight:
-        name, kind, shape = tensor.name, TYPES[tensor.type_id], tensor.shape if expert is None else tensor.shape[1:]
-        part, row_bytes = Part.of(math.prod(shape[:-1]), shape[-1], rows, columns), kind.stored_bytes(shape[-1:])
-        start = tensor.offset + ((expert or 0) * part.outputs + part.rows.start) * row_bytes
+        file_name, (part, start, row_bytes) = self._file_of[tensor.name], _find_rows(tensor, expert, rows, columns)
         try:
-            with self.repository.open(self._file_of[name], start, part.height * row_bytes) as file:
-                return kind.read(file, part)
+            with self.repository.open(file_name, start, part.height * row_bytes) as file:
+                return TYPES[tensor.type_id].read(file, part)
         except DamagedTensorError as error:
-            raise self._damaged(name, str(error)) from None
+            raise self._damaged(tensor.name, str(error)) from None
+        finally:
+            if file_name in self._local:
+                self._local[file_name].require_unchanged()
 
     def _add(self, file_name: str) -> Metadata:
-        label = self.repository.label(file_name)
+        label, path = self.repository.label(file_name), self.repository.folder / file_name
+        if os.path.isfile(path):
+            self._local[file_name] = WeightFile(path)
         metadata, tensors = read_header(label, partial(self._read_bytes, file_name))
         count = metadata.get("split.count", int, 1) or 1
         if count != len(self._file_names):
@@ -174,6 +190,14 @@ class GgufFiles:
 
     def _label_of(self, name: str) -> str:
         return self.repository.label(self._file_of.get(name, self._file_names[0]))
+
+
+def _find_rows(tensor: StoredTensor, expert: int | None, rows: slice, columns: slice) -> tuple[Part, int, int]:
+    """The part, where its first row starts, and the bytes of a whole row."""
+    shape = tensor.shape if expert is None else tensor.shape[1:]
+    part = Part.of(math.prod(shape[:-1]), shape[-1], rows, columns)
+    row_bytes = TYPES[tensor.type_id].stored_bytes(shape[-1:])
+    return part, tensor.offset + ((expert or 0) * part.outputs + part.rows.start) * row_bytes, row_bytes
 
 
 def _stored_bytes(tensor: StoredTensor) -> int:

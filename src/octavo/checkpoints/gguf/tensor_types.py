@@ -29,6 +29,7 @@ from octavo.weights.forms import (
 )
 from octavo.weights.rows import convert_rows
 from octavo.weights.sharding import select_columns
+from octavo.weights.stored import BlockFormat, Blocks, Piece, StoredFloats, StoredWeight
 
 
 class DamagedTensorError(Exception):
@@ -45,6 +46,10 @@ class FloatType:
         return math.prod(shape) * self.dtype.itemsize
 
     packed_bytes = stored_bytes
+
+    def locate(self, piece: Piece, part: Part, read: Callable[[], Weight]) -> Weight:
+        """The piece starts at the part's first value."""
+        return StoredFloats.of(self.dtype, piece, part.height, part.width, read)
 
     def read(self, file: BufferedIOBase, part: Part) -> Weight:
         """The file is at the start of the part's first row."""
@@ -73,6 +78,8 @@ class BlockType(ABC):
     levels: Callable[[Array], Sequence[Array | Tensor]]
     # Of the levels whose groups are the smallest.
     narrow: NarrowType | None = field(default=None, kw_only=True)
+    # Whether decoding it takes more than a `BlockFormat` allows.
+    needs_arithmetic: bool = field(default=False, kw_only=True)
 
     @abstractmethod
     def pack(self, blocks: Array) -> Tensor:
@@ -82,11 +89,17 @@ class BlockType(ABC):
     def form(self, codes: Tensor, inputs: int, levels: tuple[Groups, ...]) -> Weight: ...
 
     def stored_bytes(self, shape: Sequence[int]) -> int:
-        return math.prod(shape) // self.block_size * np.dtype(self.layout).itemsize
+        return math.prod(shape) // self.block_size * self._block_bytes
 
     def packed_bytes(self, shape: Sequence[int]) -> int:
         """On `cpu`, which keeps narrow levels narrow."""
         return math.prod(shape) // self.block_size * self._packed_block_bytes
+
+    def locate(self, piece: Piece, part: Part, read: Callable[[], Weight]) -> Weight:
+        """The piece starts at the block of the part's first value."""
+        if self.needs_arithmetic or widened(part.columns, self.block_size) != part.columns:
+            return read()
+        return StoredWeight(Blocks(self._format, (piece,), part.height, part.width), read)
 
     def read(self, file: BufferedIOBase, part: Part) -> Weight:
         """The file is at the start of the part's first row. A row is about a page, too short to seek in."""
@@ -96,7 +109,7 @@ class BlockType(ABC):
         def convert(rows: slice) -> list[Tensor]:
             count = rows.stop - rows.start
             # As plain bytes, which NumPy copies much faster than fields.
-            stored = np.empty((count, part.inputs // self.block_size), f"V{np.dtype(self.layout).itemsize}")
+            stored = np.empty((count, part.inputs // self.block_size), f"V{self._block_bytes}")
             _fill(stored, file)
             blocks = stored[:, covering(window, self.block_size)].ravel().view(self.layout)
             return [piece.reshape(count, -1) for piece in (self.pack(blocks), *map(_finite, self.levels(blocks)))]
@@ -108,9 +121,20 @@ class BlockType(ABC):
         ]
         return select_columns(self.form(codes, inputs, tuple(groups)), shifted(part.columns, -window.start))
 
+    def _decode(self, blocks: Tensor) -> Weight:
+        return self.read(BytesIO(blocks.numpy().tobytes()), Part.of(len(blocks), self.block_size))
+
+    @cached_property
+    def _block_bytes(self) -> int:
+        return np.dtype(self.layout).itemsize
+
+    @cached_property
+    def _format(self) -> BlockFormat:
+        return BlockFormat(self.block_size, (self._block_bytes,), self._decode)
+
     @cached_property
     def _packed_block_bytes(self) -> int:
-        block = self.read(BytesIO(bytes(np.dtype(self.layout).itemsize)), Part.of(1, self.block_size))
+        block = self._decode(torch.zeros(1, self._block_bytes, dtype=torch.uint8))
         assert isinstance(block, QuantizedWeight)
         return block.codes.nbytes + sum(
             level.values.nbytes // (2 if level.narrow else 1) for level in block.all_groups()

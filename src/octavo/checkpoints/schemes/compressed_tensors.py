@@ -11,7 +11,7 @@ from torch import Tensor
 
 from octavo.checkpoints.part import Part
 from octavo.checkpoints.schemes.columns import plan_columns
-from octavo.checkpoints.schemes.fp4 import read_mxfp4, read_nvfp4, read_pairs
+from octavo.checkpoints.schemes.fp4 import pairs_shape, read_mxfp4, read_nvfp4, read_pairs
 from octavo.checkpoints.schemes.groups import Grid, sort_by_group, zero_points
 from octavo.checkpoints.schemes.scheme import Settings
 from octavo.checkpoints.schemes.words import read_words, unpack_range, word_count
@@ -83,7 +83,7 @@ class CompressedTensors:
         if layout is None or (layout.is_float and is_packed != (layout.bits == 4)):
             raise files.fault(name, "is quantised in a way that the config does not give for it")
         if layout.kind == "mxfp4":
-            return read_mxfp4(files, read_pairs(files, name, part), f"{module}.weight_scale", part)
+            return read_mxfp4(files, name, pairs_shape(part), f"{module}.weight_scale", part)
         if layout.kind == "nvfp4":
             names = f"{module}.weight_scale", f"{module}.weight_global_scale"
             return read_nvfp4(files, read_pairs(files, name, part), *names, part, divides=True)

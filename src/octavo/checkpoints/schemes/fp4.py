@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from octavo.checkpoints.part import Part, covering
+from octavo.checkpoints.part import Part, covering, widened
 from octavo.checkpoints.schemes.columns import plan_columns
 from octavo.checkpoints.schemes.groups import Grid, check_finite, read_floats
 from octavo.checkpoints.schemes.scheme import Settings
@@ -17,6 +17,9 @@ from octavo.weights.codes import UNIT
 from octavo.weights.forms import Groups, TableWeight, Weight
 from octavo.weights.fp4 import E2M1_TABLE, MXFP4_GROUP, NVFP4_GROUP, widen_e4m3, widen_e8m0
 from octavo.weights.rows import convert_rows
+from octavo.weights.stored import BlockFormat, Blocks, StoredWeight
+
+_MXFP4_BYTES = MXFP4_GROUP // 2
 
 
 class Mxfp4:
@@ -31,20 +34,44 @@ class Mxfp4:
         return f"{module}_blocks" in files or f"{module}_scales" in files
 
     def read(self, files: TensorFiles, module: str, part: Part) -> Weight:
-        shape = (part.outputs, math.ceil(part.inputs / MXFP4_GROUP), MXFP4_GROUP // 2)
-        blocks = files.read(f"{module}_blocks", shape, [torch.uint8])
-        return read_mxfp4(files, blocks.flatten(1), f"{module}_scales", part)
+        shape = (part.outputs, math.ceil(part.inputs / MXFP4_GROUP), _MXFP4_BYTES)
+        return read_mxfp4(files, f"{module}_blocks", shape, f"{module}_scales", part)
+
+
+def pairs_shape(part: Part) -> tuple[int, int]:
+    return part.outputs, math.ceil(part.inputs / 2)
 
 
 def read_pairs(files: TensorFiles, name: str, part: Part) -> Tensor:
-    return files.read(name, (part.outputs, math.ceil(part.inputs / 2)), [torch.uint8])
+    return files.read(name, pairs_shape(part), [torch.uint8])
 
 
-def read_mxfp4(files: TensorFiles, pairs: Tensor, scales_name: str, part: Part) -> Weight:
-    exponents = Grid(1, MXFP4_GROUP).read(files, scales_name, part, [torch.uint8]).values
-    scales = widen_e8m0(exponents)
-    check_finite(files, scales_name, scales)
-    return _weight(pairs, Groups(scales, MXFP4_GROUP, "e8m0"), part)
+def read_mxfp4(files: TensorFiles, pairs_name: str, shape: tuple[int, ...], scales_name: str, part: Part) -> Weight:
+    """`shape` is that of the pairs of codes."""
+
+    def read() -> Weight:
+        pairs = files.read(pairs_name, shape, [torch.uint8]).flatten(1)
+        scales = widen_e8m0(Grid(1, MXFP4_GROUP).read(files, scales_name, part, [torch.uint8]).values)
+        check_finite(files, scales_name, scales)
+        return _weight(pairs, Groups(scales, MXFP4_GROUP, "e8m0"), part)
+
+    codes, exponents = files.locate(pairs_name), files.locate(scales_name)
+    is_plain = (codes.shape, exponents.shape) == (shape, (part.outputs, part.inputs / MXFP4_GROUP))
+    if not (is_plain and codes.dtype == exponents.dtype == torch.uint8):
+        return read()
+    if widened(part.columns, MXFP4_GROUP) != part.columns:
+        return read()
+    row, block = part.rows.start, part.columns.start // MXFP4_GROUP
+    pieces = codes.piece(row, block * _MXFP4_BYTES), exponents.piece(row, block)
+    return StoredWeight(Blocks(_MXFP4_FORMAT, pieces, part.height, part.width), read)
+
+
+def _decode_mxfp4(blocks: Tensor) -> Weight:
+    scales = Groups(widen_e8m0(blocks[:, _MXFP4_BYTES:]), MXFP4_GROUP, "e8m0")
+    return _weight(blocks[:, :_MXFP4_BYTES], scales, Part.of(len(blocks), MXFP4_GROUP))
+
+
+_MXFP4_FORMAT = BlockFormat(MXFP4_GROUP, (_MXFP4_BYTES, 1), _decode_mxfp4)
 
 
 def read_nvfp4(

@@ -26,7 +26,7 @@ class Scheme(Protocol):
         """The tensors decide. A config's skip list often names modules otherwise than the files do."""
 
     def read(self, files: TensorFiles, module: str, part: Part) -> Weight:
-        """The files are mapped, so what is not touched is not read."""
+        """Only the part is converted."""
 
 
 class UnsupportedSettingError(Exception):

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import sys
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -20,12 +25,43 @@ from octavo.weights.forms import (
 )
 from octavo.weights.fp4 import narrow_e4m3, narrow_e8m0
 from octavo.weights.rows import convert_rows
+from octavo.weights.stored import BlockFormat, Blocks, StoredWeight
+
+if sys.platform == "win32":
+    from msvcrt import get_osfhandle as _system_handle
+else:
+    _system_handle = int
 
 
 def pack(context: _native.Context, weight: Weight) -> _native.Matrix:
+    if not isinstance(weight, StoredWeight):
+        return _native.Matrix(context, *_describe(weight))
+    try:
+        return _read(context, weight.blocks)
+    except _native.ReadError:
+        # The checkpoint's own reader names the file, the tensor and the fault.
+        return pack(context, weight.loaded)
+
+
+def _read(context: _native.Context, blocks: Blocks) -> _native.Matrix:
+    with ExitStack() as files:
+        pieces = [
+            (_system_handle(files.enter_context(file.open()).fileno()), start, row_stride)
+            for file, start, row_stride in blocks.pieces
+        ]
+        count = blocks.inputs // blocks.format.block_size
+        return _native_format(blocks.format).read(context, pieces, blocks.rows, count, blocks.order)
+
+
+@cache
+def _native_format(block_format: BlockFormat) -> _native.BlockFormat:
+    return _native.BlockFormat(block_format.piece_bytes, *_describe(block_format.samples()))
+
+
+def _describe(weight: Weight) -> tuple[Any, ...]:
+    """The arguments of a native matrix, after its context."""
     if isinstance(weight, FloatWeight):
-        encoding = _native.Encoding[dtype_name(weight.values.dtype)]
-        return _native.Matrix(context, encoding, weight.shape[1], _byte_rows(weight.values))
+        return _native.Encoding[dtype_name(weight.dtype)], weight.shape[1], _byte_rows(weight.values)
 
     assert isinstance(weight, QuantizedWeight)
     planes = [(_native.Role.scale, level) for level in weight.scales]
@@ -46,8 +82,7 @@ def pack(context: _native.Context, weight: Weight) -> _native.Matrix:
     else:
         assert isinstance(weight, Float8Weight)
         encoding = _native.Encoding[dtype_name(weight.codes.dtype)]
-    return _native.Matrix(
-        context,
+    return (
         encoding,
         weight.inputs,
         _byte_rows(weight.codes),
