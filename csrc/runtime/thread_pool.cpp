@@ -21,7 +21,7 @@ using Clock = std::chrono::steady_clock;
 
 // Longer than the Python between two steps, and short enough that an idle server uses no CPU.
 constexpr std::chrono::microseconds kSpinTime{1000};
-// A counter of the tree has 8 children, which is often the cores that share a cache.
+// A counter of the tree has 8 children, so 64 threads need two levels.
 constexpr int kFanInBits = 3;
 // Claims are counted in 16 bits. In a larger job, each takes several tasks.
 constexpr int kMostClaims = 0xffff;

@@ -13,6 +13,8 @@ from octavo.common.version import __version__
 from octavo.config.arguments import EngineArgs
 from octavo.config.cache_size import describe_pools
 from octavo.config.machine import available_memory, describe_size
+from octavo.config.placement import default_thread_count, describe_cores
+from octavo.config.topology import read_cores
 from octavo.executor.loading.memory import GpuBudget, HostBudget
 from octavo.executor.loading.plan import ModelPlan, plan_model
 from octavo.executor.speculation.fitting import fit_speculation
@@ -55,6 +57,7 @@ def diagnose(arguments: EngineArgs, *, has_model: bool) -> Iterator[Row]:
 def _machine(environment: hardware.Environment) -> Iterator[Row]:
     yield "Octavo", f"{__version__}, on Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     yield "CPU", f"{environment.cores} usable cores, and {describe_size(available_memory())} of memory available"
+    yield "threads", ", ".join(filter(None, [f"{default_thread_count()} by default", describe_cores(read_cores())]))
     yield "native kernels", ", ".join(environment.instruction_sets) or f"not loaded ({environment.native_error})"
     build = f"for CUDA {environment.cuda_version}" if environment.cuda_version else "without CUDA"
     yield "torch", f"{environment.torch_version}, built {build}"

@@ -49,6 +49,19 @@ def test_only_allowed_processors_are_shared(root, monkeypatch):
     assert [allocation.cores for allocation in allocate_cores(2, 3, root)] == [(0, 2, 4), (1, 3, 6)]
 
 
+@pytest.mark.parametrize(
+    ("binding", "expected"),
+    [
+        ("4-7|0,1,8", [CoreAllocation((4, 5, 6, 7), 4), CoreAllocation((0, 1, 8), 2)]),
+        ("0-3", [CoreAllocation((0, 2), 2), CoreAllocation((1, 3), 2)]),
+        ("nobind", [CoreAllocation(None, 4)] * 2),
+    ],
+)
+def test_ranks_follow_vllms_variable(root, monkeypatch, binding, expected):
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", binding)
+    assert allocate_cores(2, None, root) == expected
+
+
 def test_a_quota_lowers_the_threads(root):
     (root / "proc/self").mkdir(parents=True)
     (root / "proc/self/cgroup").write_text("0::/\n")

@@ -6,12 +6,15 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 import psutil
 
 from octavo.common.logs import logger
 from octavo.config.machine import usable_cores
+from octavo.config.placement import cores_for
+from octavo.config.topology import listed_processors, may_bind
 
 # The logical processors of one physical core.
 _Core = tuple[int, ...]
@@ -29,19 +32,23 @@ def allocate_cores(rank_count: int, thread_count: int | None, root: Path = Path(
 
     Every core is given out even if fewer threads will run, so that two engines do not crowd onto the first few.
     """
-    usable, least = usable_cores(root), thread_count or 1
+    least = thread_count or 1
+    chosen = cores_for(rank_count * least, root)
+    usable = min(usable_cores(root), len(chosen)) if chosen else usable_cores(root)
     if rank_count * least > usable:
         logger.warning(
             "%d ranks run %d threads on %d cores, and will be slow. Use fewer ranks or a lower --num-threads.",
             *(rank_count, rank_count * least, usable),
         )
-    nodes = _cores_by_node(root)
+    nodes = [[core.processors for core in node] for _, node in groupby(chosen, lambda core: core.node)]
     cores = [core for node in nodes for core in node]
-    if rank_count * least > len(cores):
+    if rank_count * least > len(cores) or not may_bind():
         return [CoreAllocation(None, thread_count or max(1, usable // rank_count))] * rank_count
-    allocations = _cut_within_nodes(nodes, rank_count)
-    if rank_count < len(nodes) or min(map(len, allocations)) < least:
-        allocations = _cut(cores, rank_count)
+    allocations = _cut_as_listed(cores, rank_count)
+    if not allocations:
+        allocations = _cut_within_nodes(nodes, rank_count)
+        if rank_count < len(nodes) or min(map(len, allocations)) < least:
+            allocations = _cut(cores, rank_count)
     return [
         # A cgroup's quota may pay for fewer cores than there are.
         CoreAllocation(
@@ -59,20 +66,11 @@ def bind_to(cores: Sequence[int] | None) -> None:
                 os.sched_setaffinity(thread.id, cores)
 
 
-def _cores_by_node(root: Path) -> list[list[_Core]]:
-    """Empty where the system does not say which processors share a core."""
-    if not hasattr(os, "sched_getaffinity"):
-        return []
-    nodes: dict[int, dict[str, _Core]] = {}
-    for processor in sorted(os.sched_getaffinity(0)):
-        folder = root / f"sys/devices/system/cpu/cpu{processor}"
-        node = next((int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*")), 0)
-        siblings = str(processor)
-        with suppress(OSError):
-            siblings = (folder / "topology/thread_siblings_list").read_text("utf-8").strip() or siblings
-        cores = nodes.setdefault(node, {})
-        cores[siblings] = (*cores.get(siblings, ()), processor)
-    return [list(nodes[node].values()) for node in sorted(nodes)]
+def _cut_as_listed(cores: list[_Core], rank_count: int) -> list[list[_Core]]:
+    """Empty unless vLLM's variable has a list for each rank."""
+    parts = ([tuple(listed.intersection(core)) for core in cores] for listed in listed_processors())
+    allocations = [list(filter(None, part)) for part in parts]
+    return allocations if len(allocations) == rank_count and all(allocations) else []
 
 
 def _cut_within_nodes(nodes: list[list[_Core]], rank_count: int) -> list[list[_Core]]:

@@ -8,6 +8,7 @@ from weakref import WeakSet
 import numpy as np
 import torch
 
+from octavo.config.placement import default_thread_count, place_threads
 from octavo.ops.collectives import TensorGroup
 from octavo.ops.cpu import _native
 from octavo.ops.cpu.adapters import NativeAdapterRows, NativeUpdates
@@ -79,9 +80,13 @@ class NativeProgram:
 
 
 class CpuOps(Ops):
-    def __init__(self, instruction_set: str, thread_count: int, *, eager: bool = False) -> None:
-        self.context = _native.Context(instruction_set, thread_count)
-        self._description = f"cpu ({instruction_set}, {thread_count} thread{'s' * (thread_count > 1)})"
+    def __init__(self, instruction_set: str, thread_count: int | None, *, eager: bool = False) -> None:
+        thread_count = default_thread_count() if thread_count is None else thread_count
+        places = place_threads(thread_count)
+        self.context = _native.Context(instruction_set, thread_count, [_native.Place(*place) for place in places])
+        node_count = len({place.node for place in places})
+        nodes = f" on {node_count} NUMA nodes" * (node_count > 1)
+        self._description = f"cpu ({instruction_set}, {thread_count} thread{'s' * (thread_count > 1)}{nodes})"
         self._eager = eager
         self._select_rows = self._layer(_native.select_rows())
         self._replace_rows = self._layer(_native.replace_rows())
