@@ -15,8 +15,8 @@ Matrix::Matrix(Context& context, MatrixSource source)
       row_bytes_(product_.row_bytes(layout_)),
       expanded_bytes_(is_expanded(source.encoding) ? size_t(layout_.inputs) / 2 * kPanelWidth : 0) {
   for (int32_t input : input_order_) require(input >= -1 && input < inputs_, "the input order is out of range");
-  memory_ = context.weights.allocate(bytes());
-  fill_panels(context, source, layout_, memory_.get());
+  memory_ = context.panels.allocate(context.pool, panel_count(), layout_.bytes);
+  fill_panels(context, source, layout_, memory_);
 }
 
 bool Matrix::takes_same_tiles(const Matrix& other) const {

@@ -15,6 +15,8 @@ class Matrix {
   int inputs() const { return inputs_; }
   int panel_count() const { return ceil_div(outputs_, kPanelWidth); }
   size_t bytes() const { return layout_.bytes * panel_count(); }
+  // Which of the NUMA nodes in use holds a panel.
+  int part_of(int panel) const { return memory_.part_of(panel); }
   const Product& product() const { return product_; }
 
   // The size of a prepared row of input.
@@ -35,7 +37,7 @@ class Matrix {
 
  private:
   size_t level_floats() const { return size_t(layout_.group_count) * kPanelWidth; }
-  const uint8_t* panel_start(int index) const { return memory_.get() + index * layout_.bytes; }
+  const uint8_t* panel_start(int index) const { return memory_.start(index); }
 
   const Kernels& kernels_;
   const Product& product_;
@@ -46,7 +48,7 @@ class Matrix {
   const size_t row_bytes_;
   // Of an open panel's codes, or 0 if the kernels read them where they are.
   const size_t expanded_bytes_;
-  Bytes memory_;
+  PanelMemory memory_;
 };
 
 }  // namespace octavo

@@ -90,21 +90,20 @@ struct PanelFiller {
 
 }  // namespace
 
-void fill_panels(Context& context, const MatrixSource& source, const PanelLayout& layout, uint8_t* memory) {
+void fill_panels(Context& context, const MatrixSource& source, const PanelLayout& layout, const PanelMemory& memory) {
   const size_t scratch_bytes = source.stored ? source.stored->scratch_bytes() : 0;
   const size_t longest_row = std::max(layout.bytes, scratch_bytes) / kPanelWidth;
   const std::vector<uint8_t> zeros((source.codes.rows % kPanelWidth ? longest_row : 0) + 2 * BlockFormat::kMargin);
   const PanelFiller filler{source, layout, zeros.data() + BlockFormat::kMargin};
   const int panel_count = ceil_div(source.codes.rows, kPanelWidth);
   if (!source.stored) {
-    return context.pool.for_each(panel_count,
-                                 [&](int panel, int) { filler.copy(panel, memory + panel * layout.bytes); });
+    return context.pool.for_each(panel_count, [&](int panel, int) { filler.copy(panel, memory.start(panel)); });
   }
   context.reserve_for_threads(scratch_bytes / sizeof(float));
   std::atomic<bool> is_sound{true};
   context.pool.for_each(panel_count, [&](int panel, int thread) {
     uint8_t* scratch = reinterpret_cast<uint8_t*>(context.floats_of(thread));
-    if (is_sound && !filler.read(panel, scratch, memory + panel * layout.bytes)) is_sound = false;
+    if (is_sound && !filler.read(panel, scratch, memory.start(panel))) is_sound = false;
   });
   if (!is_sound) throw ReadError("a weight's file is cut off or damaged");
 }

@@ -6,6 +6,6 @@
 namespace octavo {
 
 // `memory` holds zeros.
-void fill_panels(Context& context, const MatrixSource& source, const PanelLayout& layout, uint8_t* memory);
+void fill_panels(Context& context, const MatrixSource& source, const PanelLayout& layout, const PanelMemory& memory);
 
 }  // namespace octavo

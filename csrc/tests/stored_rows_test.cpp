@@ -39,9 +39,10 @@ class TemporaryFile {
 
 Octets panels_of(Context& context, const MatrixSource& source) {
   const PanelLayout layout = lay_out(source, source.inputs);
-  Octets memory(layout.bytes * ceil_div(source.codes.rows, kPanelWidth));
-  fill_panels(context, source, layout, memory.data());
-  return memory;
+  const int count = ceil_div(source.codes.rows, kPanelWidth);
+  const PanelMemory memory = context.panels.allocate(context.pool, count, layout.bytes);
+  fill_panels(context, source, layout, memory);
+  return {memory.start(0), memory.start(count)};
 }
 
 bool is_unreadable(Context& context, const StoredRows& stored) {
