@@ -25,15 +25,20 @@ PARAMS = SamplingParams(
 )
 
 
-async def measure(engine: AsyncLLM, running: int, waiting: int) -> tuple[float, float]:
-    """The median seconds of a step, and of its serial part."""
+async def measure(engine: AsyncLLM, running: int, waiting: int) -> list[float]:
+    """The median seconds of a step, of its serial part, and of the engine thread's work between two runs."""
     # At the start of each step: the time, the kernels' seconds so far, and the time after reading those.
     marks: list[tuple[float, float, float]] = []
+    # That thread's processor time, which a busy machine does not stretch, around each run.
+    spans: list[tuple[float, float]] = []
     run = Worker.run
 
     def mark_and_run(worker, model_input):
+        entered = time.thread_time()
         marks.append((time.perf_counter(), sum(worker.ops.seconds_by_op().values()), time.perf_counter()))
-        return run(worker, model_input)
+        model_output = run(worker, model_input)
+        spans.append((entered, time.thread_time()))
+        return model_output
 
     async def read(number: int) -> None:
         prompt = {"prompt_token_ids": list(range(number + 100, number + 108))}
@@ -51,7 +56,9 @@ async def measure(engine: AsyncLLM, running: int, waiting: int) -> tuple[float, 
         reader.cancel()
     await asyncio.wait(readers)
     steps = [(end - start, after - before) for (_, before, start), (end, after, _) in pairwise(marks)]
-    return statistics.median(whole for whole, _ in steps), statistics.median(whole - own for whole, own in steps)
+    between = [entered - left for (_, left), (entered, _) in pairwise(spans)]
+    columns = ([whole for whole, _ in steps], [whole - own for whole, own in steps], between)
+    return [statistics.median(column) for column in columns]
 
 
 async def main() -> None:
@@ -67,10 +74,10 @@ async def main() -> None:
         )
     )
     for running, waiting in LOADS:
-        whole, serial = await measure(engine, running, waiting)
+        whole, serial, between = await measure(engine, running, waiting)
         print(
             f"{running:2} running, {waiting:4} waiting: {1000 * whole:6.2f} ms a step, "
-            f"{1000 * serial:.3f} serial ({serial / whole:.1%})"
+            f"{1000 * serial:.3f} serial ({serial / whole:.1%}), {1000 * between:.3f} of processor time between runs"
         )
     engine.shutdown()
 

@@ -87,7 +87,9 @@ class EngineArgs:
         "The attention to prefer on a GPU: TRITON_ATTN, FLASHINFER or TORCH_SDPA. Default: VLLM_ATTENTION_BACKEND.",
     )
     mm_encoder_attn_backend: str | None = option(None, "The same for a vision tower. Default: attention_backend.")
-    num_threads: int | None = option(None, "Threads of the cpu back end. Default: one for each usable core.", minimum=1)
+    num_threads: int | None = option(
+        None, "Threads of the cpu back end. Default: one for each usable core, but for low-power ones.", minimum=1
+    )
     enforce_eager: bool = option(
         False, "Call the kernels one by one, with no CUDA graphs. On a CPU the results are the same."
     )

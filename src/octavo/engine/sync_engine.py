@@ -73,6 +73,10 @@ class SyncEngine:
         """Whether `step` has anything to do. That includes tidying up after the last request."""
         return self._replicas.has_work or bool(self._deferred)
 
+    @property
+    def executors(self) -> list[Executor]:
+        return [core.executor for core in self._cores]
+
     def has_unfinished_requests(self) -> bool:
         return bool(self._requests)
 

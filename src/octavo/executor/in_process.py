@@ -13,7 +13,7 @@ from octavo.config.machine import release_free_memory
 from octavo.errors import EngineDeadError
 from octavo.executor.step_processor import StepProcessor
 from octavo.executor.worker import Worker
-from octavo.ops.interface import Batch
+from octavo.ops.interface import Batch, Ops
 from octavo.scheduler.step import ChunkResult, Step
 
 
@@ -39,6 +39,10 @@ class InProcessExecutor:
         self._parts: tuple[Worker, StepProcessor] | None = (worker, processor)
         self.block_count = worker.report.block_count
         self.is_on_gpu = worker.report.is_on_gpu
+
+    @property
+    def ops(self) -> Ops:
+        return self._open_parts()[0].ops
 
     @property
     def progress(self) -> int:
