@@ -95,6 +95,39 @@ TEST(sampling_with_every_filter) {
   }
 }
 
+TEST(one_long_row_is_shared_out_and_gives_the_same) {
+  Random random;
+  const int size = 20011;
+  const Input logits(random_table(random, 1, size, 6));
+  for (int index = 0; index < 32; ++index) {
+    begin_case("request " + std::to_string(index));
+    SampleRequest request = plain_request(0, index & 1 ? 1.3f : 0);
+    request.uniform = random.fraction();
+    if (index & 2) request.top_k = index & 4 ? 7 : 3000;
+    if (index & 8) request.top_p = 0.99;
+    for (int word = 0; index & 16 && word < ceil_div(size, 32); ++word) request.allowed_bits.push_back(random.bits());
+    expect(sample(machine.parallel, logits, {request})[0] == sample(machine.serial, logits, {request, request})[1],
+           "the threads change no token");
+  }
+  const Logprobs shared = logprobs(machine.parallel, logits, {{0, 77, 5}})[0];
+  const Logprobs alone = logprobs(machine.serial, logits, {{0, 77, 5}, {0, 0, 0}})[0];
+  expect(shared.logprob == alone.logprob && shared.rank == alone.rank && shared.top_logprobs == alone.top_logprobs,
+         "the threads change no logprob");
+}
+
+TEST(a_uniform_number_on_a_border_takes_the_next_token) {
+  const int size = 1 << 14;
+  const Input logits(filled_table(1, size, 2));
+  SampleRequest request = plain_request(0, 1);
+  for (int token : {1, 1023, 1024, 9000, size - 1}) {
+    const double border = double(token) / size;
+    for (double uniform : {std::nextafter(border, 0.), border, border + 0.5 / size}) {
+      request.uniform = uniform;
+      expect(sample(machine.parallel, logits, {request})[0] == token - (uniform < border), "the token covers it");
+    }
+  }
+}
+
 TEST(requests_that_cannot_be_sampled) {
   Table logits = filled_table(3, kVocabulary, 0);
   logits.row(0)[kVocabulary - 1] = NAN;
