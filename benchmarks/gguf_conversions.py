@@ -34,6 +34,7 @@ from octavo.checkpoints.folder import Folder
 from octavo.checkpoints.gguf.files import GgufFiles
 from octavo.checkpoints.gguf.vocabulary import read_tokenizer
 from octavo.text.tokenizer import Tokenizer
+from tests.support.draft_heads import Head
 from tests.support.gguf_families import DECODERS, ENCODERS, family_model, oracle, tiny_wordpiece
 from tests.support.gguf_models import save_gguf
 from tests.support.logits import octavo_logprobs, random_token_ids, transformers_logprobs
@@ -44,6 +45,7 @@ TOLERANCE = 1e-4
 conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
 # The converter can join the gate and up rows of these.
 FUSED_EXPERTS = ("qwen35moe", "qwen3next")
+DRAFTING_CASES = ("qwen35", "qwen35moe", "qwen3next", "glm4moe")
 GLM_TOKENS = ["[gMASK]", "<|user|>", "<|endoftext|>", "<|observation|>"]
 TOWER = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "deepstack_visual_indexes": []}
 # The converter reads only the config of the published checkpoints.
@@ -102,14 +104,13 @@ def save_checkpoint(case: str, model: Any, folder: Path) -> None:
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def add_draft_layer(case: str, folder: Path) -> None:
-    """A copy of a layer with attention stands for the one that drafts tokens."""
-    tensors = load_file(folder / "model.safetensors")
-    start = "model.layers.2." if case == "glm4moe" else "mtp.layers.0."
-    copies = {name.replace("model.layers.1.", start): values.clone() for name, values in tensors.items()}
-    copies[f"{start}eh_proj.weight" if case == "glm4moe" else "mtp.fc.weight"] = torch.ones(96, 192)
-    save_file(copies | tensors, folder / "model.safetensors", {"format": "pt"})
-    edit_json(folder / "config.json", num_nextn_predict_layers=1)
+def save_family(case: str, folder: Path, **changes: Any) -> tuple[Any, Any]:
+    """The model and its tokenizer."""
+    model = family_model(case, vocab_size=VOCABULARY_SIZE + len(GLM_TOKENS) * (case == "glm4moe"), **changes)
+    save_checkpoint(case, model, folder)
+    if case == "glm4moe":
+        edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    return model, save_tokenizer(case, folder)
 
 
 def convert(folder: Path, path: Path, has_draft_layer: bool = False, **options: bool) -> Path:
@@ -150,15 +151,13 @@ def encoder_error(model: Any, tokenizer: Any, path: Path) -> float:
 
 def check_family(case: str, root: Path) -> bool:
     folder = root / "checkpoint"
-    model = family_model(case, vocab_size=VOCABULARY_SIZE + len(GLM_TOKENS) * (case == "glm4moe"))
-    save_checkpoint(case, model, folder)
-    tokenizer = save_tokenizer(case, folder)
+    model, tokenizer = save_family(case, folder)
     paths = {
         "plain": convert(folder, root / "plain.gguf"),
         "fused": convert(folder, root / "fused.gguf", fuse_qkv=True, fuse_gate_up_exps=case in FUSED_EXPERTS),
     }
-    if case in ("qwen35", "qwen35moe", "qwen3next", "glm4moe"):
-        add_draft_layer(case, folder)
+    if case in DRAFTING_CASES:
+        Head(model.config).add_to(folder)
         paths["with MTP"] = convert(folder, root / "mtp.gguf", has_draft_layer=True)
     errors = {
         name: decoder_error(model, path) if case in DECODERS else encoder_error(model, tokenizer, path)

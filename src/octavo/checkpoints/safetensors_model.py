@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import torch
 
 from octavo.checkpoints.checkpoint import Checkpoint, FoundModel
@@ -41,6 +43,8 @@ def find_safetensors_model(arguments: EngineArgs, repository: Repository) -> Fou
         files = TensorFiles([folder / name for name in names])
         return SafetensorsCheckpoint(files, scheme, interleaves_gates=source.config.get("model_type") == "gpt_oss")
 
+    # The headers may be on the Hub.
+    @cache
     def measure_weights(left_out: tuple[str, ...]) -> int:
         return sum(measure_file(repository, name, left_out) for name in names)
 

@@ -13,6 +13,10 @@ from octavo.errors import ConfigurationError
 
 _ONLY_FOR_NGRAMS = ("prompt_lookup_min", "prompt_lookup_max")
 _ONLY_FOR_MODELS = ("model", "revision", "quantization", "draft_tensor_parallel_size")
+# By method, the keys that do not apply to it.
+_FOREIGN_KEYS = {"ngram": _ONLY_FOR_MODELS, "draft_model": _ONLY_FOR_NGRAMS, "mtp": _ONLY_FOR_NGRAMS + _ONLY_FOR_MODELS}
+# vLLM takes the model type of a head for "mtp".
+_MTP_NAMES = ("mtp", "qwen3_5_mtp", "qwen3_next_mtp", "glm4_moe_mtp", "deepseek_mtp")
 _LIMITS = {"num_speculative_tokens": 64, "prompt_lookup_min": 32, "prompt_lookup_max": 32}
 
 
@@ -20,7 +24,7 @@ _LIMITS = {"num_speculative_tokens": 64, "prompt_lookup_min": 32, "prompt_lookup
 class Speculation:
     """The fields are the keys of `speculative_config`."""
 
-    method: str = option("ngram", "ngram or draft_model.")
+    method: str = option("ngram", "ngram, mtp or draft_model.")
     num_speculative_tokens: int = option(16, "The most draft tokens for a sequence in a step.", minimum=1)
     disable_by_batch_size: int | None = option(None, "Draft nothing in a step of more sequences.", minimum=1)
     max_model_len: int | None = option(None, "Draft nothing past this length.", minimum=2)
@@ -66,18 +70,22 @@ def _read(arguments: EngineArgs) -> Speculation:
         given["model"] = os.fspath(given["model"])
     method = given.setdefault("method", "draft_model" if "model" in given else None)
     if method is None or (method == "draft_model" and not given.get("model")):
-        raise ConfigurationError('name a draft model with "model", or give "method": "ngram".')
-    if method not in ("ngram", "draft_model"):
+        raise ConfigurationError('name a draft model with "model", or give "method": "ngram" or "mtp".')
+    if method in _MTP_NAMES:
+        method = given["method"] = "mtp"
+        if given.get("model") == os.fspath(arguments.model):
+            del given["model"]
+    if not isinstance(method, str) or method not in _FOREIGN_KEYS:
         raise ConfigurationError(
-            f"Octavo does not support the method {reprlib.repr(method)}. Use ngram or draft_model."
+            f"Octavo does not support the method {reprlib.repr(method)}. Use ngram, mtp or draft_model."
         )
     uses_model = method == "draft_model"
-    for key in _ONLY_FOR_NGRAMS if uses_model else _ONLY_FOR_MODELS:
+    for key in _FOREIGN_KEYS[method]:
         if key in given and (key, given[key]) != ("draft_tensor_parallel_size", 1):
             raise ConfigurationError(f"{key} does not apply to the method {method}. Drop it.")
 
-    if uses_model:
-        given.setdefault("num_speculative_tokens", 5)
+    if method != "ngram":
+        given.setdefault("num_speculative_tokens", 5 if uses_model else 3)
     speculation = Speculation(**given)
     check_fields(speculation)
     for key, limit in _LIMITS.items():

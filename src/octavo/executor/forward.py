@@ -8,14 +8,14 @@ from typing import Protocol
 
 import numpy as np
 
-from octavo.executor.images import ImagePass, on_axes
+from octavo.executor.images import ImagePass, ImageRows, on_axes
 from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.model_io import Failure, ImagePrompt
 from octavo.executor.stage_link import StageLink
 from octavo.models.adapters import AdapterBank
 from octavo.models.interface import Model, Stage
 from octavo.models.vision.model import VisionModel
-from octavo.ops.interface import Batch, Ops, Value
+from octavo.ops.interface import Batch, Integers, Ops, Value
 from octavo.scheduler.encoding_task import EncodingProgress, EncodingTask
 from octavo.scheduler.step import Chunk
 
@@ -32,6 +32,12 @@ class ForwardPass(Protocol):
 
     def run(self, batch: Batch, chunks: Sequence[Chunk], failures: dict[int, Failure]) -> Value:
         """The hidden states of `batch.output_rows`. A chunk that fails alone is entered in `failures`."""
+
+    def locate(self, indices: Integers, chunks: Sequence[Chunk]) -> Integers:
+        """The positions that the model gives the chunks' tokens, from their indices in their sequences."""
+
+    def take_image_rows(self) -> ImageRows | None:
+        """What the last `run` put in place of embeddings. It is kept only for a draft head."""
 
     def profile_run(self, max_model_len: int) -> None:
         """Take as much memory as the work that a step may bring beside its tokens."""
@@ -53,6 +59,12 @@ class TextPass:
 
     def run(self, batch: Batch, chunks: Sequence[Chunk], failures: dict[int, Failure]) -> Value:
         return self._program(on_axes(batch, self._position_axes))
+
+    def locate(self, indices: Integers, chunks: Sequence[Chunk]) -> Integers:
+        return indices.repeat(self._position_axes)
+
+    def take_image_rows(self) -> ImageRows | None:
+        return None
 
     def profile_run(self, max_model_len: int) -> None:
         """There is no such work."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +24,18 @@ from octavo.scheduler.step import Chunk
 _MOST_IMAGE_TOKENS = 16384
 # Multiply-adds: about a tenth of a second on one core. On a GPU a slice is a whole layer, which is quicker than that.
 _SLICE_WORK = 2**32
+
+
+class ImageRows(NamedTuple):
+    """The rows of a batch that are images' tokens, in order, and their embeddings."""
+
+    rows: Integers
+    encodings: torch.Tensor
+
+    def within(self, span: slice) -> ImageRows | None:
+        """Those among some rows, counted from the first."""
+        first, last = np.searchsorted(self.rows, [span.start, span.stop]).tolist()
+        return ImageRows(self.rows[first:last] - span.start, self.encodings[first:last]) if first < last else None
 
 
 @dataclass(slots=True)
@@ -106,6 +119,8 @@ class ImagePass:
         cache_bytes, is_alone = int(plan.arguments.mm_processor_cache_gb * GIB), plan.parallel_rank.tensor_size == 1
         self._cache = EncodingCache(model.tower, cache_bytes, self._slice_work, is_alone=is_alone)
         self._prompts: dict[int, _Prompt] = {}
+        self._keeps_image_rows = plan.draft_head is not None
+        self._image_rows: ImageRows | None = None
         self._text_program = prepare(model.forward, 0)
         self._image_program = prepare(model.forward_with_images, 2 + model.spec.deep_feature_count)
 
@@ -132,19 +147,28 @@ class ImagePass:
         return EncodingProgress(work, [self._prompts[span.sequence_id].ready_end(span.start) for span in task.spans])
 
     def run(self, batch: Batch, chunks: Sequence[Chunk], failures: dict[int, Failure]) -> Value:
-        batch = on_axes(batch, self._model.position_axes)
+        batch, self._image_rows = batch._replace(positions=self.locate(batch.positions, chunks)), None
         if not self._prompts:
             return self._text_program(batch)
-        positions = batch.positions.reshape(len(batch.token_ids), -1).copy()
         # Each has rows of the batch, their encodings, and the end of their image.
         parts: list[tuple[Integers, torch.Tensor, int]] = []
         for index, (chunk, first_row) in enumerate(zip(chunks, batch.query_starts.tolist(), strict=False)):
+            prompt = self._prompts.get(chunk.sequence_id)
+            if prompt and chunk.start < prompt.end and (failure := self._gather(prompt, chunk, first_row, parts)):
+                failures[index] = failure
+        return self._run_with_images(batch, parts) if parts else self._text_program(batch)
+
+    def locate(self, indices: Integers, chunks: Sequence[Chunk]) -> Integers:
+        positions, first_row = indices[:, None].repeat(self._model.position_axes, 1), 0
+        for chunk in chunks if self._prompts else ():
             if prompt := self._prompts.get(chunk.sequence_id):
                 prompt.move(positions[first_row : first_row + len(chunk.token_ids)], chunk.start)
-                if chunk.start < prompt.end and (failure := self._gather(prompt, chunk, first_row, parts)):
-                    failures[index] = failure
-        batch = batch._replace(positions=positions.ravel())
-        return self._run_with_images(batch, parts) if parts else self._text_program(batch)
+            first_row += len(chunk.token_ids)
+        return positions.ravel()
+
+    def take_image_rows(self) -> ImageRows | None:
+        image_rows, self._image_rows = self._image_rows, None
+        return image_rows
 
     def profile_run(self, max_model_len: int) -> None:
         tower = self._model.tower
@@ -183,6 +207,8 @@ class ImagePass:
             for own, _, end in parts:
                 batch.visible_ends[own] = end
         tables = torch.cat([values for _, values, _ in parts]).split(spec.decoder.hidden_size, dim=1)
+        if self._keeps_image_rows:
+            self._image_rows = ImageRows(rows, tables[0])
         return self._image_program(batch, rows, *map(self._ops.from_tensor, tables))
 
 

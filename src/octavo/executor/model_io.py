@@ -44,6 +44,8 @@ class ModelInput:
     # For each token, whether it belongs to the second text of a pair.
     token_types: Integers | None = None
     encoding: EncodingTask | None = None
+    # For a draft head, which may add output rows of its own after the others.
+    wants_hidden: bool = False
 
 
 class Failure(NamedTuple):
@@ -59,6 +61,8 @@ class ModelOutput:
     token_ids: dict[int, int] = field(default_factory=dict)
     logprobs: dict[int, RowLogprobs] = field(default_factory=dict)
     raw_logits: dict[int, torch.Tensor] = field(default_factory=dict)
+    # Of every output row. Only a model that runs alone is asked for it.
+    hidden: torch.Tensor | None = None
     # The rest are by the chunk's index.
     pooled: dict[int, list[float]] = field(default_factory=dict)
     failures: dict[int, Failure] = field(default_factory=dict)

@@ -7,6 +7,8 @@ from octavo.executor.generation import GenerationProcessor
 from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.lora_manager import LoRAManager
 from octavo.executor.pooling import PoolingProcessor
+from octavo.executor.speculation.head_processor import HeadProcessor
+from octavo.executor.speculation.head_proposer import HeadProposer
 from octavo.executor.speculation.proposer import Proposer
 from octavo.executor.speculation.speculator import Speculator
 from octavo.executor.step_processor import StepProcessor
@@ -20,6 +22,8 @@ def make_processor(plan: ModelPlan, ops: Ops, draft: Proposer | None = None) -> 
         processor = PoolingProcessor(plan)
     elif plan.speculation is not None:
         processor = Speculator(plan, ops, draft)
+        if isinstance(draft, HeadProposer):
+            processor = HeadProcessor(processor, draft)
     else:
         processor = GenerationProcessor(plan.cache_layout, ops)
     if isinstance(plan.spec, VisionModelSpec):

@@ -41,6 +41,8 @@ class Runner:
                 if self._head is not None:
                     self._sample(hidden, model_input, model_output)
                     self._score(hidden, model_input, model_output)
+                if model_input.wants_hidden:
+                    model_output.hidden = self._ops.to_tensor(hidden)
         finally:
             for sequence_id in model_input.released:
                 self._forward.release(sequence_id)

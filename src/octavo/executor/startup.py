@@ -15,7 +15,9 @@ from octavo.executor.in_process import InProcessExecutor, OverlappingExecutor
 from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.processors import make_processor
 from octavo.executor.speculation.fitting import fit_speculation
+from octavo.executor.speculation.head_proposer import HeadProposer
 from octavo.executor.speculation.loading import load_draft, plan_draft
+from octavo.executor.speculation.proposer import Proposer
 from octavo.executor.worker import Worker, WorkerReport
 from octavo.models.vision.model import VisionModelSpec
 from octavo.ops.notes import Note
@@ -40,9 +42,8 @@ def start_executors(
     draft_plan = None if speculation is None else plan_draft(plan, speculation)
     report, executors = _start_ranks(plan) if arguments.uses_ranks else _start_here(plan, draft_plan, before_kernels)
     if speculation is not None:
-        logger.info(
-            "speculating up to %d tokens with %s", speculation.num_speculative_tokens, speculation.model or "n-grams"
-        )
+        origin = "the draft head" if speculation.method == "mtp" else speculation.model or "n-grams"
+        logger.info("speculating up to %d tokens with %s", speculation.num_speculative_tokens, origin)
     logger.info("back end %s", report.description)
     size = f"{report.cost.measure(report.block_count) / GIB:.2f} GiB"
     size = size if report.is_on_gpu else f"up to {size}, taken as used"
@@ -75,10 +76,13 @@ def _start_here(
 ) -> tuple[WorkerReport, Sequence[Executor]]:
     _log(plan.choice.notes)
     worker = Worker(plan, draft=draft_plan)
-    draft = None
+    draft: Proposer | None = None
     if draft_plan is not None:
         draft, worker.report = load_draft(draft_plan, plan, worker)
     worker.allocate(worker.report.block_count)
+    if worker.draft_head is not None:
+        logger.info("drafting with the model's own head (MTP)")
+        draft = HeadProposer(worker.draft_head, plan.arguments.block_size, worker.report.block_count)
     processor = make_processor(plan, worker.ops, draft)
     if not plan.choice.gpus:
         return worker.report, [

@@ -129,7 +129,7 @@ class Worker:
             else None
         )
         self._runnable = build_runner(plan, builder, link)
-        self.model = self._runnable.model
+        self.model, self.draft_head = self._runnable.model, self._runnable.draft_head
         self._attention_layers, self._state_layers = builder.attention_layers, builder.state_layers
         builder.checkpoint.finish()
         release_free_memory()
@@ -137,6 +137,8 @@ class Worker:
     def _allocate_pools(self, block_counts: Sequence[int], slot_count: int) -> None:
         for state_layer in self._state_layers:
             state_layer.allocate(slot_count)
+        if self.draft_head is not None:
+            self.draft_head.allocate(block_counts[0])
         layers = self._attention_layers
         for layer, owner, pool in zip(layers, self.plan.cache_owners, self.plan.pool_of_layer, strict=True):
             if layer is layers[owner]:

@@ -74,10 +74,10 @@ class AdapterBank:
         """For the step's tokens. None if no adapter of theirs has any, and in a later stage."""
         return None if self._embedding is None else self._embedding.compute(token_ids, self._token_slots)
 
-    def select_head_rows(self, rows: Integers) -> None:
-        """Comes before each run of the output layer, which takes these of the step's output rows."""
+    def select_head_rows(self, rows: Integers | None) -> None:
+        """Comes before each run of the output layer, which takes these of the step's output rows, or a draft head's."""
         slots = self._output_slots if self._slots_with_head else None
-        self._head_rows.assign(None if slots is None else slots[rows])
+        self._head_rows.assign(None if slots is None or rows is None else slots[rows])
 
     def _add(
         self, source: AdapterRows, key: str, shape: tuple[int, int], rows: Selection, columns: Selection

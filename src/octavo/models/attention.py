@@ -112,9 +112,13 @@ class AttentionMixer:
             f"{module}.{spec.output}", heads, width, bias=spec.output_bias
         )
 
-    def mix(self, x: Value, context: ForwardContext) -> Value:
+    def write(self, x: Value, context: ForwardContext) -> Value:
+        """The first half of `mix`, which fills the cache and gives the queries."""
         angles = context.compute_once(self.spec.rope, lambda: self._angles(context.positions))
-        queries = self._queries(x, angles, context.batch)
+        return self._queries(x, angles, context.batch)
+
+    def mix(self, x: Value, context: ForwardContext) -> Value:
+        queries = self.write(x, context)
         if self._scaling is not None:
             scales, scale = self._scaling
             key = self.spec.position_scaling

@@ -13,12 +13,55 @@ _INNER_PREFIXES = (
 
 
 @dataclass(frozen=True)
+class DraftHeadNames:
+    """The modules of a head that drafts tokens."""
+
+    # What all of them start with.
+    prefix: str
+    layer: str
+    projection: str
+    embedding_norm: str
+    hidden_norm: str
+    final_norm: str
+    # The prefixes of tensors under `prefix` that are not read.
+    unread: tuple[str, ...] = ()
+
+    @classmethod
+    def under(cls, module: str) -> DraftHeadNames:
+        """Qwen's."""
+        return cls(
+            f"{module}.",
+            f"{module}.layers.0",
+            projection=f"{module}.fc",
+            embedding_norm=f"{module}.pre_fc_norm_embedding",
+            hidden_norm=f"{module}.pre_fc_norm_hidden",
+            final_norm=f"{module}.norm",
+        )
+
+    @classmethod
+    def after_layers(cls, layer_count: int) -> DraftHeadNames:
+        """GLM's, and those of every GGUF file. The layer may hold copies of the embeddings and the output layer."""
+        layer = f"model.layers.{layer_count}"
+        return cls(
+            f"{layer}.",
+            layer,
+            projection=f"{layer}.eh_proj",
+            embedding_norm=f"{layer}.enorm",
+            hidden_norm=f"{layer}.hnorm",
+            final_norm=f"{layer}.shared_head.norm",
+            unread=(f"{layer}.embed_tokens.", f"{layer}.shared_head.head."),
+        )
+
+
+@dataclass(frozen=True)
 class Names:
     # Of each of these two, the first that the checkpoint has is used. A prefix ends with its dot.
     prefixes: tuple[str, ...] = ("model.", "")
     heads: tuple[str, ...] = ("lm_head",)
     # Tensors that start with one of these are not needed, and may be present.
     ignored: tuple[str, ...] = ()
+    # Where a draft head may be, among those. The decoder itself does not read it.
+    draft_heads: tuple[DraftHeadNames, ...] = ()
     # Whether the layers' float matrices are stored as [inputs, outputs].
     transposed: bool = False
 

@@ -17,6 +17,7 @@ from octavo.config.rank import ParallelRank, parallel_ranks
 from octavo.config.settings import ModelSource
 from octavo.config.speculation import Speculation, resolve_speculation
 from octavo.errors import ConfigurationError
+from octavo.executor.loading.draft_heads import FoundDraftHead
 from octavo.executor.loading.implementation import choose_implementation
 from octavo.executor.loading.layer_groups import LayerGroups, find_owners, group_layers
 from octavo.executor.loading.override_check import check_overrides
@@ -60,6 +61,8 @@ class ModelPlan:
     # Why a model that might read images does not.
     tower_obstacle: str | None = None
     speculation: Speculation | None = None
+    # The model's own, if the engine drafts with it.
+    draft_head: FoundDraftHead | None = None
 
     @property
     def source(self) -> ModelSource:
@@ -135,6 +138,8 @@ class ModelPlan:
         layers, pools, block_bytes = self.attention, self.pool_of_layer, [0] * len(self.cache_layout.pool_groups)
         for index in set(self.cache_owners):
             block_bytes[pools[index]] += measure_layer(layers[index], self.cache)
+        if self.draft_head is not None:
+            block_bytes[0] += self.draft_head.measure_block(measure_layer, self.cache)
         own = self.spec.layer_caches[_stage_layers(self.spec, self.parallel_rank)]
         return CacheCost(
             self.cache_layout, tuple(block_bytes), _measure_states(own, self.parallel_rank, self.max_drafts)
@@ -184,6 +189,7 @@ class ModelPlan:
             unread = (*decoder.names.ignored, *copies)
             vocabulary_values = decoder.vocabulary_values
         stored_bytes = self.model.measure_weights(unread)
+        stored_bytes += 0 if self.draft_head is None else self.draft_head.stored.stored_bytes
         conversion = replace(self.conversion, asked_dtype=self.choice.dtype) if self.choice.gpus else self.conversion
         return conversion.estimate_bytes(stored_bytes, vocabulary_values) // (
             self.parallel_rank.tensor_size * self.parallel_rank.stage_count

@@ -11,13 +11,12 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from octavo.errors import GenerationError
 from octavo.executor.batch import pack_batch
 from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.model_io import ModelInput
 from octavo.executor.speculation.acceptance import Acceptance
 from octavo.executor.speculation.costs import StepCosts
-from octavo.executor.speculation.proposer import DraftCandidate
+from octavo.executor.speculation.proposer import DraftCandidate, draft_sample_request
 from octavo.executor.worker import Worker
 from octavo.ops.sample_request import SampleRequest
 from octavo.sampling.sequence_sampler import SequenceSampler
@@ -141,12 +140,7 @@ class DraftModel:
         return time.perf_counter() - started
 
     def _next_sample_request(self, sampler: SequenceSampler) -> SampleRequest:
-        """The target's own sample request, with its random number, so that the two agree wherever their odds do."""
-        try:
-            sample_request = sampler.next_sample_request(0)
-        except GenerationError:
-            # The speculator cuts the draft here.
-            return SampleRequest(0)
+        sample_request = draft_sample_request(sampler, 0)
         return (
             sample_request
             if self._has_same_logits

@@ -1,4 +1,4 @@
-"""Gives up speculation that nobody asked for, where the memory that it takes would cost a start or a request."""
+"""Adds a model's draft head to its plan, and gives up a default whose memory would cost a start or a request."""
 
 from __future__ import annotations
 
@@ -9,16 +9,23 @@ from octavo.common.logs import logger
 from octavo.config.cache_size import is_size_given
 from octavo.config.rank import parallel_ranks
 from octavo.errors import ConfigurationError
+from octavo.executor.loading.draft_heads import find_draft_head, find_obstacle
 from octavo.executor.loading.memory import HostBudget
 from octavo.executor.loading.plan import ModelPlan
 from octavo.ops.reference import attention
 
 # A cache whose size follows the free memory varies by this much from start to start.
 _TOLERATED_LOSS = 0.03
+# A draft head's layer takes a share of every block. That is worth it while sequences can still be this long.
+_AMPLE_LENGTH = 32_768
 
 
 def fit_speculation(plan: ModelPlan) -> ModelPlan:
     """For the driver's plan. The ranks learn of the decision from the arguments."""
+    return _add_draft_head(_fit_states(plan))
+
+
+def _fit_states(plan: ModelPlan) -> ModelPlan:
     arguments = plan.arguments
     if plan.speculation is None or arguments.speculation or arguments.speculative_config:
         return plan
@@ -33,6 +40,40 @@ def fit_speculation(plan: ModelPlan) -> ModelPlan:
     if plain_length:
         logger.info("not speculating, since its memory would shorten the longest sequence; --speculation turns it on")
     return plain
+
+
+def _add_draft_head(plan: ModelPlan) -> ModelPlan:
+    arguments, speculation = plan.arguments, plan.speculation
+    if speculation is None or (arguments.speculative_config and speculation.method != "mtp"):
+        return plan
+    head, obstacle = find_draft_head(plan.model, plan.spec), find_obstacle(arguments, plan.choice)
+    drafting = replace(plan, draft_head=head)
+    if arguments.speculative_config:
+        if head is None or obstacle:
+            absence = (
+                f"{plan.source.name} has no draft head that Octavo can run. Qwen3.5, Qwen3-Next and GLM-4.5 have one "
+                "as native models, unless a fine-tune or a converter has dropped its tensors"
+            )
+            raise ConfigurationError(f'In speculative_config: {obstacle or absence}. Use "method": "ngram".')
+        return drafting
+    if head is None:
+        return plan
+    if obstacle := obstacle or _find_shortage(drafting, plan):
+        logger.info("not using the model's draft head, since %s", obstacle)
+        return plan
+    return drafting
+
+
+def _find_shortage(drafting: ModelPlan, plan: ModelPlan) -> str | None:
+    budget = HostBudget.measure()
+    if drafting.measure_weights() >= budget.available:
+        return "there is no memory for its weights"
+    needed = _find_longest(plan, budget)
+    if not is_size_given(plan.arguments):
+        needed = min(int(needed * (1 - _TOLERATED_LOSS)), _AMPLE_LENGTH)
+    if _find_longest(drafting, budget) < max(needed, 1):
+        return "its memory would shorten the longest sequence"
+    return None
 
 
 def _find_longest(plan: ModelPlan, budget: HostBudget) -> int:

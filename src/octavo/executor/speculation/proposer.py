@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from octavo.errors import GenerationError
+from octavo.ops.sample_request import SampleRequest
 from octavo.sampling.sequence_sampler import SequenceSampler
 from octavo.scheduler.step import Chunk
 
@@ -42,3 +44,12 @@ class Proposer(Protocol):
     def learn(self, sequence_id: int, draft_count: int, accepted_count: int) -> None: ...
 
     def release(self, sequence_id: int) -> None: ...
+
+
+def draft_sample_request(sampler: SequenceSampler, row: int) -> SampleRequest:
+    """The target's own sample request, with its random number, so that the two agree wherever their odds do."""
+    try:
+        return sampler.next_sample_request(row)
+    except GenerationError:
+        # The speculator cuts the draft here.
+        return SampleRequest(row)

@@ -16,6 +16,7 @@ import numpy as np
 from octavo.executor.generation import GenerationProcessor, PreparedStep
 from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.model_io import ModelInput, ModelOutput
+from octavo.executor.speculation.combined import CombinedProposer
 from octavo.executor.speculation.costs import StepCosts
 from octavo.executor.speculation.lengths import can_pay, choose_lengths
 from octavo.executor.speculation.ngrams import NgramProposer
@@ -50,13 +51,17 @@ class Speculator(GenerationProcessor):
         super().__init__(plan.cache_layout, ops)
         settings = plan.speculation
         assert settings is not None
-        self._proposer = draft_model or NgramProposer(settings.prompt_lookup_min, settings.prompt_lookup_max)
+        self._costs = StepCosts()
+        look_up = NgramProposer(settings.prompt_lookup_min, settings.prompt_lookup_max)
+        self._proposer = draft_model or look_up
+        if draft_model is not None and settings.method == "ngram":
+            # By default, a model's own draft head works beside look-up.
+            self._proposer = CombinedProposer(look_up, draft_model, self._costs)
         self._max_num_seqs = plan.arguments.max_num_seqs
         self._largest_batch = settings.disable_by_batch_size or self._max_num_seqs
         self._longest = settings.max_model_len or plan.wanted_length
         self._gap = plan.arguments.target_token_gap_ms / 1000
         self._vocabulary_size = plan.spec.vocabulary_size
-        self._costs = StepCosts()
         # In a pipeline, one thread processes a step's outputs while another prepares the next step.
         self._lock = threading.Lock()
 

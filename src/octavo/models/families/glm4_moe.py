@@ -10,7 +10,7 @@ from octavo.models.decoder import DecoderSpec
 from octavo.models.experts import MixtureOfExperts, SharedExpert, read_routing
 from octavo.models.families import llama
 from octavo.models.feed_forward import GatedMlp
-from octavo.models.names import Names
+from octavo.models.names import DraftHeadNames, Names
 from octavo.models.rope import RopeRules
 from octavo.models.windows import without_windows
 
@@ -32,7 +32,8 @@ def describe(config: ConfigReader) -> DecoderSpec:
     spec = spec.with_blocks(lambda layer, block: block if layer < dense else replace(block, mlp=experts))
     # The layers that draft tokens follow the model's own.
     drafting = range(config.count("num_nextn_predict_layers", config.count("num_mtp_layers", 1)))
-    return replace(spec, names=Names(ignored=tuple(f"model.layers.{len(spec.blocks) + i}." for i in drafting)))
+    heads = tuple(DraftHeadNames.after_layers(len(spec.blocks) + index) for index in drafting)
+    return replace(spec, names=Names(ignored=tuple(head.prefix for head in heads), draft_heads=heads[:1]))
 
 
 def _experts(config: ConfigReader) -> MixtureOfExperts:

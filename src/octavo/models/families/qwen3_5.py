@@ -9,7 +9,7 @@ from octavo.models.config_reader import ConfigReader
 from octavo.models.decoder import DecoderSpec
 from octavo.models.delta_net import DeltaNet
 from octavo.models.families import llama
-from octavo.models.names import Names
+from octavo.models.names import DraftHeadNames, Names
 from octavo.models.rope import RopeRules
 from octavo.models.windows import FULL, read_layer_types
 from octavo.ops.interface import DeltaRuleSpec
@@ -24,8 +24,8 @@ _DEFAULTS = {
     "max_position_embeddings": 32_768,
     "partial_rotary_factor": 0.25,
 }
-# `mtp` is a head that drafts the next token.
-_NAMES = Names(ignored=("mtp.",)).beside("visual")
+_DRAFT_HEADS = (DraftHeadNames.under("mtp"), DraftHeadNames.under("model.mtp"))
+_NAMES = Names(ignored=tuple(head.prefix for head in _DRAFT_HEADS)).beside("visual")
 
 
 def describe(config: ConfigReader, rope: RopeRules = TEXT_ROPE, *, is_fused: bool = False) -> DecoderSpec:
@@ -51,7 +51,10 @@ def describe(config: ConfigReader, rope: RopeRules = TEXT_ROPE, *, is_fused: boo
     period = config.size("full_attention_interval", 4)
     kinds = read_layer_types(config, len(spec.blocks), (FULL, _LINEAR), lambda i: _LINEAR if (i + 1) % period else FULL)
     spec = spec.with_blocks(lambda layer, block: replace(block, mixer=net) if kinds[layer] == _LINEAR else block)
-    return replace(spec, names=_NAMES, norm=replace(spec.norm, offset=1))
+    # Qwen3-Next has a head and no key for it.
+    may_draft = config.count("mtp_num_hidden_layers", 1) and not config.flag("mtp_use_dedicated_embeddings", False)
+    names = replace(_NAMES, draft_heads=_DRAFT_HEADS if may_draft else ())
+    return replace(spec, names=names, norm=replace(spec.norm, offset=1))
 
 
 def describe_text_part(config: ConfigReader, rope: RopeRules = TEXT_ROPE) -> DecoderSpec:

@@ -116,12 +116,12 @@ class VisionModel:
     def __init__(self, builder: LayerBuilder, spec: VisionModelSpec) -> None:
         self.spec = spec
         self.tower = _build_tower(builder, spec)
-        self._decoder = Decoder(builder, spec.decoder)
-        self.position_axes = self._decoder.position_axes
+        self.decoder = Decoder(builder, spec.decoder)
+        self.position_axes = self.decoder.position_axes
         self._ops = builder.ops
 
     def forward(self, batch: Batch, embedding_updates: Value | None = None) -> Value:
-        return self._decoder.forward(batch, embedding_updates)
+        return self.decoder.forward(batch, embedding_updates)
 
     def forward_with_images(
         self,
@@ -139,11 +139,11 @@ class VisionModel:
             sums = ops.add(ops.select_rows(residual, image_rows), deep_features[layer])
             return ops.replace_rows(residual, image_rows, sums)
 
-        embedded = ops.replace_rows(self._decoder.embed(batch, embedding_updates), image_rows, encodings)
-        return self._decoder.transform(embedded, batch, add_features)
+        embedded = ops.replace_rows(self.decoder.embed(batch, embedding_updates), image_rows, encodings)
+        return self.decoder.transform(embedded, batch, add_features)
 
     def head(self, hidden: Value) -> Value:
-        return self._decoder.head(hidden)
+        return self.decoder.head(hidden)
 
 
 class _UnreadTower(Tower):

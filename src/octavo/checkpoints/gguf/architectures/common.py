@@ -51,6 +51,10 @@ ATTENTION = SHARED | in_layers({f"self_attn.{part}_proj": f"attn_{part}" for par
 HEAD_NORMS = in_layers({f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"})
 # Newer architectures keep this norm's name.
 POST_ATTENTION_NORM = in_layers({"post_attention_layernorm": "post_attention_norm"})
+# What a layer that drafts tokens has beside a block's usual parts.
+DRAFT_HEAD = in_layers(
+    {name: f"nextn.{name.replace('.', '_')}" for name in ("eh_proj", "enorm", "hnorm", "shared_head.norm")}
+)
 MLP = feed_forward("mlp")
 EXPERTS = in_layers({"mlp.gate": "ffn_gate_inp"}) | feed_forward("mlp.experts.{}", "_exps")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from octavo.checkpoints.gguf.architectures.common import (
     ATTENTION,
+    DRAFT_HEAD,
     EXPERTS,
     HEAD_NORMS,
     MLP,
@@ -22,6 +23,7 @@ _NAMES = {
     **ATTENTION,
     **HEAD_NORMS,
     **POST_ATTENTION_NORM,
+    **DRAFT_HEAD,
     **MLP,
     **EXPERTS,
     **feed_forward("mlp.shared_experts", "_shexp"),

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from octavo.checkpoints.gguf.architectures.common import (
     ATTENTION,
+    DRAFT_HEAD,
     EXPERTS,
     HEAD_NORMS,
     MLP,
@@ -37,6 +38,7 @@ _MIXERS = {
     **ATTENTION,
     **HEAD_NORMS,
     **POST_ATTENTION_NORM,
+    **DRAFT_HEAD,
     **in_layers({f"linear_attn.{name}": stored for name, stored in _DELTA_NET.items()}),
 }
 _SIZES = {
