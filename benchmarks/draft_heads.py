@@ -35,12 +35,12 @@ from tests.support.logits import random_token_ids
 
 DEPTH, OUTPUT_LENGTH = 3, 40
 PROMPTS = [random_token_ids(length, seed=length) for length in (5, 50, 150)]
-# In llama.cpp's log: a draft token's depth and id.
-_DRAFT_TOKEN = re.compile(r"draft candidate +0, pos +(\d+): +(\d+)")
+# In llama.cpp's log: a draft token, or the position of the token that those before it follow.
+_LOGGED = re.compile(r"draft candidate +0, pos +\d+: +(\d+)|generate_draft: id=\d+, #tokens=(\d+)")
 _START_SECONDS = 15
 
-# A prompt's reply, and the draft of each step.
-Run = tuple[list[int], list[list[int]]]
+# A prompt's reply, and the drafts by the position of the token that they follow.
+Run = tuple[list[int], dict[int, list[int]]]
 
 
 def ask(process: subprocess.Popen[bytes], port: int, prompt: list[int]) -> list[int] | None:
@@ -74,11 +74,13 @@ def run_llama_cpp(server: str, path: Path, prompt: list[int]) -> Run:
         text = log.read().decode(errors="replace")
     if reply is None:
         sys.exit(f"llama.cpp gave no reply. Its log ends:\n{text[-2000:]}")
-    drafts: list[list[int]] = []
-    for depth, token_id in _DRAFT_TOKEN.findall(text):
-        if depth == "0":
-            drafts.append([])
-        drafts[-1].append(int(token_id))
+    drafts: dict[int, list[int]] = {}
+    draft: list[int] = []
+    for token_id, position in _LOGGED.findall(text):
+        if token_id:
+            draft.append(int(token_id))
+        elif draft:
+            drafts[int(position)], draft = draft, []
     return reply, drafts
 
 
@@ -99,7 +101,7 @@ def run_octavo(path: Path, prompt: list[int], length: int) -> Run:
         [result] = llm.generate(
             [prompt], SamplingParams(temperature=0, max_tokens=length, ignore_eos=True), use_tqdm=False
         )
-    return list(result.outputs[0].token_ids), [draft.token_ids for draft in drafts]
+    return list(result.outputs[0].token_ids), {len(draft.context) - 1: draft.token_ids for draft in drafts}
 
 
 def check_family(case: str, server: str, root: Path) -> bool:
@@ -116,9 +118,9 @@ def check_family(case: str, server: str, root: Path) -> bool:
             our_reply, ours = run_octavo(source, prompt, len(reply) + DEPTH + 1)
             if our_reply[: len(reply)] != reply:
                 print(f"{case}: the replies to a prompt of {len(prompt)} differ")
-            pairs = [pair for both in zip(drafts, ours, strict=False) for pair in zip(*both, strict=False)]
-            count[0] += sum(first == second for first, second in pairs)
-            count[1] += sum(map(len, drafts))
+            for position, draft in drafts.items():
+                count[0] += sum(first == second for first, second in zip(draft, ours.get(position, ()), strict=False))
+                count[1] += len(draft)
     figures = ", ".join(f"{same} of {total} from {name}" for name, (same, total) in counts.items())
     print(f"{case:12}draft tokens that are llama.cpp's: {figures}")
     return all(0 < same == total for same, total in counts.values())

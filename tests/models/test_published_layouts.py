@@ -149,7 +149,7 @@ def test_a_stack_that_does_not_fit_is_named(tmp_path, change, words):
 @pytest.mark.parametrize(
     ("model_type", "name"), [("qwen3_5_text", "mtp.fc.weight"), ("glm4_moe", "model.layers.2.eh_proj.weight")]
 )
-def test_a_head_that_drafts_is_neither_read_nor_counted(tmp_path, model_type, name):
+def test_the_model_alone_neither_reads_nor_counts_its_draft_head(tmp_path, model_type, name):
     model = save_family(tmp_path, model_type)
     before = plan_model(EngineArgs(model)).measure_weights()
     edit_tensors(model, {name: torch.ones(500, 500)})

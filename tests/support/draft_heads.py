@@ -50,7 +50,10 @@ class Head(torch.nn.Module):
         layer, parent, names = "mtp.layers.0", "mtp", ["fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"]
         if self.config.model_type == "glm4_moe":
             layer = parent = f"model.layers.{self.layer_count}"
-            names, stored = ["eh_proj", "enorm", "hnorm", "shared_head.norm"], load_file(Path(folder, "model.safetensors"))
+            names, stored = (
+                ["eh_proj", "enorm", "hnorm", "shared_head.norm"],
+                load_file(Path(folder, "model.safetensors")),
+            )
             copies = {"embed_tokens": "model.embed_tokens", "shared_head.head": "lm_head"}
             edit_tensors(folder, {f"{layer}.{name}.weight": stored[f"{own}.weight"] for name, own in copies.items()})
         tensors = {f"{parent}.{name}.weight": part.weight.detach() for name, part in zip(names, parts, strict=True)}

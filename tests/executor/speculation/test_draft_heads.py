@@ -35,7 +35,7 @@ EXACT = {"backend": "cpu", "num_threads": 1, "kv_cache_dtype": "float32"}
 PROMPT = random_token_ids(70)
 # A model with states keeps no snapshot of a short prompt.
 LONG_PROMPT = random_token_ids(140)
-TOLERANCE = 2e-5
+TOLERANCE = 1e-5
 
 
 def greedy(max_tokens=10, **settings):
@@ -62,6 +62,7 @@ def drafts():
 def fixed_costs(monkeypatch):
     """Like a small model's on a CPU, whose output layer is a third of its weights."""
     monkeypatch.setattr(StepCosts, "estimate", lambda self, count: 0.95 + 0.05 * count)
+    monkeypatch.setattr(StepCosts, "least_slope", lambda *_: 0.05)
     original = HeadProposer.__init__
 
     def start(self, *arguments):
@@ -75,9 +76,7 @@ def check(model, head, drafts, tolerance=TOLERANCE, *, is_greedy=True, **options
     assert any(len(draft.token_ids) > 1 for draft in drafts)
     for draft in drafts:
         expected = expected_hidden(model, head, draft, **options)
-        error = float((torch.stack(draft.hidden) - expected).abs().mean())
-        print("ERR", tolerance, error)
-        assert error < tolerance
+        assert (torch.stack(draft.hidden) - expected).abs().mean() < tolerance
         assert not is_greedy or draft.token_ids == model.lm_head(expected).argmax(1).tolist()
 
 

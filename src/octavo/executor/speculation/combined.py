@@ -18,7 +18,7 @@ class CombinedProposer:
         self._costs = costs
         self._sources: dict[int, Proposer] = {}
         # For this step's sequences whose drafts would come from the head, the length that is best for each alone.
-        self._head_lengths: list[int] = []
+        self._head_lengths: dict[int, int] = {}
 
     def assess(self, chunk: Chunk, sampler: SequenceSampler, limit: int) -> DraftCandidate:
         looked_up, predicted = (source.assess(chunk, sampler, limit) for source in (self._look_up, self._head))
@@ -29,14 +29,14 @@ class CombinedProposer:
             return looked_up
         self._sources[chunk.sequence_id] = self._head
         if head_length:
-            self._head_lengths.append(head_length)
+            self._head_lengths[chunk.sequence_id] = head_length
         # With no chance it is never chosen, but it can be probed.
         predicted.chances = predicted.chances[:head_length] or [0.0]
         return predicted
 
     def cost(self, depth: int, token_count: int) -> float:
         """As if the head's tokens came first."""
-        lengths = self._head_lengths
+        lengths = self._head_lengths.values()
         return self._head.cost(min(depth, max(lengths)), min(token_count, sum(lengths))) if lengths else 0.0
 
     def probe(self, candidates: Sequence[DraftCandidate], step_cost: float) -> None:
@@ -57,6 +57,7 @@ class CombinedProposer:
 
     def release(self, sequence_id: int) -> None:
         self._sources.pop(sequence_id, None)
+        self._head_lengths.pop(sequence_id, None)
         self._look_up.release(sequence_id)
         self._head.release(sequence_id)
 
@@ -72,7 +73,6 @@ class CombinedProposer:
             chance *= next_chance
             expected += chance
             rate = expected / (self._costs.estimate(1 + length) + source.cost(length, length))
-            if rate <= best[0]:
-                break
-            best = rate, length
+            if rate > best[0]:
+                best = rate, length
         return best

@@ -45,6 +45,8 @@ class HeadProcessor:
 
     def prepare_inputs(self, step: Step, batch: Batch) -> _PreparedHeadStep:
         self._first_reads |= {new.sequence_id: self._proposer.choose_first_read(new) for new in step.admitted}
+        if any(len(chunk.token_ids) == 1 for chunk in step.chunks):
+            self._proposer.count_step()
         inner = self._inner.prepare_inputs(step, batch)
         model_input = inner.model_input
         batch, spans = model_input.batch, []

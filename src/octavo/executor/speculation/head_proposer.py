@@ -61,6 +61,10 @@ class HeadProposer:
         count = min(_READ_FOR_AN_OUTPUT * output_count, _READ_FOR_A_HIT * (1 + self._hit_count)) if is_useful else 1
         return max(0, len(new.prompt_token_ids) - count)
 
+    def count_step(self) -> None:
+        """Comes before each step in which a sequence decodes."""
+        self._idle_steps += 1
+
     def assess(self, chunk: Chunk, sampler: SequenceSampler, limit: int) -> DraftCandidate:
         if not self.cache.can_draft(chunk):
             return DraftCandidate(chunk, sampler, [])
@@ -75,7 +79,6 @@ class HeadProposer:
         return depth * self._costs.estimate(token_count / depth)
 
     def probe(self, candidates: Sequence[DraftCandidate], step_cost: float) -> None:
-        self._idle_steps += 1
         self._probe_credit += _PROBE_SHARE * step_cost
         cost = self._costs.estimate(1)
         if self._probe_count >= _FREE_PROBES:
