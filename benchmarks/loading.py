@@ -1,8 +1,12 @@
 """How fast weights load on `cpu` from a warm page cache, and the memory at the peak.
 
-python -m benchmarks.loading [--repeats 3] MODEL ...      (Linux only; a model is a GGUF file or a folder)
+python -m benchmarks.loading [--repeats 3] [--warm-memory] MODEL ...      (Linux only; a model is a GGUF file or a folder)
 
 Each start has a process of its own, and the fastest one counts. `taskset` limits the threads.
+
+Some virtual machines hand free memory back to their host within seconds, and then take longer to touch it again than
+to fill it. The last column shows that: it is the rate at which one thread touches fresh memory. With --warm-memory,
+another process touches enough memory and frees it just before the first weight is read, off the clock.
 """
 
 from __future__ import annotations
@@ -10,10 +14,22 @@ from __future__ import annotations
 import argparse
 import multiprocessing
 import resource
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+
+READERS = ("GgufCheckpoint", "SafetensorsCheckpoint")
+TOUCH = """
+import mmap, sys, time
+pages = mmap.mmap(-1, int(sys.argv[1]), mmap.MAP_PRIVATE)
+pages.madvise(mmap.MADV_HUGEPAGE)
+started = time.perf_counter()
+pages[:: mmap.PAGESIZE] = bytes(-(-len(pages) // mmap.PAGESIZE))
+print(len(pages) / (time.perf_counter() - started))
+"""
 
 
 class Start(NamedTuple):
@@ -26,11 +42,15 @@ class Start(NamedTuple):
     peak_bytes: int
 
 
-def measure(model: str) -> Start:
+def touch_memory(size: int) -> float:
+    """Bytes a second."""
+    return float(subprocess.check_output([sys.executable, "-c", TOUCH, str(size)]))
+
+
+def measure(model: str, warm_bytes: int) -> Start:
     started = time.perf_counter()
     from octavo import LLM, SamplingParams
-    from octavo.checkpoints.gguf.checkpoint import GgufCheckpoint
-    from octavo.checkpoints.safetensors_model import SafetensorsCheckpoint
+    from octavo.checkpoints import discovery  # noqa: F401 (it imports every format)
     from octavo.ops.cpu.backend import CpuOps
 
     # The first and the latest.
@@ -38,7 +58,12 @@ def measure(model: str) -> Start:
 
     def timed(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any, **options: Any) -> Any:
+            nonlocal started
             if not times:
+                if warm_bytes:
+                    started -= time.perf_counter()
+                    touch_memory(warm_bytes)
+                    started += time.perf_counter()
                 times["first"] = time.perf_counter(), time.process_time()
             result = method(*arguments, **options)
             times["last"] = time.perf_counter(), time.process_time()
@@ -46,8 +71,12 @@ def measure(model: str) -> Start:
 
         return call
 
-    for owner in (GgufCheckpoint, SafetensorsCheckpoint, CpuOps):
-        owner.matrix = timed(owner.matrix)  # type: ignore[method-assign]
+    # By name alone, so that the script also measures other versions.
+    modules = [module for name, module in sys.modules.items() if name.startswith("octavo.checkpoints.")]
+    readers: set[Any] = {vars(module).get(name) for module in modules for name in READERS} - {None}
+    assert len(readers) == len(READERS)
+    for owner in (*readers, CpuOps):
+        owner.matrix = timed(owner.matrix)
     llm = LLM(model, device="cpu", max_model_len=2048)
     ready = time.perf_counter()
     llm.generate({"prompt_token_ids": [10, 11, 12]}, SamplingParams(max_tokens=1), use_tqdm=False)
@@ -56,8 +85,8 @@ def measure(model: str) -> Start:
     return Start(wall, cpu, ready - started, answered - started, peak)
 
 
-def warm(model: Path) -> int:
-    """Reads the model's files, and gives their size."""
+def read_files(model: Path) -> int:
+    """Puts them into the page cache, and gives their size."""
     size = 0
     for path in [model] if model.is_file() else model.glob("*.safetensors"):
         with path.open("rb") as file:
@@ -70,18 +99,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--warm-memory", action="store_true")
     options = parser.parse_args()
-    lines = ["| Model | Files, GB | Loading, s | GB/s | CPU, s | Engine start, s | First token, s | Peak, MB |"]
-    lines.append("|---" * 8 + "|")
+    titles = ["Model", "Files, GB", "Loading, s", "GB/s", "CPU, s", "Engine start, s", "First token, s", "Peak, MB"]
+    lines = [f"| {' | '.join(titles)} | Fresh memory, GB/s |", "|---" * 9 + "|"]
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for model in options.models:
-            size = warm(model) / 1e9
-            starts = [pool.apply(measure, [str(model)]) for _ in range(options.repeats)]
+            size = read_files(model)
+            arguments = str(model), 2 * size if options.warm_memory else 0
+            starts = [pool.apply(measure, arguments) for _ in range(options.repeats)]
             loading, cpu, engine, first_token, _ = map(min, zip(*starts, strict=True))
             peak = max(start.peak_bytes for start in starts)
+            # About as long as a start takes to reach its first weight.
+            time.sleep(engine - loading)
             lines.append(
-                f"| {model.name} | {size:.2f} | {loading:.2f} | {size / loading:.2f} | {cpu:.2f} | {engine:.1f} "
-                f"| {first_token:.1f} | {peak / 1e6:.0f} |"
+                f"| {model.name} | {size / 1e9:.2f} | {loading:.2f} | {size / loading / 1e9:.2f} | {cpu:.2f} "
+                f"| {engine:.1f} | {first_token:.1f} | {peak / 1e6:.0f} | {touch_memory(size) / 1e9:.2f} |"
             )
     print("\n".join(lines))
 
