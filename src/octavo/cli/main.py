@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from octavo.cli import chat, complete, doctor, exec_command, run_batch, serve
-from octavo.cli.bench import latency, throughput
+from octavo.cli.bench import latency, scaling, throughput
 from octavo.cli.bench import serve as bench_serve
 from octavo.cli.command_line import CommandParser, Options, UsageError
 from octavo.cli.signals import EXIT_INTERRUPTED, exit_now
@@ -18,7 +18,7 @@ from octavo.errors import OctavoError
 
 # Each has SUMMARY, GROUPS and run(options).
 _COMMANDS = {"serve": serve, "run-batch": run_batch, "chat": chat, "complete": complete, "doctor": doctor}
-_BENCHMARKS = {"latency": latency, "throughput": throughput, "serve": bench_serve}
+_BENCHMARKS = {"latency": latency, "throughput": throughput, "serve": bench_serve, "scaling": scaling}
 _EVERY_COMMAND = _COMMANDS | {f"bench {name}": command for name, command in _BENCHMARKS.items()}
 _EXIT_USAGE = 2
 
@@ -30,7 +30,9 @@ def parse(arguments: Sequence[str]) -> Options:
     for name, command in _COMMANDS.items():
         commands.add_parser(name, help=command.SUMMARY)
     commands.add_parser("exec", help=exec_command.SUMMARY)
-    bench = commands.add_parser("bench", help="Measure speed: latency, throughput or serve.", allow_abbrev=False)
+    bench = commands.add_parser(
+        "bench", help="Measure speed: latency, throughput, serve or scaling.", allow_abbrev=False
+    )
     benchmarks = bench.add_subparsers(dest="benchmark", required=True)
     for name, command in _BENCHMARKS.items():
         benchmarks.add_parser(name, help=command.SUMMARY)
