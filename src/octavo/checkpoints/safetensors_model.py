@@ -87,7 +87,7 @@ class SafetensorsCheckpoint:
             return scheme.read(self._files, module, part)
         if transposed:
             return FloatWeight(self.tensor(f"{module}.weight", inputs, outputs)[part.columns, part.rows].T.contiguous())
-        return FloatWeight(self.tensor(f"{module}.weight", outputs, inputs)[part.rows, part.columns])
+        return self._files.float_matrix(f"{module}.weight", part)
 
     def has_tensor(self, name: str) -> bool:
         return name in self._files
@@ -106,7 +106,6 @@ class SafetensorsCheckpoint:
 
     def finish(self) -> None:
         left = [name for name in sorted(self._files.unread) if not self._is_needless(name)]
-        self._files.close()
         if left:
             others = f", nor are {len(left) - 1} others" if len(left) > 1 else ""
             raise self._files.fault(left[0], f"is not part of the model that the config describes{others}")

@@ -144,9 +144,6 @@ class TensorFiles:
         path = self._paths[name]
         return CheckpointError(f"{path} is damaged: the tensor {name} {problem}. {download_again(path)}")
 
-    def close(self) -> None:
-        """No file stays open."""
-
     def _check(
         self,
         name: str,

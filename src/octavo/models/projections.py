@@ -98,14 +98,5 @@ class ProjectionReader:
         span = rows if isinstance(rows, slice) else slice(int(rows.min()), int(rows.max()) + 1)
         stored = self.checkpoint.matrix(module, outputs, inputs, transposed=self.transposes, rows=span, columns=columns)
         if not isinstance(rows, slice) and (np.diff(rows) != 1).any():
-            stored = _gather_rows(stored, torch.from_numpy(rows - span.start))
+            stored = stored.select_rows(torch.from_numpy(rows - span.start))
         return self.conversion.convert(stored)
-
-
-def _gather_rows(weight: Weight, rows: torch.Tensor) -> Weight:
-    def gather(table: torch.Tensor) -> torch.Tensor:
-        # As bytes, because not every release of PyTorch can index float8.
-        plain = table.view(torch.uint8) if table.dtype.itemsize == 1 else table
-        return plain.index_select(0, rows).view(table.dtype)
-
-    return weight.map_tensors(lambda tensor: gather(tensor) if tensor.ndim == 2 else tensor)
