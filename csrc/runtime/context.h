@@ -72,7 +72,6 @@ struct Context {
 
   const Kernels& kernels;
   ThreadPool pool;
-  Arena weights;
   WeightArenas panels;
   Scratch shared_scratch, low_rank_scratch;
   std::vector<Scratch> thread_scratch;

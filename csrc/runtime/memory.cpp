@@ -5,6 +5,7 @@
 #include <new>
 
 #include "runtime/placement.h"
+#include "runtime/thread_pool.h"
 
 #ifdef _WIN32
 #ifndef NOMINMAX
@@ -72,11 +73,22 @@ Bytes Arena::allocate(size_t size) {
   if (used_ + size > size_) {
     mapping_ = map(kArenaMapping);
     size_ = kArenaMapping;
-    used_ = 0;
+    used_ = committed_ = 0;
   }
   Bytes piece(mapping_, mapping_.get() + used_);
   used_ += size;
+  total_ += size;
   return piece;
+}
+
+void Arena::commit_ahead(ThreadPool& pool) {
+  if (used_ <= committed_) return;
+  // The last pages may never be used, so they are a small share of all.
+  const size_t ahead = std::min(size_t(pool.thread_count()) * kHugePage, total_ / 64);
+  const size_t end = std::min(size_, align_up(std::max(used_, committed_ + ahead), kHugePage));
+  volatile uint8_t* first = mapping_.get() + committed_;
+  pool.for_each(int((end - committed_) / kHugePage), [=](int page, int) { first[page * kHugePage] = 0; });
+  committed_ = end;
 }
 
 Bytes SparePages::take(size_t size) {

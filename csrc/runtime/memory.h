@@ -9,6 +9,8 @@
 
 namespace octavo {
 
+class ThreadPool;
+
 using Bytes = std::shared_ptr<uint8_t>;
 
 // AddressSanitizer knows no bounds within a mapping. So under it, each piece is a heap block of its own.
@@ -30,13 +32,16 @@ class Arena {
 
   // Zeroed, and aligned to a cache line.
   Bytes allocate(size_t size);
+  // Touches the huge pages of the latest piece, and a few more, each on one thread. Threads that met on one page would
+  // all clear a copy of it, so that small weights would load no faster than one thread clears memory.
+  void commit_ahead(ThreadPool& pool);
 
  private:
   Bytes map(size_t size) const;
 
   int node_;
   Bytes mapping_;
-  size_t size_ = 0, used_ = 0;
+  size_t size_ = 0, used_ = 0, committed_ = 0, total_ = 0;
 };
 
 // Keeps the mappings that short-lived buffers have let go. A fresh one costs a fault for each page.

@@ -14,7 +14,7 @@ WeightArenas::WeightArenas(const std::vector<Place>& places) {
   end_threads_.push_back(INT_MAX);
 }
 
-PanelMemory WeightArenas::allocate(const ThreadPool& pool, int panel_count, size_t panel_bytes) {
+PanelMemory WeightArenas::allocate(ThreadPool& pool, int panel_count, size_t panel_bytes) {
   PanelMemory memory;
   memory.panel_bytes_ = panel_bytes;
   int end = 0;
@@ -25,6 +25,8 @@ PanelMemory WeightArenas::allocate(const ThreadPool& pool, int panel_count, size
     memory.last_ = {end > first ? arenas_[node].allocate((end - first) * panel_bytes) : nullptr, first};
     if (end == panel_count) break;
   }
+  // With several nodes, the first touch may be what places a page.
+  if (arenas_.size() == 1) arenas_[0].commit_ahead(pool);
   return memory;
 }
 

@@ -42,7 +42,7 @@ class WeightArenas {
  public:
   explicit WeightArenas(const std::vector<Place>& places);
 
-  PanelMemory allocate(const ThreadPool& pool, int panel_count, size_t panel_bytes);
+  PanelMemory allocate(ThreadPool& pool, int panel_count, size_t panel_bytes);
 
  private:
   std::vector<Arena> arenas_;

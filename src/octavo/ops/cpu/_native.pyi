@@ -102,6 +102,30 @@ class CacheType(Enum):
     float8_e4m3fn = ...
     float8_e5m2 = ...
 
+class ReadError(Exception): ...
+
+class BlockFormat:
+    def __init__(
+        self,
+        piece_bytes: Sequence[int],
+        encoding: Encoding,
+        inputs: int,
+        codes: NDArray[np.uint8],
+        planes: Sequence[tuple[Role, ScalarType, int, NDArray[np.uint8]]] = (),
+        zero_point: int = 0,
+        table: Sequence[float] = (),
+        input_order: NDArray[np.int32] | None = None,
+        codebook: NDArray[np.int32] | None = None,
+    ) -> None: ...
+    def read(
+        self,
+        context: Context,
+        pieces: Sequence[tuple[int, int, int]],
+        rows: int,
+        blocks: int,
+        order: NDArray[np.int32] | None = None,
+    ) -> Matrix: ...
+
 class Matrix:
     def __init__(
         self,
