@@ -34,7 +34,10 @@ from tests.support.draft_heads import Head, recorded_drafts
 from tests.support.logits import random_token_ids
 
 DEPTH, OUTPUT_LENGTH = 3, 40
-PROMPTS = [random_token_ids(length, seed=length) for length in (5, 50, 150)]
+LENGTHS = (5, 50, 150)
+# llama.cpp cannot take back Qwen3-Next's states. It replays the step after a rejection, and its head then gets the
+# hidden state of a rejected token. So only the first draft of each prompt is compared, over more prompts.
+REPLAYED_CASE, REPLAYED_LENGTHS = "qwen3next", range(5, 150, 10)
 # In llama.cpp's log: a draft token, or the position of the token that those before it follow.
 _LOGGED = re.compile(r"draft candidate +0, pos +\d+: +(\d+)|generate_draft: id=\d+, #tokens=(\d+)")
 _START_SECONDS = 15
@@ -93,7 +96,7 @@ def run_octavo(path: Path, prompt: list[int], length: int) -> Run:
 
     config = {"method": "mtp", "num_speculative_tokens": DEPTH}
     with (
-        patch.object(speculator, "choose_lengths", choose_longest),
+        patch.multiple(speculator, choose_lengths=choose_longest, can_pay=lambda *_, **__: True),
         patch.object(HeadProposer, "choose_first_read", lambda *_: 0),
         recorded_drafts() as drafts,
         LLM(str(path), backend="cpu", num_threads=1, kv_cache_dtype="float32", speculative_config=config) as llm,
@@ -111,8 +114,11 @@ def check_family(case: str, server: str, root: Path) -> bool:
     Head(model.config).add_to(folder)
     path = convert(folder, root / "model.gguf", has_draft_layer=True)
     counts = {"GGUF": [0, 0], "safetensors": [0, 0]}
-    for prompt in PROMPTS:
+    for length in REPLAYED_LENGTHS if case == REPLAYED_CASE else LENGTHS:
+        prompt = random_token_ids(length, seed=length)
         reply, drafts = run_llama_cpp(server, path, prompt)
+        if case == REPLAYED_CASE:
+            drafts = dict(list(drafts.items())[:1])
         for source, count in zip((path, folder), counts.values(), strict=True):
             # Longer, so that no draft is cut short.
             our_reply, ours = run_octavo(source, prompt, len(reply) + DEPTH + 1)

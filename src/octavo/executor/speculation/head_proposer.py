@@ -21,7 +21,7 @@ from octavo.scheduler.step import Chunk, NewSequence
 # Of a first draft token, and of a deeper one, which starts from the head's own guess of a hidden state.
 _FIRST_RATES = (0.75, 0.6)
 # Probes get this share of the time. The first few are free, so that two early misses do not silence a good head.
-_PROBE_SHARE, _FREE_PROBES = 0.005, 6
+_PROBE_SHARE, _FREE_PROBES = 0.005, 3
 # A sequence that has not drafted for this many tokens goes back to the engine's rates.
 _TOKENS_REMEMBERED = 16
 # The head needs a prompt's hidden states, so the model's last layer must finish every row: about 3% more in a model of
