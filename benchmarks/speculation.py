@@ -1,74 +1,174 @@
-"""Decoding with and without speculation, on a task that copies a text with small changes.
+"""The default speculation against plain decoding. Two engines take turns on the same requests.
 
-python -m benchmarks.speculation [--model MODEL] [--draft MODEL] [--batch]
+python -m benchmarks.speculation [PART ...] [--model MODEL] [--draft MODEL] [--seconds 60]
+
+`edit` rewrites source files with a small change. The other parts are the loads of docs/performance.md, sampled so hot
+that the text cannot be predicted, and show what speculation costs where it cannot help.
 """
 
 import argparse
+import random
 import statistics
-from functools import partial
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from pydoc_data.topics import topics
 
-from benchmarks.batch_load import CLIENTS, compare
-from octavo import LLM, CompletionOutput, SamplingParams
+from benchmarks.edit_tasks import EDITS
+from octavo import EngineArgs, SamplingParams
+from octavo.engine.observer import RequestRecord, StepRecord
+from octavo.engine.startup import start_engine
+from octavo.sampling_params import RequestOutputKind
 
-ROUNDS = 3
-CODE = '''```python
-def price_of_order(order, catalogue, tax_rate):
-    """Add up the lines of an order, with discounts and tax."""
-    total = 0
-    for line in order.lines:
-        product = catalogue.find(line.product_id)
-        if product is None:
-            raise KeyError(f"unknown product {line.product_id}")
-        total += product.price * line.quantity
-    if order.coupon is not None:
-        total -= order.coupon.discount_for(total)
-    if total < order.free_shipping_from:
-        total += order.shipping_fee
-    return round(total * (1 + tax_rate), 2)
-```'''
-TASK = f"{CODE}\n\nRewrite this function with type hints, and call it order_price."
+CLIENTS = 16
+TURN_SECONDS = 0.3
+# Longer than the other engine's threads spin.
+PAUSE_SECONDS = 0.003
+Requests = list[tuple[list[int], SamplingParams]]
 
 
-def decode(llm: LLM) -> tuple[CompletionOutput, float]:
-    """The answer, and its rate after the first token. A draft model's reading of the prompt counts against it."""
-    params = SamplingParams(temperature=0, max_tokens=160)
-    [result] = llm.chat([{"role": "user", "content": TASK}], params, use_tqdm=False)
-    [answer] = result.outputs
-    return answer, (len(answer.token_ids) - 1) / (result.metrics.last_token_ts - result.metrics.first_token_ts)
+@dataclass(frozen=True)
+class Load:
+    requests: int
+    prompt: tuple[int, int]
+    output: tuple[int, int]
+    # Tokens before every prompt, which the engines have read already.
+    shared: int = 0
+
+
+LOADS = {
+    "single": Load(1, (32, 32), (96, 96)),
+    "deep": Load(1, (8, 8), (48, 48), shared=3064),
+    "prefill": Load(1, (1024, 1024), (1, 1)),
+    "long": Load(1, (7168, 7168), (1, 1)),
+    "batch": Load(24, (32, 96), (32, 96)),
+    "shared": Load(16, (16, 48), (24, 40), shared=512),
+}
+
+
+class Contender:
+    def __init__(self, model: str, **settings: object) -> None:
+        self.inputs, self.engine = start_engine(EngineArgs(model, max_num_seqs=CLIENTS, **settings))
+        self.engine.observers.append(self)
+
+    def begin(self, requests: Requests) -> None:
+        self.answers: dict[str, list[int]] = {}
+        self.seconds = self.decoding_seconds = 0.0
+        self.drafts: list[tuple[int, int]] = []
+        for number, (prompt, params) in enumerate(requests):
+            self.engine.add_request(self.inputs.from_prompt({"prompt_token_ids": prompt}, params, str(number)))
+
+    def take_turn(self, seconds: float) -> None:
+        """At least one step."""
+        time.sleep(PAUSE_SECONDS)
+        end = self.seconds + seconds
+        while self.engine.has_work and self.seconds <= end:
+            started = time.perf_counter()
+            outputs = self.engine.step()
+            elapsed = time.perf_counter() - started
+            self.seconds += elapsed
+            self.decoding_seconds += elapsed * bool(self.answers)
+            for output in outputs:
+                self.answers.setdefault(output.request_id, []).extend(output.outputs[0].token_ids)
+
+    @property
+    def token_count(self) -> int:
+        return sum(map(len, self.answers.values()))
+
+    def step_ended(self, record: StepRecord) -> None:
+        self.drafts += record.drafts
+
+    def request_ended(self, record: RequestRecord) -> None:
+        """The steps tell all that is needed."""
+
+
+def make_rounds(part: str, contender: Contender) -> Iterator[Requests]:
+    """The first is not timed."""
+    tokenizer, streamed = contender.inputs.tokenizer.to_transformers(), {"output_kind": RequestOutputKind.DELTA}
+    numbers, corpus = random.Random(part), tokenizer.encode("\n".join(topics.values())[:200_000], verbose=False)
+
+    def passage(length: int) -> list[int]:
+        """Its first tokens keep it out of the prefix cache."""
+        start = numbers.randrange(len(corpus) - length)
+        return [*numbers.choices(corpus, k=2), *corpus[start : start + length]][:length]
+
+    def hot(length: int) -> SamplingParams:
+        seed = numbers.getrandbits(32)
+        return SamplingParams(temperature=2, top_k=50, seed=seed, max_tokens=length, ignore_eos=True, **streamed)
+
+    load = LOADS.get(part)
+    prefix = passage(load.shared if load else 0)
+    yield [(prefix + passage(16), hot(4))]
+    for number in count():
+        if load is None:
+            chat = [{"role": "user", "content": list(EDITS.values())[number % len(EDITS)]}]
+            text = tokenizer.apply_chat_template(
+                chat, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            )
+            prompt = tokenizer.encode(text, add_special_tokens=False)
+            yield [(prompt, SamplingParams(temperature=0, max_tokens=400, **streamed))]
+        else:
+            sizes = [(numbers.randint(*load.prompt), numbers.randint(*load.output)) for _ in range(load.requests)]
+            yield [(prefix + passage(length), hot(output)) for length, output in sizes]
+
+
+def run_round(pair: list[Contender], requests: Requests, deadline: float) -> None:
+    """A lone prompt is read step by step in both, so it may be cut short at the deadline."""
+    is_prompt_only = requests[0][1].max_tokens == 1
+    for contender in pair:
+        contender.begin(requests)
+    while busy := [contender for contender in pair if contender.engine.has_work]:
+        if is_prompt_only:
+            for contender in busy:
+                contender.take_turn(0)
+            if time.monotonic() > deadline:
+                for contender in busy:
+                    contender.engine.abort_request("0")
+        else:
+            min(busy, key=lambda own: (own.token_count, own.seconds)).take_turn(TURN_SECONDS)
+    if pair[0].answers != pair[1].answers:
+        raise SystemExit("The answers differ.")
+
+
+def measure(part: str, plain: Contender, drafting: Contender, seconds: float) -> None:
+    deadline, rounds = time.monotonic() + seconds, make_rounds(part, plain)
+    run_round([plain, drafting], next(rounds), deadline)
+    times, drafts, token_count = [], [], 0
+    for number, requests in enumerate(rounds):
+        started = time.monotonic()
+        run_round([plain, drafting][:: -1 if number % 2 else 1], requests, deadline)
+        is_one_stream = part in ("edit", "single", "deep")
+        times.append([own.decoding_seconds if is_one_stream else own.seconds for own in (plain, drafting)])
+        drafts += drafting.drafts
+        token_count += drafting.token_count
+        # Stop if another round as long would end too late.
+        if 2 * time.monotonic() - started > deadline and (part != "edit" or len(times) >= len(EDITS)):
+            break
+    ratios = [theirs / ours for theirs, ours in times]
+    print(
+        f"{part:8} {statistics.median(ratios):.3f}x ({min(ratios):.2f} to {max(ratios):.2f} in {len(ratios)} rounds); "
+        f"{token_count} tokens, the same in both; {sum(kept for _, kept in drafts)} of "
+        f"{sum(drafted for drafted, _ in drafts)} draft tokens accepted",
+        flush=True,
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--batch", action="store_true", help="Run the batch load instead, where drafts rarely pay.")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", help=f"Of edit, {', '.join(LOADS)}. Default: all.")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="A name, folder or GGUF file.")
+    parser.add_argument("--draft", help="Measure this draft model, and not the default.")
+    parser.add_argument("--seconds", type=float, default=60, help="For each part, if a round is short enough.")
+    parser.add_argument("--threads", type=int)
     options = parser.parse_args()
-    configs = {"off": None, "n-gram": {"method": "ngram"}, "draft model": {"model": options.draft}}
-    start = partial(LLM, options.model, max_num_seqs=CLIENTS)
-    if options.batch:
-        engines = {name: start(speculative_config=config) for name, config in configs.items()}
-        compare({name: partial(llm.generate, use_tqdm=False) for name, llm in engines.items()}, rounds=3)
-        return
-    rates: dict[str, list[float]] = {name: [] for name in configs}
-    answers = []
-    for _ in range(ROUNDS):
-        for name, config in configs.items():
-            # A new engine each time, so that none has seen the text or learnt its rates from it.
-            with start(speculative_config=config) as llm:
-                answer, rate = decode(llm)
-            answers.append(answer)
-            rates[name].append(rate)
-    if any(answer != answers[0] for answer in answers):
-        raise SystemExit("The answers differ.")
-    lines = [line for line in answers[0].text.splitlines() if line.strip()]
-    changed = sum(line not in CODE.splitlines() for line in lines)
-    print(f"{len(answers[0].token_ids)} tokens, the same in every run; {changed} of {len(lines)} lines are not copies")
-    for name, own in rates.items():
-        ratios = [ours / plain for ours, plain in zip(own, rates["off"], strict=True)]
-        print(
-            f"{name:12} {statistics.median(own):6.1f} tokens/s  {statistics.median(ratios):.2f}x "
-            f"({min(ratios):.2f} to {max(ratios):.2f})"
-        )
+    if unknown := set(options.parts) - {"edit", *LOADS}:
+        parser.error(f"there is no part {unknown.pop()}")
+    config = options.draft and {"model": options.draft}
+    plain = Contender(options.model, num_threads=options.threads, speculation=False)
+    drafting = Contender(options.model, num_threads=options.threads, speculative_config=config)
+    for part in options.parts or ["edit", *LOADS]:
+        measure(part, plain, drafting, options.seconds)
 
 
 if __name__ == "__main__":

@@ -109,7 +109,7 @@ def _run(
     worker: Worker, processor: StepProcessor, step: Step, batch: Batch, before_run: Callable[[], None] | None = None
 ) -> list[ChunkResult]:
     prepared = processor.prepare_inputs(step, batch)
-    if before_run is not None and step.chunks:
+    if before_run is not None:
         before_run()
     return processor.process_outputs(prepared, worker.run(prepared.model_input))
 

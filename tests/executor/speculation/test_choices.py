@@ -8,7 +8,7 @@ from octavo.errors import ConfigurationError
 from octavo.executor import worker
 from octavo.executor.speculation.acceptance import Acceptance
 from octavo.executor.speculation.costs import StepCosts
-from octavo.executor.speculation.lengths import choose_lengths
+from octavo.executor.speculation.lengths import can_pay, choose_lengths
 from octavo.executor.speculation.ngrams import NgramFinder
 from octavo.executor.speculation.proposer import DraftCandidate
 from tests.support.tiny_models import save_tiny_model
@@ -33,15 +33,28 @@ def test_a_loop_is_proposed_past_the_end():
     assert NgramFinder([9, 1, 2, 1, 2], 1, 3).propose(5) == [1, 2, 1, 2, 1]
 
 
-def steady_length(chance, sequence_count, draft_seconds=0.0):
-    """On a simulated machine on which six tokens cost as much as one."""
+def test_a_copy_goes_on_from_where_an_edit_broke_it_off():
+    source = [*range(100, 120), 7, 1, *range(120, 160), 1, 200]
+    finder = NgramFinder(source, 1, 4)
+    for token in [*range(100, 120), 8, 1]:
+        finder.append(token)
+    assert finder.propose(3) == [120, 121, 122]
+
+
+def six_for_one(token_count):
+    return 20 + 2 * max(0, token_count - 6)
+
+
+def steady_length(chance, sequence_count, draft_seconds=0.0, cost=six_for_one, gap=0):
+    """On a simulated machine, which has read a prompt."""
     costs = StepCosts()
+    costs.record(512, cost(512))
     for _ in range(60):
         candidates = [DraftCandidate(None, None, [chance] * 16) for _ in range(sequence_count)]
-        sizes = {"sampled_count": sequence_count, "token_count": sequence_count, "budget": 64}
+        sizes = {"sampled_count": sequence_count, "token_count": sequence_count, "budget": 64, "gap": gap}
         choose_lengths(candidates, costs, lambda depth, _: depth * draft_seconds, **sizes)
         token_count = sum(1 + candidate.length for candidate in candidates)
-        costs.record(token_count, 20 + 2 * max(0, token_count - 6))
+        costs.record(token_count, cost(token_count))
     return max(candidate.length for candidate in candidates)
 
 
@@ -51,6 +64,28 @@ def test_lengths_follow_acceptance_and_load():
     assert steady_length(0.05, 1) == 0
     assert steady_length(0.6, 32) == 0
     assert steady_length(0.6, 1, draft_seconds=15) == 0
+
+
+def test_a_cheap_prompt_does_not_make_drafts_look_cheap_with_experts():
+    def experts(token_count):
+        return 10 + token_count + 160 * (1 - 0.9**token_count)
+
+    assert steady_length(0.4, 1, cost=experts) == 0
+    assert steady_length(0.98, 1, cost=experts) > 10
+
+
+def test_a_step_beside_a_stream_keeps_the_gap_or_takes_at_most_two_plain_ones():
+    def cost(token_count):
+        return 18 + 2 * token_count
+
+    assert [steady_length(0.98, 1, cost=cost, gap=gap) for gap in (0, 45, 5)] == [16, 12, 10]
+
+
+def test_no_draft_is_looked_for_in_a_step_that_arithmetic_bounds():
+    costs = StepCosts()
+    for token_count in (1, 6, 64, 512):
+        costs.record(token_count, six_for_one(token_count))
+    assert [can_pay(costs, sampled_count=count, token_count=count, budget=64) for count in (1, 64)] == [True, False]
 
 
 def test_one_slow_step_is_outvoted_and_old_costs_are_forgotten():

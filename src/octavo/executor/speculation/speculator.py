@@ -28,6 +28,10 @@ from octavo.scheduler.step import Chunk, ChunkResult, Step, TokenLogprobs
 
 # Logits take memory. A GPU is profiled with `max_num_seqs` rows, and this many fit in its reserve.
 _DRAFTS_ALWAYS_ALLOWED = 64
+# Among this many sequences drafts seldom pay. After a step that chose none, so many steps do not look for any.
+_CROWD, _STEPS_SKIPPED = 8, 3
+# Each draft token needs a mask, and a slow grammar would hold up the other sequences for all of them.
+_MASK_SECONDS = 0.01
 
 
 @dataclass(slots=True)
@@ -62,6 +66,7 @@ class Speculator(GenerationProcessor):
         self._longest = settings.max_model_len or plan.wanted_length
         self._gap = plan.arguments.target_token_gap_ms / 1000
         self._vocabulary_size = plan.spec.vocabulary_size
+        self._steps_to_skip = 0
         # In a pipeline, one thread processes a step's outputs while another prepares the next step.
         self._lock = threading.Lock()
 
@@ -93,6 +98,10 @@ class Speculator(GenerationProcessor):
         budget = min(step.spare_tokens, max(self._max_num_seqs - sampled_count, _DRAFTS_ALWAYS_ALLOWED))
         if not budget or not sampled_count or len(step.chunks) > self._largest_batch:
             return []
+        if self._steps_to_skip and sampled_count >= _CROWD:
+            self._steps_to_skip -= 1
+            return []
+        self._steps_to_skip = _STEPS_SKIPPED
         token_count = len(prepared.model_input.batch.token_ids)
         may_pay = can_pay(self._costs, sampled_count=sampled_count, token_count=token_count, budget=budget)
         candidates = []
@@ -124,6 +133,7 @@ class Speculator(GenerationProcessor):
         return [candidate for candidate in candidates if candidate.length]
 
     def _append_drafts(self, prepared: _PreparedDraftStep, candidates: list[DraftCandidate]) -> None:
+        self._steps_to_skip, deadline = 0, time.thread_time() + _MASK_SECONDS
         model_input = prepared.model_input
         plain_count = model_input.sampled_count
         asked = {sampler: (result, sample_request) for sampler, result, sample_request in prepared.sampled}
@@ -131,7 +141,9 @@ class Speculator(GenerationProcessor):
             # A prompt may hold tokens that the model cannot make, such as an image's.
             drafts = list(takewhile(lambda token_id: token_id < self._vocabulary_size, proposed))
             sampler, (result, first_sample_request) = candidate.sampler, asked[candidate.sampler]
-            sample_requests = sampler.sample_requests_after(first_sample_request, drafts, model_input.sampled_count)
+            is_masked = first_sample_request.allowed_bits is not None
+            timely = takewhile(lambda _: time.thread_time() < deadline, drafts) if is_masked else drafts
+            sample_requests = sampler.sample_requests_after(first_sample_request, timely, model_input.sampled_count)
             draft = _Draft(
                 candidate.chunk.sequence_id, sampler, result, drafts[: len(sample_requests)], model_input.sampled_count
             )
