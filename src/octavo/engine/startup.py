@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable
 
+from octavo.common.collector import pausing_collection
 from octavo.config.arguments import EngineArgs
 from octavo.config.machine import count_processors, usable_cores
 from octavo.config.shortages import explaining_shortages
@@ -24,13 +25,14 @@ def start_engine(
     arguments: EngineArgs, chat_template: str | None = None, lora_modules: Iterable[LoRARequest] = ()
 ) -> tuple[InputProcessor, SyncEngine]:
     """Load a model. Whatever can be refused is refused before its weights are read."""
-    # Imported here because they load torch.
-    from octavo.executor.loading.plan import plan_model
-    from octavo.executor.startup import start_executors
-    from octavo.models.adaptable import AdaptableModel
-    from octavo.models.vision.model import VisionModelSpec
+    with pausing_collection():
+        # Imported here because they load torch.
+        from octavo.executor.loading.plan import plan_model
+        from octavo.executor.startup import start_executors
+        from octavo.models.adaptable import AdaptableModel
+        from octavo.models.vision.model import VisionModelSpec
 
-    plan = plan_model(arguments)
+        plan = plan_model(arguments)
     tokenizer = Tokenizer.load(plan.source.tokenizer, arguments.trust_remote_code)
     template = ChatTemplate.load(tokenizer, chat_template, arguments.max_template_seconds)
     images = start_images(
