@@ -12,6 +12,7 @@ from octavo.errors import ConfigurationError
 from octavo.executor.loading.draft_heads import find_draft_head, find_obstacle
 from octavo.executor.loading.memory import HostBudget
 from octavo.executor.loading.plan import ModelPlan
+from octavo.ops.interface import AttentionSpec, CacheSpec
 from octavo.ops.reference import attention
 
 # A cache whose size follows the free memory varies by this much from start to start.
@@ -81,10 +82,19 @@ def _find_longest(plan: ModelPlan, budget: HostBudget) -> int:
     lengths = []
     for rank in parallel_ranks(plan.arguments.tensor_parallel_size, plan.arguments.pipeline_parallel_size):
         own = replace(plan, parallel_rank=rank)
-        cost = own.measure_cache(partial(attention.block_bytes, is_on_gpu=False))
+        cost = own.measure_cache(partial(_measure_block, plan.choice.backend))
         try:
             block_count = budget.estimate(own, own.measure_weights(), cost).block_count
         except ConfigurationError:
             return 0
         lengths.append(cost.layout.longest_sequence(block_count, plan.wanted_length))
     return min(lengths)
+
+
+def _measure_block(backend: str, spec: AttentionSpec, cache: CacheSpec) -> int:
+    """To the byte, since a size may have been given that only just fits."""
+    if backend != "cpu":
+        return attention.block_bytes(spec, cache, is_on_gpu=False)
+    from octavo.ops.cpu.attention import kv_cache
+
+    return kv_cache(spec, cache).block_bytes
