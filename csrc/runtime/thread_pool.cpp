@@ -56,14 +56,17 @@ class ThreadPool::Job {
 struct alignas(kApart) ThreadPool::Run {
   // Returns a place in the run, or -1 when nothing is left. A job ends only when each of its runs is claimed in full,
   // so whoever still tries to work on it finds that, or a later epoch.
-  int claim(uint32_t epoch, int length, bool from_front) {
-    uint64_t seen = state.load(std::memory_order_relaxed);
+  //
+  // `seen` is the state as this thread last knew it. Claims only add up, so the last one needs no second look.
+  int claim(uint64_t& seen, uint32_t epoch, int length, bool from_front) {
     for (;;) {
       const int32_t age = int32_t(epoch - uint32_t(seen >> 32));
       const uint64_t current = age == 0 ? seen : uint64_t{epoch} << 32;
       const int front = int(current & 0xffff), back = int(current >> 16 & 0xffff);
       if (age < 0 || front + back >= length) return -1;
-      if (state.compare_exchange_weak(seen, current + (from_front ? 1 : 1 << 16), std::memory_order_relaxed)) {
+      const uint64_t next = current + (from_front ? 1 : 1 << 16);
+      if (state.compare_exchange_weak(seen, next, std::memory_order_relaxed)) {
+        seen = next;
         return from_front ? front : length - 1 - back;
       }
     }
@@ -85,6 +88,7 @@ struct alignas(kApart) ThreadPool::Tier {
 
   uint64_t wait_for_other_than(uint64_t seen) {
     const auto has_job = [&] { return job != seen; };
+    if (spin(has_job)) return job;
     const auto deadline = Clock::now() + kSpinTime;
     while (!spin(has_job)) {
       if (Clock::now() < deadline) continue;
@@ -161,6 +165,8 @@ void ThreadPool::run(const Work& work) {
   const Job job(epoch_, std::min(work.count, kMostClaims), thread_count_);
   Tier& own = tiers_[tier_count_ - 1];
   own.work = work;
+  // Fetches the line while the job is announced, and not after that.
+  runs_[0].state.store(uint64_t{epoch_} << 32, std::memory_order_relaxed);
   own.job.store(job.word(), std::memory_order_relaxed);
   for (int tier = job.tier; tier < tier_count_ - 1; ++tier) {
     tiers_[tier].work = work;
@@ -208,8 +214,12 @@ void ThreadPool::take_part(const Job& job, const Tier& tier, int thread) {
 // Runs what is left of a member's run, and returns whether there was any.
 bool ThreadPool::drain(const Job& job, const Tier& tier, int member, int thread) {
   const int owner = member << job.tier, first = job.border(member), length = job.border(member + 1) - first;
+  if (length == 0) return false;
+  Run& run = runs_[owner];
+  // The owner guesses, since a failed exchange fetches the line once, and a load before it would fetch it twice.
+  uint64_t seen = owner == thread ? uint64_t{job.epoch} << 32 : run.state.load(std::memory_order_relaxed);
   uint32_t finished = 0;
-  for (int place; length > 0 && (place = runs_[owner].claim(job.epoch, length, owner == thread)) >= 0; ++finished) {
+  for (int place; (place = run.claim(seen, job.epoch, length, owner == thread)) >= 0; ++finished) {
     const Work& work = tier.work;
     int task = first + place, end = task + 1;
     if (work.count > job.claims) {
@@ -221,7 +231,12 @@ bool ThreadPool::drain(const Job& job, const Tier& tier, int member, int thread)
       if (thread == 0) advance();
     }
   }
-  if (finished > 0) report(job, member, finished);
+  if (thread == 0 && job.members <= 1 << kFanInBits) {
+    // The tree is only its root, for which the caller itself waits.
+    finished_ -= finished;
+  } else if (finished > 0) {
+    report(job, member, finished);
+  }
   return finished > 0;
 }
 
