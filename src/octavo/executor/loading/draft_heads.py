@@ -33,11 +33,11 @@ def find_draft_head(model: FoundModel, model_spec: ModelSpec) -> FoundDraftHead 
         return None
     if model.draft_layer is not None:
         spec = describe_draft_head(decoder, DraftHeadNames.after_layers(len(decoder.blocks)))
-        return spec and FoundDraftHead(spec, model.draft_layer)
+        return None if spec is None else FoundDraftHead(spec, model.draft_layer)
     for names in decoder.names.draft_heads:
         if size := model.measure_weights(names.unread) - model.measure_weights((names.prefix,)):
             spec = describe_draft_head(decoder, names)
-            return spec and FoundDraftHead(spec, StoredPart(size, model.open_checkpoint))
+            return None if spec is None else FoundDraftHead(spec, StoredPart(size, model.open_checkpoint))
     return None
 
 

@@ -29,7 +29,7 @@ _TOKENS_REMEMBERED = 16
 # accepted draft token.
 _READ_FOR_AN_OUTPUT, _READ_FOR_A_HIT = 64, 256
 # It reads no prompt while its rate is below this, or after so many steps in which its drafts did not pay.
-_LEAST_RATE, _MOST_IDLE_STEPS = 0.3, 64
+_LEAST_RATE, _MOST_IDLE_STEPS = 0.35, 64
 
 
 @dataclass(slots=True)
