@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 namespace octavo {
@@ -9,6 +10,8 @@ namespace octavo {
 struct Simulation {
   Simulation(int thread_count, double bandwidth) : thread_count(thread_count), bandwidth(bandwidth) {}
 
+  // Calls run(task) for each task, and adds the job.
+  void time_job(int count, double bytes, const std::function<void(int)>& run);
   // Each task goes to the first thread that is free. The job reads `bytes` from memory.
   void add_job(const std::vector<double>& task_seconds, double bytes);
 

@@ -157,8 +157,13 @@ void ThreadPool::renew_runs() {
 }
 
 void ThreadPool::run(const Work& work) {
-  if (simulation_) return run_timed(work);
-  next_bytes_ = 0;
+  const size_t bytes = std::exchange(next_bytes_, 0);
+  if (simulation_) {
+    return simulation_->time_job(work.count, double(bytes), [&](int task) {
+      work.call(work.body, task, 0);
+      advance();
+    });
+  }
   if (++epoch_ % kRenewalPeriod == 0) renew_runs();
   if (epoch_ % kMovePeriod == 0 && !places_.empty()) move_this_thread(places_[0].processors);
 
@@ -181,20 +186,6 @@ void ThreadPool::run(const Work& work) {
   for (int member = 1; member < job.members && !is_done(); ++member) drain(job, own, member, 0);
   while (!spin(is_done)) {
   }
-}
-
-void ThreadPool::run_timed(const Work& work) {
-  const Clock::time_point start = Clock::now();
-  std::vector<double> task_seconds(work.count);
-  Clock::time_point last = Clock::now();
-  for (int task = 0; task < work.count; ++task) {
-    work.call(work.body, task, 0);
-    advance();
-    const Clock::time_point before = std::exchange(last, Clock::now());
-    task_seconds[task] = std::chrono::duration<double>(last - before).count();
-  }
-  simulation_->add_job(task_seconds, double(std::exchange(next_bytes_, 0)));
-  simulation_->spent_seconds += std::chrono::duration<double>(Clock::now() - start).count();
 }
 
 void ThreadPool::take_part(const Job& job, const Tier& tier, int thread) {

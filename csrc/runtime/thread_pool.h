@@ -69,7 +69,6 @@ class ThreadPool {
   struct Counter;
 
   void run(const Work& work);
-  void run_timed(const Work& work);
   void renew_runs();
   void take_part(const Job& job, const Tier& tier, int thread);
   bool drain(const Job& job, const Tier& tier, int member, int thread);
