@@ -1,6 +1,6 @@
 """How fast weights load on `cpu` from a warm page cache, and the memory at the peak.
 
-python -m benchmarks.loading [--repeats 3] [--warm-memory] MODEL ...      (Linux only; a model is a GGUF file or a folder)
+python -m benchmarks.loading [--repeats 3] [--warm-memory] GGUF_FILE_OR_FOLDER ...      (Linux only)
 
 Each start has a process of its own, and the fastest one counts. `taskset` limits the threads.
 
@@ -76,7 +76,7 @@ def measure(model: str, warm_bytes: int) -> Start:
     readers: set[Any] = {vars(module).get(name) for module in modules for name in READERS} - {None}
     assert len(readers) == len(READERS)
     for owner in (*readers, CpuOps):
-        owner.matrix = timed(owner.matrix)
+        owner.matrix = timed(owner.matrix)  # type: ignore[method-assign]
     llm = LLM(model, device="cpu", max_model_len=2048)
     ready = time.perf_counter()
     llm.generate({"prompt_token_ids": [10, 11, 12]}, SamplingParams(max_tokens=1), use_tqdm=False)
