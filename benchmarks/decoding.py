@@ -35,7 +35,7 @@ def main(gguf: str, floats: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None
             name: sum(file.stat().st_size for file in ([path] if path.is_file() else path.glob("*.safetensors")))
             for name, path in paths.items()
         }
-        engines = {name: LLM(path) for name, path in paths.items()}
+        engines = {name: LLM(path, speculation=False) for name, path in paths.items()}
     rounds = [{name: rate(llm) for name, llm in engines.items()} for _ in range(1 + ROUNDS)][1:]
     for name, size in sizes.items():
         tokens = statistics.median(rates[name] for rates in rounds)

@@ -21,9 +21,11 @@ SPLITS = {
 
 
 def speed(model: str) -> None:
-    engines = {"one process": LLM(model, max_num_seqs=CLIENTS)}
+    engines = {"one process": LLM(model, speculation=False, max_num_seqs=CLIENTS)}
     for name, split in SPLITS.items():
-        engines[name] = LLM(model, max_num_seqs=CLIENTS // split.get("data_parallel_size", 1), **split)
+        engines[name] = LLM(
+            model, speculation=False, max_num_seqs=CLIENTS // split.get("data_parallel_size", 1), **split
+        )
     compare({name: partial(llm.generate, use_tqdm=False) for name, llm in engines.items()})
 
 

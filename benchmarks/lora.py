@@ -56,7 +56,7 @@ def save_random_adapter(folder: Path, model: str, strength: float = 0.01) -> str
 def main() -> None:
     model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-360M-Instruct"
     torch.manual_seed(0)
-    settings: dict[str, Any] = {"max_num_seqs": CLIENTS, "enable_prefix_caching": False}
+    settings: dict[str, Any] = {"max_num_seqs": CLIENTS, "enable_prefix_caching": False, "speculation": False}
     base = LLM(model, **settings)
     adapted = LLM(model, enable_lora=True, max_loras=ADAPTERS, max_lora_rank=RANK, **settings)
     with tempfile.TemporaryDirectory() as folder:

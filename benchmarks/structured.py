@@ -28,7 +28,7 @@ SCHEMA = {"type": "array", "items": PERSON, "minItems": 20}
 
 
 def main() -> None:
-    llm = LLM(sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-360M-Instruct")
+    llm = LLM(sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-360M-Instruct", speculation=False)
     prompts = [f"A JSON list of the people in publishing house number {index}:" for index in range(16)]
 
     def rate(constraint: StructuredOutputsParams | None) -> float:

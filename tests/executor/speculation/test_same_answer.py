@@ -138,8 +138,9 @@ def test_adapters(tiny_llama, tmp_path, drafts):
 
 
 @pytest.mark.slow
-def test_pipeline_stages(tiny_llama, expected, drafts):
-    with LLM(tiny_llama, backend="cpu", speculative_config=NGRAM, pipeline_parallel_size=2) as llm:
+@pytest.mark.parametrize("split", ["pipeline", "tensor"])
+def test_ranks_speculate_by_default(tiny_llama, expected, drafts, split):
+    with LLM(tiny_llama, backend="cpu", **{f"{split}_parallel_size": 2}) as llm:
         found = answers(llm)[1]
     tokens = [[[output.token_ids for output in outputs] for outputs, _ in each] for each in (found, expected)]
     assert tokens[0] == tokens[1]

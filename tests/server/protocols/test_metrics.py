@@ -41,6 +41,8 @@ def test_counts_agree_with_what_the_client_was_told(served):
     rise = {name: value - before[name] for name, value in after.items()}
     cached = sum(usage.prompt_tokens_details.cached_tokens for usage in (first, second))
     assert cached > 0
+    # Accepted draft tokens come with the token before them.
+    gap_count = 3 * 4 - rise["spec_decode_num_accepted_tokens_total"]
     expected = {
         "prompt_tokens_total": 80,
         "prompt_tokens_cached_total": cached,
@@ -48,8 +50,8 @@ def test_counts_agree_with_what_the_client_was_told(served):
         "request_success_total[length]": 3,
         "request_success_total[stop]": 0,
         "time_to_first_token_seconds_count": 2,
-        "inter_token_latency_seconds_count": 3 * 4,
-        "time_per_output_token_seconds_count": 3 * 4,
+        "inter_token_latency_seconds_count": gap_count,
+        "time_per_output_token_seconds_count": gap_count,
         "request_time_per_output_token_seconds_count": 2,
         "request_prompt_tokens_bucket[20.0]": 0,
         "request_prompt_tokens_bucket[50.0]": 2,
