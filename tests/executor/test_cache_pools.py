@@ -49,7 +49,9 @@ def save(folder, settings):
 
 def size(model, memory, rank=None, **arguments):
     """The cost and the block count, in a 16-bit cache."""
-    plan = plan_model(EngineArgs(model, device="cpu", kv_cache_memory_bytes=memory, **arguments), rank)
+    plan = plan_model(
+        EngineArgs(model, device="cpu", kv_cache_memory_bytes=memory, speculation=False, **arguments), rank
+    )
     cost = plan.measure_cache(lambda spec, cache: block_bytes(spec, cache, is_on_gpu=True))
     return cost, count_blocks(plan.arguments, plan.context_length, cost, 0)
 
@@ -100,7 +102,9 @@ def test_the_warning_of_a_short_context_names_a_length_that_fits(tmp_path, setti
 def test_the_doctor_counts_states_and_windows_and_refuses_too_little_memory(tmp_path_factory):
     def rows(settings, memory):
         model = save(tmp_path_factory.mktemp("model"), settings)
-        return dict(diagnose(EngineArgs(model, device="cpu", kv_cache_memory_bytes=memory), has_model=True))
+        return dict(
+            diagnose(EngineArgs(model, device="cpu", speculation=False, kv_cache_memory_bytes=memory), has_model=True)
+        )
 
     assert rows(QWEN3_5_27B, GIB)["of it, states"] == "5 in 748.1 MiB, for up to 4 sequences at once"
     assert rows(GEMMA4_31B, 1400 * MIB)["of it, windows"].startswith("1,")

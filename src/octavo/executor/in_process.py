@@ -33,9 +33,8 @@ class InProcessExecutor:
         drafts_with_kernels: bool = False,
     ) -> None:
         """`before_kernels` is called when a step's Python is done, or ahead of it if that runs a model for drafts."""
-        self._before_inputs, self._before_run = (
-            (before_kernels, None) if drafts_with_kernels else (None, before_kernels)
-        )
+        self._before_inputs = before_kernels if drafts_with_kernels else None
+        self._before_run = None if drafts_with_kernels else before_kernels
         self._parts: tuple[Worker, StepProcessor] | None = (worker, processor)
         self.block_count = worker.report.block_count
         self.is_on_gpu = worker.report.is_on_gpu

@@ -26,7 +26,7 @@ def scrape(served):
     for family in text_string_to_metric_families(text):
         for sample in family.samples if family.name.startswith("vllm:") else ():
             assert (sample.labels["model_name"], sample.labels["engine"]) == (served.name, "0")
-            detail = sample.labels.get("le") or sample.labels.get("finished_reason") or sample.labels.get("reason")
+            detail = next(filter(None, map(sample.labels.get, ("le", "finished_reason", "reason", "position"))), None)
             key = sample.name.removeprefix("vllm:") + (f"[{detail}]" if detail else "")
             assert key not in values
             values[key] = sample.value
