@@ -37,10 +37,11 @@ test-native: $(CMAKE_SETUP)
 	$(call build_native_tests,native,-DCMAKE_BUILD_TYPE=Release)
 	build/native/octavo_tests
 
-# The first CPU has the dot product, and the second does not.
+# The first CPU has the matrix product, the second only the dot product, and the third neither.
 test-arm: $(CMAKE_SETUP)
 	$(call build_native_tests,arm,-DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_CXX_COMPILER=$(ARM)-g++ -DCMAKE_CXX_FLAGS=-Werror -DCMAKE_EXE_LINKER_FLAGS=-static)
+	qemu-aarch64 -cpu max build/arm/octavo_tests i8mm
 	qemu-aarch64 -cpu neoverse-n1 build/arm/octavo_tests neon
 	qemu-aarch64 -cpu cortex-a72 build/arm/octavo_tests portable
 

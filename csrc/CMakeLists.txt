@@ -47,10 +47,12 @@ if(OCTAVO_SANITIZERS MATCHES address)
   target_compile_definitions(octavo_core PUBLIC OCTAVO_FENCES_MEMORY)
 endif()
 
-# One source, compiled once for each instruction set.
-function(add_kernels name)
+# The same sources, compiled once for each instruction set.
+set(integer_kernels kernels/integer_table.cpp)
+set(all_kernels kernels/table.cpp ${integer_kernels})
+function(add_kernels name sources)
   string(TOUPPER ${name} upper)
-  add_library(octavo_${name} OBJECT kernels/table.cpp)
+  add_library(octavo_${name} OBJECT ${${sources}})
   target_link_libraries(octavo_${name} PRIVATE octavo_options)
   target_compile_definitions(octavo_${name} PRIVATE OCTAVO_ISA=${name} OCTAVO_VECTOR="kernels/vector/${name}.h")
   target_compile_options(octavo_${name} PRIVATE ${ARGN})
@@ -58,7 +60,7 @@ function(add_kernels name)
   target_compile_definitions(octavo_core PRIVATE OCTAVO_HAS_${upper})
 endfunction()
 
-add_kernels(portable)
+add_kernels(portable all_kernels)
 
 # The compiler is asked, since CMAKE_SYSTEM_PROCESSOR is the host's when a Mac or Windows builds for another CPU.
 check_cxx_source_compiles("
@@ -82,7 +84,18 @@ if(OCTAVO_TARGETS_ARM64)
     # It would move a tile's loads to the front before it counts the registers, and then spill the sums.
     list(APPEND neon_flags -fno-schedule-insns)
   endif()
-  add_kernels(neon ${neon_flags})
+  add_kernels(neon all_kernels ${neon_flags})
+
+  list(TRANSFORM neon_flags REPLACE dotprod dotprod+i8mm)
+  list(JOIN neon_flags " " CMAKE_REQUIRED_FLAGS)
+  check_cxx_source_compiles("
+    #include <arm_neon.h>
+    int32x4_t sums;
+    int8x16_t codes;
+    int main() { sums = vmmlaq_s32(sums, codes, codes); }" OCTAVO_CAN_I8MM)
+  if(OCTAVO_CAN_I8MM)
+    add_kernels(i8mm integer_kernels ${neon_flags})
+  endif()
 endif()
 if(NOT OCTAVO_TARGETS_X86_64)
   return()
@@ -104,5 +117,18 @@ elseif(WIN32 AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   list(APPEND avx2_flags ${unaligned})
   list(APPEND avx512_flags ${unaligned})
 endif()
-add_kernels(avx2 ${avx2_flags})
-add_kernels(avx512 ${avx512_flags})
+add_kernels(avx2 all_kernels ${avx2_flags})
+add_kernels(avx512 all_kernels ${avx512_flags})
+
+# It needs GCC 11, Clang 12 or MSVC 19.28.
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
+  list(APPEND avx2_flags -mavxvnni)
+endif()
+list(JOIN avx2_flags " " CMAKE_REQUIRED_FLAGS)
+check_cxx_source_compiles("
+  #include <immintrin.h>
+  __m256i a;
+  int main() { a = _mm256_dpbusd_avx_epi32(a, a, a); }" OCTAVO_CAN_AVX_VNNI)
+if(OCTAVO_CAN_AVX_VNNI)
+  add_kernels(avx_vnni integer_kernels ${avx2_flags})
+endif()

@@ -1,4 +1,4 @@
-// Expands a panel's codes of under 4 bits to nibbles, so that the integer kernels need to know only those.
+// Expands a slice's codes of under 4 bits to nibbles, so that the integer kernels need to know only those.
 // weights/codes.py and weights/codebooks.py describe a unit. Here its words, and then its odd bytes, are interleaved.
 #pragma once
 
@@ -8,12 +8,14 @@ namespace octavo::OCTAVO_ISA {
 
 // Calls read(unit, first output, word) for each of a unit's four words of nibbles.
 template <typename Read>
-OCTAVO_INLINE void expand_units(const PanelLayout& layout, const uint8_t* unit, uint8_t* nibbles, const Read& read) {
+OCTAVO_INLINE void expand_units(const PanelLayout& layout, const uint8_t* unit, int units, uint8_t* nibbles,
+                                const Read& read) {
   // GCC 12 may rewrite the stores' addresses with a null base, conclude that nothing is written, and drop the call.
   OCTAVO_FORGET_MEMORY;
+  constexpr int kUnitsAhead = kSliceInputs / kInputUnit;
   const int unit_bytes = layout.unit_bytes * kPanelWidth;
-  for (int left = layout.inputs / kInputUnit; left > 0; --left, unit += unit_bytes, nibbles += 4 * kWordBytes) {
-    for (int byte = 0; byte < unit_bytes; byte += 64) prefetch(unit + kPrefetchBytes + byte);
+  for (int left = units; left > 0; --left, unit += unit_bytes, nibbles += 4 * kWordBytes) {
+    for (int byte = 0; byte < unit_bytes; byte += 64) prefetch(unit + kUnitsAhead * unit_bytes + byte);
     OCTAVO_KEEP_LOOP for (int output = 0; output < kPanelWidth; output += kLanes) {
       Words words[4];
       OCTAVO_UNROLL for (int word = 0; word < 4; ++word) words[word] = read(unit, output, word);
@@ -33,8 +35,8 @@ OCTAVO_INLINE Words move_bit(Words words, int from, int to) {
 }
 
 template <int kBits>
-OCTAVO_NOINLINE void expand_integers(const PanelLayout& layout, const uint8_t* stored, uint8_t* nibbles) {
-  expand_units(layout, stored, nibbles, [](const uint8_t* unit, int output, int word) {
+OCTAVO_NOINLINE void expand_integers(const PanelLayout& layout, const uint8_t* stored, int units, uint8_t* nibbles) {
+  expand_units(layout, stored, units, nibbles, [](const uint8_t* unit, int output, int word) {
     if constexpr (kBits == 1) return move_bit(word_of(unit, output, 0), word, 0);
     const Words low = (word_of(unit, output, word / 2) >> word % 2 * 2) & splat_word(0x33333333);
     return kBits == 2 ? low : low | move_bit(word_of(unit, output, 2), word, 2);
@@ -43,9 +45,9 @@ OCTAVO_NOINLINE void expand_integers(const PanelLayout& layout, const uint8_t* s
 
 // Entries of eight codes: each is a word of nibbles.
 template <bool kHasSigns, int kHighBytes>
-OCTAVO_NOINLINE void expand_octets(const PanelLayout& layout, const uint8_t* stored, uint8_t* nibbles) {
+OCTAVO_NOINLINE void expand_octets(const PanelLayout& layout, const uint8_t* stored, int units, uint8_t* nibbles) {
   const uint32_t* entries = layout.codebook;
-  expand_units(layout, stored, nibbles, [=](const uint8_t* unit, int output, int word) {
+  expand_units(layout, stored, units, nibbles, [=](const uint8_t* unit, int output, int word) {
     Words indices = (word_of(unit, output, 0) >> 8 * word) & splat_word(0xff);
     if constexpr (kHighBytes > 0) {
       constexpr int kField = 2 * kHighBytes;
@@ -60,9 +62,9 @@ OCTAVO_NOINLINE void expand_octets(const PanelLayout& layout, const uint8_t* sto
 
 // Entries of four codes, with signs. Each is 16 bits, with its codes in the nibbles 0, 2, 1 and 3.
 template <int kHighBytes>
-OCTAVO_NOINLINE void expand_quartets(const PanelLayout& layout, const uint8_t* stored, uint8_t* nibbles) {
+OCTAVO_NOINLINE void expand_quartets(const PanelLayout& layout, const uint8_t* stored, int units, uint8_t* nibbles) {
   const HalfTable entries(layout.codebook);
-  expand_units(layout, stored, nibbles, [&](const uint8_t* unit, int output, int word) {
+  expand_units(layout, stored, units, nibbles, [&](const uint8_t* unit, int output, int word) {
     const Words low = word_of(unit, output, word / 2);
     Words indices =
         ((word % 2 ? low >> 16 : low) & splat_word(0xff)) | ((word % 2 ? low >> 8 : low << 8) & splat_word(0xff0000));
@@ -77,17 +79,17 @@ OCTAVO_NOINLINE void expand_quartets(const PanelLayout& layout, const uint8_t* s
   });
 }
 
-inline void expand_codes(const PanelLayout& layout, const uint8_t* stored, uint8_t* nibbles) {
+inline void expand_codes(const PanelLayout& layout, const uint8_t* stored, int units, uint8_t* nibbles) {
   const int bytes = layout.unit_bytes;
   if (!layout.codebook) {
     return with_constant<3>(bytes / 4,
-                            [&](auto bits) { expand_integers<decltype(bits)::value>(layout, stored, nibbles); });
+                            [&](auto bits) { expand_integers<decltype(bits)::value>(layout, stored, units, nibbles); });
   }
-  if (bytes == 6) return expand_octets<false, 2>(layout, stored, nibbles);
-  if (bytes == 8) return expand_octets<true, 0>(layout, stored, nibbles);
-  if (bytes == 9) return expand_octets<true, 1>(layout, stored, nibbles);
-  if (bytes == 12) return expand_quartets<0>(layout, stored, nibbles);
-  expand_quartets<1>(layout, stored, nibbles);
+  if (bytes == 6) return expand_octets<false, 2>(layout, stored, units, nibbles);
+  if (bytes == 8) return expand_octets<true, 0>(layout, stored, units, nibbles);
+  if (bytes == 9) return expand_octets<true, 1>(layout, stored, units, nibbles);
+  if (bytes == 12) return expand_quartets<0>(layout, stored, units, nibbles);
+  expand_quartets<1>(layout, stored, units, nibbles);
 }
 
 }  // namespace octavo::OCTAVO_ISA

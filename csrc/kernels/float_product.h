@@ -1,27 +1,24 @@
 // Products of float32 activations with a panel of floats.
 #pragma once
 
-#include "kernels/math.h"
+#include "kernels/groups.h"
+#include "kernels/prefetch.h"
 
 namespace octavo::OCTAVO_ISA {
 
 // Three quarters of the registers hold sums, two vectors a row. The rest hold two vectors of weights,
 // a broadcast input and a mask.
-constexpr int kFloatTileRows = kRegisters * 3 / 8;
-// A tile is [input / 16][row][16], so that every row is a constant offset from one pointer.
-constexpr int kLineFloats = 16;
+constexpr int kFloatRows = kRegisters * 3 / 8;
 
-inline size_t float_row_bytes(const PanelLayout& layout) { return layout.inputs * sizeof(float); }
+// The padding keeps a tile's rows out of each other's sets in the cache.
+struct FloatSlice {
+  float values[kSliceInputs + 16];
+};
 
-inline void prepare_floats(const PanelLayout& layout, const float* input, int rows, int width, uint8_t* bytes) {
-  float* tile = reinterpret_cast<float*>(bytes);
-  for (int line = 0; line < layout.inputs; line += kLineFloats) {
-    for (int row = 0; row < rows; ++row) {
-      for (int i = line; i < line + kLineFloats; i += kLanes, tile += kLanes) {
-        store(tile, i < width ? load_up_to(input + size_t(row) * width + i, width - i) : splat(0));
-      }
-    }
-  }
+inline void prepare_floats(const PanelLayout& /*layout*/, const float* input, int width, uint8_t* slice) {
+  float* values = reinterpret_cast<FloatSlice*>(slice)->values;
+  for (int i = 0; i < (width + kInputUnit - 1) / kInputUnit * kInputUnit; i += kLanes)
+    store(values + i, i < width ? load_up_to(input + i, width - i) : splat(0));
 }
 
 // Each reads the weights of kLanes outputs, from `output` on, for one input of a pair.
@@ -58,75 +55,136 @@ OCTAVO_INLINE void with_float_codes(Encoding encoding, const Body& body) {
   body(Bfloat16Codes{});
 }
 
-// Writes the sums over some inputs or, with `scales`, scales them and adds them to the output.
-template <typename Codes, int kRows, int kVectors>
-OCTAVO_NOINLINE void float_tile(const uint8_t* codes, int inputs, int first_output, const float* tile,
-                                const float* scales, Prefetch& ahead, float* output) {
-  Floats sums[kRows][kVectors];
-  OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
-    OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = splat(0);
-  }
-  const uint8_t* later = ahead.address;
-  const size_t step = ahead.step;
-  for (int line = 0; line < inputs; line += kLineFloats, tile += (kRows - 1) * kLineFloats) {
-    OCTAVO_KEEP_LOOP for (const float* end = tile + kLineFloats; tile < end; tile += 2, codes += Codes::kPairBytes) {
-      OCTAVO_UNROLL for (int byte = 0; byte < Codes::kPairBytes; byte += 64, later += step) prefetch(later);
+// Few rows leave registers for more of the panel at once.
+constexpr int vectors_of_tile(int rows) { return smaller(kPanelVectors, rows == 1 ? 8 : rows == 2 ? 4 : 2); }
+
+// Adds the products of some inputs to `output`, times the `scales` if there are any. Each pair has kFetches prefetches.
+template <typename Codes, int kRows, int kFetches>
+OCTAVO_NOINLINE void float_tile(const uint8_t* codes, int inputs, const float* rows, const float* scales,
+                                Prefetch& ahead, float* output) {
+  constexpr int kVectors = vectors_of_tile(kRows), kStride = sizeof(FloatSlice) / sizeof(float);
+  Prefetch later = ahead;
+  OCTAVO_KEEP_LOOP for (int column = 0; column < kPanelWidth; column += kVectors * kLanes) {
+    Floats sums[kRows][kVectors];
+    OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
+      OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[row][v] = scales ? splat(0) : load(output + row * kPanelWidth + column + v * kLanes);
+      }
+    }
+    const uint8_t* pair = codes;
+    OCTAVO_KEEP_LOOP for (const float* input = rows; input < rows + inputs; input += 2, pair += Codes::kPairBytes) {
+      OCTAVO_UNROLL for (int fetch = 0; fetch < kFetches; ++fetch) later.next();
       OCTAVO_UNROLL for (int which = 0; which < 2; ++which) {
         Floats weights[kVectors];
-        OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) weights[v] =
-            Codes::read(codes, which, first_output + v * kLanes);
+        OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) weights[v] = Codes::read(pair, which, column + v * kLanes);
         OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
-          const Floats input = splat(tile[row * kLineFloats + which]);
-          OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = multiply_add(weights[v], input, sums[row][v]);
+          const Floats value = splat(input[row * kStride + which]);
+          OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = multiply_add(weights[v], value, sums[row][v]);
         }
       }
     }
-  }
-  ahead.address = later;
-  OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
-    OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const int column = first_output + v * kLanes;
-      float* target = output + row * kPanelWidth + column;
-      store(target, scales ? multiply_add(sums[row][v], load(scales + column), load(target)) : sums[row][v]);
+    OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
+      OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const int at = column + v * kLanes;
+        float* target = output + row * kPanelWidth + at;
+        store(target, scales ? multiply_add(sums[row][v], load(scales + at), load(target)) : sums[row][v]);
+      }
     }
   }
+  ahead = later;
 }
 
-inline void multiply_floats(const Panel& panel, const uint8_t* bytes, int rows, Prefetch ahead, float* sums) {
-  const PanelLayout& layout = panel.layout;
-  const float* tile = reinterpret_cast<const float*>(bytes);
-  const bool is_scaled = layout.group_count > 0;
-  if (is_scaled) memset(sums, 0, rows * kPanelWidth * sizeof(float));
-  with_float_codes(layout.encoding, [&](auto codes) {
-    with_constant<kFloatTileRows>(rows, [&](auto count) {
-      using Codes = decltype(codes);
-      constexpr int kRows = decltype(count)::value;
-      // Few rows leave registers for more of the panel at once.
-      constexpr int kVectors = smaller(kPanelVectors, kRows == 1 ? 8 : kRows == 2 ? 4 : 2);
-      ahead.step = divide_up(ahead.step, kPanelVectors / kVectors);
-      for (int output = 0; output < kPanelWidth; output += kVectors * kLanes) {
-        const float* scales = panel.scales;
-        for (int input = 0; input < layout.inputs; input += layout.group_size, scales += kPanelWidth) {
-          float_tile<Codes, kRows, kVectors>(panel.codes + size_t(input / 2) * Codes::kPairBytes,
-                                             smaller(layout.group_size, layout.inputs - input), output,
-                                             tile + input * kRows, is_scaled ? scales : nullptr, ahead, sums);
-        }
-      }
-    });
+struct FloatTile {
+  void (*run)(const uint8_t*, int, const float*, const float*, Prefetch&, float*);
+  int fetches_per_pair;
+};
+
+// One tile must fetch all the bytes, and several share that work.
+template <typename Codes, bool kIsAlone>
+FloatTile choose_float_tile(int rows) {
+  FloatTile tile{};
+  with_constant<kFloatRows>(rows, [&](auto count) {
+    constexpr int kRows = larger(kIsAlone ? 1 : kFloatRows / 2, decltype(count)::value);
+    constexpr int kPasses = kPanelVectors / vectors_of_tile(kRows);
+    constexpr int kFetches = kIsAlone ? larger(1, Codes::kPairBytes / 64 / kPasses) : 1;
+    tile = {float_tile<Codes, kRows, kFetches>, kFetches};
   });
+  return tile;
 }
 
-inline void unpack_floats(const Panel& panel, int lane, int width, float* output) {
-  with_float_codes(panel.layout.encoding, [&](auto codes) {
+template <typename Codes>
+OCTAVO_NOINLINE void widen_weights(const uint8_t* pair, int inputs, float* wide) {
+  OCTAVO_FORGET_MEMORY;
+  for (; inputs > 0; inputs -= 2, pair += Codes::kPairBytes, wide += 2 * kPanelWidth) {
+    OCTAVO_UNROLL for (int at = 0; at < 2 * kPanelWidth; at += kLanes) {
+      store(wide + at, Codes::read(pair, at / kPanelWidth, at % kPanelWidth));
+    }
+  }
+}
+
+// For this many tiles, it pays to widen the weights once. A tile of 12 rows hides that work behind its products.
+constexpr int kTilesToWiden = kRegisters == 16 ? 4 : INT32_MAX;
+
+template <typename Codes>
+void multiply_weights(const PanelTask& task) {
+  const PanelLayout& layout = task.layout;
+  const int tiles = (task.rows + kFloatRows - 1) / kFloatRows, rows = task.rows / tiles, taller = task.rows % tiles;
+  const bool widens = tiles >= kTilesToWiden && Codes::kPairBytes < Float32Codes::kPairBytes;
+  const bool is_scaled = layout.plane_count > 0;
+  FloatTile tile_of[2];
+  for (int extra = 0; extra <= (taller > 0); ++extra) {
+    tile_of[extra] = widens      ? choose_float_tile<Float32Codes, false>(rows + extra)
+                     : tiles > 1 ? choose_float_tile<Codes, false>(rows + extra)
+                                 : choose_float_tile<Codes, true>(rows);
+  }
+  const int piece = widens || is_scaled ? kFloatPiece : kSliceInputs, run = is_scaled ? 1 << layout.group_bits : piece;
+  const int passes = tiles * kPanelVectors / vectors_of_tile(rows);
+  const PanelPrefetch prefetches(task, piece, passes, passes * tile_of[0].fetches_per_pair * kInputUnit / 2);
+  const int pair_bytes = widens ? Float32Codes::kPairBytes : Codes::kPairBytes;
+
+  alignas(64) float scales[kFloatPiece / kSmallestGroup * kPanelWidth], wide[kFloatPiece * kPanelWidth];
+  memset(task.sums, 0, task.rows * kPanelWidth * sizeof(float));
+  for (int first = 0; first < layout.inputs; first += piece) {
+    const int inputs = smaller(piece, layout.inputs - first);
+    if (is_scaled) decode_groups(layout, groups_of(layout, task.panel, first, inputs), scales, nullptr);
+    const uint8_t* codes = task.panel + layout.codes_start + size_t(first / 2) * Codes::kPairBytes;
+    if (widens) {
+      widen_weights<Codes>(codes, inputs, wide);
+      codes = reinterpret_cast<const uint8_t*>(wide);
+    }
+    Prefetch ahead = prefetches.from(first);
+    const auto* slices = reinterpret_cast<const FloatSlice*>(task.inputs + first / kSliceInputs * task.slice_stride);
+    for (int tile = 0, row = 0; tile < tiles; row += rows + (tile < taller), ++tile) {
+      for (int input = 0; input < inputs; input += run) {
+        tile_of[tile < taller].run(codes + input / 2 * pair_bytes, smaller(run, inputs - input),
+                                   slices[row].values + first % kSliceInputs + input,
+                                   is_scaled ? scales + (input >> layout.group_bits) * kPanelWidth : nullptr, ahead,
+                                   task.sums + row * kPanelWidth);
+      }
+    }
+  }
+}
+
+inline void multiply_floats(const PanelTask& task) {
+  with_float_codes(task.layout.encoding, [&](auto codes) { multiply_weights<decltype(codes)>(task); });
+}
+
+inline void unpack_floats(const PanelLayout& layout, const uint8_t* panel, int lane, int width, float* output) {
+  with_float_codes(layout.encoding, [&](auto codes) {
     using Codes = decltype(codes);
+    const uint8_t* pairs = panel + layout.codes_start;
     for (int i = 0; i < width; ++i) {
       float lanes[kLanes];
-      store(lanes, Codes::read(panel.codes + size_t(i / 2) * Codes::kPairBytes, i % 2, lane - lane % kLanes));
+      store(lanes, Codes::read(pairs + size_t(i / 2) * Codes::kPairBytes, i % 2, lane - lane % kLanes));
       output[i] = lanes[lane % kLanes];
     }
   });
-  if (panel.layout.group_count == 0) return;
-  for (int i = 0; i < width; ++i) output[i] *= panel.scales[i / panel.layout.group_size * kPanelWidth + lane];
+  float scales[kFloatPiece / kSmallestGroup * kPanelWidth];
+  for (int first = 0; first < width && layout.plane_count > 0; first += kFloatPiece) {
+    const int inputs = smaller(kFloatPiece, width - first);
+    decode_groups(layout, groups_of(layout, panel, first, inputs), scales, nullptr);
+    for (int i = 0; i < inputs; ++i) output[first + i] *= scales[(i >> layout.group_bits) * kPanelWidth + lane];
+  }
 }
 
 }  // namespace octavo::OCTAVO_ISA

@@ -6,6 +6,9 @@
 
 namespace octavo::OCTAVO_ISA {
 
+// How far a pass over an update looks ahead.
+constexpr int kPrefetchBytes = 4096;
+
 // Half of the registers hold sums.
 constexpr int kDownRows = kRegisters / 2 / kRankUnit;
 constexpr int kUpRows = kRegisters / 2 / kPanelVectors > 0 ? kRegisters / 2 / kPanelVectors : 1;

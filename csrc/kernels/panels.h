@@ -11,6 +11,12 @@ namespace octavo {
 constexpr int kPanelWidth = 32;
 // Stored rows are padded with zeros to a multiple of this.
 constexpr int kInputUnit = 32;
+// A product takes a panel in slices of this many inputs. What it unpacks from one stays in the first-level cache while
+// all the rows pass.
+constexpr int kSliceInputs = 512;
+// Floats are widened in smaller pieces, and their groups lie within those.
+constexpr int kFloatPiece = 128;
+constexpr int kSmallestGroup = 16, kSuperblock = 256;
 // Integer codes are interleaved a word of each output at a time.
 constexpr int kWordBytes = kPanelWidth * 4;
 // A codebook of quartets is padded to this many entries.
@@ -27,9 +33,10 @@ enum class Encoding {
   kInt6,
   kInt8,
   kTable4,
-  // A table whose entries span no more than 7 bits, which some CPUs multiply faster. The packer chooses it.
+  // Tables whose entries span no more than 7 or 5 bits, which some CPUs multiply faster. The packer chooses them.
   kSmallTable4,
-  // These are expanded to 4 bits whenever a panel is opened: to kInt4, or to a table's codes.
+  kTinyTable4,
+  // These are expanded to 4 bits one slice at a time: to kInt4, or to a table's codes.
   kInt1,
   kInt2,
   kInt3,
@@ -53,46 +60,43 @@ struct Plane {
 // A weight is (code - zero_point) * scale + offset, where `decode_groups` makes the last two from the planes.
 struct PanelLayout {
   Encoding encoding;  // after any expansion
-  int inputs;         // with the padding
-  int group_size;     // 16, or a multiple of the input unit
-  int group_count;    // 0 for plain floats
+  bool is_expanded;
+  int inputs;      // with the padding
+  int group_bits;  // A group has 2 ^ group_bits inputs, and divides a slice.
   int zero_point;
   bool has_offsets;
+  // Whether the scales, and any offsets, are a byte for each group times a float16 for each superblock.
+  bool has_k_levels;
+  // Whether it is multiplied as superblocks.h says.
+  bool has_superblocks;
   float scale_factor;
   uint8_t table[16];
   int unit_bytes;            // of one output's codes, as they are stored
   const uint32_t* codebook;  // or null
-  int plane_count;
-  Plane planes[7];  // in the order of their roles
+  int plane_count;           // 0 for plain floats
+  Plane planes[7];           // in the order of their roles
   size_t codes_start, bytes;
 };
 
-struct Panel {
+// Multiplies one panel by prepared rows of input, which are [slice][row].
+struct PanelTask {
   const PanelLayout& layout;
-  const uint8_t* codes;
-  // [group][output]
-  const float* scales;
-  const float* offsets;
+  const uint8_t* panel;
+  const uint8_t* inputs;
+  size_t slice_stride;
+  int rows;
+  float* sums;  // [rows][kPanelWidth]
 };
 
-// What a product prefetches: for each 64 bytes of codes that it reads, it moves `step` bytes on.
-struct Prefetch {
-  const uint8_t* address;
-  size_t step;
-};
-// How far one pass through memory looks ahead.
-constexpr int kPrefetchBytes = 4096;
-
-// One family of products. Rows of input are prepared in tiles once, and each tile then meets each panel.
+// One family of products. Each row of input is prepared once, and then meets each panel.
 struct Product {
-  // The most rows in a tile: where one tile takes them all, and where it cannot. The second is no larger.
-  int tile_rows, repeated_tile_rows;
-  size_t (*row_bytes)(const PanelLayout& layout);
-  void (*prepare_tile)(const PanelLayout& layout, const float* input, int rows, int width, uint8_t* tile);
-  // Writes sums[rows][kPanelWidth].
-  void (*multiply)(const Panel& panel, const uint8_t* tile, int rows, Prefetch ahead, float* sums);
+  // Of one row's prepared slice.
+  size_t slice_bytes;
+  // Takes the `width` inputs of one slice. The rest of it is padding.
+  void (*prepare_slice)(const PanelLayout& layout, const float* input, int width, uint8_t* slice);
+  void (*multiply)(const PanelTask& task);
   // Writes the first `width` weights of one output.
-  void (*unpack_row)(const Panel& panel, int lane, int width, float* output);
+  void (*unpack_row)(const PanelLayout& layout, const uint8_t* panel, int lane, int width, float* output);
 };
 
 }  // namespace octavo

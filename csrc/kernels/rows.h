@@ -11,13 +11,9 @@ inline void finish_panel(const float* sums, const float* bias, Activation activa
     const Floats plain = load(values + row * kPanelWidth + column);
     return offsets ? plain + load(offsets + column) : plain;
   };
-  // No CPU foresees a stride this long, and stores would miss the cache one after another.
-  constexpr int kRowsAhead = 8, kLineFloats = 16;
   for (int row = 0; row < rows; ++row, output += output_stride) {
-    if (row + kRowsAhead < rows) {
-      for (int column = 0; column < columns; column += kLineFloats)
-        prefetch(output + kRowsAhead * output_stride + column);
-    }
+    // For the next panel. No CPU foresees a stride this long, and stores would miss the cache one after another.
+    for (int column = kPanelWidth; column < 2 * kPanelWidth; column += 16) prefetch(output + column);
     for (int column = 0; column < columns; column += kLanes) {
       Floats result = activate(biased(sums, bias, row, column), activation);
       if (factors) result = result * biased(factors, factor_bias, row, column);

@@ -2,10 +2,7 @@
 #include "kernels/table.h"
 
 #include "kernels/attention.h"
-#include "kernels/expansion.h"
 #include "kernels/float_product.h"
-#include "kernels/groups.h"
-#include "kernels/integer_product.h"
 #include "kernels/low_rank.h"
 #include "kernels/rows.h"
 #include "kernels/sampling.h"
@@ -13,15 +10,13 @@
 
 namespace octavo::OCTAVO_ISA {
 
+void set_integer_kernels(Kernels& kernels);
+
 const Kernels& kernels() {
   static const Kernels table = [] {
     Kernels made{};
-    made.floats = {kFloatTileRows, kFloatTileRows, float_row_bytes, prepare_floats, multiply_floats, unpack_floats};
-    made.integers = {kIntegerTileRows,  kResidentRows > 0 ? kResidentRows : kIntegerTileRows,
-                     integer_row_bytes, prepare_integers,
-                     multiply_integers, unpack_integers};
-    made.decode_groups = decode_groups;
-    made.expand_codes = expand_codes;
+    set_integer_kernels(made);
+    made.floats = {sizeof(FloatSlice), prepare_floats, multiply_floats, unpack_floats};
     made.finish_panel = finish_panel;
     made.add = add;
     made.scale = scale;
@@ -34,8 +29,7 @@ const Kernels& kernels() {
     made.cap = cap;
     made.norm = norm;
     made.rotate = rotate;
-    made.write_page = write_page;
-    made.attend_span = attend_span;
+    made.float_attention = {write_page, scale, attend_span};
     made.merge_partial = merge_partial;
     made.convolve = convolve;
     made.delta_columns = kDeltaColumns;

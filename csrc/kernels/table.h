@@ -28,9 +28,11 @@ struct LowRankHalf {
 };
 
 // The cache is stored as pages of 16 tokens of one head: keys as [dimension][token], then values as
-// [token][dimension], their dimensions padded to a multiple of 16.
+// [token][dimension], their dimensions padded to a multiple of 16. In int16, a word holds two dimensions of a key, or
+// two tokens of the values.
 constexpr int kPageTokens = 16;
-// These end a page of float16, and give it the range of float32. Each is a power of two, as the bits of a bfloat16.
+// These end a page of 16-bit numbers, as the bits of bfloat16. Those of float16 are powers of two, which give it the
+// range of float32.
 struct TokenScales {
   uint16_t keys[kPageTokens], values[kPageTokens];
 };
@@ -39,11 +41,13 @@ struct TokenScales {
 constexpr int kSpanTokens = 256;
 constexpr int kSpanPages = kSpanTokens / kPageTokens;
 constexpr int kPagesAhead = 4;
+// The most rows that meet a span in one task.
+constexpr int kSpanRows = 48;
 constexpr int kMaxHeadSize = 512;
 // A constant, so that a tile of queries needs one address register.
 constexpr int kQueryStride = kMaxHeadSize + 16;
 
-enum class CacheType { kFloat32, kFloat16, kFloat8E4m3, kFloat8E5m2 };
+enum class CacheType { kFloat32, kFloat16, kInt16, kFloat8E4m3, kFloat8E5m2 };
 
 // `load_e4m3` gives numbers that are too small by this factor. Scales make up for it.
 constexpr float kE4m3Factor = 256;
@@ -61,15 +65,22 @@ constexpr int kPartialMaximum = 0, kPartialTotal = 1, kPartialExtra = 16;
 
 struct SpanTask {
   PageLayout layout;
-  // kSpanPages + kPagesAhead pointers, all valid. Those past the span are only prefetched.
+  // Valid pointers to kSpanPages pages, and then to kPagesAhead of the span that is likely to come next.
   const uint8_t* const* pages;
   int rows;
-  const float* queries;  // [rows][kQueryStride], already scaled
+  const float* queries;  // [rows][kQueryStride], from `prepare_query`
   // Each row sees the keys [first, end) of the span. Neither falls from one row to the next.
   const int* first;
   const int* end;
   float soft_cap;   // 0 for none
   float* partials;  // [rows][padded_head_size + kPartialExtra]
+};
+
+// For one family of cache types.
+struct AttentionKernels {
+  void (*write_page)(const PageLayout& layout, const float* key, const float* value, int token, uint8_t* page);
+  void (*prepare_query)(const float* query, float factor, int size, float* prepared);
+  void (*attend_span)(const SpanTask& task);
 };
 
 constexpr int kMaxConvolutionWidth = 32;
@@ -107,8 +118,6 @@ struct DeltaTask {
 
 struct Kernels {
   Product floats, integers;
-  void (*decode_groups)(const PanelLayout& layout, const uint8_t* panel, float* scales, float* offsets);
-  void (*expand_codes)(const PanelLayout& layout, const uint8_t* stored, uint8_t* nibbles);
   // output = activation(sums + bias) * (factors + factor_bias), for sums and factors of [rows][kPanelWidth].
   // All but the sums may be null.
   void (*finish_panel)(const float* sums, const float* bias, Activation activation, const float* factors,
@@ -136,8 +145,7 @@ struct Kernels {
   void (*rotate)(const float* input, const float* angles, int pairs, int width, float* output);
 
   // Attention.
-  void (*write_page)(const PageLayout& layout, const float* key, const float* value, int token, uint8_t* page);
-  void (*attend_span)(const SpanTask& task);
+  AttentionKernels float_attention, integer_attention;
   void (*merge_partial)(const float* partial, int padded_head_size, float* state);
 
   // States.

@@ -5,8 +5,6 @@
 namespace octavo {
 namespace {
 
-// Rows that share each span of keys while it is in cache.
-constexpr int kGroupRows = 48;
 // With fewer groups than this for each thread, their spans become tasks of their own.
 constexpr int kGroupsPerThread = 8;
 
@@ -32,6 +30,7 @@ class AttentionRun {
                float* output)
       : context_(context),
         cache_(cache),
+        kernels_(cache.attention(context.kernels)),
         options_(options),
         queries_(queries),
         output_(output),
@@ -40,9 +39,11 @@ class AttentionRun {
 
   void add_sequence(const Query* queries, int query_count, int length, const int32_t* blocks) {
     const int rows = query_count * heads_per_key_;
+    if (query_count == 0) return;
+    bytes_ += cache_.block_bytes() * (queries[query_count - 1].end_key - queries[0].first_key) / cache_.block_size;
     for (int head = 0; head < cache_.heads; ++head) {
-      for (int row = 0; row < rows; row += kGroupRows) {
-        RowGroup group{head, row, std::min(kGroupRows, rows - row), length, queries, blocks, 0, 0};
+      for (int row = 0; row < rows; row += kSpanRows) {
+        RowGroup group{head, row, std::min(kSpanRows, rows - row), length, queries, blocks, 0, 0};
         group.first_span = query_of(group, 0).first_key / kSpanTokens;
         group.end_span = ceil_div(query_of(group, group.rows - 1).end_key, kSpanTokens);
         groups_.push_back(group);
@@ -51,7 +52,8 @@ class AttentionRun {
   }
 
   void run() {
-    context_.reserve_for_threads(size_t(kGroupRows) * (kQueryStride + 2 * partial_floats_));
+    context_.reserve_for_threads(size_t(kSpanRows) * (kQueryStride + 2 * partial_floats_));
+    context_.pool.will_read(bytes_);
     const int threads = context_.pool.thread_count();
     const auto has_several_spans = [](const RowGroup& group) { return group.end_span - group.first_span > 1; };
     if (threads > 1 && int(groups_.size()) < kGroupsPerThread * threads &&
@@ -67,8 +69,8 @@ class AttentionRun {
     context_.pool.for_each(int(groups_.size()), [&](int index, int thread) {
       const RowGroup& group = groups_[index];
       float* queries = context_.floats_of(thread);
-      float* partials = queries + kGroupRows * kQueryStride;
-      float* state = partials + kGroupRows * partial_floats_;
+      float* partials = queries + kSpanRows * kQueryStride;
+      float* state = partials + kSpanRows * partial_floats_;
       gather_queries(group, queries);
       attend(group, group.first_span, queries, state);
       for (int span = group.first_span + 1; span < group.end_span; ++span) {
@@ -123,25 +125,31 @@ class AttentionRun {
 
   void gather_queries(const RowGroup& group, float* queries) const {
     for (int row = 0; row < group.rows; ++row) {
-      context_.kernels.scale(queries_ + offset_of(group, row), options_.scale * cache_.key_factor(),
+      kernels_.prepare_query(queries_ + offset_of(group, row), options_.scale * cache_.key_factor(),
                              cache_.layout.head_size, queries + row * kQueryStride);
+    }
+  }
+
+  void list_pages(const RowGroup& group, int span, int count, const uint8_t** pages) const {
+    const int last_page = (group.length - 1) / kPageTokens, pages_per_block = cache_.pages_per_block();
+    for (int i = 0; i < count; ++i) {
+      const int page = std::min(last_page, span * kSpanPages + i);
+      pages[i] = cache_.page(group.blocks[page / pages_per_block], group.head, page % pages_per_block);
     }
   }
 
   void attend(const RowGroup& group, int span, const float* queries, float* partials) const {
     const uint8_t* pages[kSpanPages + kPagesAhead];
-    const int last_page = (group.length - 1) / kPageTokens, pages_per_block = cache_.pages_per_block();
-    for (int i = 0; i < kSpanPages + kPagesAhead; ++i) {
-      const int page = std::min(last_page, span * kSpanPages + i);
-      pages[i] = cache_.page(group.blocks[page / pages_per_block], group.head, page % pages_per_block);
-    }
-    int first[kGroupRows], end[kGroupRows];
+    list_pages(group, span, kSpanPages, pages);
+    const RowGroup& next = span + 1 < group.end_span || &group == &groups_.back() ? group : (&group)[1];
+    list_pages(next, &next == &group ? span + 1 : next.first_span, kPagesAhead, pages + kSpanPages);
+    int first[kSpanRows], end[kSpanRows];
     for (int row = 0; row < group.rows; ++row) {
       const Query& query = query_of(group, row);
       first[row] = std::clamp(query.first_key - span * kSpanTokens, 0, kSpanTokens);
       end[row] = std::clamp(query.end_key - span * kSpanTokens, 0, kSpanTokens);
     }
-    context_.kernels.attend_span({cache_.layout, pages, group.rows, queries, first, end, options_.soft_cap, partials});
+    kernels_.attend_span({cache_.layout, pages, group.rows, queries, first, end, options_.soft_cap, partials});
   }
 
   void merge(const RowGroup& group, const float* partials, float* state) const {
@@ -163,12 +171,14 @@ class AttentionRun {
 
   Context& context_;
   const KvCache& cache_;
+  const AttentionKernels& kernels_;
   const AttentionOptions& options_;
   const float* const queries_;
   float* const output_;
   const int heads_per_key_;
   const size_t partial_floats_;
   std::vector<RowGroup> groups_;
+  size_t bytes_ = 0;
 };
 
 class PagedAttention : public Op {

@@ -3,10 +3,12 @@
 namespace octavo {
 namespace {
 
+bool has_token_scales(CacheType type) { return type == CacheType::kFloat16 || type == CacheType::kInt16; }
+
 PageLayout lay_out_page(CacheType type, int head_size, float key_scale, float value_scale) {
-  const size_t dimension_bytes = kPageTokens * (type == CacheType::kFloat32 ? 4 : type == CacheType::kFloat16 ? 2 : 1);
-  const int padded = round_up(head_size, 16);
-  return {type, head_size, padded, dimension_bytes * head_size, dimension_bytes * padded, key_scale, value_scale};
+  const size_t dimension_bytes = kPageTokens * (type == CacheType::kFloat32 ? 4 : has_token_scales(type) ? 2 : 1);
+  const int keys = round_up(head_size, type == CacheType::kInt16 ? 2 : 1), padded = round_up(head_size, 16);
+  return {type, head_size, padded, dimension_bytes * keys, dimension_bytes * padded, key_scale, value_scale};
 }
 
 class RopeAndCache : public Op {
@@ -37,11 +39,18 @@ class RopeAndCache : public Op {
         inputs[2]->indices(int64_t(cache.block_count()) * cache.block_size, "a slot is outside the cache") + first_slot;
     float* queries = outputs[0]->resize_floats(rows, query_heads_ * head_size);
 
-    // A page's keys share cache lines, so one task takes a run of tokens for one head.
-    const int runs = ceil_div(rows, kPageTokens);
-    context.pool.for_each(runs * cache.heads, [&](int task, int) {
-      const int head = task % cache.heads, first_row = task / cache.heads * kPageTokens;
-      for (int row = first_row; row < std::min(rows, first_row + kPageTokens); ++row) {
+    // A page's keys share cache lines, so a task takes a run of tokens. It takes several heads, since those are what
+    // lies together in the input. Both are cut down where threads would have no task.
+    constexpr int kHeadsTogether = 8;
+    const int share = rows * cache.heads / context.pool.thread_count();
+    const int run = std::clamp(share, 1, std::clamp(rows, 1, kPageTokens));
+    const int together = std::clamp(share / run / 4, 1, std::min(cache.heads, kHeadsTogether));
+    const int sets = ceil_div(cache.heads, together);
+    context.for_each_row(ceil_div(rows, run) * sets, run * together * (group + 2) * head_size, [&](size_t task) {
+      const int first_head = int(task) % sets * together, first_row = int(task) / sets * run;
+      const int count = std::min(together, cache.heads - first_head);
+      for (int index = 0; index < std::min(run, rows - first_row) * count; ++index) {
+        const int row = first_row + index / count, head = first_head + index % count;
         const float* heads = input + size_t(row) * width;
         const float* angles = all_angles + size_t(row) * 2 * pairs;
         const auto turn = [&](int index, int norm, float* target) {
@@ -60,8 +69,8 @@ class RopeAndCache : public Op {
           value = normed_value;
         }
         const int token = slots[row] % cache.block_size;
-        kernels.write_page(cache.layout, key, value, token % kPageTokens,
-                           cache.page(slots[row] / cache.block_size, head, token / kPageTokens));
+        cache.attention(kernels).write_page(cache.layout, key, value, token % kPageTokens,
+                                            cache.page(slots[row] / cache.block_size, head, token / kPageTokens));
       }
     });
   }
@@ -112,9 +121,10 @@ KvCache::KvCache(CacheType type, int heads, int head_size, int block_size, float
       layout(lay_out_page(type, head_size, key_scale, value_scale)) {
   require(group >= 0, "a cache group cannot be negative");
   require(key_scale > 0 && value_scale > 0, "a cache's scales must be positive");
+  require(type != CacheType::kInt16 || (key_scale == 1 && value_scale == 1), "an int16 cache makes its own scales");
   require(heads > 0 && head_size > 0 && head_size <= kMaxHeadSize, "unsupported head count or size");
   require(block_size > 0 && block_size % kPageTokens == 0, "the block size must be a multiple of 16");
-  page_bytes_ = layout.key_bytes + layout.value_bytes + (type == CacheType::kFloat16 ? sizeof(TokenScales) : 0);
+  page_bytes_ = layout.key_bytes + layout.value_bytes + (has_token_scales(type) ? sizeof(TokenScales) : 0);
 }
 
 void KvCache::allocate(int block_count) {

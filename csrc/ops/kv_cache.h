@@ -27,6 +27,9 @@ class KvCache {
   // What turns the keys and the values, as the kernels read them, into the true ones.
   float key_factor() const { return layout.key_scale * read_factor(); }
   float value_factor() const { return layout.value_scale * read_factor(); }
+  const AttentionKernels& attention(const Kernels& kernels) const {
+    return layout.type == CacheType::kInt16 ? kernels.integer_attention : kernels.float_attention;
+  }
   uint8_t* page(int block, int head, int page_in_block) const {
     return memory_.get() + ((size_t(block) * heads + head) * pages_per_block() + page_in_block) * page_bytes_;
   }

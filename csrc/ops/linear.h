@@ -4,17 +4,10 @@
 #include <optional>
 #include <vector>
 
-#include "ops/low_rank.h"
-#include "ops/matrix.h"
+#include "ops/projections.h"
 #include "runtime/op.h"
 
 namespace octavo {
-
-struct Projection {
-  std::shared_ptr<const Matrix> matrix;
-  std::vector<float> bias;  // empty for none
-  std::shared_ptr<const Updates> updates = nullptr;
-};
 
 // x -> activation of each projection of x, side by side. The projections may differ in encoding.
 std::shared_ptr<Op> make_linear(std::vector<Projection> projections, Activation activation);

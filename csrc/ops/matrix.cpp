@@ -5,62 +5,46 @@
 namespace octavo {
 
 Matrix::Matrix(Context& context, MatrixSource source)
-    : kernels_(context.kernels),
-      product_(is_integer(source.encoding) ? kernels_.integers : kernels_.floats),
+    : product_(is_integer(source.encoding) ? context.kernels.integers : context.kernels.floats),
       outputs_(source.codes.rows),
       inputs_(source.inputs),
       input_order_(std::move(source.input_order)),
       columns_(input_order_.empty() ? inputs_ : int(input_order_.size())),
-      layout_(lay_out(source, columns_)),
-      row_bytes_(product_.row_bytes(layout_)),
-      expanded_bytes_(is_expanded(source.encoding) ? size_t(layout_.inputs) / 2 * kPanelWidth : 0) {
+      layout_(lay_out(source, columns_)) {
   for (int32_t input : input_order_) require(input >= -1 && input < inputs_, "the input order is out of range");
   memory_ = context.panels.allocate(context.pool, panel_count(), layout_.bytes);
   fill_panels(context, source, layout_, memory_);
 }
 
-bool Matrix::takes_same_tiles(const Matrix& other) const {
+bool Matrix::takes_same_rows(const Matrix& other) const {
   if (&product_ != &other.product_ || input_order_ != other.input_order_) return false;
   const PanelLayout& theirs = other.layout_;
   return !is_integer(layout_.encoding) ||
          (layout_.encoding == theirs.encoding && layout_.zero_point == theirs.zero_point &&
-          layout_.group_size == theirs.group_size && layout_.has_offsets == theirs.has_offsets);
+          layout_.group_bits == theirs.group_bits && layout_.has_superblocks == theirs.has_superblocks);
 }
 
-void Matrix::prepare_tile(const float* input, int rows, float* scratch, uint8_t* tile) const {
-  if (!input_order_.empty()) {
-    float* target = scratch;
-    for (int row = 0; row < rows; ++row, input += inputs_) {
-      for (int32_t source : input_order_) *target++ = source < 0 ? 0 : input[source];
+void Matrix::prepare_row(const float* input, int row, int rows, uint8_t* prepared) const {
+  float ordered[kSliceInputs];
+  prepared += row * product_.slice_bytes;
+  for (int first = 0; first < columns_; first += kSliceInputs, prepared += rows * product_.slice_bytes) {
+    const int width = std::min(kSliceInputs, columns_ - first);
+    for (int i = 0; i < width && !input_order_.empty(); ++i) {
+      ordered[i] = input_order_[first + i] < 0 ? 0 : input[input_order_[first + i]];
     }
-    input = scratch;
+    product_.prepare_slice(layout_, input_order_.empty() ? input + first : ordered, width, prepared);
   }
-  product_.prepare_tile(layout_, input, rows, columns_, tile);
 }
 
-Panel Matrix::open_panel(int index, float* scratch) const {
-  float* offsets = scratch + level_floats();
-  kernels_.decode_groups(layout_, panel_start(index), scratch, offsets);
-  const uint8_t* codes = panel_start(index) + layout_.codes_start;
-  if (expanded_bytes_ == 0) return {layout_, codes, scratch, offsets};
-  uint8_t* nibbles = reinterpret_cast<uint8_t*>(offsets + level_floats());
-  kernels_.expand_codes(layout_, codes, nibbles);
-  return {layout_, nibbles, scratch, offsets};
-}
-
-Prefetch Matrix::prefetch(int index, int pass, int pass_count) const {
-  if (pass_count == 1 && expanded_bytes_ == 0) return {panel_start(index) + layout_.codes_start + kPrefetchBytes, 64};
-  // Only the first pass or the expansion would touch memory, so each pass prefetches a part of the next panel.
-  const size_t part = layout_.bytes / pass_count;
-  const size_t lines = (expanded_bytes_ > 0 ? expanded_bytes_ : layout_.bytes - layout_.codes_start) / 64;
-  return {panel_start(index + 1) + pass * part, (part + lines - 1) / lines};
+void Matrix::multiply(int panel, const uint8_t* prepared, int rows, int first_row, int end_row, float* sums) const {
+  product_.multiply({layout_, panel_start(panel), prepared + first_row * product_.slice_bytes,
+                     rows * product_.slice_bytes, end_row - first_row, sums});
 }
 
 void Matrix::read_row(int row, float* scratch, float* output) const {
-  const Panel panel = open_panel(row / kPanelWidth, scratch);
-  if (input_order_.empty()) return product_.unpack_row(panel, row % kPanelWidth, inputs_, output);
-  float* stored = scratch + group_floats();
-  product_.unpack_row(panel, row % kPanelWidth, columns_, stored);
+  float* stored = input_order_.empty() ? output : scratch;
+  product_.unpack_row(layout_, panel_start(row / kPanelWidth), row % kPanelWidth, columns_, stored);
+  if (input_order_.empty()) return;
   std::fill_n(output, inputs_, 0.f);
   for (int i = 0; i < columns_; ++i) {
     if (input_order_[i] >= 0) output[input_order_[i]] += stored[i];

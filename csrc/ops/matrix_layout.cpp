@@ -10,7 +10,7 @@ namespace {
 
 // Of one weight, for all but a codebook.
 int code_bits(Encoding encoding) {
-  constexpr int kBits[] = {32, 16, 16, 8, 4, 5, 6, 8, 4, 4, 1, 2, 3};
+  constexpr int kBits[] = {32, 16, 16, 8, 4, 5, 6, 8, 4, 4, 4, 1, 2, 3};
   return kBits[int(encoding)];
 }
 
@@ -22,9 +22,9 @@ size_t plane_row_bytes(ScalarType type, int columns) {
 bool keep_table(const std::vector<float>& table, float largest, PanelLayout& layout) {
   for (float step = 1; largest / step <= 127 && step > 1e-3f; step /= 2) {
     if (std::any_of(table.begin(), table.end(), [=](float entry) { return std::fmod(entry, step) != 0; })) continue;
-    const bool is_small = largest / step < 64;
-    layout.encoding = is_small ? Encoding::kSmallTable4 : Encoding::kTable4;
-    layout.zero_point = is_small ? 64 : 128;
+    const bool is_tiny = largest / step < 16, is_small = largest / step < 64;
+    layout.encoding = is_tiny ? Encoding::kTinyTable4 : is_small ? Encoding::kSmallTable4 : Encoding::kTable4;
+    layout.zero_point = is_tiny ? 16 : is_small ? 64 : 128;
     layout.scale_factor = step;
     for (int i = 0; i < 16; ++i) layout.table[i] = uint8_t(table[i] / step + layout.zero_point);
     return true;
@@ -88,14 +88,13 @@ void lay_out_planes(const MatrixSource& source, int columns, PanelLayout& layout
   require(planes.size() <= std::size(layout.planes), "a matrix has too many planes");
   require(source.encoding < Encoding::kFloat8 ? planes.empty() : !planes.empty() && planes[0].role == Role::kScale,
           "quantised matrices, and no others, have scales");
-  int common_size = 0;
+  int group_size = is_integer(source.encoding) ? kSliceInputs : kFloatPiece;
   for (const PlaneSource& plane : planes) {
     require(plane.group_size > 0, "a group cannot be empty");
-    if (plane.group_size < columns) common_size = std::gcd(common_size, plane.group_size);
+    if (plane.group_size < columns) group_size = std::gcd(group_size, plane.group_size);
   }
-  require(common_size % 16 == 0, "a group's size must be a multiple of 16");
-  layout.group_size = common_size == 0 ? layout.inputs : common_size % kInputUnit ? 16 : common_size;
-  layout.group_count = planes.empty() ? 0 : ceil_div(layout.inputs, layout.group_size);
+  require(group_size >= kSmallestGroup, "a group's size must be a multiple of 16");
+  layout.group_bits = std::ilogb(group_size);
 
   for (const PlaneSource& plane : planes) {
     const int index = layout.plane_count++, count = ceil_div(columns, std::min(columns, plane.group_size));
@@ -103,10 +102,24 @@ void lay_out_planes(const MatrixSource& source, int columns, PanelLayout& layout
             "a matrix's planes are out of order");
     require(plane.values.rows == source.codes.rows && plane.values.row_bytes == plane_row_bytes(plane.type, count),
             "a plane does not match its matrix");
-    layout.planes[index] = {plane.role, plane.type, count, plane.group_size / layout.group_size, layout.codes_start};
+    const int groups_per_column = ceil_div(count == 1 ? layout.inputs : plane.group_size, group_size);
+    layout.planes[index] = {plane.role, plane.type, count, groups_per_column, layout.codes_start};
     layout.codes_start += round_up(int(plane.values.row_bytes) * kPanelWidth, 64);
     layout.has_offsets |= plane.role != Role::kScale;
   }
+  const auto are_k_levels = [&](size_t first) {
+    const PlaneSource &fine = planes[first], &coarse = planes[first + 1];
+    return fine.role == coarse.role && (fine.type == ScalarType::kUint8 || fine.type == ScalarType::kInt8) &&
+           fine.group_size == group_size && coarse.type == ScalarType::kFloat16 && coarse.group_size == kSuperblock;
+  };
+  layout.has_k_levels =
+      is_integer(source.encoding) && columns % kSuperblock == 0 && group_size <= kInputUnit &&
+      (planes.size() == 2 || (planes.size() == 4 && planes[2].role == Role::kOffset && are_k_levels(2))) &&
+      are_k_levels(0);
+  // Q4_K. Its own error hides that of the coarser activations. For wider codes, it would not.
+  layout.has_superblocks = layout.has_k_levels && source.encoding == Encoding::kInt4 && group_size == kInputUnit &&
+                           source.zero_point == 0 && planes.size() == 4 && planes[0].type == ScalarType::kUint8 &&
+                           planes[2].type == ScalarType::kUint8;
   require(!layout.has_offsets || is_integer(source.encoding), "only integer codes have offsets");
 }
 
@@ -124,7 +137,8 @@ PanelLayout lay_out(const MatrixSource& source, int columns) {
   require(source.codes.rows > 0 && source.inputs > 0, "a matrix cannot be empty");
   require(source.zero_point >= 0 && source.zero_point < 256, "a zero point is out of range");
   PanelLayout layout{};
-  layout.encoding = is_expanded(source.encoding) ? Encoding::kInt4 : source.encoding;
+  layout.is_expanded = source.encoding >= Encoding::kInt1;
+  layout.encoding = layout.is_expanded ? Encoding::kInt4 : source.encoding;
   layout.inputs = round_up(columns, kInputUnit);
   layout.zero_point = source.zero_point;
   layout.scale_factor = source.encoding == Encoding::kFloat8 ? kE4m3Factor : 1;

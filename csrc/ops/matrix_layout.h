@@ -38,7 +38,6 @@ struct MatrixSource {
 };
 
 inline bool is_integer(Encoding encoding) { return encoding >= Encoding::kInt4; }
-inline bool is_expanded(Encoding encoding) { return encoding >= Encoding::kInt1; }
 
 // The bytes that stay together when outputs are interleaved.
 int element_bytes(Encoding encoding);

@@ -72,6 +72,7 @@ void bind_attention(nb::module_& module) {
   nb::enum_<CacheType>(module, "CacheType")
       .value("float32", CacheType::kFloat32)
       .value("float16", CacheType::kFloat16)
+      .value("int16", CacheType::kInt16)
       .value("float8_e4m3fn", CacheType::kFloat8E4m3)
       .value("float8_e5m2", CacheType::kFloat8E5m2);
 

@@ -29,11 +29,18 @@ const Kernels& kernels();
 namespace avx2 {
 const Kernels& kernels();
 }
+namespace avx_vnni {
+void set_integer_kernels(Kernels& kernels);
+}
 namespace avx512 {
 const Kernels& kernels();
-}
+void set_spare_pipe_kernels(Kernels& kernels);
+}  // namespace avx512
 namespace neon {
 const Kernels& kernels();
+}
+namespace i8mm {
+void set_integer_kernels(Kernels& kernels);
 }
 
 namespace {
@@ -43,17 +50,28 @@ struct InstructionSet {
   const Kernels& (*kernels)();
 };
 
+// One instruction set's kernels, with the integer ones of an extension.
+template <const Kernels& (*kBase)(), void (*kExtend)(Kernels&)>
+const Kernels& extended() {
+  static const Kernels table = [] {
+    Kernels made = kBase();
+    kExtend(made);
+    return made;
+  }();
+  return table;
+}
+
 #ifdef OCTAVO_HAS_AVX2
 struct Features {
   unsigned eax, ebx, ecx, edx;
 };
 
-Features cpu_features(unsigned leaf) {
+Features cpu_features(unsigned leaf, unsigned subleaf = 0) {
   Features found{};
 #ifdef _MSC_VER
-  __cpuidex(reinterpret_cast<int*>(&found), leaf, 0);
+  __cpuidex(reinterpret_cast<int*>(&found), leaf, subleaf);
 #else
-  __cpuid_count(leaf, 0, found.eax, found.ebx, found.ecx, found.edx);
+  __cpuid_count(leaf, subleaf, found.eax, found.ebx, found.ecx, found.edx);
 #endif
   return found;
 }
@@ -83,16 +101,14 @@ bool has_avx512() {
          has_all(cpu_features(7).ecx, kVnni);
 }
 
-// Short integer tiles spare loads and stores, which bound an Ice Lake. Arithmetic bounds a Zen 5, so AMD's cores keep
-// the tall ones, which unpack each code for more rows. Both give the same bits.
-const Kernels& tuned_avx512_kernels() {
-  static const Kernels table = [] {
-    constexpr unsigned kAuthenticAmd = 0x68747541;
-    Kernels tuned = avx512::kernels();
-    if (cpu_features(0).ebx == kAuthenticAmd) tuned.integers.repeated_tile_rows = tuned.integers.tile_rows;
-    return tuned;
-  }();
-  return table;
+bool is_amd() {
+  constexpr unsigned kAuthenticAmd = 0x68747541;
+  return cpu_features(0).ebx == kAuthenticAmd;
+}
+
+[[maybe_unused]] bool has_avx_vnni() {
+  constexpr unsigned kAvxVnni = 1u << 4;
+  return has_avx2() && cpu_features(7).eax >= 1 && has_all(cpu_features(7, 1).eax, kAvxVnni);
 }
 #endif
 
@@ -114,13 +130,35 @@ bool has_dot_product() {
   return false;
 #endif
 }
+
+[[maybe_unused]] bool has_i8mm() {
+#if defined(__linux__)
+  constexpr unsigned kI8mm = 1u << 13;
+  return (getauxval(AT_HWCAP2) & kI8mm) != 0;
+#elif defined(__APPLE__)
+  int found = 0;
+  size_t size = sizeof found;
+  return sysctlbyname("hw.optional.arm.FEAT_I8MM", &found, &size, nullptr, 0) == 0 && found != 0;
+#else
+  return false;
+#endif
+}
 #endif
 
 std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> usable;
 #ifdef OCTAVO_HAS_AVX2
-  if (has_avx512()) usable.push_back({"avx512", tuned_avx512_kernels});
+  if (has_avx512()) {
+    usable.push_back(
+        {"avx512", is_amd() ? extended<avx512::kernels, avx512::set_spare_pipe_kernels> : avx512::kernels});
+  }
+#ifdef OCTAVO_HAS_AVX_VNNI
+  if (has_avx_vnni()) usable.push_back({"avx_vnni", extended<avx2::kernels, avx_vnni::set_integer_kernels>});
+#endif
   if (has_avx2()) usable.push_back({"avx2", avx2::kernels});
+#endif
+#ifdef OCTAVO_HAS_I8MM
+  if (has_dot_product() && has_i8mm()) usable.push_back({"i8mm", extended<neon::kernels, i8mm::set_integer_kernels>});
 #endif
 #ifdef OCTAVO_HAS_NEON
   if (has_dot_product()) usable.push_back({"neon", neon::kernels});

@@ -6,6 +6,8 @@ namespace octavo::tests {
 namespace {
 
 constexpr double kAttentionTolerance = 2e-5;
+// Against numbers that are not rounded at all.
+constexpr double kIntegerTolerance = 1e-3;
 constexpr int kKeyHeads = 2, kQueryHeads = 6, kAllHeads = kQueryHeads + 2 * kKeyHeads;
 
 struct CacheRecipe {
@@ -17,6 +19,8 @@ constexpr CacheRecipe kCacheRecipes[] = {{CacheType::kFloat32, kSingle, 1, 1},
                                          {CacheType::kFloat16, kHalf, 1, 1},
                                          {CacheType::kFloat8E4m3, kE4m3, 0.25f, 0.03f},
                                          {CacheType::kFloat8E5m2, kE5m2, 1.5f, 2}};
+
+constexpr CacheRecipe kIntegerCache{CacheType::kInt16, kSingle, 1, 1};
 
 float token_scale(const Numbers& head) {
   double largest = 0;
@@ -133,7 +137,7 @@ class PagedBatch {
     }
     const auto op = make_paged_attention(cache_, options);
     const Table whole = run(machine.serial, *op, {queries, query_starts, lengths, block_starts, blocks});
-    expect_near(whole, wanted, kAttentionTolerance);
+    expect_near(whole, wanted, tolerance());
     expect(has_same_bits(run(machine.parallel, *op, {queries, query_starts, lengths, block_starts, blocks}), whole),
            "threads change no bit");
 
@@ -154,8 +158,7 @@ class PagedBatch {
                               Integers{chunk.length}, Integers{0, int(chunk.blocks.size())},
                               chunk.blocks,           ends};
     const Table whole = run(machine.serial, *make_paged_attention(cache_, options), inputs);
-    expect_near(whole, chunk.tokens.attention(chunk.length - chunk.query_count, options, chunk.length),
-                kAttentionTolerance);
+    expect_near(whole, chunk.tokens.attention(chunk.length - chunk.query_count, options, chunk.length), tolerance());
 
     inputs[0] = run(machine.serial, *make_select_rows(), {chunk.queries, rows});
     inputs.push_back(rows);
@@ -165,6 +168,10 @@ class PagedBatch {
   }
 
  private:
+  double tolerance() const {
+    return cache_->layout.type == CacheType::kInt16 ? kIntegerTolerance : kAttentionTolerance;
+  }
+
   const std::shared_ptr<KvCache> cache_;
   std::vector<Sequence> sequences_;
 };
@@ -193,6 +200,60 @@ TEST(paged_attention_with_sinks_value_norms_and_an_image) {
   for (int i = 0; i < 3; ++i) norms.push_back({random.floats(6), {}, 1e-5f, false});
   PagedBatch(machine.parallel, kCacheRecipes[0], 6, 16, 0, norms)
       .check_image(machine, {kQueryHeads, 0.4f, 7, 0, true, true, random.floats(kQueryHeads, 3)});
+}
+
+TEST(paged_attention_in_integers) {
+  Random random;
+  for (int size : {21, 80}) {
+    const PagedBatch batch(machine.parallel, kIntegerCache, size, size == 21 ? 16 : 48, 8, {});
+    for (const auto& [window, cap] : {std::pair{0, 0.f}, {7, 0.f}, {250, 2.f}}) {
+      begin_case("size " + std::to_string(size) + ", window " + std::to_string(window));
+      batch.check(machine, {kQueryHeads, 0.3f, window, cap, true});
+    }
+    batch.check_image(machine, {kQueryHeads, 0.4f, 7, 0, true, true, random.floats(kQueryHeads, 3)});
+  }
+}
+
+// Random data never nears 2^31. Here queries are parallel to keys, and all of a span's values are the largest.
+TEST(integer_attention_neither_overflows_nor_has_a_range) {
+  const Integers starts{0, 258};
+  const Table angles = filled_table(starts.back(), 0, 0);
+  const AttentionOptions options{kQueryHeads, 0.01f, 0, 0, true};
+  for (const auto& [size, exponent] : {std::pair{2, 0}, {16, 70}, {48, -70}}) {
+    begin_case("size " + std::to_string(size));
+    Table heads = filled_table(starts.back(), kAllHeads * size, 0);
+    for (int token = 0; token < heads.rows; ++token) {
+      for (int head = 0; head < kAllHeads; ++head) {
+        // The second KV head has one key that points the other way, and a value of zeros.
+        const bool is_odd = token == 3 && head >= kQueryHeads && head % 2;
+        const float number = !is_odd ? 1.99f : head < kQueryHeads + kKeyHeads ? -1.99f : 0;
+        std::fill_n(heads.row(token) + head * size, size,
+                    std::ldexp(number, head < kQueryHeads ? -exponent : exponent));
+      }
+    }
+    const auto pages = std::make_shared<KvCache>(CacheType::kInt16, kKeyHeads, size, 16, 1.f, 1.f);
+    expect_near(run(machine.parallel, *make_packed_attention(pages, options), {heads, angles, starts}),
+                Tokens(heads, angles, kIntegerCache, {}).attention(0, options), kIntegerTolerance);
+  }
+}
+
+TEST(a_fault_in_integer_attention_reaches_the_tokens_that_see_it_and_no_others) {
+  Random random;
+  constexpr int kSize = 16, kTokens = 9, kFaulty = 5;
+  const Table clean = random_table(random, kTokens, kAllHeads * kSize), angles = filled_table(kTokens, 0, 0);
+  const auto pages = std::make_shared<KvCache>(CacheType::kInt16, kKeyHeads, kSize, 16, 1.f, 1.f);
+  const auto op = make_packed_attention(pages, {kQueryHeads, 0.3f, 0, 0, true});
+  const Table wanted = run(machine.serial, *op, {clean, angles, Integers{0, kTokens}});
+  for (int head : {0, kQueryHeads, kQueryHeads + kKeyHeads}) {
+    for (float fault : {NAN, HUGE_VALF}) {
+      begin_case("head " + std::to_string(head));
+      Table heads = clean;
+      heads.row(kFaulty)[head * kSize + 3] = fault;
+      const Table got = run(machine.serial, *op, {heads, angles, Integers{0, kTokens}});
+      expect(has_same_bits(got.slice(0, kFaulty), wanted.slice(0, kFaulty)), "earlier tokens keep their bits");
+      expect(std::isnan(got.row(head == 0 ? kFaulty : kTokens - 1)[0]), "the fault is passed on");
+    }
+  }
 }
 
 TEST(the_block_size_changes_no_bit) {

@@ -22,7 +22,8 @@ std::vector<Recipe> all_recipes() {
       {Encoding::kTable4, 0, {{Role::kScale, ScalarType::kFloat32, 64}}},
       {Encoding::kTable4, 0, {{Role::kScale, ScalarType::kFloat32, 16}}},
       {Encoding::kSmallTable4, 0, {{Role::kScale, ScalarType::kE8m0, 32}}},
-      {Encoding::kSmallTable4,
+      {Encoding::kTinyTable4, 0, {{Role::kScale, ScalarType::kE8m0, 32}}},
+      {Encoding::kTinyTable4,
        0,
        {{Role::kScale, ScalarType::kE4m3, 16}, {Role::kScale, ScalarType::kFloat32, kWholeRow}}},
       {Encoding::kInt1, 0, {kHalfScales}},
@@ -72,11 +73,32 @@ TEST(products_in_every_encoding) {
   for_each_recipe([&](const Recipe& recipe) {
     // Neither side fills its last panel or unit.
     const Weight weight(machine.parallel, random, recipe, 45, 107);
-    Table input = random_table(random, 27, 107);
+    Table input = random_table(random, 47, 107);
     input.row(1)[40] = 300;
     std::fill_n(input.row(2), 64, 0.f);
     expect_near(run_in_every_batch(machine, *plain_linear(weight), {input}), weight.times(input), kProductTolerance);
   });
+}
+
+TEST(products_and_embeddings_of_several_slices) {
+  Random random;
+  std::vector<Recipe> recipes = all_recipes();
+  // Groups that cross the borders of slices.
+  recipes.push_back(
+      {Encoding::kInt4, 8, {{Role::kScale, ScalarType::kFloat16, 96}, {Role::kZeroPoint, ScalarType::kUint8, 384}}});
+  recipes.push_back(
+      {Encoding::kInt5, 3, {{Role::kScale, ScalarType::kFloat32, 1024}, {Role::kScale, ScalarType::kUint8, 48}}});
+  for (size_t index = 0; index < recipes.size(); ++index) {
+    begin_case("recipe " + std::to_string(index));
+    const Weight weight(machine.serial, random, recipes[index], 3, 1100);
+    const Table input = random_table(random, 13, 1100);
+    const Table whole = run(machine.serial, *plain_linear(weight), {input});
+    expect_near(whole, weight.times(input), kProductTolerance);
+    expect(has_same_bits(run(machine.serial, *plain_linear(weight), {input.slice(4, 1)}), whole.slice(4, 1)),
+           "the batch changes no bit");
+    expect_near(run(machine.serial, *make_embedding(weight.matrix, 1, std::nullopt), {Integers{2}}), weight.row(2),
+                1e-6);
+  }
 }
 
 TEST(products_of_several_blocks_of_rows) {
@@ -88,17 +110,22 @@ TEST(products_of_several_blocks_of_rows) {
   }
 }
 
+// Bit i of a row's number picks the extreme for every fourth column from i on. The next bit flips every other 16.
+Table extreme_inputs(int width, float largest) {
+  Table input = filled_table(32, width, largest);
+  for (int row = 0; row < input.rows; ++row) {
+    for (int i = 0; i < width; ++i) input.row(row)[i] *= (row >> i % 4 ^ (row & i) >> 4) & 1 ? -1 : 1;
+  }
+  return input;
+}
+
 // Random data never reaches the sums at which 16 bits saturate. These stay under 2^24, where float32 is exact.
 TEST(extreme_integers_are_exact) {
   Random random;
-  // Bit i of a row's number, or of an output's, picks the extreme for every fourth column from i on.
-  Table input = filled_table(16, 128, 127);
-  for (int row = 0; row < input.rows; ++row) {
-    for (int i = 0; i < input.width; ++i) input.row(row)[i] *= row >> i % 4 & 1 ? -1 : 1;
-  }
   for (Encoding encoding : {Encoding::kInt4, Encoding::kInt5, Encoding::kInt6, Encoding::kInt8, Encoding::kTable4,
-                            Encoding::kSmallTable4}) {
+                            Encoding::kSmallTable4, Encoding::kTinyTable4}) {
     const int top = (1 << code_bits(encoding)) - 1;
+    const Table input = extreme_inputs(128, largest_activation(encoding));
     for (int zero_point : {0, top / 2 + 1, top}) {
       for (int group_size : {16, 32}) {
         begin_case("encoding " + std::to_string(int(encoding)) + ", zero point " + std::to_string(zero_point));
@@ -106,8 +133,48 @@ TEST(extreme_integers_are_exact) {
         const Weight weight(machine.serial, random, recipe, 32, input.width,
                             [&](int output, int column) { return output >> column % 4 & 1 ? 0 : top; });
         expect_exact(run(machine.serial, *plain_linear(weight), {input}), weight.times(input));
+        expect_exact(run(machine.serial, *plain_linear(weight), {input.slice(15, 1)}), weight.times(input.numbers(15)));
       }
     }
+  }
+}
+
+Recipe k_recipe(Encoding encoding, int group_size, ScalarType type, bool has_offsets) {
+  Recipe recipe{encoding, has_offsets ? 0 : 1 << (code_bits(encoding) - 1)};
+  for (Role role : {Role::kScale, Role::kOffset}) {
+    if (role == Role::kOffset && !has_offsets) break;
+    recipe.planes.push_back({role, type, group_size});
+    recipe.planes.push_back({role, ScalarType::kFloat16, 256});
+  }
+  if (encoding == Encoding::kInt4 && has_offsets) recipe.run_of_inputs = 256;
+  return recipe;
+}
+
+TEST(products_with_superblocks) {
+  Random random;
+  for (const Recipe& recipe : {k_recipe(Encoding::kInt4, 32, ScalarType::kUint8, true),
+                               k_recipe(Encoding::kInt5, 32, ScalarType::kUint8, true),
+                               k_recipe(Encoding::kInt6, 16, ScalarType::kInt8, false),
+                               k_recipe(Encoding::kInt4, 32, ScalarType::kInt8, false)}) {
+    begin_case("encoding " + std::to_string(int(recipe.encoding)));
+    const Weight weight(machine.serial, random, recipe, 19, 768);
+    Table input = random_table(random, 44, 768);
+    input.row(1)[300] = 300;
+    std::fill_n(input.row(2), 256, 0.f);
+    const auto op = plain_linear(weight);
+    expect_near(run_in_every_batch(machine, *op, {input}), weight.times(input), kProductTolerance);
+    expect_near(run(machine.serial, *make_embedding(weight.matrix, 1, std::nullopt), {Integers{18}}), weight.row(18),
+                1e-6);
+    for (float fault : {NAN, HUGE_VALF}) {
+      input.row(0)[700] = fault;
+      expect(std::isnan(run(machine.serial, *op, {input.slice(0, 1)}).row(0)[5]), "the fault is passed on");
+    }
+
+    const int top = (1 << code_bits(recipe.encoding)) - 1;
+    const Weight extreme(machine.serial, random, recipe, 16, 256,
+                         [&](int output, int column) { return output >> column % 4 & 1 ? 0 : top; });
+    input = extreme_inputs(256, 1);
+    expect_near(run(machine.serial, *plain_linear(extreme), {input}), extreme.times(input), kProductTolerance);
   }
 }
 
@@ -216,7 +283,8 @@ TEST(router_and_experts) {
     downs.emplace_back(machine.serial, random, Recipe{Encoding::kFloat16}, kWidth, kInner);
     experts.push_back({{gates[i].matrix, {}}, {ups[i].matrix, {}}, {downs[i].matrix, {}}});
   }
-  const Table input = random_table(random, 19, kWidth);
+  // Enough for more than one group of experts.
+  const Table input = random_table(random, 219, kWidth);
   Table router = random_table(random, input.rows, kExperts, 3);
   std::fill_n(router.row(4), kExperts, 1.f);
   for (bool normalizes : {false, true}) {

@@ -1,4 +1,4 @@
-// octavo_tests [BEST]: runs every test on every usable instruction set. BEST is the one that must be chosen.
+// octavo_tests [BEST]: runs every test on every usable instruction set, or on BEST, which must be the first choice.
 #include <cstdio>
 
 #include "tests/harness.h"
@@ -48,11 +48,12 @@ void begin_case(const std::string& description) { current_case = description; }
 }  // namespace octavo::tests
 
 int main(int count, char** arguments) {
-  const std::vector<std::string> usable = octavo::usable_instruction_sets();
+  std::vector<std::string> usable = octavo::usable_instruction_sets();
   if (count > 1 && usable[0] != arguments[1]) {
     std::printf("FAILED: the best instruction set is %s, and not %s\n", usable[0].c_str(), arguments[1]);
     return 1;
   }
+  if (count > 1) usable.resize(1);
   int failures = 0;
   for (const std::string& name : usable) failures += octavo::tests::count_failures(name);
   return failures > 0;

@@ -8,6 +8,9 @@ const std::vector<float> kTableEntries = {-127, -88, -67, -50, -36, -23, -12, 0,
 // Halves, which span 7 bits.
 const std::vector<float> kSmallEntries = {-31.5, -20, -9, -4, -2, -1, -0.5, 0, 0.5, 1.5, 3, 6, 11, 17, 25, 31.5};
 
+// Halves, which span 5 bits.
+const std::vector<float> kTinyEntries = {-7.5, -6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 2, 3, 4, 6, 7.5};
+
 void append_bytes(std::vector<uint8_t>& bytes, uint32_t code, int count) {
   for (int i = 0; i < count; ++i) bytes.push_back(uint8_t(code >> 8 * i));
 }
@@ -77,14 +80,14 @@ double append_plane_number(Random& random, const Recipe& recipe, ScalarType type
 
 ByteRows byte_rows(const std::vector<uint8_t>& bytes, int rows) { return {bytes.data(), rows, bytes.size() / rows}; }
 
-void round_to_int8(Numbers& values) {
-  for (size_t first = 0; first < values.size(); first += 32) {
-    const size_t end = std::min(first + 32, values.size());
+void round_to_int8(Numbers& values, size_t run, float largest) {
+  for (size_t first = 0; first < values.size(); first += run) {
+    const size_t end = std::min(first + run, values.size());
     float limit = 0;
     for (size_t i = first; i < end; ++i) limit = std::max(limit, float(std::abs(values[i])));
     // In float32, so that a value beside a tie falls on the kernel's side of it.
     for (size_t i = first; i < end && limit > 0; ++i) {
-      values[i] = double(std::nearbyint(float(values[i]) * (127 / limit))) * limit / 127;
+      values[i] = double(std::nearbyint(float(values[i]) * (largest / limit))) * limit / largest;
     }
   }
 }
@@ -98,13 +101,21 @@ int code_bits(Encoding encoding) {
   return encoding == Encoding::kInt8 ? 8 : encoding == Encoding::kInt6 ? 6 : encoding == Encoding::kInt5 ? 5 : 4;
 }
 
+float largest_activation(Encoding encoding) {
+  return encoding == Encoding::kInt4 || (encoding >= Encoding::kInt1 && encoding <= Encoding::kInt3) ? 120 : 127;
+}
+
 const FloatFormat& float_format(Encoding encoding) {
   if (encoding == Encoding::kFloat32) return kSingle;
   return encoding == Encoding::kFloat16 ? kHalf : encoding == Encoding::kBfloat16 ? kBrain : kE4m3;
 }
 
 Weight::Weight(Context& context, Random& random, const Recipe& recipe, int outputs, int inputs, const Codes& codes)
-    : rounds_input_(has_integer_codes(recipe.encoding)), inputs_(inputs), order_(inputs) {
+    : rounds_input_(has_integer_codes(recipe.encoding)),
+      run_(recipe.run_of_inputs),
+      largest_(largest_activation(recipe.encoding)),
+      inputs_(inputs),
+      order_(inputs) {
   MatrixSource source{recipe.encoding, inputs, {}, {}, recipe.zero_point, {}, {}};
   std::iota(order_.begin(), order_.end(), 0);
   if (recipe.reorders_inputs) {
@@ -115,7 +126,8 @@ Weight::Weight(Context& context, Random& random, const Recipe& recipe, int outpu
   if (recipe.encoding == Encoding::kTable4) source.table = kTableEntries;
   const bool has_codebook = recipe.encoding == Encoding::kCodebook;
   if (recipe.encoding == Encoding::kSmallTable4 || has_codebook) source.table = kSmallEntries;
-  if (recipe.encoding == Encoding::kSmallTable4) source.encoding = Encoding::kTable4;
+  if (recipe.encoding == Encoding::kTinyTable4) source.table = kTinyEntries;
+  if (!source.table.empty() && !has_codebook) source.encoding = Encoding::kTable4;
   for (int i = 0; has_codebook && i < 1 << recipe.index_bits; ++i) {
     const uint32_t word = uint32_t(random.below(1 << 16)) << 16 | random.below(1 << 16);
     source.codebook.push_back(word & (recipe.entry_size == 4 ? 0x07070707 : recipe.index_bits < 12 ? 0x77777777 : ~0u));
@@ -178,7 +190,7 @@ Numbers Weight::row(int output) const {
 Numbers Weight::times(const Numbers& input) const {
   Numbers ordered, sums;
   for (int source : order_) ordered.push_back(source < 0 ? 0 : input[source]);
-  if (rounds_input_) round_to_int8(ordered);
+  if (rounds_input_) round_to_int8(ordered, run_, largest_);
   for (const Numbers& row : stored_) sums.push_back(std::inner_product(row.begin(), row.end(), ordered.begin(), 0.));
   return sums;
 }

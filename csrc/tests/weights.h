@@ -21,6 +21,8 @@ struct Recipe {
   bool is_unscaled = false;
   // For a codebook: the codes in an entry, and the bits of an index. Only those of 12 bits have no signs.
   int entry_size = 0, index_bits = 0;
+  // How many rounded inputs should share a scale.
+  int run_of_inputs = 32;
 };
 
 constexpr int kWholeRow = 1 << 20;
@@ -28,6 +30,8 @@ constexpr int kWholeRow = 1 << 20;
 bool has_integer_codes(Encoding encoding);
 // Of the codes that `Weight` takes: for a codebook, those that its entries hold.
 int code_bits(Encoding encoding);
+// What the largest of some inputs is rounded to.
+float largest_activation(Encoding encoding);
 const FloatFormat& float_format(Encoding encoding);
 
 class Weight {
@@ -38,7 +42,7 @@ class Weight {
   Weight(Context& context, Random& random, const Recipe& recipe, int outputs, int inputs, const Codes& codes = {});
 
   Numbers row(int output) const;
-  // For integer codes, the input is rounded to int8 first, in runs of 32 stored columns.
+  // For integer codes, the input is rounded to int8 first, in runs of stored columns.
   Numbers times(const Numbers& input) const;
   Numbers times(const Table& inputs) const;
 
@@ -46,6 +50,8 @@ class Weight {
 
  private:
   const bool rounds_input_;
+  const int run_;
+  const float largest_;
   const int inputs_;
   // The input of each stored column, or -1 for padding.
   Integers order_;

@@ -87,7 +87,7 @@ def test_every_cell_has_a_working_answer(needs, name, flashinfer, model):
     choice = decide(environment, needs[model], **arguments)
     assert (choice.backend, choice.gpus) == ("cuda" if environment.gpus else "cpu", environment.gpus)
     assert choice.dtype == dtype
-    assert choice.cache_dtype == (FP8 if arguments else dtype if environment.gpus else F16)
+    assert choice.cache_dtype == (FP8 if arguments else dtype if environment.gpus else torch.int16)
     assert choice.attention == dict.fromkeys(needs[model].attention, attention)
     assert choice.tower_attention == dict.fromkeys(needs[model].tower_attention, others)
     assert choice.products == choice.rowwise == others

@@ -71,11 +71,15 @@ FORMS = {
 }
 
 
-def exact_activations(rows, width):
-    """Values that rounding to int8 does not change, at another scale in each unit of 32."""
-    units = torch.randint(-127, 128, (rows, -(-width // 32), 32)).float()
-    units[..., 0] = 127
-    return (units * torch.rand(rows, units.shape[1], 1) / 127 / width**0.5).flatten(1)[:, :width].contiguous()
+def largest_activation(weight):
+    return 120 if isinstance(weight, IntegerWeight) and weight.bits <= 4 else 127
+
+
+def exact_activations(rows, width, largest):
+    """Values that rounding to -largest..largest does not change, at another scale in each unit of 32."""
+    units = torch.randint(-largest, largest + 1, (rows, -(-width // 32), 32)).float()
+    units[..., 0] = largest
+    return (units * torch.rand(rows, units.shape[1], 1) / largest / width**0.5).flatten(1)[:, :width].contiguous()
 
 
 def linear(*weights):
@@ -88,7 +92,7 @@ def linear(*weights):
 def test_products_and_rows(cpu, form, inputs):
     weight = FORMS[form](inputs, inputs=inputs)
     for rows in [*range(1, 14), 60] if inputs == 300 else [17]:
-        assert_matches_reference(cpu, linear(weight), exact_activations(rows, inputs))
+        assert_matches_reference(cpu, linear(weight), exact_activations(rows, inputs, largest_activation(weight)))
     assert_matches_reference(cpu, lambda ops: ops.embedding(ops.matrix(weight)), [0, 44, 17, 32], tolerance=1e-6)
 
 
@@ -103,7 +107,7 @@ def test_input_order_with_padding_and_repeats(cpu, form):
 @pytest.mark.slow
 def test_fused_parts_may_differ(cpu):
     weights = [FloatWeight(torch.randn(OUTPUTS, 100)), *(make(100, inputs=100) for make in FORMS.values())]
-    inputs = exact_activations(29, 100)
+    inputs = exact_activations(29, 100, 1)
     assert_matches_reference(cpu, linear(*weights), inputs)
 
     def gated(ops):
@@ -119,7 +123,7 @@ def test_extreme_inputs_are_exact(cpu, bits, group_size):
     patterns = torch.stack(
         [torch.ones(width), torch.zeros(width), *(torch.arange(width) // n % 2 for n in (1, 2, 4))]
     ).long()
-    weights, inputs = patterns * top, patterns * 254 - 127
+    weights = patterns * top
     for zero_point in (0, 2 ** (bits - 1), top):
         weight = IntegerWeight(
             codes=pack_codes(weights.to(torch.uint8), bits),
@@ -128,6 +132,7 @@ def test_extreme_inputs_are_exact(cpu, bits, group_size):
             scales=(Groups(torch.ones(len(weights), width // group_size), group_size),),
             zero_points=zero_point,
         )
+        inputs = (patterns * 2 - 1) * largest_activation(weight)
         assert torch.equal(run(cpu, linear(weight), inputs.float()), (inputs @ (weights - zero_point).T).float())
 
 

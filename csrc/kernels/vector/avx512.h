@@ -120,17 +120,43 @@ struct HalfTable {
   }
 };
 
+OCTAVO_INLINE Words as_words(Floats a) { return {_mm512_castps_si512(a.raw)}; }
+OCTAVO_INLINE Floats to_floats(Words a) { return {_mm512_cvtepi32_ps(a.raw)}; }
+OCTAVO_INLINE Words to_words(Floats a) { return {_mm512_cvtps_epi32(a.raw)}; }
+template <int kFirst>
+OCTAVO_INLINE Floats alternate_lanes(Floats a, Floats b) {
+  const __m512i even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+  return {_mm512_permutex2var_ps(a.raw, _mm512_add_epi32(even, _mm512_set1_epi32(kFirst)), b.raw)};
+}
+OCTAVO_INLINE void store_int16(void* target, Floats a) {
+  _mm256_storeu_si256(static_cast<__m256i*>(target), _mm512_cvtepi32_epi16(_mm512_cvtps_epi32(a.raw)));
+}
+OCTAVO_INLINE Words add_pair_products(Words sums, Words a, Words b) {
+#if defined(__GNUC__) && !defined(__clang__)
+  // GCC copies the sums before and after the intrinsic, and then runs out of registers.
+  __m512i raw = sums.raw;
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
+  return {raw};
+#else
+  return {_mm512_dpwssd_epi32(sums.raw, a.raw, b.raw)};
+#endif
+}
+
+// For winograd.h.
+#define OCTAVO_HAS_WINOGRAD
+OCTAVO_INLINE Words add_bytes(Words a, Words b) { return {_mm512_add_epi8(a.raw, b.raw)}; }
+OCTAVO_INLINE Words operator-(Words a, Words b) { return {_mm512_sub_epi32(a.raw, b.raw)}; }
+
 // VNNI adds in 32 bits, so nothing saturates.
 template <int kBits>
 struct Dot {
   static constexpr int kOrigin = 0;
+  static constexpr bool kHasShortSums = false;
   using Codes = Words;
 
   static OCTAVO_INLINE Codes prepare(Words codes) { return codes; }
-  static OCTAVO_INLINE Words begin(Words start) { return start; }
   static OCTAVO_INLINE Words add(Words sums, Codes codes, Words activations) {
 #if defined(__GNUC__) && !defined(__clang__)
-    // GCC copies the sums before and after the intrinsic, and then runs out of registers.
     __m512i raw = sums.raw;
     __asm__("vpdpbusd %2, %1, %0" : "+v"(raw) : "v"(codes.raw), "v"(activations.raw));
     return {raw};
@@ -138,7 +164,7 @@ struct Dot {
     return {_mm512_dpbusd_epi32(sums.raw, codes.raw, activations.raw)};
 #endif
   }
-  static OCTAVO_INLINE Floats end(Words sums, Words /*start*/) { return {_mm512_cvtepi32_ps(sums.raw)}; }
+  static OCTAVO_INLINE Floats end(Words sums) { return to_floats(sums); }
 };
 
 }  // namespace octavo::OCTAVO_ISA

@@ -155,6 +155,30 @@ OCTAVO_INLINE void store_int8(void* target, Floats whole) {
   vst1_s8(static_cast<int8_t*>(target), vmovn_s16(halves));
 }
 
+OCTAVO_INLINE Words as_words(Floats a) { return {vreinterpretq_u32_f32(a.low), vreinterpretq_u32_f32(a.high)}; }
+OCTAVO_INLINE Floats to_floats(Words a) {
+  return {vcvtq_f32_s32(vreinterpretq_s32_u32(a.low)), vcvtq_f32_s32(vreinterpretq_s32_u32(a.high))};
+}
+OCTAVO_INLINE Words to_words(Floats a) {
+  return {vreinterpretq_u32_s32(vcvtq_s32_f32(a.low)), vreinterpretq_u32_s32(vcvtq_s32_f32(a.high))};
+}
+template <int kFirst>
+OCTAVO_INLINE Floats alternate_lanes(Floats a, Floats b) {
+  if constexpr (kFirst == 0) return {vuzp1q_f32(a.low, a.high), vuzp1q_f32(b.low, b.high)};
+  return {vuzp2q_f32(a.low, a.high), vuzp2q_f32(b.low, b.high)};
+}
+OCTAVO_INLINE void store_int16(void* target, Floats a) {
+  vst1q_s16(static_cast<int16_t*>(target), vmovn_high_s32(vmovn_s32(vcvtnq_s32_f32(a.low)), vcvtnq_s32_f32(a.high)));
+}
+// Slower than floats.
+OCTAVO_INLINE Words add_pair_products(Words sums, Words a, Words b) {
+  const auto products = [](uint32x4_t left, uint32x4_t right) {
+    const int16x8_t x = vreinterpretq_s16_u32(left), y = vreinterpretq_s16_u32(right);
+    return vreinterpretq_u32_s32(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
+  };
+  return {vaddq_u32(sums.low, products(a.low, b.low)), vaddq_u32(sums.high, products(a.high, b.high))};
+}
+
 // Adds the products of each lane's four codes with the four activations, which are the same in every lane.
 OCTAVO_INLINE uint32x4_t add_products(uint32x4_t sums, uint32x4_t codes, uint32x4_t activations) {
 #if defined(__GNUC__) && !defined(__clang__)
@@ -171,6 +195,7 @@ OCTAVO_INLINE uint32x4_t add_products(uint32x4_t sums, uint32x4_t codes, uint32x
 template <int kBits>
 struct Dot {
   static constexpr int kOrigin = kBits == 8 ? 128 : 0;
+  static constexpr bool kHasShortSums = false;
   using Codes = Words;
 
   static OCTAVO_INLINE Codes prepare(Words codes) {
@@ -178,13 +203,10 @@ struct Dot {
     const uint32x4_t signs = vdupq_n_u32(0x80808080);
     return {veorq_u32(codes.low, signs), veorq_u32(codes.high, signs)};
   }
-  static OCTAVO_INLINE Words begin(Words start) { return start; }
   static OCTAVO_INLINE Words add(Words sums, Codes codes, Words activations) {
     return {add_products(sums.low, codes.low, activations.low), add_products(sums.high, codes.high, activations.high)};
   }
-  static OCTAVO_INLINE Floats end(Words sums, Words /*start*/) {
-    return {vcvtq_f32_s32(vreinterpretq_s32_u32(sums.low)), vcvtq_f32_s32(vreinterpretq_s32_u32(sums.high))};
-  }
+  static OCTAVO_INLINE Floats end(Words sums) { return to_floats(sums); }
 };
 
 }  // namespace octavo::OCTAVO_ISA

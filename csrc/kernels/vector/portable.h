@@ -173,15 +173,44 @@ struct HalfTable {
   }
 };
 
-// In each lane, `start` plus the exact sum of up to eight products of four unsigned codes with four signed
-// activations in [-127, 127]. Each code counts as itself less kOrigin, which suits the instruction set.
+OCTAVO_INLINE Words as_words(Floats a) { return element<Words>(&a, 0); }
+OCTAVO_INLINE Floats to_floats(Words a) {
+  return each_lane([&](int i) { return float(int32_t(a.lane[i])); });
+}
+// For whole numbers under 2^22 in magnitude. Anything else gives some word.
+OCTAVO_INLINE Words to_words(Floats a) {
+  return each_word([&](int i) { return bit_cast<uint32_t>(a.lane[i] + kRounder) - bit_cast<uint32_t>(kRounder); });
+}
+// Every second lane of `a` and then of `b`, from the lane 0 or 1 on.
+template <int kFirst>
+OCTAVO_INLINE Floats alternate_lanes(Floats a, Floats b) {
+  return {{a.lane[kFirst], a.lane[kFirst + 2], b.lane[kFirst], b.lane[kFirst + 2]}};
+}
+// Rounds to even. For magnitudes up to 32,767. Anything else stores some number.
+OCTAVO_INLINE void store_int16(void* target, Floats a) {
+  uint16_t halves[kLanes];
+  for (int i = 0; i < kLanes; ++i) halves[i] = uint16_t(bit_cast<uint32_t>(a.lane[i] + kRounder));
+  memcpy(target, halves, sizeof halves);
+}
+// Adds to each lane the products of its two pairs of int16. The sums wrap around.
+OCTAVO_INLINE Words add_pair_products(Words sums, Words a, Words b) {
+  return each_word([&](int i) {
+    const auto product = [&](int bit) { return uint32_t(int16_t(a.lane[i] >> bit) * int16_t(b.lane[i] >> bit)); };
+    return sums.lane[i] + product(0) + product(16);
+  });
+}
+
+// Exact sums of products of four unsigned codes in each lane with four signed activations in [-127, 127], for one unit.
+// Each code counts as itself less kOrigin, which suits the instruction set.
 template <int kBits>
 struct Dot {
   static constexpr int kOrigin = 0;
+  // Whether a lane keeps two sums of 16 bits: one for the first two of its four products, and one for the others.
+  // Such a `Dot` also has `first`, which is `add` to zero.
+  static constexpr bool kHasShortSums = false;
   using Codes = Words;
 
   static OCTAVO_INLINE Codes prepare(Words codes) { return codes; }
-  static OCTAVO_INLINE Words begin(Words start) { return start; }
   static OCTAVO_INLINE Words add(Words sums, Codes codes, Words activations) {
     return each_word([&](int i) {
       int sum = 0;
@@ -189,9 +218,7 @@ struct Dot {
       return sums.lane[i] + uint32_t(sum);
     });
   }
-  static OCTAVO_INLINE Floats end(Words sums, Words /*start*/) {
-    return each_lane([&](int i) { return float(int32_t(sums.lane[i])); });
-  }
+  static OCTAVO_INLINE Floats end(Words sums) { return to_floats(sums); }
 };
 
 }  // namespace octavo::OCTAVO_ISA

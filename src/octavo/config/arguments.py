@@ -112,7 +112,7 @@ class EngineArgs:
     )
     num_gpu_blocks_override: int | None = option(None, "The KV cache's limit in blocks, on any device.", minimum=1)
     kv_cache_dtype: Literal["auto", "float16", "float32", "fp8", "fp8_e4m3", "fp8_e5m2"] = option(
-        "auto", "The cache's type. auto is the model's, but float16 for bfloat16 on a CPU; fp8 is fp8_e4m3."
+        "auto", "The cache's type. auto is the model's, but 16 bits with scales on a CPU; fp8 is fp8_e4m3."
     )
     block_size: int = option(16, "Tokens in a cache block; a multiple of 16.", minimum=1)
     enable_prefix_caching: bool = option(True, "Compute a prompt prefix once for all requests that share it.")

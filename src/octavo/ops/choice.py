@@ -31,6 +31,7 @@ _DTYPES = {
     "fp8_e4m3": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
 }
+_X86 = ("avx512", "avx_vnni", "avx2")
 
 
 @dataclass(frozen=True)
@@ -146,16 +147,18 @@ def _choose_on_cpu(
         verb = "has" if len(preferences.settings) == 1 else "have"
         notes.append(Note(False, f"{' and '.join(preferences.settings)} {verb} no effect on a CPU"))
 
-    # float16 has three more bits than bfloat16, and keys and values do not need the range.
+    instruction_set = _instruction_set(environment) if is_native else None
+    # Both have more bits than bfloat16, and x86 multiplies int16 at twice the rate of floats.
+    narrow = torch.int16 if instruction_set in _X86 else torch.float16
     is_float32 = _DTYPES.get(arguments.dtype, needs.stored_dtype) == torch.float32
     kernels: tuple[Kernel, ...] = ("native",) if is_native else ("torch",)
     return Choice(
         backend="cpu" if is_native else "reference",
         gpus=(),
         is_interpreted=False,
-        instruction_set=_instruction_set(environment) if is_native else None,
+        instruction_set=instruction_set,
         dtype=torch.float32,
-        cache_dtype=_DTYPES.get(arguments.kv_cache_dtype, torch.float32 if is_float32 else torch.float16),
+        cache_dtype=_DTYPES.get(arguments.kv_cache_dtype, torch.float32 if is_float32 else narrow),
         attention=dict.fromkeys(needs.attention, kernels),
         tower_attention=dict.fromkeys(needs.tower_attention, kernels),
         products=kernels,

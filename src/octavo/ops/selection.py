@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import torch
 
-from octavo.config.machine import usable_cores
 from octavo.ops.choice import Choice
 from octavo.ops.interface import Ops
 from octavo.ops.reference.backend import ReferenceOps
@@ -20,7 +19,7 @@ def open_ops(choice: Choice, thread_count: int | None, *, eager: bool) -> Ops:
         from octavo.ops.cpu.backend import CpuOps
 
         assert choice.instruction_set is not None
-        return CpuOps(choice.instruction_set, thread_count or usable_cores(), eager=eager)
+        return CpuOps(choice.instruction_set, thread_count, eager=eager)
     if choice.backend == "cuda":
         from octavo.ops.cuda.backend import CudaOps
         from octavo.ops.cuda.target import Target
