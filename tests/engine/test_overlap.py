@@ -8,6 +8,8 @@ import pytest
 from octavo import LLM, AsyncEngineArgs, AsyncLLM, SamplingParams
 from octavo.engine import startup
 from octavo.engine.overlap import Overlap
+from octavo.engine.sync_engine import SyncEngine
+from octavo.errors import EngineDeadError
 from octavo.executor.worker import Worker
 from octavo.sampling_params import RequestOutputKind
 from tests.support.processes import PATIENCE_SECONDS
@@ -56,6 +58,24 @@ def test_a_token_reaches_its_reader_before_the_next_step_ends(tiny_llama, monkey
         assert asyncio.run(read()) == [(1, None)] * 6
     finally:
         engine.shutdown()
+
+
+def test_closing_on_the_helper_does_not_wait_for_the_step_that_waits_for_it(tiny_llama, monkeypatch):
+    """The garbage collector may run a finaliser that closes the engine on any thread."""
+    monkeypatch.setattr(startup, "count_processors", lambda: 2)
+    llm, make_outputs, waited_for = LLM(tiny_llama, num_threads=1), SyncEngine._make_outputs, []
+
+    def close_and_make_outputs(engine, updates):
+        if threading.current_thread().name == "octavo-outputs":
+            with monkeypatch.context() as patch:
+                patch.setattr(threading.Thread, "join", lambda thread, timeout: waited_for.append(thread.name))
+                llm.close()
+        return make_outputs(engine, updates)
+
+    monkeypatch.setattr(SyncEngine, "_make_outputs", close_and_make_outputs)
+    with llm, pytest.raises(EngineDeadError, match="has been closed"):
+        llm.generate([[5]], SamplingParams(max_tokens=50, ignore_eos=True), use_tqdm=False)
+    assert not waited_for
 
 
 @pytest.mark.parametrize("is_started", [False, True])

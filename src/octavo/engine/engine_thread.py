@@ -123,7 +123,8 @@ class EngineThread:
     def close(self, timeout: float | None = None) -> None:
         """Stop after the current step. Readers of unfinished requests get `EngineDeadError`."""
         self._send(self._begin_closing)
-        if threading.current_thread() is not self._thread:
+        # A finaliser may call this on either of the engine's own threads.
+        if threading.current_thread() is not self._thread and not self._engine.is_on_helper:
             self._thread.join(timeout)
 
     def fail_requests(self, message: str) -> None:

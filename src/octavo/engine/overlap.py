@@ -19,6 +19,10 @@ class Overlap:
         self._outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
 
+    @property
+    def is_on_helper(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def defer(self, work: Callable[[], None]) -> None:
         self._work = work
 

@@ -77,6 +77,11 @@ class SyncEngine:
     def executors(self) -> list[Executor]:
         return [core.executor for core in self._cores]
 
+    @property
+    def is_on_helper(self) -> bool:
+        """Whether the calling thread is the one that `advance` waits for."""
+        return self._overlap is not None and self._overlap.is_on_helper
+
     def has_unfinished_requests(self) -> bool:
         return bool(self._requests)
 
