@@ -10,6 +10,7 @@ import threading
 import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 
@@ -240,7 +241,8 @@ def test_requests_wait_for_their_arrival(bench, monkeypatch):
     async def sleep(seconds):
         waits.append(seconds)
 
-    monkeypatch.setattr(traffic.asyncio, "sleep", sleep)
+    # For this module alone, since a server that other tests share sleeps on its own thread.
+    monkeypatch.setattr(traffic, "asyncio", SimpleNamespace(**{**vars(traffic.asyncio), "sleep": sleep}))
     assert bench([WHOLE] * 3, "--request-rate=4", "--burstiness=inf")["request_rate"] == 4
     # The clock stands, so each wait is from the start.
     assert [seconds for seconds in waits if seconds] == [0.25, 0.5]
