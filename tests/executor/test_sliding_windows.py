@@ -77,7 +77,7 @@ def ungrouped_answers(gemma):
     "arguments",
     [
         {},
-        {"enable_prefix_caching": False, "enforce_eager": True},
+        {"enable_prefix_caching": False, "enforce_eager": True, "speculation": False},
         {"pipeline_parallel_size": 2},
     ],
     ids=str,

@@ -12,7 +12,7 @@ from octavo.errors import ConfigurationError
 from octavo.executor.loading.plan import plan_model
 from octavo.executor.speculation import replies, speculator
 from octavo.executor.speculation.fitting import fit_speculation
-from octavo.executor.speculation.ngrams import NgramProposer
+from octavo.executor.speculation.ngrams import NgramFinder, NgramProposer
 from tests.support.app import served_in_process
 from tests.support.same_answer import drafts_of_random_lengths
 from tests.support.tiny_models import save_family
@@ -98,6 +98,7 @@ def test_a_sequence_leaves_no_trace_in_the_chances_of_another():
         sampler, chances = SimpleNamespace(prompt_token_ids=[1, 2], output_token_ids=[]), []
         for token in tokens:
             sampler.output_token_ids.append(token)
+            proposer.follow(chunk, sampler)
             chances.append(proposer.assess(chunk, sampler, 8).chances)
         proposer.release(sequence_id)
         return chances
@@ -128,6 +129,22 @@ def run_to_end(engine, request):
     while engine.has_work:
         outputs += engine.step()
     return outputs[-1].outputs[0]
+
+
+@pytest.mark.parametrize("reason", ["no draft pays", "too many sequences"])
+def test_a_reply_that_has_no_drafts_is_kept_without_a_search(tiny_llama, monkeypatch, reason):
+    config = {"method": "ngram", "disable_by_batch_size": 1 if reason == "too many sequences" else None}
+    inputs, engine = start_engine(EngineArgs(tiny_llama, backend="cpu", num_threads=1, speculative_config=config))
+    prompt, searches = {"prompt_token_ids": [7], "cache_salt": "x"}, []
+    sampling = {"seed": 1, "temperature": 2, "max_tokens": 40, "ignore_eos": True}
+    with drafts_of_random_lengths() as drafts, closing(engine):
+        with monkeypatch.context() as patch:
+            patch.setattr(speculator, "can_pay", lambda *_, **__: reason != "no draft pays")
+            patch.setattr(NgramFinder, "_search", lambda finder: searches.append(finder))
+            run_to_end(engine, inputs.from_prompt(prompt, SamplingParams(n=2, **sampling), "a"))
+        assert not searches
+        run_to_end(engine, inputs.from_prompt(prompt, SamplingParams(**sampling), "b"))
+    assert sum(accepted for _, accepted in drafts) > 20
 
 
 def test_drafts_stop_at_a_token_outside_the_vocabulary_and_at_slow_masks(tiny_llama, monkeypatch):

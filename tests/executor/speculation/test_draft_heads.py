@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from octavo import LLM, SamplingParams
 from octavo.config.arguments import EngineArgs
 from octavo.config.speculation import read_speculation
+from octavo.engine import startup
 from octavo.errors import CheckpointError, ConfigurationError
 from octavo.executor.draft_head_runner import DraftHeadRunner
 from octavo.executor.loading.memory import HostBudget
@@ -140,6 +141,30 @@ def test_prefix_hits_forks_chunks_and_preemption(dense, drafts):
         assert any(result.metrics.num_preemptions for result in first)
         assert second.num_cached_tokens
     check(*dense[1:], drafts[::2], is_greedy=False)
+
+
+@pytest.mark.parametrize("config", [None, MTP])
+def test_a_crowd_with_late_stop_strings_and_scored_prompts_gets_plain_answers(dense, fixed_costs, monkeypatch, config):
+    """The outputs are made on the overlap's thread, which ends sequences while the head drafts for them."""
+    monkeypatch.setattr(startup, "count_processors", lambda: 2)
+    common = {"temperature": 2, "allowed_token_ids": [70, 71, 72], "max_tokens": 40, "logprobs": 1}
+    kinds = [{"prompt_logprobs": 1}, {"n": 2}, {"logits_processors": [lambda _, logits: -logits]}, {"min_tokens": 5}]
+    prompts = [{"prompt_token_ids": PROMPT[: 9 * index + 1], "cache_salt": "x"} for index in range(8)]
+    with LLM(dense[0], speculation=False, **EXACT) as llm:
+        stop = llm.get_tokenizer().decode([70, 71, 71])
+        params = [SamplingParams(seed=index, stop=[stop], **kinds[index % 4], **common) for index in range(8)]
+        expected = llm.generate(prompts, params, use_tqdm=False)
+    assert {result.outputs[0].finish_reason for result in expected} == {"stop", "length"}
+    crowded = {"num_gpu_blocks_override": 12, "max_num_batched_tokens": 23, "speculative_config": config}
+    with (
+        drafts_of_random_lengths(),
+        recorded_drafts() as seen,
+        LLM(dense[0], **EXACT, **crowded) as llm,
+    ):
+        for _ in ("cold", "warm"):
+            for found, plain in zip(llm.generate(prompts, params, use_tqdm=False), expected, strict=True):
+                assert (found.outputs, found.prompt_logprobs) == (plain.outputs, plain.prompt_logprobs)
+    assert seen
 
 
 def test_the_head_goes_on_past_blocks_that_it_has_not_read(dense, drafts):

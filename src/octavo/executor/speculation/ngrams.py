@@ -115,8 +115,6 @@ class _Rates:
 
 @dataclass(slots=True)
 class _Context:
-    sampler: SequenceSampler
-    scope: bytes
     rates: _Rates
     finder: NgramFinder
     # The tokens of the output that the finder has.
@@ -130,6 +128,12 @@ class NgramProposer:
         self._lengths = (shortest, longest)
         self._contexts: dict[int, _Context] = {}
         self._replies = EarlierReplies()
+        # The sequences whose replies will be kept, each with its scope.
+        self._followed: dict[int, tuple[bytes, SequenceSampler]] = {}
+
+    def follow(self, chunk: Chunk, sampler: SequenceSampler) -> None:
+        """Keep the reply for its scope once it has ended. Unlike `assess`, this searches nothing."""
+        self._followed[chunk.sequence_id] = chunk.draft_scope, sampler
 
     def assess(self, chunk: Chunk, sampler: SequenceSampler, limit: int) -> DraftCandidate:
         output, context = sampler.output_token_ids, self._contexts.get(chunk.sequence_id)
@@ -137,7 +141,7 @@ class NgramProposer:
             count = max(0, len(output) - _MOST_REPLAYED)
             earlier = self._replies.read(chunk.draft_scope) if chunk.draft_scope else ""
             finder = NgramFinder(sampler.prompt_token_ids + output[:count], *self._lengths, earlier)
-            context = self._contexts[chunk.sequence_id] = _Context(sampler, chunk.draft_scope, _Rates(), finder, count)
+            context = self._contexts[chunk.sequence_id] = _Context(_Rates(), finder, count)
         finder, rates = context.finder, context.rates
         for token_id in output[context.known_count :]:
             strength = finder.strength
@@ -161,8 +165,8 @@ class NgramProposer:
         """The next call of `assess` learns from the tokens themselves."""
 
     def release(self, sequence_id: int) -> None:
-        context = self._contexts.pop(sequence_id, None)
-        if context is not None and context.scope:
-            sampler = context.sampler
+        self._contexts.pop(sequence_id, None)
+        if followed := self._followed.pop(sequence_id, None):
+            scope, sampler = followed
             reply = _spell(sampler.prompt_token_ids[-_LEAD_TOKENS:] + sampler.output_token_ids)
-            self._replies.add(context.scope, reply + _END)
+            self._replies.add(scope, reply + _END)

@@ -58,6 +58,7 @@ class Speculator(GenerationProcessor):
         self._costs = StepCosts()
         look_up = NgramProposer(settings.prompt_lookup_min, settings.prompt_lookup_max)
         self._proposer = draft_model or look_up
+        self._look_up = look_up if settings.method == "ngram" else None
         if draft_model is not None and settings.method == "ngram":
             # By default, a model's own draft head works beside look-up.
             self._proposer = CombinedProposer(look_up, draft_model, self._costs)
@@ -74,6 +75,10 @@ class Speculator(GenerationProcessor):
         with self._lock:
             plain = super().prepare_inputs(step, batch)
             prepared = _PreparedDraftStep(plain.model_input, plain.results, plain.sampled, plain.scored)
+            if self._look_up is not None:
+                for chunk in step.chunks:
+                    if chunk.draft_scope:
+                        self._look_up.follow(chunk, self._samplers[chunk.sequence_id])
             if candidates := self._choose(step, prepared):
                 self._append_drafts(prepared, candidates)
             for sequence_id in step.released:
@@ -103,12 +108,10 @@ class Speculator(GenerationProcessor):
             return []
         self._steps_to_skip = _STEPS_SKIPPED
         token_count = len(prepared.model_input.batch.token_ids)
-        may_pay = can_pay(self._costs, sampled_count=sampled_count, token_count=token_count, budget=budget)
+        if not can_pay(self._costs, sampled_count=sampled_count, token_count=token_count, budget=budget):
+            return []
         candidates = []
         for chunk, result in zip(step.chunks, prepared.results, strict=True):
-            # A reply that has a scope is followed in any case, since it may serve later requests.
-            if not may_pay and not chunk.draft_scope:
-                continue
             sampler = self._samplers[chunk.sequence_id]
             limit = min(chunk.spare_count, budget, self._longest - chunk.start - 1)
             # A user's processor may keep state, so it must see only tokens that stay.
@@ -116,7 +119,7 @@ class Speculator(GenerationProcessor):
                 candidate = self._proposer.assess(chunk, sampler, limit)
                 if candidate.chances:
                     candidates.append(candidate)
-        if not candidates or not may_pay:
+        if not candidates:
             return []
         is_streamed = any(own.params.output_kind is not RequestOutputKind.FINAL_ONLY for own, _, _ in prepared.sampled)
         choose_lengths(
