@@ -48,6 +48,7 @@ namespace {
 struct InstructionSet {
   const char* name;
   const Kernels& (*kernels)();
+  bool is_offered = true;
 };
 
 // One instruction set's kernels, with the integer ones of an extension.
@@ -149,8 +150,10 @@ std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> usable;
 #ifdef OCTAVO_HAS_AVX2
   if (has_avx512()) {
-    usable.push_back(
-        {"avx512", is_amd() ? extended<avx512::kernels, avx512::set_spare_pipe_kernels> : avx512::kernels});
+    const Kernels& (*const by_vendor[])() = {avx512::kernels,
+                                             extended<avx512::kernels, avx512::set_spare_pipe_kernels>};
+    usable.push_back({"avx512", by_vendor[is_amd()]});
+    usable.push_back({"avx512_of_other_vendor", by_vendor[!is_amd()], false});
   }
 #ifdef OCTAVO_HAS_AVX_VNNI
   if (has_avx_vnni()) usable.push_back({"avx_vnni", extended<avx2::kernels, avx_vnni::set_integer_kernels>});
@@ -171,7 +174,9 @@ std::vector<InstructionSet> detect() {
 
 std::vector<std::string> usable_instruction_sets() {
   std::vector<std::string> names;
-  for (const InstructionSet& set : detect()) names.push_back(set.name);
+  for (const InstructionSet& set : detect()) {
+    if (set.is_offered) names.push_back(set.name);
+  }
   return names;
 }
 

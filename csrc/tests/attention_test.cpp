@@ -214,6 +214,45 @@ TEST(paged_attention_in_integers) {
   }
 }
 
+// Under a window, some rows of a tile see nothing of a span that the others read.
+TEST(the_chunks_of_a_prompt_change_no_bit_of_integer_attention) {
+  Random random;
+  constexpr int kLength = 290, kBlocks = 19;
+  const auto cache = std::make_shared<KvCache>(CacheType::kInt16, kKeyHeads, 3, 16, 1.f, 1.f);
+  cache->allocate(kBlocks);
+  std::memset(cache->page(0, 0, 0), 0xff, cache->block_bytes() * kBlocks);
+  Integers slots(kLength), blocks(kBlocks);
+  std::iota(slots.begin(), slots.end(), 0);
+  std::iota(blocks.begin(), blocks.end(), 0);
+  const Table heads = random_table(random, kLength, kAllHeads * 3, 2), angles = filled_table(kLength, 0, 0);
+  const Table queries = run(machine.serial, *make_rope_and_cache(cache, kQueryHeads, {}), {heads, angles, slots});
+  for (int window : {1, 20}) {
+    begin_case("window " + std::to_string(window));
+    const AttentionOptions options{kQueryHeads, 0.3f, window, 0, true};
+    const auto op = make_paged_attention(cache, options);
+    const auto attend = [&](Context& context, int first, int end) {
+      return run(
+          context, *op,
+          {queries.slice(first, end - first), Integers{0, end - first}, Integers{end}, Integers{0, kBlocks}, blocks});
+    };
+    const Table whole = attend(machine.serial, 0, kLength);
+    expect_near(whole, Tokens(heads, angles, kIntegerCache, {}).attention(0, options), kIntegerTolerance);
+    for (const auto& [first, end] : {std::pair{241, 290}, {255, 257}, {274, 276}, {275, 276}}) {
+      expect(has_same_bits(attend(machine.parallel, first, end), whole.slice(first, end - first)), "no bit differs");
+    }
+    expect(attend(machine.parallel, 9, 9).rows == 0, "no query has no result");
+  }
+}
+
+TEST(integer_attention_with_the_largest_heads) {
+  Random random;
+  const AttentionOptions options{kQueryHeads, 0.1f, 0, 0, true};
+  const Table heads = random_table(random, 17, kAllHeads * kMaxHeadSize), angles = filled_table(heads.rows, 0, 0);
+  const auto pages = std::make_shared<KvCache>(CacheType::kInt16, kKeyHeads, kMaxHeadSize, 16, 1.f, 1.f);
+  expect_near(run(machine.parallel, *make_packed_attention(pages, options), {heads, angles, Integers{0, heads.rows}}),
+              Tokens(heads, angles, kIntegerCache, {}).attention(0, options), kIntegerTolerance);
+}
+
 // Random data never nears 2^31. Here queries are parallel to keys, and all of a span's values are the largest.
 TEST(integer_attention_neither_overflows_nor_has_a_range) {
   const Integers starts{0, 258};

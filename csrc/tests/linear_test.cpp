@@ -178,6 +178,29 @@ TEST(products_with_superblocks) {
   }
 }
 
+TEST(both_vendors_kernels_give_the_same_bits) {
+  if (machine.instruction_set != "avx512") return;
+  Context other("avx512_of_other_vendor", 1);
+  expect(other.kernels.integers.multiply != machine.serial.kernels.integers.multiply, "they are other kernels");
+  std::vector<Recipe> recipes = all_recipes();
+  recipes.push_back(k_recipe(Encoding::kInt4, 32, ScalarType::kUint8, true));
+  for (size_t index = 0; index < recipes.size(); ++index) {
+    if (!has_integer_codes(recipes[index].encoding)) continue;
+    begin_case("recipe " + std::to_string(index));
+    const auto linear_on = [&](Context& context) {
+      Random random;
+      return plain_linear(Weight(context, random, recipes[index], 17, 768));
+    };
+    const auto ours = linear_on(machine.serial), theirs = linear_on(other);
+    Random random;
+    const Table input = random_table(random, 43, 768), wanted = run(machine.serial, *ours, {input});
+    // One tile, a few, and many, each of several heights.
+    for (int rows : {1, 6, 7, 19, 43}) {
+      expect(has_same_bits(run(other, *theirs, {input.slice(0, rows)}), wanted.slice(0, rows)), "no bit differs");
+    }
+  }
+}
+
 // Every finite code of the narrow types, with the subnormal ones. For float32, a sample of every exponent.
 TEST(extreme_floats_are_exact) {
   Random random;
@@ -301,6 +324,38 @@ TEST(router_and_experts) {
     const RoutedExperts op(make_router({kExperts, kChosen, normalizes}), make_experts(experts, Activation::kSilu));
     expect_near(run_in_every_batch(machine, op, {input, router}), wanted, kProductTolerance);
   }
+}
+
+// A fused product and the experts, from the same weights each time. The first expert takes every token.
+std::vector<Table> products_on(Context& context, int rows, int width) {
+  Random random;
+  const auto projection = [&](int outputs, int inputs) {
+    return Projection{Weight(context, random, {Encoding::kInt4, 8, {kHalfScales}}, outputs, inputs).matrix, {}};
+  };
+  std::vector<Expert> experts;
+  for (int i = 0; i < 3; ++i) experts.push_back({projection(64, width), projection(64, width), projection(width, 64)});
+  const auto fused = make_linear({projection(100, width), projection(7, width), projection(64, width)}, {});
+  const Table input = random_table(random, rows, width);
+  Table logits = random_table(random, rows, 3);
+  for (int row = 0; row < rows; ++row) logits.row(row)[0] = 2;
+  const RoutedExperts mixture(make_router({3, 2, true}), make_experts(experts, Activation::kSilu));
+  return {run(context, *fused, {input}), run(context, mixture, {input, logits})};
+}
+
+TEST(the_order_of_tasks_on_numa_nodes_changes_no_bit) {
+  if (machine.instruction_set != usable_instruction_sets()[0]) return;
+  Context numa(machine.instruction_set, 4, {{0, {}}, {0, {}}, {1, {}}, {1, {}}});
+  // The nodes divide four strips evenly, and not three. 200 rows are two blocks.
+  for (const auto& [rows, width] : {std::pair{1, 128}, {5, 96}, {200, 128}}) {
+    begin_case(std::to_string(rows) + " rows");
+    const std::vector<Table> got = products_on(numa, rows, width), wanted = products_on(machine.serial, rows, width);
+    expect(has_same_bits(got[0], wanted[0]), "a fused product keeps its bits");
+    expect(has_same_bits(got[1], wanted[1]), "the experts keep their bits");
+  }
+}
+
+TEST(products_of_no_rows) {
+  for (const Table& result : products_on(machine.parallel, 0, 32)) expect(result.rows == 0, "the result is empty");
 }
 
 }  // namespace
