@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from octavo import LLM, SamplingParams
+from octavo.checkpoints.gguf.files import GgufFiles
 from octavo.config.arguments import EngineArgs
 from octavo.config.speculation import read_speculation
 from octavo.engine import startup
@@ -23,6 +24,7 @@ from octavo.ops.reference.attention import block_bytes
 from tests.support.checkpoint_files import edit_tensors
 from tests.support.draft_heads import Head, expected_hidden, recorded_drafts
 from tests.support.gguf_families import family_model
+from tests.support.hub import running_hub
 from tests.support.image_prompts import image_prompt, load_reference, reference_inputs, two_images
 from tests.support.logits import random_token_ids
 from tests.support.peft_adapters import ATTENTION, load_base, peft_model, save_adapter
@@ -125,6 +127,19 @@ def test_quantised_checkpoints(tmp_path, drafts, kind):
     generate(str(path), speculative_config=MTP, quantization="int8" if kind == "int8" else None)
     # The oracle has the weights from before the rounding. Another position's results are about 1 away.
     check(model, head, drafts, 0.25, is_greedy=False)
+
+
+@pytest.mark.slow
+def test_a_gguf_file_that_is_downloaded_at_this_start(tmp_path, drafts, monkeypatch):
+    model = family_model("qwen35").eval()
+    head, download, opened = Head(model.config), GgufFiles.download, []
+    monkeypatch.setattr(GgufFiles, "download", lambda files: opened.append(download(files)) or opened[-1])
+    with running_hub(tmp_path, monkeypatch) as hub:
+        head.save_gguf(hub.folder / "tiny-F32.gguf", model)
+        generate("a/b:F32", params=greedy(8), speculative_config=MTP, **hub.arguments)
+    check(model, head, drafts)
+    own, of_head = (set(files.tensors) for files in opened)
+    assert of_head and not own & of_head
 
 
 def test_prefix_hits_forks_chunks_and_preemption(dense, drafts):

@@ -51,11 +51,12 @@ class GgufFiles:
         """The same files, with only the tensors whose names start so."""
         files = GgufFiles(self.repository, self._file_names)
         files.tensors, files._file_of, files._local = self.tensors, self._file_of, self._local
+        files._left_out = self._left_out
         files.leave_out(tuple(name for name in self.tensors if not name.startswith(prefixes)))
         return files
 
     def leave_out(self, prefixes: tuple[str, ...]) -> None:
-        self._left_out = prefixes
+        self._left_out += prefixes
         self.tensors = {name: tensor for name, tensor in self.tensors.items() if not name.startswith(prefixes)}
 
     def fold_scales(self, may_fold: Callable[[str], bool]) -> None:
