@@ -77,7 +77,7 @@ void bind_matrices(nb::module_& module) {
           },
           "context"_a, "pieces"_a, "rows"_a, "blocks"_a, "order"_a = nb::none(), nb::rv_policy::take_ownership);
 
-  nb::class_<Matrix>(module, "Matrix")
+  nb::class_<Matrix>(module, "Matrix", nb::is_weak_referenceable())
       .def(
           "__init__",
           [](Matrix* self, Context& context, Encoding encoding, int inputs, const Array<uint8_t, 2>& codes,

@@ -13,7 +13,6 @@ import torch
 from octavo import LLM, AsyncLLM, EngineArgs, LLMEngine, SamplingParams
 from octavo.engine import engine_thread
 from octavo.lora.request import LoRARequest
-from octavo.ops.cpu import _native
 from octavo.ops.cpu.backend import CpuOps
 from octavo.ops.reference.backend import ReferenceOps
 from tests.engine.fake_model import fake_parts
@@ -44,8 +43,7 @@ def held(monkeypatch):
 
         monkeypatch.setattr(owner, "matrix", matrix)
 
-    # An op holds the Python object of its matrix, and a subclass can be referred to weakly.
-    monkeypatch.setattr(_native, "Matrix", type("Matrix", (_native.Matrix,), {}))
+    # An op holds the Python object of its matrix.
     track(CpuOps, lambda matrix: matrix)
     track(ReferenceOps, lambda weight: weight.values)
     monkeypatch.setattr(gc, "collect", lambda: 0)
