@@ -44,6 +44,6 @@ if __name__ == "__main__":
         from octavo.engine.input_processor import InputProcessor
         from octavo.engine.sync_engine import SyncEngine
 
-        hold(SyncEngine, "step", folder / "steps")
+        hold(SyncEngine, "advance", folder / "steps")
         hold(InputProcessor, "from_prompt", folder / "preparing")
     run_as_program(sys.argv[2:])
