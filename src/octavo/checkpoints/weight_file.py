@@ -23,7 +23,7 @@ class WeightFile:
         self.size = self._version[0]
 
     @contextmanager
-    def open(self) -> Iterator[FileIO]:
+    def open_bytes(self) -> Iterator[FileIO]:
         try:
             with FileIO(self.path) as stream:
                 yield stream
@@ -35,7 +35,7 @@ class WeightFile:
         # NumPy asks for huge pages, and so has far fewer page faults than PyTorch.
         octets = np.empty(size, np.uint8)
         rest = octets.data
-        with self.open() as stream:
+        with self.open_bytes() as stream:
             stream.seek(start)
             while rest and (count := stream.readinto(rest)):
                 rest = rest[count:]

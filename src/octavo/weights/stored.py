@@ -18,7 +18,7 @@ from octavo.weights.forms import FLOAT_TYPES, FloatWeight, Rows, Weight
 
 
 class StoredFile(Protocol):
-    def open(self) -> AbstractContextManager[RawIOBase]: ...
+    def open_bytes(self) -> AbstractContextManager[RawIOBase]: ...
 
 
 class Piece(NamedTuple):

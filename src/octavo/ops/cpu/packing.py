@@ -46,7 +46,7 @@ def pack(context: _native.Context, weight: Weight) -> _native.Matrix:
 def _read(context: _native.Context, blocks: Blocks) -> _native.Matrix:
     with ExitStack() as files:
         pieces = [
-            (_system_handle(files.enter_context(file.open()).fileno()), start, row_stride)
+            (_system_handle(files.enter_context(file.open_bytes()).fileno()), start, row_stride)
             for file, start, row_stride in blocks.pieces
         ]
         count = blocks.inputs // blocks.format.block_size
