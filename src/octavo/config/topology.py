@@ -109,7 +109,9 @@ def _mac_cores() -> list[Core]:
 
 
 def _sysctl(name: str) -> bytes:
-    """Empty if macOS has no such key."""
+    """Empty if there is no such key."""
+    if sys.platform != "darwin":
+        return b""
     value = ctypes.create_string_buffer(64)
     size = ctypes.c_size_t(len(value))
     failed = ctypes.CDLL(None).sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
