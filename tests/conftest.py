@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 
@@ -11,6 +12,8 @@ torch.set_num_threads(1)
 # Triton reads this when a kernel is defined.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+# A server that several tests share logs its throughput from a timer, in the middle of whichever test comes next.
+logging.getLogger("octavo").addFilter(lambda record: record.threadName != "octavo-throughput-log")
 
 
 @pytest.hookimpl(tryfirst=True)

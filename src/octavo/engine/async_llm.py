@@ -78,6 +78,11 @@ class AsyncLLM:
         """As Transformers loads it."""
         return self.text_tokenizer.to_transformers()
 
+    @property
+    def is_stopped(self) -> bool:
+        """Whether it has been shut down, or has failed."""
+        return self._thread.is_stopped
+
     def prepare(
         self, prompt: PromptType, params: SamplingParams | None, request_id: str, options: RequestOptions | None = None
     ) -> Request:

@@ -103,6 +103,10 @@ class EngineThread:
     def stats(self) -> SchedulerStats:
         return self._engine.stats()
 
+    @property
+    def is_stopped(self) -> bool:
+        return self._stop_message is not None
+
     def check_health(self) -> None:
         # A thread that ends sets the message first, so look at the thread first.
         is_alive = self._thread.is_alive()

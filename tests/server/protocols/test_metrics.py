@@ -119,8 +119,8 @@ def test_work_ends_when_the_client_leaves(served, path, fields, stream):
     assert scrape(served)["e2e_request_latency_seconds_count"] == before["e2e_request_latency_seconds_count"]
 
 
-@pytest.mark.parametrize("is_disabled", [False, True])
-def test_throughput_is_logged_only_while_there_is_traffic(monkeypatch, caplog, is_disabled):
+@pytest.mark.parametrize(("is_disabled", "is_stopped"), [(False, False), (True, False), (False, True)])
+def test_throughput_is_logged_only_while_there_is_traffic(monkeypatch, caplog, is_disabled, is_stopped):
     timers = []
 
     class Timer(threading.Timer):
@@ -135,6 +135,7 @@ def test_throughput_is_logged_only_while_there_is_traffic(monkeypatch, caplog, i
     engine = AsyncLLM(builder, stepped)
     # The test takes the steps itself.
     engine.shutdown()
+    monkeypatch.setattr(AsyncLLM, "is_stopped", is_stopped)
     build_app(registry_of(engine))
     assert not timers
     stepped.add_request(builder.from_prompt("x" * 20, None, "a"))
@@ -145,4 +146,4 @@ def test_throughput_is_logged_only_while_there_is_traffic(monkeypatch, caplog, i
     while timers:
         timers.pop()()
     rates = re.findall(r"prompt throughput: (\S+) tokens/s, Avg generation throughput: (\S+) tokens/s", caplog.text)
-    assert rates == ([] if is_disabled else [("2.0", "0.5")])
+    assert rates == ([] if is_disabled or is_stopped else [("2.0", "0.5")])

@@ -46,7 +46,7 @@ class ThroughputLog:
             prompt_tokens, generated_tokens = self._prompt_tokens, self._generated_tokens
             self._prompt_tokens = self._generated_tokens = 0
             self._interval_start = None
-            if engine is None or not (prompt_tokens or generated_tokens):
+            if engine is None or engine.is_stopped or not (prompt_tokens or generated_tokens):
                 return
             self._start_interval()
         seconds = time.monotonic() - start
