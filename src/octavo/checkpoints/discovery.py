@@ -24,15 +24,22 @@ from octavo.errors import CheckpointError, ConfigurationError
 
 # One letter before the colon is a drive.
 _TAGGED = re.compile(r"(..+):([\w.-]+)")
+# As Ollama names a model on the Hub. Its tag `latest` stands for none.
+_WITH_HOST = re.compile(r"(?:https://)?(?:hf|huggingface)\.co/([^/]+/.+?)(?::latest)?", re.IGNORECASE)
 _FILE_ON_HUB = re.compile(r"([^/]+/[^/]+)/(.+)")
 
 
 def find_model(arguments: EngineArgs) -> FoundModel:
-    name = arguments.model
+    name = arguments.model if os.path.exists(arguments.model) else without_host(arguments.model)
     if located := _locate_gguf(name, arguments):
         repository, choose = located
         return read_from(repository, lambda source: _find_gguf(arguments, source, choose(source)))
     return read_from(open_repository(name, arguments, arguments.revision), partial(_find_by_files, arguments))
+
+
+def without_host(name: str) -> str:
+    """hf.co/OWNER/MODEL:Q4_K_M is OWNER/MODEL:Q4_K_M."""
+    return match[1] if (match := _WITH_HOST.fullmatch(name)) else name
 
 
 def _find_by_files(arguments: EngineArgs, repository: Repository) -> FoundModel:

@@ -38,9 +38,11 @@ _overdue: dict[str, Future[_Listing]] = {}
 
 
 class HubRepository:
-    def __init__(self, name: str, revision: str | None, cache: str | None, token: str | bool | None) -> None:
+    def __init__(
+        self, name: str, revision: str | None, cache: str | None, token: str | bool | None, is_offline: bool = False
+    ) -> None:
         _switch_off_telemetry()
-        self._name, self._revision, self._token = name, revision, token
+        self._name, self._revision, self._token, self._is_offline = name, revision, token, is_offline
         try:
             validate_repo_id(name)
         except errors.HFValidationError as error:
@@ -52,6 +54,11 @@ class HubRepository:
         self._listing: Future[_Listing] | None = None
         self._is_from_cache = False
         self.files: Sequence[str]
+        if is_offline:
+            if self._cached is None:
+                raise CheckpointError(f"{name} has not been downloaded. Get it with `octavo pull {name}`.")
+            self._commit, self.files = self._cached.name, Folder(self._cached).files
+            return
         try:
             self._use_hub(self._timeout(), may_wait=self._cached is None)
             if self._has_cached_weights() and not os.access(self._root, os.W_OK):

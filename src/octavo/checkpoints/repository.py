@@ -52,7 +52,7 @@ def open_repository(name: str, arguments: EngineArgs, revision: str | None) -> R
     # Imported here so that a local model never loads the Hub's client.
     from octavo.checkpoints.hub import HubRepository
 
-    return HubRepository(name, revision, arguments.download_dir, arguments.hf_token)
+    return HubRepository(name, revision, arguments.download_dir, arguments.hf_token, arguments.local_files_only)
 
 
 def is_local_name(name: str) -> bool:

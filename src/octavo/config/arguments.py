@@ -57,6 +57,7 @@ class EngineArgs:
         "What runs the model: vllm is Octavo's own code, transformers is slower, and auto tries them in turn.",
     )
     download_dir: str | None = option(None, "Where downloads go. Default: the Hugging Face cache.")
+    local_files_only: bool = option(False, "Use only what has been downloaded already, and never ask the Hub.")
     hf_token: str | bool | None = secret("The token for a gated model. Default: the saved login.")
     hf_overrides: dict[str, Any] | None = option(None, "Values that replace those of config.json.")
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = option(
