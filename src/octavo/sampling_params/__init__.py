@@ -86,6 +86,7 @@ class SamplingParams(OldSamplingAttributes):
         logits_processors: Functions that change the logits before all else. One that raises ends its request.
         structured_outputs: A schema, pattern, choice or grammar that the output obeys.
         thinking_token_budget: After this many tokens of reasoning the model must end it; None or -1 for no limit.
+        penalty_last_n: The three penalties count only this many of the last tokens, the prompt's among them.
         truncate_prompt_tokens: Keep only this many of the prompt's last tokens; -1 for as many as fit.
         extra_args: Kept for the caller's own use.
         output_kind: What each output of a streamed request holds.
@@ -119,6 +120,7 @@ class SamplingParams(OldSamplingAttributes):
     logits_processors: list[LogitsProcessor] | None = None
     structured_outputs: StructuredOutputsParams | None = None
     thinking_token_budget: int | None = None
+    penalty_last_n: int | None = None
     truncate_prompt_tokens: int | None = None
     extra_args: dict[str, Any] | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
@@ -140,6 +142,8 @@ class SamplingParams(OldSamplingAttributes):
         if self.thinking_token_budget is not None:
             budget = checks.integer("thinking_token_budget", self.thinking_token_budget, -1, _INT64_MAX)
             self.thinking_token_budget = None if budget == -1 else budget
+        if self.penalty_last_n is not None:
+            self.penalty_last_n = checks.integer("penalty_last_n", self.penalty_last_n, 0, INT32_MAX)
         if self.best_of is not None:
             self.best_of = checks.integer("best_of", self.best_of, self.n, _MAX_SEQUENCES)
         for name in ("logprobs", "prompt_logprobs", "truncate_prompt_tokens"):
