@@ -1,8 +1,9 @@
 # Every target sets up what it needs, in $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
-# The PyTorch to install if the environment has none. Any pip arguments will do.
-TORCH ?= torch
+# pip's arguments for the PyTorch of a new environment. Default: the CPU build, unless there is an NVIDIA GPU.
+TORCH ?= $$($(BIN)/python build_support/choose_torch.py $(TORCH_CPU_INDEX))
+TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 MINGW ?= x86_64-w64-mingw32
 ARM ?= aarch64-linux-gnu
@@ -16,7 +17,7 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 .PHONY: serve test test-all test-native test-arm test-sanitizers lint format mingw install
 
-serve: install
+serve: $(VENV)/serving
 	$(BIN)/octavo serve $(MODEL) $(ARGS)
 
 # The quick tier: every package, on tiny models.
@@ -84,10 +85,16 @@ $(VENV)/created:
 	$(BIN)/python -m pip install $(TORCH)
 	touch $@
 
-$(VENV)/installed: $(VENV)/created pyproject.toml build_support/octavo_build.py CMakeLists.txt csrc/CMakeLists.txt \
-		$(filter-out csrc/tests/%,$(NATIVE_SOURCES))
-	$(BIN)/python -m pip install --editable '.[dev]'
+PACKAGE := $(VENV)/created pyproject.toml build_support/octavo_build.py CMakeLists.txt csrc/CMakeLists.txt \
+	$(filter-out csrc/tests/%,$(NATIVE_SOURCES))
+
+$(VENV)/serving: $(PACKAGE)
+	$(BIN)/python -m pip install --editable .
 	touch $@
+
+$(VENV)/installed: $(PACKAGE)
+	$(BIN)/python -m pip install --editable '.[dev]'
+	touch $@ $(VENV)/serving
 
 # Only what FlashInfer needs to import: the rest is large, and nothing here may touch torch.
 $(VENV)/flashinfer: tests/support/flashinfer-requirements.txt | $(VENV)/created
