@@ -8,7 +8,7 @@ from contextlib import closing
 
 from octavo.cli.client import Client, ClientOptions
 from octavo.cli.command_line import Options, UsageError
-from octavo.cli.terminal import Piece, converse, note, show
+from octavo.cli.terminal import Command, Piece, converse, note, show
 from octavo.config.arguments import EngineArgs, option
 from octavo.errors import InvalidRequestError
 from octavo.inputs import ChatMessage
@@ -27,6 +27,7 @@ class _ChatOptions:
 
 SUMMARY = "Chat in the terminal: with a running server, or with MODEL in this process."
 GROUPS = {"chat": _ChatOptions, "server, without MODEL": ClientOptions, "engine, with MODEL": EngineArgs}
+COMMON_FLAGS = ("system_prompt", "quick", "url", "model_name", "api_key", "max_model_len", "quantization", "device")
 
 
 def run(options: Options) -> None:
@@ -45,8 +46,7 @@ def run(options: Options) -> None:
     for name in (*options.given(EngineArgs), *options.values.keys() & {"chat_template"}):
         raise UsageError(f"--{name.replace('_', '-')} needs a MODEL to run in this process. A server has its own.")
     client = Client(options.build(ClientOptions))
-    conversation = _Conversation(lambda messages: client.stream("/chat/completions", {"messages": messages}), opening)
-    converse(conversation.answer, own.quick)
+    _Conversation(lambda messages: client.stream("/chat/completions", {"messages": messages}), opening).run(own.quick)
 
 
 def _chat_here(arguments: EngineArgs, own: _ChatOptions, opening: list[ChatMessage]) -> None:
@@ -56,7 +56,7 @@ def _chat_here(arguments: EngineArgs, own: _ChatOptions, opening: list[ChatMessa
         params = dataclasses.replace(llm.get_default_sampling_params(), max_tokens=None)
         # This validates and runs nothing. A model with no chat template is refused before the user types.
         llm.stream([*opening, {"role": "user", "content": ""}], params).close()
-        converse(_Conversation(lambda messages: _pieces(llm.stream(messages, params)), opening).answer, own.quick)
+        _Conversation(lambda messages: _pieces(llm.stream(messages, params)), opening).run(own.quick)
 
 
 def _pieces(outputs: Generator[RequestOutput, None, None]) -> Generator[Piece, None, None]:
@@ -71,6 +71,13 @@ class _Conversation:
         self._opening = opening
         # Questions and answers in turn.
         self._history: list[ChatMessage] = []
+
+    def run(self, quick: str | None) -> None:
+        converse(self.answer, quick, {"/clear": Command("forgets the conversation", self._clear)})
+
+    def _clear(self) -> None:
+        self._history = []
+        note("The conversation is forgotten.")
 
     def answer(self, text: str) -> None:
         question = {"role": "user", "content": text}

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import importlib
 import io
 import os
+import re
 import sys
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
 from typing import NamedTuple
 
 from octavo.errors import GenerationError, InvalidRequestError
 
 # A model's text must not be able to send commands to the terminal.
 _CONTROL_CHARACTERS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
+_FAREWELLS = ("/bye", "/exit", "/quit")
 
 
 class Piece(NamedTuple):
@@ -22,12 +23,18 @@ class Piece(NamedTuple):
     reasoning: str = ""
 
 
+class Command(NamedTuple):
+    # It follows the command's name in a sentence.
+    description: str
+    run: Callable[[], None]
+
+
 def printable(text: str) -> str:
     return text.translate(_CONTROL_CHARACTERS)
 
 
-def converse(answer: Callable[[str], object], quick: str | None) -> None:
-    """Answers `quick`, whose failure is the command's, or else each line of input."""
+def converse(answer: Callable[[str], object], quick: str | None, commands: Mapping[str, Command] | None = None) -> None:
+    """Answers `quick`, whose failure is the command's, or else each message typed or each line of a pipe."""
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             # Windows gives a pipe or a file its legacy code page, which would turn most scripts into "?".
@@ -36,7 +43,7 @@ def converse(answer: Callable[[str], object], quick: str | None) -> None:
     if quick is not None:
         answer(quick)
         return
-    for line in _typed_lines() if sys.stdin.isatty() else sys.stdin:
+    for line in _typed_messages(commands or {}) if sys.stdin.isatty() else sys.stdin:
         try:
             if line.strip():
                 answer(line.rstrip("\r\n"))
@@ -66,21 +73,24 @@ def show(pieces: Generator[Piece, None, None], cut_note: str | None = None) -> s
     return "".join(parts)
 
 
-def note(text: str, opening: str = "") -> None:
-    print(f"{opening}[{text}]", file=sys.stderr, flush=True)
+def note(text: str) -> None:
+    print(f"[{text}]", file=sys.stderr, flush=True)
 
 
-def _typed_lines() -> Iterator[str]:
-    with suppress(ImportError):
-        # Gives `input` its line editing and history, where the platform has them.
-        importlib.import_module("readline")
-    end_of_input = "Ctrl-Z with Enter" if sys.platform == "win32" else "Ctrl-D"
-    note(f"Ctrl-C stops an answer, and {end_of_input} leaves.")
-    while True:
-        try:
-            yield input("> ")
-        except KeyboardInterrupt:
-            note(f"{end_of_input} leaves.", opening="\n")
-        except EOFError:
-            print(file=sys.stderr)
+def _typed_messages(commands: Mapping[str, Command]) -> Iterator[str]:
+    """Runs the commands among them."""
+    from octavo.cli.line_editor import typed_messages
+
+    listing = "".join(f"{name} {command.description}, " for name, command in commands.items())
+    usage = f"Ctrl-C stops an answer, Alt-Enter starts a new line, {listing}and /bye or Ctrl-D leaves."
+    note(usage)
+    for text in typed_messages([*commands, "/bye"]):
+        word = text.strip().lower()
+        if word in _FAREWELLS:
             return
+        if word in commands:
+            commands[word].run()
+        elif re.fullmatch(r"/[a-z?]+", word):
+            note(usage if word in ("/help", "/?") else f"There is no command {word}. {usage}")
+        else:
+            yield text
