@@ -82,7 +82,20 @@ ANTHROPIC = [
         "stream": True,
     },
 ]
+OLLAMA_CALLS = [{"function": {"name": "f", "arguments": {"a": 1}}}]
+OLLAMA_MESSAGES = [
+    {"role": "user", "content": "a"},
+    {"role": "assistant", "thinking": "r", "tool_calls": OLLAMA_CALLS},
+    {"role": "tool", "tool_name": "f", "content": "b"},
+]
+OLLAMA_OPTIONS = {"num_predict": 4, "num_ctx": 500, "repeat_penalty": 1.1, "repeat_last_n": 3, "stop": ["a"]}
 GOOD_BODIES = {
+    "/api/chat": [{"messages": OLLAMA_MESSAGES, "tools": TOOLS, "options": OLLAMA_OPTIONS, "keep_alive": "1m"}],
+    "/api/generate": [{"prompt": "a", "format": SCHEMA, "options": OLLAMA_OPTIONS, "logprobs": True, "stream": False}],
+    "/api/embed": [{"input": ["a", "b"], "dimensions": 8, "options": {"num_ctx": 4}}],
+    "/api/embeddings": [{"prompt": "a"}],
+    "/api/show": [{}],
+    "/api/pull": [{}],
     "/v1/chat/completions": CHATS,
     "/v1/completions": COMPLETIONS,
     "/invocations": CHATS + COMPLETIONS,

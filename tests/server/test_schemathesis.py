@@ -29,8 +29,8 @@ from tests.support.pooling_models import save_pooling_model
 
 EXAMPLES = int(os.environ.get("OCTAVO_FUZZ_EXAMPLES", "20"))
 SEED = int(os.environ.get("OCTAVO_FUZZ_SEED", "0"))
-POOLING_PATHS = re.compile("embeddings|score|rerank")
-ENGINELESS_PATHS = re.compile("token")
+POOLING_PATHS = re.compile("embed|score|rerank")
+ENGINELESS_PATHS = re.compile("token|show|pull")
 
 
 @pytest.fixture(params=["generate", "pooling"])
@@ -57,12 +57,17 @@ def send_until_taken(served, path, generated, good):
         assert reply.status_code < 500, (path, body, reply.text)
         if reply.status_code == 200:
             # A stream carries its failures.
-            assert not re.search(r'"code":5\d\d|"api_error"|"server_error"', reply.text), (path, body, reply.text)
+            assert not re.search(r'"code":5\d\d|"api_error"|"server_error"|^{"error"', reply.text), (
+                path,
+                body,
+                reply.text,
+            )
             return len(generated)
         if not generated:
             return None
         error = reply.json()["error"]
-        words = re.findall(r"\w+", f"{error.get('param')} {error['message']}")
+        # Ollama's errors are plain text.
+        words = re.findall(r"\w+", error if isinstance(error, str) else f"{error.get('param')} {error['message']}")
         blamed = next((word for word in words if word in generated), next(reversed(generated)))
         generated = {name: value for name, value in generated.items() if name != blamed}
 

@@ -14,7 +14,7 @@ from octavo.checkpoints.adapted_model import find_adapted_model
 from octavo.checkpoints.checkpoint import FoundModel
 from octavo.checkpoints.gguf.header import MAGIC
 from octavo.checkpoints.gguf.model import find_gguf_model
-from octavo.checkpoints.gguf.naming import choose_file, is_gguf_name, model_files
+from octavo.checkpoints.gguf.naming import choose_file, is_gguf_name, model_files, usual_file
 from octavo.checkpoints.gguf.projector import add_projector
 from octavo.checkpoints.overrides import override
 from octavo.checkpoints.repository import Folder, Repository, is_local_name, open_repository, read_from
@@ -44,7 +44,8 @@ def without_host(name: str) -> str:
 
 def _find_by_files(arguments: EngineArgs, repository: Repository) -> FoundModel:
     if _prefers_gguf(arguments, repository):
-        return _find_gguf(arguments, repository, choose_file(arguments.model, repository.files, None))
+        usual = usual_file(repository.files) if _WITH_HOST.fullmatch(arguments.model) else None
+        return _find_gguf(arguments, repository, usual or choose_file(arguments.model, repository.files, None))
     if adapter_files.CONFIG in repository.files:
         return find_adapted_model(arguments, repository)
     return find_safetensors_model(arguments, repository)

@@ -70,6 +70,9 @@ class SentenceFiles:
                 "or save it with sentence-transformers, with its weights as safetensors."
             )
 
+    def fetch_weights(self) -> None:
+        self._repository.fetch([module.weight_file for module in self.modules if module.kind == "Dense"])
+
     def read_dense(
         self, module: SentenceModule, outputs: int, inputs: int, has_bias: bool
     ) -> tuple[torch.Tensor, torch.Tensor | None]:

@@ -13,8 +13,8 @@ from octavo.errors import InvalidRequestError
 from octavo.server.admission.limits import Limits
 from octavo.server.app import build_app
 from octavo.server.errors import describe_error
+from octavo.server.models.registry import ModelRegistry
 from octavo.server.openai.pooling import POOLING_BODIES
-from octavo.server.serving.registry import ModelRegistry
 
 _URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", *POOLING_BODIES)
 

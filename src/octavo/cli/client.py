@@ -25,7 +25,9 @@ _ERROR_BYTES = 4096
 @dataclass(kw_only=True)
 class ClientOptions:
     url: str = option(_DEFAULT_URL, "The server's base URL.")
-    model_name: str | None = option(None, "The model to ask. Default: the first that the server lists.")
+    model_name: str | None = option(
+        None, "The model to ask. Default: the first that generates text, a loaded one if any."
+    )
     api_key: str | None = secret("The server's key. Default: OPENAI_API_KEY, or VLLM_API_KEY.")
 
 
@@ -49,11 +51,13 @@ class Client:
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
         try:
             with self._open("/models", None, _GREETING_SECONDS) as response:
-                self._model = options.model_name or json.load(response)["data"][0]["id"]
-        except (ValueError, LookupError, TypeError) as error:
+                self._model = options.model_name or min(json.load(response)["data"], key=_rank)["id"]
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             if isinstance(error, ConfigurationError):
                 raise
-            raise ConfigurationError(f"{self._url}/models lists no model. Check --url.") from error
+            raise ConfigurationError(
+                f"{self._url}/models lists no model. Check --url, or run `octavo pull`."
+            ) from error
 
     def stream(self, route: str, body: dict[str, Any]) -> Generator[Piece, None, None]:
         """A refusal raises InvalidRequestError at once. Closing the generator aborts the request."""
@@ -80,6 +84,10 @@ class Client:
                 f"No server answers at {self._url}: {printable(str(getattr(error, 'reason', error)))}. Start one with "
                 "`octavo serve MODEL`, name another with --url, or run a model here with `octavo chat MODEL`."
             ) from error
+
+
+def _rank(card: dict[str, Any]) -> tuple[bool, bool]:
+    return "completion" not in card.get("capabilities", ["completion"]), card.get("status") != "loaded"
 
 
 def _pieces(response: HTTPResponse) -> Generator[Piece, None, None]:

@@ -8,10 +8,11 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn, TypeVar
 
 from octavo.cli.config_file import Setting, read_settings
+from octavo.cli.llama_cpp_flags import explain_llama_cpp_flag
 from octavo.common.logs import logger
 from octavo.common.plain_data import parse_json_or_text
 from octavo.common.suggestions import did_you_mean
@@ -20,10 +21,14 @@ from octavo.compat.flags import add_old_flags
 from octavo.config.arguments import EngineArgs, option
 from octavo.config.flags import add_field_flags, with_dashes
 from octavo.errors import ConfigurationError
+from octavo.server.models.options import ModelsOptions
+from octavo.server.serving.options import ServerOptions
 
 T = TypeVar("T")
 
 _DOTTED_FLAG = re.compile(r"(--?[A-Za-z][\w-]*)\.([^=\s]+)(?:=(.*))?", re.DOTALL)
+_MODEL_HELP = EngineArgs.__dataclass_fields__["model"].metadata["help"]
+_FIELDS_OF_A_MODEL = {field.name for kind in (EngineArgs, ServerOptions) for field in dataclasses.fields(kind)}
 
 
 class UsageError(ConfigurationError):
@@ -46,6 +51,8 @@ class Options:
     values: dict[str, Any]
     # Where the config file sets a value that is in force.
     locations: dict[str, str]
+    # The entries of the config file's `models`.
+    models: list[Options] = dataclasses.field(default_factory=list)
 
     def given(self, kind: type[Any]) -> dict[str, Any]:
         return {field.name: self.values[field.name] for field in dataclasses.fields(kind) if field.name in self.values}
@@ -60,13 +67,17 @@ class Options:
 
 
 class CommandParser(argparse.ArgumentParser):
-    def __init__(self, command: str, summary: str, groups: Mapping[str, type[Any]]) -> None:
-        """`groups` has a dataclass of options under each title of the help."""
-        has_engine = EngineArgs in groups.values()
+    def __init__(
+        self, command: str, summary: str, groups: Mapping[str, type[Any]], common: Collection[str] = ()
+    ) -> None:
+        """`groups` has a dataclass of options under each title of the help. With `common`, --help shows only those."""
+        self._has_engine = has_engine = EngineArgs in groups.values()
+        self._has_models = ModelsOptions in groups.values()
+        self._common = common
         usage = "%(prog)s [MODEL] [flags]" if has_engine else "%(prog)s [flags]"
         # No abbreviations: a script that used one would break when a later flag starts alike.
         super().__init__(f"octavo {command}", usage, summary, allow_abbrev=False, add_help=False)
-        actions = [self.add_argument("-h", "--help", action="help", help="show this help message and exit")]
+        actions = [self.add_argument("-h", "--help", action="help", help="Show this help, and leave.")]
         self._command = command
         self._names: list[str] = []
         self._secret_names: set[str] = set()
@@ -75,35 +86,70 @@ class CommandParser(argparse.ArgumentParser):
             self._names += [field.name for field in dataclasses.fields(kind)]
             self._secret_names |= {field.name for field in dataclasses.fields(kind) if not field.repr}
         if has_engine:
-            self.add_argument("MODEL", nargs="?", help="The same as --model.")
+            self._model = self.add_argument("MODEL", nargs="?", help=_MODEL_HELP)
             actions += add_old_flags(self, is_server=True)
         self._flags = {flag: action for action in actions for flag in action.option_strings}
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
 
+    def format_help(self) -> str:
+        if not self._common:
+            return super().format_help()
+        formatter = argparse.HelpFormatter(self.prog, max_help_position=32)
+        formatter.add_usage(self.usage, [], [])
+        formatter.add_text(self.description)
+        formatter.start_section("the usual flags")
+        formatter.add_arguments([self._model, *(self._flags[f"--{name.replace('_', '-')}"] for name in self._common)])
+        formatter.end_section()
+        formatter.add_text("--help=all shows every flag.")
+        return formatter.format_help()
+
     def read(self, arguments: Sequence[str]) -> Options:
         """Also sets the log's level, since old names are noted there."""
+        if "--help=all" in arguments:
+            self._common, arguments = (), ["--help"]
         plain, dotted = _split_dotted(arguments)
         typed = self._read_plain(plain)
-        values: dict[str, Any] = {}
-        locations: dict[str, str] = {}
-        for setting in read_settings(typed["config"]) if "config" in typed else ():
-            try:
-                locations[self._apply_setting(values, setting)] = setting.location
-            except UsageError as error:
-                raise ConfigurationError(f"{setting.location}: {error}") from None
+        settings = read_settings(typed["config"]) if "config" in typed else []
+        entries = [entry for setting in settings for entry in setting.entries or ()]
+        values, locations = self._read_settings([s for s in settings if s.entries is None or not self._has_models])
         values |= typed
         for flag, path, value in dotted:
             self._apply_dotted(values, flag, path, value)
         locations = {name: location for name, location in locations.items() if name not in typed}
         _set_log_level(values.get("log_level"))
+        return dataclasses.replace(self._resolve(values, locations), models=list(map(self._read_model, entries)))
+
+    def _resolve(self, values: dict[str, Any], locations: dict[str, str]) -> Options:
         try:
             return Options(self._command, resolve(values, self._names), locations)
         except ConfigurationError as error:
             raise _with_location(error, locations) from None
 
+    def _read_settings(self, settings: Sequence[Setting]) -> tuple[dict[str, Any], dict[str, str]]:
+        """The values, and where each is set."""
+        values: dict[str, Any] = {}
+        locations: dict[str, str] = {}
+        for setting in settings:
+            try:
+                locations[self._apply_setting(values, setting)] = setting.location
+            except UsageError as error:
+                raise ConfigurationError(f"{setting.location}: {error}") from None
+        return values, locations
+
+    def _read_model(self, settings: Sequence[Setting]) -> Options:
+        model = self._resolve(*self._read_settings(settings))
+        for name in model.values.keys() - _FIELDS_OF_A_MODEL:
+            location = model.locations.get(name, settings[0].location)
+            raise ConfigurationError(f"{location}: It is for the whole server. Move it out of `models`.")
+        return model
+
     def _read_plain(self, arguments: Sequence[str]) -> dict[str, Any]:
+        # Before argparse, which would read -hf as -h, and -t as the start of -tp.
+        for flag in (word.partition("=")[0] for word in arguments):
+            if explain_llama_cpp_flag(flag):
+                self._find(flag)
         namespace, unknown = self.parse_known_args(with_dashes(arguments))
         for flag, word in self._words_after_secrets(with_dashes(arguments)):
             is_second_model = word == getattr(namespace, "MODEL", None) and getattr(namespace, "model", word) != word
@@ -132,7 +178,8 @@ class CommandParser(argparse.ArgumentParser):
 
     def _find(self, flag: str) -> argparse.Action:
         if flag not in self._flags:
-            raise UsageError(f"There is no flag {flag}.{did_you_mean(flag, self._flags)}")
+            advice = explain_llama_cpp_flag(flag) if self._has_engine else None
+            raise UsageError(advice or f"There is no flag {flag}.{did_you_mean(flag, self._flags)}")
         return self._flags[flag]
 
     def _apply_setting(self, values: dict[str, Any], setting: Setting) -> str:

@@ -20,6 +20,8 @@ class Setting(NamedTuple):
     value: Any
     # A scalar or a list of them as it was typed, since YAML makes 1.1 of the revision 1.10, and 8 of the key 010.
     words: list[str] | None
+    # Under the key `models`: the settings of each.
+    entries: list[list[Setting]] | None = None
 
 
 class _Loader(yaml.SafeLoader):
@@ -38,7 +40,9 @@ def read_settings(path: str) -> list[Setting]:
     except OSError as error:
         raise ConfigurationError(f"Cannot read the config file {path}: {error.strerror}.") from error
     try:
-        return [setting for setting in _settings(path, _Loader(text)) if setting.value is not None]
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        return [] if root is None else list(_settings(path, loader, root))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         odd_space = re.search(r"(?m)^ *\t|\xa0", text)
@@ -53,9 +57,7 @@ def read_settings(path: str) -> list[Setting]:
         raise ConfigurationError(f"{path} is not valid YAML: {error}") from error
 
 
-def _settings(path: str, loader: _Loader) -> Iterator[Setting]:
-    if (root := loader.get_single_node()) is None:
-        return
+def _settings(path: str, loader: _Loader, root: yaml.Node) -> Iterator[Setting]:
     if not isinstance(root, yaml.MappingNode):
         raise ConfigurationError(f"{path} must have a flag's name and value on each line, as in `max-model-len: 4096`.")
     lines: dict[str, int] = {}
@@ -74,4 +76,21 @@ def _settings(path: str, loader: _Loader) -> Iterator[Setting]:
         # A template that was not filled in must not open the server.
         if key == "api-key" and value is None:
             raise ConfigurationError(f"{location} is empty. Give a key, or remove the line to admit everyone.")
-        yield Setting(key, location, value, words)
+        if value is not None:
+            entries = list(_entries(path, loader, node, location)) if key == "models" else None
+            yield Setting(key, location, value, words, entries)
+
+
+def _entries(path: str, loader: _Loader, models: yaml.Node, location: str) -> Iterator[list[Setting]]:
+    if not isinstance(models, yaml.SequenceNode):
+        raise ConfigurationError(f"{location} must be a list, with a line such as `- model: NAME` for each model.")
+    for node in models.value:
+        place = f"{path}, line {node.start_mark.line + 1}"
+        if isinstance(node, yaml.MappingNode):
+            settings = list(_settings(path, loader, node))
+        else:
+            is_name = isinstance(node, yaml.ScalarNode) and node.value
+            settings = [Setting("model", place, node.value, [node.value])] if is_name else []
+        if all(setting.key != "model" for setting in settings):
+            raise ConfigurationError(f"{place}: this entry of `models` names no model. Write `- model: NAME`.")
+        yield settings

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Iterable, Iterator
-from functools import partial
-
-import torch
 
 from octavo.checkpoints.processor_files import PROJECTOR_KEY
 from octavo.common.version import __version__
@@ -15,26 +12,21 @@ from octavo.config.cache_size import describe_pools
 from octavo.config.machine import available_memory, describe_size
 from octavo.config.placement import default_thread_count, describe_cores
 from octavo.config.topology import read_cores
+from octavo.executor.footprint import TYPICAL_MODEL, measure_footprint
 from octavo.executor.loading.memory import GpuBudget, HostBudget
 from octavo.executor.loading.plan import ModelPlan, plan_model
-from octavo.executor.speculation.fitting import fit_speculation
-from octavo.executor.speculation.loading import add_draft, plan_draft
 from octavo.models.vision.model import VisionModelSpec
 from octavo.multimodal.prompts import TextOnly
 from octavo.multimodal.startup import start_images
 from octavo.ops import hardware
-from octavo.ops.choice import FLASHINFER_RANGE, Choice, Kernel, ModelNeeds, choose
+from octavo.ops.choice import FLASHINFER_RANGE, Choice, Kernel, choose
 from octavo.ops.gpu_choice import gpu_obstacle
-from octavo.ops.interface import AttentionSpec
 from octavo.ops.kernel_choice import KERNEL_NAMES
 from octavo.ops.notes import type_name
-from octavo.ops.reference import attention
 from octavo.text.tokenizer import Tokenizer
 
 # A label and its text. A heading has no label.
 Row = tuple[str, str]
-
-_TYPICAL_MODEL = ModelNeeds([AttentionSpec(32, 8, 128, 128**-0.5)], [], torch.bfloat16, False, False)
 
 
 def diagnose(arguments: EngineArgs, *, has_model: bool) -> Iterator[Row]:
@@ -44,7 +36,7 @@ def diagnose(arguments: EngineArgs, *, has_model: bool) -> Iterator[Row]:
     yield from _machine(environment)
     if not has_model:
         yield "", "Choice, for a typical bfloat16 model"
-        yield from _choice(choose(arguments, environment, _TYPICAL_MODEL))
+        yield from _choice(choose(arguments, environment, TYPICAL_MODEL))
         return
     plan = plan_model(arguments)
     yield "", f"Choice, for {plan.source.name} ({plan.source.config['model_type']}, {plan.conversion.description})"
@@ -112,15 +104,9 @@ def _images(plan: ModelPlan) -> Iterator[Row]:
 
 
 def _memory(plan: ModelPlan) -> Iterator[Row]:
-    plan = fit_speculation(plan)
-    arguments, choice, speculation = plan.arguments, plan.choice, plan.speculation
-    draft = None if speculation is None else plan_draft(plan, speculation)
-    models = [plan, draft] if draft else [plan]
-    weight_bytes = sum(model.measure_weights() for model in models)
-    measure_layer = partial(attention.block_bytes, is_on_gpu=bool(choice.gpus))
-    cost = plan.measure_cache(measure_layer)
-    if draft:
-        cost = add_draft(cost, draft.measure_cache(measure_layer))
+    footprint = measure_footprint(plan)
+    plan, draft, weight_bytes, cost = footprint.plan, footprint.draft, footprint.weight_bytes, footprint.cost
+    arguments, choice = plan.arguments, plan.choice
     yield (
         "weights",
         describe_size(weight_bytes) + " for each rank" * arguments.uses_ranks + " with the draft's" * bool(draft),

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from octavo.cli import serve
 from octavo.cli.command_line import Options
+from octavo.cli.model_settings import ServerModels
 from octavo.cli.terminal import printable
 from octavo.config.arguments import EngineArgs
 from octavo.server.serving.options import ServerOptions
@@ -13,6 +14,7 @@ from octavo.server.serving.options import ServerOptions
 SUMMARY = "Show this machine, the kernels that would be chosen and why, and whether MODEL fits. Loads no weights."
 # So that it reads the same command line and config file.
 GROUPS = serve.GROUPS
+COMMON_FLAGS = ("config", "max_model_len", "quantization", "device", "tensor_parallel_size")
 
 
 def run(options: Options) -> None:
@@ -22,6 +24,8 @@ def run(options: Options) -> None:
     for kind in GROUPS.values():
         if kind not in (EngineArgs, ServerOptions):
             options.build(kind)
+    if options.models:
+        ServerModels.read(options)
 
     from octavo.cli.diagnosis import diagnose
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from octavo.cli import chat, complete, doctor, exec_command, run_batch, serve
+from octavo.cli import chat, complete, doctor, exec_command, list_models, pull, run_batch, serve
 from octavo.cli.bench import latency, scaling, throughput
 from octavo.cli.bench import serve as bench_serve
 from octavo.cli.command_line import CommandParser, Options, UsageError
@@ -16,8 +16,16 @@ from octavo.cli.signals import EXIT_INTERRUPTED, exit_now
 from octavo.common.version import __version__
 from octavo.errors import OctavoError
 
-# Each has SUMMARY, GROUPS and run(options).
-_COMMANDS = {"serve": serve, "run-batch": run_batch, "chat": chat, "complete": complete, "doctor": doctor}
+# Each has SUMMARY, GROUPS and run(options), and may have the COMMON_FLAGS that its short help shows.
+_COMMANDS = {
+    "serve": serve,
+    "pull": pull,
+    "list": list_models,
+    "run-batch": run_batch,
+    "chat": chat,
+    "complete": complete,
+    "doctor": doctor,
+}
 _BENCHMARKS = {"latency": latency, "throughput": throughput, "serve": bench_serve, "scaling": scaling}
 _EVERY_COMMAND = _COMMANDS | {f"bench {name}": command for name, command in _BENCHMARKS.items()}
 _EXIT_USAGE = 2
@@ -39,7 +47,9 @@ def parse(arguments: Sequence[str]) -> Options:
     count = 2 if arguments and arguments[0] == "bench" else 1
     parser.parse_args(arguments[:count] if len(arguments) >= count else [*arguments, "--help"])
     name = " ".join(arguments[:count])
-    return CommandParser(name, _EVERY_COMMAND[name].SUMMARY, _EVERY_COMMAND[name].GROUPS).read(arguments[count:])
+    command = _EVERY_COMMAND[name]
+    common = getattr(command, "COMMON_FLAGS", ())
+    return CommandParser(name, command.SUMMARY, command.GROUPS, common).read(arguments[count:])
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -27,6 +27,7 @@ class _BatchOptions:
 
 SUMMARY = "Answer a file of requests in OpenAI's batch format."
 GROUPS = {"files": _BatchOptions, "replies": ServerOptions, "engine": EngineArgs}
+COMMON_FLAGS = ("input_file", "output_file", "config", "max_model_len", "quantization", "device")
 
 
 def run(options: Options) -> None:
@@ -61,7 +62,8 @@ def _complete(
     from octavo.cli.batch_seeds import SeedingEngine
 
     fingerprints = Fingerprints(arguments, serving)
-    pending = results.pending([*serving.model_names(arguments), *serving.adapters(arguments)], fingerprints.of)
+    names = [*serving.model_names(arguments), *serving.unlisted_names(arguments), *serving.adapters(arguments)]
+    pending = results.pending(names, fingerprints.of)
     if done := len(entries) - len(pending):
         logger.info("%s already has %d of the %d results", name, done, len(entries))
     if not pending:

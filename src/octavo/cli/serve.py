@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import gc
+import ipaddress
 import os
+import re
 import sys
 import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from octavo.cli.command_line import Options
-from octavo.cli.loading import running_models
+from octavo.cli.loading import models_on_demand, running_models
+from octavo.cli.model_settings import ServerModels
 from octavo.cli.signals import EXIT_INTERRUPTED, exit_now, handling_signals
 from octavo.common.logs import logger
 from octavo.config.arguments import EngineArgs
@@ -19,20 +22,28 @@ from octavo.server.admission.limits import Limits
 from octavo.server.http.access_log import adopt_uvicorn_log
 from octavo.server.http.address import reserve, reserve_path
 from octavo.server.listen_options import ListenOptions
+from octavo.server.models.options import ModelsOptions
 from octavo.server.serving.options import ServerOptions
 from octavo.server.serving.response_store import StoreOptions
 
 if TYPE_CHECKING:
     from octavo.server.run import HttpServer
 
-SUMMARY = "Serve a model through OpenAI's HTTP API."
+SUMMARY = (
+    "Serve MODEL, or all the models on this machine, with a chat page and OpenAI's, Anthropic's and Ollama's APIs."
+)
 GROUPS = {
     "HTTP": ListenOptions,
+    "models": ModelsOptions,
     "limits": Limits,
     "replies": ServerOptions,
     "stored responses": StoreOptions,
     "engine": EngineArgs,
 }
+COMMON_FLAGS = (
+    *("host", "port", "api_key", "config", "models_dir", "memory_limit", "idle_timeout", "prefix_cache_dir"),
+    *("served_model_name", "max_model_len", "quantization", "device"),
+)
 
 # How long an orderly end may take, once the requests' time is up.
 _EXIT_SECONDS = 3.0
@@ -79,8 +90,6 @@ def run(options: Options) -> None:
 
 
 def _serve(options: Options, shutdown: _Shutdown) -> NoReturn:
-    arguments = options.build(EngineArgs)
-    serving = options.build(ServerOptions)
     listening = options.build(ListenOptions)
     limits = options.build(Limits)
     storing = options.build(StoreOptions)
@@ -89,14 +98,21 @@ def _serve(options: Options, shutdown: _Shutdown) -> NoReturn:
         logger.info("--host and --port have no effect beside --uds")
     with reserve_path(listening.uds) if listening.uds else reserve(listening.host, listening.port) as reserved:
         shutdown.socket_path, shutdown.grace_seconds = listening.uds, listening.shutdown_timeout
-        with running_models(arguments, serving) as models:
+        is_local = bool(listening.uds) or ipaddress.ip_address(reserved.getsockname()[0]).is_loopback
+        offer = ServerModels.read(options, is_private=is_local or bool(listening.api_key))
+        only = offer.default if offer.is_permanent else None
+        with running_models(only.arguments, only.serving) if only else models_on_demand(offer) as models:
             from octavo.server.run import HttpServer
 
             adopt_uvicorn_log(listening)
             shutdown.server = server = HttpServer(models, listening, reserved, tls, limits, storing)
-            # All that is loaded so far lives for ever. A collection that walked it would pause every stream.
-            gc.freeze()
-            logger.info("serving on %s", server.start())
+            if only:
+                # All that is loaded so far lives for ever. A collection that walked it would pause every stream.
+                gc.freeze()
+            url = server.start()
+            logger.info("serving on %s", url)
+            if not listening.uds:
+                logger.info("chat at %s/", re.sub(r"//(0\.0\.0\.0|\[::\]):", "//localhost:", url))
             try:
                 server.wait()
             except EngineDeadError as error:

@@ -14,7 +14,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 from octavo.common.plain_data import parse_json_or_text
 from octavo.compat.flags import parse_old_counts
 
-_SIZE_FIELD_ENDINGS = ("_len", "_tokens", "_bytes")
+_SIZE_FIELD_ENDINGS = ("_len", "_tokens", "_bytes", "memory_limit")
 _FLAG_NAME = re.compile(r"^--[\w-]+(?==|$)")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgt])", re.IGNORECASE)
 

@@ -40,6 +40,19 @@ class ModelSource:
 
 
 @dataclass(frozen=True)
+class WeightSummary:
+    """For listings."""
+
+    # "gguf" or "safetensors".
+    format: str = ""
+    # Such as "bfloat16" or "Q4_K + Q6_K".
+    precision: str = ""
+    # In memory, over all the ranks of one replica.
+    byte_count: int = 0
+    is_on_gpu: bool = False
+
+
+@dataclass(frozen=True)
 class EngineConfig:
     arguments: EngineArgs
     source: ModelSource
@@ -63,6 +76,7 @@ class EngineConfig:
     # For a model that embeds or scores.
     texts: TextSettings = field(default_factory=TextSettings)
     speculation: Speculation | None = None
+    weights: WeightSummary = field(default_factory=WeightSummary)
 
     @property
     def block_size(self) -> int:

@@ -51,6 +51,7 @@ class AsyncLLM:
         self.failure = self._thread.failure
         self.fail_requests = self._thread.fail_requests
         self.release_when_idle = self._thread.release_when_idle
+        self.share_cores = self._thread.share_cores
 
     @classmethod
     def from_engine_args(

@@ -12,6 +12,7 @@ from octavo.errors import InvalidRequestError
 from octavo.inputs import ChatMessage
 from octavo.text.templates.chat_template import ChatTemplate
 from octavo.text.templates.control_tokens import ControlTokens
+from octavo.text.templates.fill_in_middle import FimFormat
 from octavo.text.templates.messages import read_messages, text_of
 from octavo.text.templates.variables import reads_thinking_switch
 from octavo.text.tokenizer import Tokenizer
@@ -81,6 +82,11 @@ class ChatRenderer:
         bos = "" if options.add_special_tokens else self.tokenizer.chat_bos
         prompt = ChatPrompt.from_marked(text if text.lstrip().startswith(bos) else bos + text)
         return RenderedChat(prompt.text, prompt.literal_offsets, messages)
+
+    def render_fim(self, form: FimFormat, prefix: str, suffix: str) -> ChatPrompt:
+        if not self.allows_special_tokens:
+            _, prefix, suffix = self._control_tokens.mark([], prefix, suffix)
+        return ChatPrompt.from_marked(form.write(prefix, suffix))
 
     @cached_property
     def _control_tokens(self) -> ControlTokens:

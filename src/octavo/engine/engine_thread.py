@@ -16,6 +16,7 @@ from octavo.common.logs import logger
 from octavo.engine.input_processor import Request
 from octavo.engine.output_queue import OutputQueue
 from octavo.engine.sync_engine import SyncEngine
+from octavo.engine.time_slices import TimeSlices
 from octavo.engine.watchdog import Watchdog
 from octavo.errors import EngineDeadError
 from octavo.outputs import RequestOutput
@@ -49,6 +50,7 @@ class EngineThread:
         self._output_queue_of: dict[str, OutputQueue] = {}
         self._to_wake: set[OutputQueue] = set()
         self._is_closing = False
+        self._slices: TimeSlices | None = None
         # A daemon, because Python waits for other threads before it runs the exit hook that ends this one.
         self._thread = threading.Thread(target=self._run, name="octavo-engine", daemon=True)
         self._watchdog = Watchdog(engine.progress, engine.max_stall_seconds)
@@ -59,6 +61,10 @@ class EngineThread:
     def close_with(self, owner: object) -> None:
         """Close when `owner` is collected."""
         weakref.finalize(owner, self.close, _COLLECTOR_WAIT_SECONDS).atexit = False
+
+    def share_cores(self, slices: TimeSlices) -> None:
+        """From now on, steps wait for this engine's turn."""
+        self._slices = slices
 
     def stream(self, requests: Sequence[Request]) -> Generator[RequestOutput, None, None]:
         """Run requests together and yield their outputs. Leaving early aborts them."""
@@ -174,6 +180,7 @@ class EngineThread:
         except BaseException as error:
             logger.exception("The engine has stopped.")
             message = f"{_STOPPED}: {type(error).__name__}: {error}"
+        self._give_up_cores()
         with self._lock:
             self._stop_message = stop_message = self._stop_message or message
             self._to_wake.update(self._open_output_queues)
@@ -188,6 +195,7 @@ class EngineThread:
 
     def _iterate(self) -> None:
         if not self._engine.has_work:
+            self._give_up_cores()
             self._wait_for_command()()
         self._watchdog.count_iteration()
         # Only the commands that are queued now, so that a flood of commands cannot hold up the steps.
@@ -198,7 +206,14 @@ class EngineThread:
         # An abort or a refusal must not wait for a slow step.
         self._wake_readers()
         if self._engine.has_work and not self._is_closing:
+            if self._slices is not None:
+                with self._watchdog.idle():
+                    self._slices.wait_for_turn(self)
             self._engine.advance(self._deliver_all)
+
+    def _give_up_cores(self) -> None:
+        if self._slices is not None:
+            self._slices.give_up(self)
 
     def _wait_for_command(self) -> Callable[[], None]:
         with self._watchdog.idle():

@@ -67,6 +67,7 @@ def start_executors(
         is_encoder=plan.is_encoder,
         texts=plan.pooler.texts if plan.pooler else TextSettings(),
         speculation=speculation,
+        weights=plan.summarize_weights(),
     )
     return config, executors
 

@@ -15,10 +15,12 @@ from octavo.server.admission.limits import Limits
 from octavo.server.anthropic import messages
 from octavo.server.errors import ErrorBody
 from octavo.server.http.responses import JsonBody, error_response
+from octavo.server.models.entry import ModelEntry
+from octavo.server.models.registry import ModelRegistry
+from octavo.server.ollama import listings as ollama_listings
+from octavo.server.ollama import routes as ollama
 from octavo.server.openai import completions, pooling, responses, tokenizing
-from octavo.server.serving.registry import ModelRegistry
 from octavo.server.serving.response_store import ResponseStore, StoreOptions
-from octavo.server.serving.served_model import ServedModel
 
 # For the OpenAPI document. Without "4XX", FastAPI would promise its own 422.
 _FAILURES: dict[int | str, dict[str, Any]] = {
@@ -56,41 +58,47 @@ def build_app(
     completions.add_routes(app)
     _add_model_routes(app, models)
     _add_status_routes(app, models)
-    for module in (tokenizing, responses, messages, pooling, lora, metrics):
+    for module in (tokenizing, responses, messages, pooling, ollama, ollama_listings, lora, metrics):
         module.add_routes(app)
     return app
 
 
-def _model_card(model: ServedModel, name: str) -> dict[str, Any]:
-    config, adapter = model.engine.config, model.adapters.get(name)
+def _model_card(entry: ModelEntry, name: str) -> dict[str, Any]:
+    facts, adapter, own_name = entry.facts, entry.adapters.get(name), entry.names[0]
     return {
         "id": name,
         "object": "model",
-        "created": model.created,
+        "created": facts.created,
         "owned_by": "octavo",
-        "root": config.source.name if adapter is None else adapter.path,
-        "parent": None if adapter is None else adapter.base_model_name or model.names[0],
-        "max_model_len": config.max_model_len,
+        "root": facts.root if adapter is None else adapter.path,
+        "parent": None if adapter is None else adapter.base_model_name or own_name,
+        "max_model_len": facts.max_model_len,
+        "alias_of": own_name if adapter is None and name != own_name else None,
+        "status": entry.status,
+        "capabilities": facts.capabilities,
     }
 
 
 def _add_model_routes(app: FastAPI, models: ModelRegistry) -> None:
     @app.get("/v1/models")
     async def list_models() -> Response:
-        data = [_model_card(model, name) for model in models for name in model.all_names()]
+        await models.refresh()
+        data = [_model_card(entry, name) for entry in models for name in entry.listed_names()]
         return JsonBody({"object": "list", "data": data})
 
     @app.get("/v1/models/{model:path}")
     async def show_model(model: str) -> Response:
         if not model:
             return await list_models()
-        return JsonBody(_model_card(models.resolve(model), model))
+        return JsonBody(_model_card(await models.resolve(model), model))
 
 
 def _add_status_routes(app: FastAPI, models: ModelRegistry) -> None:
     async def check_health() -> Response:
-        for model in models:
-            await model.engine.check_health()
+        for entry in models.loaded():
+            # The next request loads such a model again.
+            if entry.model is not None and not (entry.load is not None and entry.model.engine.is_stopped):
+                await entry.model.engine.check_health()
         return Response()
 
     probes = ("GET /health", "HEAD /health", "GET /health_generate", "GET /ping", "POST /ping")
@@ -100,8 +108,9 @@ def _add_status_routes(app: FastAPI, models: ModelRegistry) -> None:
     @app.get("/load")
     async def show_load() -> Response:
         """How many sequences are running or waiting."""
-        stats = [model.engine.stats() for model in models]
-        return JsonBody({"server_load": sum(each.running_count + each.waiting_count for each in stats)})
+        stats = [entry.model.engine.stats() for entry in models.loaded() if entry.model is not None]
+        loading_count = sum(len(entry.waiting) for entry in models)
+        return JsonBody({"server_load": loading_count + sum(each.running_count + each.waiting_count for each in stats)})
 
     @app.get("/version")
     async def show_version() -> Response:

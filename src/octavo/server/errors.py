@@ -25,6 +25,7 @@ from octavo.errors import (
 _MAX_MESSAGE_LENGTH = 4096
 _MAX_FIELD_LENGTH = 256
 _SEE_LOG = "The server's log has the cause."
+MESSAGES_URL, OLLAMA_URL = "/v1/messages", "/api/"
 _MESSAGE_PATH = re.compile(r"(messages\[\d+\])(\.content\[\d+\])?")
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -105,16 +106,30 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 
+def in_protocol_form(path: str, status: int, body: dict[str, Any], error: Exception | None = None) -> dict[str, Any]:
+    """The body from `describe_error`, as the protocol of this route writes it."""
+    if path.startswith(MESSAGES_URL):
+        return anthropic_error(status, body, error)
+    return ollama_error(body) if path.startswith(OLLAMA_URL) else body
+
+
+def ollama_error(openai_body: dict[str, Any]) -> dict[str, Any]:
+    return {"error": _naming_field(openai_body)}
+
+
+def _naming_field(openai_body: dict[str, Any]) -> str:
+    """For a protocol whose errors have no `param`."""
+    message, field = openai_body["error"]["message"], openai_body["error"]["param"]
+    return f"{field}: {message}" if field and f"`{field}" not in message else message
+
+
 def anthropic_error(status: int, openai_body: dict[str, Any], error: Exception | None = None) -> dict[str, Any]:
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    message, field = openai_body["error"]["message"], openai_body["error"]["param"]
+    message = _naming_field(openai_body)
     if isinstance(error, ContextLengthError):
         # Claude Code compacts its history on Anthropic's words, and reads from the numbers how much has to go.
         counts = ": {} tokens > {} maximum".format(*error.lengths) if error.lengths else ""
-        message = f"prompt is too long{counts}. {message}"
-    elif field and f"`{field}" not in message:
-        # Anthropic's errors have no `param`, so the message names the field.
-        message = f"{field}: {message}"
+        message = f"prompt is too long{counts}. {openai_body['error']['message']}"
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 

@@ -24,7 +24,7 @@ from octavo.server.http import sockets
 from octavo.server.http.address import listen
 from octavo.server.http.connection import Connection, Connections
 from octavo.server.listen_options import ListenOptions
-from octavo.server.serving.registry import ModelRegistry
+from octavo.server.models.registry import ModelRegistry
 from octavo.server.serving.response_store import StoreOptions
 
 # Longer than clients and proxies keep an idle connection, so that they never reuse one as it closes.
@@ -64,6 +64,8 @@ class HttpServer:
             sockets.raise_open_file_limit(), listening.max_header_bytes, limits.client_timeout
         )
         self._models, self._listening, self._reserved, self._tls = models, listening, reserved, tls
+        # The server ends with these. A model that is loaded on demand is loaded again.
+        self._failures = [entry.model.engine.failure for entry in models if entry.model and entry.load is None]
         self._loop = _new_loop()
         self._is_told_to_stop: Future[None] = Future()
         self._deadline = float("inf")
@@ -90,7 +92,7 @@ class HttpServer:
             raise EngineDeadError(message)
 
     def _engine_failure(self) -> str | None:
-        return next((model.engine.failure.result() for model in self._models if model.engine.failure.done()), None)
+        return next((failure.result() for failure in self._failures if failure.done()), None)
 
     def _run(self) -> None:
         try:
@@ -108,8 +110,8 @@ class HttpServer:
             backlog=_BACKLOG,
             **self._tls_settings(),
         )
-        for model in self._models:
-            failure = asyncio.wrap_future(model.engine.failure)
+        self._models.manager.update()
+        for failure in map(asyncio.wrap_future, self._failures):
             failure.add_done_callback(lambda _: self._loop.call_later(_FAILURE_SECONDS, self._stop, 0))
         await asyncio.wrap_future(self._is_told_to_stop)
         listener.close()
@@ -157,8 +159,9 @@ class HttpServer:
         for connection in self.connections.every():
             await connection.answer_with(refusing)
         # A stream that has begun carries the engine's error.
-        for model in self._models:
-            model.engine.fail_requests(message)
+        for entry in self._models.loaded():
+            assert entry.model is not None
+            entry.model.engine.fail_requests(message)
         self._deadline = self._loop.time() + _FLUSH_SECONDS
         await self._wait_for_replies()
 

@@ -47,9 +47,21 @@ def choose_file(repository_name: str, files: Sequence[str], tag: str | None) -> 
         problem = "holds several GGUF models"
     else:
         problem = f"has {'several GGUF models' if matches else 'no GGUF model'} tagged {tag}"
-    choices = [_shortest_choice(repository_name, models, stem) for stem in matches or models]
+    choices = [shortest_name(repository_name, models, stem) for stem in matches or models]
     kind = CheckpointError if matches else MissingFileError
     raise kind(f"{repository_name} {problem}. Give one of these:\n  " + "\n  ".join(choices))
+
+
+def usual_file(files: Sequence[str]) -> str | None:
+    """The one that Ollama takes for a name with no tag."""
+    models = model_files(files)
+    stems = _matching(list(models), "Q4_K_M") or list(models)
+    return models[stems[0]] if len(stems) == 1 else None
+
+
+def gguf_model_name(file_name: str) -> str:
+    """Without the extension, and the number of a part."""
+    return _stem(_PART.sub("", file_name))
 
 
 def projector_files(files: Sequence[str], model_file: str) -> list[str]:
@@ -73,7 +85,7 @@ def names_no_model(projector_file: str) -> bool:
 
 def projector_name(model_file: str) -> str:
     """A name that ties an `mmproj` file to this model."""
-    return f"mmproj-{_stem(PurePosixPath(_PART.sub('', model_file)).name)}.gguf"
+    return f"mmproj-{gguf_model_name(PurePosixPath(model_file).name)}.gguf"
 
 
 def all_parts(name: str) -> list[str]:
@@ -107,7 +119,8 @@ def _matching(stems: Sequence[str], tag: str) -> list[str]:
     return [stem for stem in matches if not re.search(rf"(?<![^-._/])UD-{ending}", stem, re.IGNORECASE)] or matches
 
 
-def _shortest_choice(repository_name: str, models: dict[str, str], stem: str) -> str:
+def shortest_name(repository_name: str, models: dict[str, str], stem: str) -> str:
+    """Of one of `model_files`."""
     tags = _QUANTIZATION.findall(stem)
     if tags and _matching(list(models), tags[-1]) == [stem]:
         return f"{repository_name}:{tags[-1]}"

@@ -64,7 +64,7 @@ class HostBudget:
         if left <= 0:
             shortage = f"The weights need {describe_size(weight_bytes)}, and {self._describe()}."
             warnings.append(self._refuse_or_warn(weight_bytes, shortage, _SMALLER_WEIGHTS + _without_tower(plan)))
-        most_adapters = self._most_adapter_bytes(plan)
+        most_adapters = most_adapter_bytes(plan, self.sharers)
         # Few adapters have the highest rank, so they may not crowd the cache out.
         adapter_bytes = min(most_adapters, max(0, left) // 2)
         # Weights that swap still get a cache for one sequence. The default size is half of what is spare.
@@ -101,16 +101,6 @@ class HostBudget:
         share = f" for each of {self.sharers} ranks" if self.sharers > 1 else ""
         is_capped = (left := machine.address_space_left()) is not None and left <= self.available
         return f"{describe_size(self.available)} of memory is available{share}{' within `ulimit -v`' * is_capped}"
-
-    def _most_adapter_bytes(self, plan: ModelPlan) -> int:
-        """The slots hold this rank's part of each. The API's process keeps whole ones, in float32."""
-        arguments = plan.arguments
-        if not arguments.enable_lora or "generate" not in plan.tasks:
-            return 0
-        value_bytes = plan.conversion.dtype.itemsize if plan.choice.backend == "cpu" else 4
-        in_slots = arguments.max_loras * value_bytes / (plan.parallel_rank.tensor_size * plan.parallel_rank.stage_count)
-        kept = (arguments.max_cpu_loras or 4 * arguments.max_loras) * 4 / self.sharers
-        return math.ceil(AdaptableModel(plan.spec, arguments.max_lora_rank).most_values * (in_slots + kept))
 
 
 class GpuBudget:
@@ -159,6 +149,17 @@ class GpuBudget:
         assert memory is not None
         torch.cuda.empty_cache()
         return self.limit - (self._free_at_start - memory[0]) - _RESERVE
+
+
+def most_adapter_bytes(plan: ModelPlan, sharers: int = 1) -> int:
+    """The slots hold this rank's part of each. The API's process keeps whole ones, in float32."""
+    arguments = plan.arguments
+    if not arguments.enable_lora or "generate" not in plan.tasks:
+        return 0
+    value_bytes = plan.conversion.dtype.itemsize if plan.choice.backend == "cpu" else 4
+    in_slots = arguments.max_loras * value_bytes / (plan.parallel_rank.tensor_size * plan.parallel_rank.stage_count)
+    kept = (arguments.max_cpu_loras or 4 * arguments.max_loras) * 4 / sharers
+    return math.ceil(AdaptableModel(plan.spec, arguments.max_lora_rank).most_values * (in_slots + kept))
 
 
 def _without_tower(plan: ModelPlan) -> str:

@@ -14,7 +14,7 @@ from octavo.config.arguments import EngineArgs
 from octavo.config.cache_layout import CacheCost, CacheLayout
 from octavo.config.cache_size import wanted_model_length
 from octavo.config.rank import ParallelRank, parallel_ranks
-from octavo.config.settings import ModelSource
+from octavo.config.settings import ModelSource, WeightSummary
 from octavo.config.speculation import Speculation, resolve_speculation
 from octavo.errors import ConfigurationError
 from octavo.executor.loading.draft_heads import FoundDraftHead
@@ -193,6 +193,14 @@ class ModelPlan:
         conversion = replace(self.conversion, asked_dtype=self.choice.dtype) if self.choice.gpus else self.conversion
         return conversion.estimate_bytes(stored_bytes, vocabulary_values) // (
             self.parallel_rank.tensor_size * self.parallel_rank.stage_count
+        )
+
+    def summarize_weights(self) -> WeightSummary:
+        return WeightSummary(
+            "gguf" if "gguf" in self.model.scheme_names else "safetensors",
+            self.conversion.description.removeprefix("GGUF "),
+            replace(self, parallel_rank=ParallelRank()).measure_weights(),
+            bool(self.choice.gpus),
         )
 
     def on_gpu(self, index: int) -> ModelPlan:

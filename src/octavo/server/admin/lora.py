@@ -21,8 +21,8 @@ from octavo.lora.request import LoRARequest
 from octavo.server.errors import UnknownModelError, client_field_names
 from octavo.server.http.fields import Body
 from octavo.server.http.request_context import RequestContext, post
-from octavo.server.serving.registry import ModelRegistry
-from octavo.server.serving.served_model import ServedModel
+from octavo.server.models.entry import ModelEntry
+from octavo.server.models.registry import ModelRegistry
 
 _SWITCH = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
@@ -41,7 +41,7 @@ class UnloadAdapterBody(Body):
 def add_routes(app: FastAPI) -> None:
     models: ModelRegistry = app.state.models
     is_allowed = os.environ.get(_SWITCH, "").strip().lower() in ("1", "true")
-    is_on = is_allowed and models.default.engine.config.arguments.enable_lora
+    is_on = is_allowed and models.default is not None and models.default.arguments.enable_lora
     if is_on:
         logger.warning("%s is set, so any client can load an adapter from this machine or from the Hub", _SWITCH)
     # Two changes at once could both find a name free.
@@ -49,7 +49,7 @@ def add_routes(app: FastAPI) -> None:
 
     def require_on() -> None:
         if not is_on:
-            raise HTTPException(404, f"This route is off. Start the server with --enable-lora and {_SWITCH}=1.")
+            raise HTTPException(404, f"This route is off. Start the server with MODEL, --enable-lora and {_SWITCH}=1.")
 
     def end_change(loading: asyncio.Future[None]) -> None:
         changing.release()
@@ -73,35 +73,39 @@ def add_routes(app: FastAPI) -> None:
         require_on()
         await context.reservation.read(body.check_other_fields)
         async with changing:
-            model = models.get(body.lora_name)
-            if model is None or body.lora_name not in model.adapters:
+            entry = models.get(body.lora_name)
+            if entry is None or body.lora_name not in entry.adapters:
                 raise UnknownModelError(f"No adapter has the name {reprlib.repr(body.lora_name)}.", "lora_name")
-            _release(model, model.adapters.pop(body.lora_name))
+            _release(entry, entry.adapters.pop(body.lora_name))
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
 
 async def _load(models: ModelRegistry, body: LoadAdapterBody, pools: ThreadPools) -> None:
     # The body names no base model, so a new adapter goes to the default one.
-    model = models.get(body.lora_name) or models.default
-    name, old = body.lora_name, model.adapters.get(body.lora_name)
-    if name in model.names:
+    name, owner = body.lora_name, models.get(body.lora_name)
+    entry = owner or models.require(None)
+    old = entry.adapters.get(name)
+    if owner is not None and old is None:
         raise InvalidRequestError(f"{name!r} is the model's name. Give the adapter another.", "lora_name")
     if old is not None and not body.load_inplace:
         raise InvalidRequestError(
             f"The adapter {name!r} has already been loaded. Unload it first, or set `load_inplace`.", "lora_name"
         )
-    number = 1 + max((other.lora_int_id for other in model.adapters.values()), default=0)
+    number = 1 + max((other.lora_int_id for other in entry.adapters.values()), default=0)
     request = LoRARequest(name, number, body.lora_path)
+    model = await models.manager.acquire(entry)
     try:
         with client_field_names({"lora_request": "lora_path"}):
             await pools.run("adapters", partial(model.engine.adapters.load, replace(request, load_inplace=True)))
     except AdapterNotFoundError as error:
         raise UnknownModelError(str(error), error.field) from None
-    model.adapters[name] = request
+    finally:
+        models.manager.release(entry)
+    entry.adapters[name] = request
     if old is not None:
-        _release(model, old)
+        _release(entry, old)
 
 
-def _release(model: ServedModel, request: LoRARequest) -> None:
-    if all(other.path != request.path for other in model.adapters.values()):
-        model.engine.adapters.forget(request)
+def _release(entry: ModelEntry, request: LoRARequest) -> None:
+    if entry.model is not None and all(other.path != request.path for other in entry.adapters.values()):
+        entry.model.engine.adapters.forget(request)

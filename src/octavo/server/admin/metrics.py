@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import astuple, replace
 from itertools import accumulate
 
 from fastapi import FastAPI, Response
@@ -10,10 +11,12 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from octavo.engine.async_llm import AsyncLLM
+from octavo.scheduler.scheduler import SchedulerStats
 from octavo.server.admin.metrics_log import ThroughputLog
 from octavo.server.admin.metrics_totals import EngineTotals, Histogram
-from octavo.server.serving.registry import ModelRegistry
-from octavo.server.serving.served_model import ServedModel
+from octavo.server.models.entry import ModelEntry
+from octavo.server.models.registry import ModelRegistry
 
 # Every version of Prometheus reads this one.
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -39,30 +42,80 @@ def add_routes(app: FastAPI) -> None:
 
 class _ServerCollector(Collector):
     def __init__(self, models: ModelRegistry, rejections: Mapping[str, int]) -> None:
-        # A request may be rejected before its model is known, so all rejections carry the default model's name.
-        self._models = [_ModelMetrics(model, rejections if model is models.default else {}) for model in models]
+        self._registry, self._rejections = models, rejections
+        # By name, for every model that has been loaded.
+        self._models: dict[str, _ModelMetrics] = {}
+        for entry in models.loaded():
+            self._follow(entry)
+        models.manager.observers.append(self._follow)
 
     def collect(self) -> Iterator[Metric]:
         # Prometheus takes each name only once, with the samples of all models under it.
         metrics: dict[str, Metric] = {}
-        for model in self._models:
+        for model in self._models.values():
             for metric in model.collect():
                 if metrics.setdefault(metric.name, metric) is not metric:
                     metrics[metric.name].samples += metric.samples
-        return iter(metrics.values())
+        yield from metrics.values()
+        # A request may be rejected before its model is known, so all rejections carry the default model's name.
+        labels = _labels("" if self._registry.default is None else self._registry.default.names[0])
+        rejected = Metric("vllm:admission_rejections", "Requests that found the queue full, by the limit.", "counter")
+        for reason, count in self._rejections.items():
+            rejected.add_sample(f"{rejected.name}_total", {**labels, "reason": reason}, count)
+        yield rejected
+        loaded = Metric("octavo:model_loaded", "Whether the model is in memory.", "gauge")
+        for entry in self._registry:
+            loaded.add_sample(loaded.name, _labels(entry.names[0]), entry.model is not None)
+        yield loaded
+
+    def _follow(self, entry: ModelEntry) -> None:
+        name = entry.names[0]
+        if entry.model is None:
+            self._models[name].detach(entry)
+            return
+        if name not in self._models:
+            self._models[name] = _ModelMetrics(name, entry.facts.max_model_len)
+        self._models[name].attach(entry, entry.model.engine)
+
+
+def _labels(name: str) -> dict[str, str]:
+    # A name from the command line may hold bytes that are not UTF-8.
+    return {"engine": "0", "model_name": name.encode(errors="backslashreplace").decode()}
+
+
+def _add_up(*stats: SchedulerStats) -> SchedulerStats:
+    return SchedulerStats(*map(sum, zip(*map(astuple, stats), strict=True)))
 
 
 class _ModelMetrics:
-    def __init__(self, model: ServedModel, rejections: Mapping[str, int]) -> None:
-        self._engine = engine = model.engine
-        self._totals = EngineTotals(engine.config.max_model_len)
+    """Its counters go on from one load of the model to the next."""
+
+    def __init__(self, name: str, max_model_len: int) -> None:
+        self._labels = _labels(name)
+        self._totals = EngineTotals(max_model_len)
+        # Two while a model whose files have changed finishes its requests.
+        self._engines: dict[ModelEntry, AsyncLLM] = {}
+        self._earlier = SchedulerStats(0, 0, 0.0, 0, 0, 0)
+        self._load_count = self._most_drafts = 0
+        self._cache_labels: dict[str, str] = {}
+
+    def attach(self, entry: ModelEntry, engine: AsyncLLM) -> None:
+        config, self._engines[entry] = engine.config, engine
+        self._load_count += 1
         engine.observe(self._totals)
-        if not engine.config.arguments.disable_log_stats:
-            engine.observe(ThroughputLog(engine))
-        self._rejections = rejections
-        self._speculation = engine.config.speculation
-        # A name from the command line may hold bytes that are not UTF-8.
-        self._labels = {"engine": "0", "model_name": model.names[0].encode(errors="backslashreplace").decode()}
+        if not config.arguments.disable_log_stats:
+            engine.observe(ThroughputLog(engine, "" if entry.load is None else f"{entry.names[0]}: "))
+        self._most_drafts = 0 if config.speculation is None else config.speculation.num_speculative_tokens
+        self._cache_labels = {
+            "block_size": str(config.block_size),
+            "num_gpu_blocks": str(config.block_count),
+            "cache_dtype": str(config.arguments.kv_cache_dtype),
+            "enable_prefix_caching": str(config.arguments.enable_prefix_caching),
+        }
+
+    def detach(self, entry: ModelEntry) -> None:
+        total = _add_up(self._earlier, self._engines.pop(entry).stats())
+        self._earlier = replace(total, running_count=0, waiting_count=0, cache_usage=0.0)
 
     def collect(self) -> Iterator[Metric]:
         for metric in self._measure():
@@ -74,7 +127,7 @@ class _ModelMetrics:
                 yield alias
 
     def _measure(self) -> Iterator[Metric]:
-        stats, totals, config = self._engine.stats(), self._totals, self._engine.config
+        stats, totals = _add_up(self._earlier, *(engine.stats() for engine in self._engines.values())), self._totals
         gauges = {
             "num_requests_running": (stats.running_count, "Sequences that are being computed."),
             "num_requests_waiting": (stats.waiting_count, "Sequences that wait for their turn."),
@@ -85,15 +138,10 @@ class _ModelMetrics:
         }
         for name, (level, description) in gauges.items():
             yield self._add(Metric(f"vllm:{name}", description, "gauge"), "", level)
-        yield self._add(
-            Metric("vllm:cache_config_info", "The KV cache's settings, as labels.", "gauge"),
-            "",
-            1,
-            block_size=str(config.block_size),
-            num_gpu_blocks=str(config.block_count),
-            cache_dtype=str(config.arguments.kv_cache_dtype),
-            enable_prefix_caching=str(config.arguments.enable_prefix_caching),
-        )
+        info = Metric("vllm:cache_config_info", "The KV cache's settings, as labels.", "gauge")
+        yield self._add(info, "", 1, **self._cache_labels)
+        loads = Metric("octavo:model_loads", "Times that the model was loaded.", "counter")
+        yield self._add(loads, "_total", self._load_count)
         counters = {
             "prompt_tokens": (totals.prompt_tokens, "Prompt tokens, cached or not."),
             "prompt_tokens_cached": (totals.cached_prompt_tokens, "Prompt tokens that came from the prefix cache."),
@@ -112,14 +160,10 @@ class _ModelMetrics:
         for reason, count in totals.finish_counts.items():
             self._add(finished, "_total", count, finished_reason=reason)
         yield finished
-        rejected = Metric("vllm:admission_rejections", "Requests that found the queue full, by the limit.", "counter")
-        for reason, count in self._rejections.items():
-            self._add(rejected, "_total", count, reason=reason)
-        yield rejected
         for name, histogram in totals.histograms.items():
             yield self._histogram(name, histogram)
-        if self._speculation is not None:
-            yield from self._measure_drafts(self._speculation.num_speculative_tokens)
+        if self._most_drafts:
+            yield from self._measure_drafts(self._most_drafts)
 
     def _measure_drafts(self, longest: int) -> Iterator[Metric]:
         drafts = dict(self._totals.drafts)

@@ -16,7 +16,8 @@ INTERVAL_SECONDS = 10.0
 class ThroughputLog:
     """An `EngineObserver`. A step starts its timer, and an interval without work ends it."""
 
-    def __init__(self, engine: AsyncLLM) -> None:
+    def __init__(self, engine: AsyncLLM, opening: str = "") -> None:
+        self._opening = opening
         # The engine's thread holds its observers, and ends only once the engine has been collected.
         self._engine = weakref.ref(engine)
         self._lock = threading.Lock()
@@ -52,8 +53,9 @@ class ThroughputLog:
         seconds = time.monotonic() - start
         stats = engine.stats()
         logger.info(
-            "Avg prompt throughput: %.1f tokens/s, Avg generation throughput: %.1f tokens/s, "
+            "%sAvg prompt throughput: %.1f tokens/s, Avg generation throughput: %.1f tokens/s, "
             "Running: %d reqs, Waiting: %d reqs, GPU KV cache usage: %.1f%%, Prefix cache hit rate: %.1f%%",
+            self._opening,
             prompt_tokens / seconds,
             generated_tokens / seconds,
             stats.running_count,

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from octavo.errors import EngineDeadError
 from octavo.server.admission.sites import SiteRules
-from octavo.server.errors import anthropic_error, describe_error
+from octavo.server.errors import MESSAGES_URL, describe_error, in_protocol_form
 from octavo.server.listen_options import ListenOptions
 
 # Probes and scrapers bring no key. Any other path is guarded, so a new route cannot be forgotten.
@@ -46,11 +46,13 @@ def control_access(app: ASGIApp, options: ListenOptions, bound_address: str | No
 def refusal(scope: Scope, options: ListenOptions, status: int, message: str) -> Response:
     """An error in the route's protocol, from outside the app."""
     _, body = describe_error(EngineDeadError(message) if status == 503 else HTTPException(status, message))
-    return JSONResponse(anthropic_error(status, body) if _speaks_anthropic(scope, options) else body, status)
+    return JSONResponse(in_protocol_form(_route_path(scope, options), status, body), status)
 
 
-def _speaks_anthropic(scope: Scope, options: ListenOptions) -> bool:
-    return bool(scope["path"].startswith(("/v1/messages", f"{options.root_path or ''}/v1/messages")))
+def _route_path(scope: Scope, options: ListenOptions) -> str:
+    path: str = scope["path"]
+    root = options.root_path or ""
+    return path.removeprefix(root) if path.startswith(f"{root}/") else path
 
 
 class _SiteGuard:
@@ -79,7 +81,7 @@ class _KeyGuard:
             await self._unauthorized(scope)(scope, receive, send)
 
     def _unauthorized(self, scope: Scope) -> Response:
-        if _speaks_anthropic(scope, self._options):
+        if _route_path(scope, self._options).startswith(MESSAGES_URL):
             response = refusal(scope, self._options, 401, "The request has no valid key. Send one in `x-api-key`.")
         else:
             response = JSONResponse({"error": "Unauthorized"}, 401)

@@ -5,18 +5,17 @@ from __future__ import annotations
 import json
 import uuid
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from fastapi import FastAPI, Response
-from pydantic_core import from_json
 
 from octavo.server.anthropic.history import signature_holding
 from octavo.server.anthropic.messages_body import CountTokensBody, MessagesBody
-from octavo.server.errors import anthropic_error, describe_error
+from octavo.server.errors import MESSAGES_URL, anthropic_error, describe_error
 from octavo.server.http.request_context import RequestContext, post
-from octavo.server.http.responses import MESSAGES_URL, JsonBody, generation_response
+from octavo.server.http.responses import JsonBody, generation_response
 from octavo.server.openai.blocks import Block, BlockReply, Event
+from octavo.server.openai.translation import arguments_object
 from octavo.server.serving.generation import Generation
 from octavo.server.serving.served_model import ServedModel
 
@@ -33,14 +32,15 @@ _PINGS_BEFORE_BLOCK = 48
 def add_routes(app: FastAPI) -> None:
     @post(app, MESSAGES_URL)
     async def create_message(body: MessagesBody, context: RequestContext) -> Response:
-        model = context.resolve_model(body.model)
+        model = await context.use_model(body.model)
         generation = await model.prepare(body, context.reservation, context.owner)
         reply = _MessagesReply(model, body, generation)
         return await generation_response(context.reservation, generation, reply, body.stream)
 
     @post(app, f"{MESSAGES_URL}/count_tokens", queues=False)
     async def count_message_tokens(body: CountTokensBody, context: RequestContext) -> Response:
-        token_ids = await context.resolve_model(body.model).tokenize(body, context.reservation)
+        model = await context.use_model(body.model)
+        token_ids = await model.tokenize(body, context.reservation)
         return JsonBody({"input_tokens": len(token_ids)})
 
 
@@ -110,16 +110,8 @@ class _MessagesReply(BlockReply):
         return block.unique_id if self._shows_thinking else signature_holding(block.text)
 
     def _tool_input(self, block: Block) -> dict[str, Any]:
-        """`input` must be an object, so anything else is wrapped as Anthropic advises, and fails the tool's schema."""
         # The stop reason then tells the client that the arguments are unfinished.
-        is_unfinished = self.is_cut_short and block is self.blocks[-1]
-        with suppress(ValueError):
-            value = from_json(block.text or "{}", allow_partial=is_unfinished)
-            # A number such as 1e999 reads as infinity, which JSON cannot hold.
-            json.dumps(value, allow_nan=False)
-            if isinstance(value, dict):
-                return value
-        return {"INVALID_JSON": block.text}
+        return arguments_object(block.text, is_unfinished=self.is_cut_short and block is self.blocks[-1])
 
     def _stop(self) -> dict[str, Any]:
         reason = sequence = None

@@ -22,7 +22,8 @@ from octavo.server.http.fields import MAX_LABEL_LENGTH, validate_body
 from octavo.server.http.json_reading import NOT_AN_OBJECT, check_shape, parse_object
 from octavo.server.http.json_shape import Shape
 from octavo.server.http.responses import error_response
-from octavo.server.serving.registry import ModelRegistry
+from octavo.server.models.entry import ModelEntry
+from octavo.server.models.registry import ModelRegistry
 from octavo.server.serving.served_model import ServedModel
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Awaitable[Response]])
@@ -39,12 +40,28 @@ class RequestContext(Request):
 
     reservation: Reservation
     models: ModelRegistry
-    # The one that `resolve_model` gave, or until then the default.
-    model: ServedModel
+    # The model that it keeps loaded.
+    entry: ModelEntry | None = None
 
-    def resolve_model(self, name: str | None) -> ServedModel:
-        self.model = self.models.resolve(name)
-        return self.model
+    async def use_model(self, name: str | None) -> ServedModel:
+        """Waits until the model is loaded, and keeps it so until the request ends. Once for a request."""
+        entry = await self.models.resolve(name)
+        is_adapter = name in entry.adapters
+        model = await self.models.manager.acquire(entry)
+        self.entry = entry
+        if is_adapter:
+            # It may have been unloaded meanwhile.
+            self.models.require(name)
+        return model
+
+    def release_model(self) -> None:
+        if self.entry is not None:
+            self.models.manager.release(self.entry)
+            return
+        # Its body has taken memory, which an engine gives back once it is idle.
+        for entry in self.models.loaded()[:1]:
+            assert entry.model is not None
+            entry.model.engine.release_when_idle()
 
     @property
     def owner(self) -> bytes:
@@ -55,15 +72,19 @@ class RequestContext(Request):
         return self.headers.get("x-request-id", "")[:MAX_LABEL_LENGTH]
 
 
-def post(app: FastAPI, path: str, *, queues: bool = True, **described: Any) -> Callable[[_Handler], _Handler]:
+def post(
+    app: FastAPI, path: str, *, queues: bool = True, needs_json_type: bool = True, **described: Any
+) -> Callable[[_Handler], _Handler]:
     """Like `app.post`, for a handler of `(body, context)`. FastAPI describes the route, and does not read its body.
 
-    `queues` is false for a route that adds no sequence to the engine's queue.
+    `queues` is false for a route that adds no sequence to the engine's queue. Without `needs_json_type`, only a web
+    page has to declare its body as JSON.
     """
 
     def add(handler: _Handler) -> _Handler:
+        body_type = get_type_hints(handler)["body"]
         response = _AdmittedResponse(
-            app.state.admission, app.state.models, handler, get_type_hints(handler)["body"], int(queues)
+            app.state.admission, app.state.models, handler, body_type, int(queues), needs_json_type
         )
 
         class Route(APIRoute):
@@ -85,6 +106,7 @@ class _AdmittedResponse(Response):
     handler: Callable[..., Awaitable[Response]]
     body_type: Any
     sequence_count: int
+    needs_json_type: bool
 
     async def get(self, request: Request) -> Response:
         return self
@@ -92,7 +114,7 @@ class _AdmittedResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         context = RequestContext(scope, receive)
         context.reservation = Reservation(self.admission)
-        context.models, context.model = self.models, self.models.default
+        context.models = self.models
         receiver = _BodyReceiver(context, self.admission.limits.max_body_bytes, self.admission.limits.client_timeout)
         try:
             with closing(context.reservation):
@@ -111,7 +133,8 @@ class _AdmittedResponse(Response):
         try:
             if self.sequence_count:
                 context.reservation.hold_sequences(self.sequence_count)
-            if not _JSON_TYPE.match(context.headers.get("content-type", "")):
+            needs_type = self.needs_json_type or "origin" in context.headers
+            if needs_type and not _JSON_TYPE.match(context.headers.get("content-type", "")):
                 raise MalformedBodyError(NOT_AN_OBJECT)
             body = await context.reservation.read(lambda: self._read(content, context.reservation))
             response = await self.handler(body, context)
@@ -120,7 +143,7 @@ class _AdmittedResponse(Response):
             content.clear()
             # Now, since the client's next request may come before the task that waits for this one runs.
             context.reservation.close()
-            context.model.engine.release_when_idle()
+            context.release_model()
 
     def _read(self, content: bytearray, reservation: Reservation) -> object:
         limits = self.admission.limits

@@ -15,15 +15,14 @@ from starlette.types import Receive, Scope, Send
 
 from octavo.common.logs import log_fault
 from octavo.server.admission.controller import SMALL_REPLY_VALUES, Reservation
-from octavo.server.errors import OverloadedError, anthropic_error, describe_error
+from octavo.server.errors import OverloadedError, describe_error, in_protocol_form
 from octavo.server.http.json_writing import ToJson, body_bytes, event_json, large_body_blocks, large_event_json
 from octavo.server.serving.generation import Delta, Generation
 
-MESSAGES_URL = "/v1/messages"
 # A CPU can take minutes over a prompt, and clients and proxies give up on a silent stream.
 KEEP_ALIVE_SECONDS = 5.0
+_EVENT_STREAM = b"text/event-stream; charset=utf-8"
 _STREAM_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     # Keeps nginx from collecting the stream.
     (b"x-accel-buffering", b"no"),
@@ -31,7 +30,7 @@ _STREAM_HEADERS = (
 
 
 class Reply(Protocol):
-    """One protocol's way to write a generation. A chunk is any number of whole server-sent events."""
+    """One protocol's way to write a generation. A chunk is any number of whole events of its stream."""
 
     def value_count(self, delta: Delta) -> int:
         """Roughly how many JSON values the delta adds to the body, or will be in its chunk."""
@@ -59,9 +58,8 @@ def error_response(scope: Scope, error: Exception) -> Response:
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
     if isinstance(error, OverloadedError):
         headers["retry-after"] = "1"
-    if scope["path"].removeprefix(scope.get("root_path", "")).startswith(MESSAGES_URL):
-        body = anthropic_error(status, body, error)
-    return JsonBody(body, status, headers)
+    path = scope["path"].removeprefix(scope.get("root_path", ""))
+    return JsonBody(in_protocol_form(path, status, body, error), status, headers)
 
 
 async def json_response(reservation: Reservation, build: Callable[[], Any], value_count: int) -> Response:
@@ -73,9 +71,11 @@ async def json_response(reservation: Reservation, build: Callable[[], Any], valu
     return _LargeBody(blocks)
 
 
-async def generation_response(reservation: Reservation, generation: Generation, reply: Reply, stream: bool) -> Response:
+async def generation_response(
+    reservation: Reservation, generation: Generation, reply: Reply, stream: bool, stream_type: bytes = _EVENT_STREAM
+) -> Response:
     if stream:
-        return _Stream(reservation, generation, reply)
+        return _Stream(reservation, generation, reply, stream_type)
     deltas = await generation.collect()
     return await json_response(
         reservation, lambda: reply.body(generation.choices(deltas)), sum(map(reply.value_count, deltas))
@@ -99,8 +99,9 @@ class _LargeBody(Response):
 class _Stream(Response):
     """Speaks ASGI directly: a token costs one string and one write."""
 
-    def __init__(self, reservation: Reservation, generation: Generation, reply: Reply) -> None:
+    def __init__(self, reservation: Reservation, generation: Generation, reply: Reply, content_type: bytes) -> None:
         super().__init__()
+        self.raw_headers = [(b"content-type", content_type), *_STREAM_HEADERS]
         self._reservation = reservation
         self._generation = generation
         self._reply = reply
@@ -109,7 +110,7 @@ class _Stream(Response):
         self._sent_at = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         try:
             ending = await self._send_deltas(send)
         except Exception as error:  # The status has gone out, so the stream must carry the error.

@@ -80,6 +80,7 @@ class CompletionBody(GenerationBody):
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
     logprobs: int | None = None
     add_special_tokens: bool = True
+    suffix: str = Field("", description="The text after the completion, for a model that fills in the middle.")
 
     def to_call(self) -> CompletionCall:
         fields = self._call_fields(self.logprobs, "logprobs")
@@ -91,11 +92,13 @@ class CompletionBody(GenerationBody):
             # The engine runs a prompt without output only to score it.
             fields["sampling"].setdefault("prompt_logprobs", 0)
         is_single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
-        return CompletionCall(
-            prompts=cast("list[str | list[int]]", [self.prompt] if is_single else self.prompt),
-            add_special_tokens=self.add_special_tokens,
-            **fields,
-        )
+        prompts = cast("list[str | list[int]]", [self.prompt] if is_single else self.prompt)
+        if self.suffix and (self.echo or self.truncate_prompt_tokens or not isinstance(prompts[0], str)):
+            raise InvalidRequestError(
+                "`suffix` needs a `prompt` that is text, and goes with neither `echo` nor `truncate_prompt_tokens`.",
+                "suffix",
+            )
+        return CompletionCall(prompts=prompts, suffix=self.suffix, add_special_tokens=self.add_special_tokens, **fields)
 
 
 class ConversationFields(Body):

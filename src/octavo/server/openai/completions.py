@@ -43,7 +43,7 @@ def add_routes(app: FastAPI) -> None:
 
 
 async def _prepare_reply(body: ChatBody | CompletionBody, context: RequestContext) -> tuple[Generation, OpenAIReply]:
-    model, reservation = context.resolve_model(body.model), context.reservation
+    model, reservation = await context.use_model(body.model), context.reservation
     generation = await model.prepare(body, reservation, context.owner)
 
     def make_reply() -> OpenAIReply:

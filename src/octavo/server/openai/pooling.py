@@ -36,7 +36,7 @@ async def run_pooling(
     """What builds the reply, and how many values that goes through. Cancelling this aborts its requests."""
     engine = model.engine
     require_task(engine.config, body.task)
-    if body.model and body.model not in model.names:
+    if body.model in model.adapters:
         raise InvalidRequestError(f"An adapter cannot {body.task}. Set `model` to {model.names[0]}.", "model")
     await reservation.read(body.check_other_fields)
     count = count_sequences(reservation.limits, *body.count_inputs(), {})
@@ -60,7 +60,7 @@ async def run_pooling(
 def add_routes(app: FastAPI) -> None:
     async def respond(body: PoolingBody, context: RequestContext) -> Response:
         body.request_id = context.request_id or body.request_id
-        model = context.resolve_model(body.model)
+        model = await context.use_model(body.model)
         return await json_response(context.reservation, *await run_pooling(model, body, context.reservation))
 
     async def create_embeddings(body: EmbeddingBody, context: RequestContext) -> Response:

@@ -26,13 +26,13 @@ def add_routes(app: FastAPI) -> None:
 
     @post(app, "/v1/responses")
     async def create_response(body: ResponsesBody, context: RequestContext) -> Response:
-        model, reservation = context.resolve_model(body.model), context.reservation
+        model, reservation = await context.use_model(body.model), context.reservation
         name = body.model if body.model in model.adapters else model.names[0]
         history = History(store, context.scope, body, reservation)
         reply = ResponsesReply(model, name, body, history, reservation.body_bytes // _BODY_BYTES_A_VALUE)
         await history.restore()
         # The adapter may have been unloaded meanwhile.
-        context.resolve_model(body.model)
+        context.models.require(body.model)
         try:
             generation = await model.prepare(body, reservation, context.owner)
         except ContextLengthError as error:

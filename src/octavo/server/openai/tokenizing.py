@@ -66,14 +66,19 @@ def _plain(value: Any) -> Any:
 def add_routes(app: FastAPI) -> None:
     @app.get("/tokenizer_info")
     async def show_tokenizer(request: Request) -> Response:
-        model = request.app.state.models.resolve(request.query_params.get("model"))
-        if not model.options.enable_tokenizer_info_endpoint:
+        models = request.app.state.models
+        entry = await models.resolve(request.query_params.get("model"))
+        if not entry.options.enable_tokenizer_info_endpoint:
             raise HTTPException(404, "This route needs a server started with --enable-tokenizer-info-endpoint.")
-        return JsonBody(describe_tokenizer(model))
+        model = await models.manager.acquire(entry)
+        try:
+            return JsonBody(describe_tokenizer(model))
+        finally:
+            models.manager.release(entry)
 
     @post(app, "/tokenize", queues=False)
     async def tokenize_prompt(body: TokenizeBody, context: RequestContext) -> Response:
-        model = context.resolve_model(body.model)
+        model = await context.use_model(body.model)
         token_ids = await model.tokenize(body, context.reservation)
 
         def describe() -> dict[str, Any]:
@@ -90,7 +95,7 @@ def add_routes(app: FastAPI) -> None:
 
     @post(app, "/detokenize", queues=False)
     async def detokenize_tokens(body: DetokenizeBody, context: RequestContext) -> Response:
-        model = context.resolve_model(body.model)
+        model = await context.use_model(body.model)
 
         def decode() -> str:
             body.check_other_fields()

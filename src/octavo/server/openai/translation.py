@@ -1,11 +1,15 @@
-"""What the Responses and Messages protocols share as they turn a request into a chat."""
+"""What the other protocols share as they turn a request into a chat, and a call into their own form."""
 
 from __future__ import annotations
 
+import json
 import reprlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeVar
+
+from pydantic_core import from_json
 
 from octavo.errors import InvalidRequestError
 from octavo.sampling_params import StructuredOutputsParams
@@ -145,6 +149,17 @@ def function_tool(tool: Node, schema_key: str) -> dict[str, Any]:
     check_schema_key(tool.values, schema_key, tool.path)
     function["parameters"] = tool.get(schema_key, dict) or {"type": "object", "properties": {}}
     return {"type": "function", "function": function}
+
+
+def arguments_object(text: str, *, is_unfinished: bool = False) -> dict[str, Any]:
+    """A call's arguments. Anything but an object is wrapped as Anthropic advises, and fails the tool's schema."""
+    with suppress(ValueError):
+        value = from_json(text or "{}", allow_partial=is_unfinished)
+        # A number such as 1e999 reads as infinity, which JSON cannot hold.
+        json.dumps(value, allow_nan=False)
+        if isinstance(value, dict):
+            return value
+    return {"INVALID_JSON": text}
 
 
 class Conversation:

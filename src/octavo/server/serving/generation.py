@@ -14,7 +14,7 @@ from octavo.engine.async_llm import AsyncLLM
 from octavo.engine.input_processor import Request
 from octavo.engine.thread_pools import ThreadPools
 from octavo.errors import GenerationError
-from octavo.outputs import FinishReason, PromptLogprobs, SampleLogprobs
+from octavo.outputs import FinishReason, PromptLogprobs, RequestStateStats, SampleLogprobs
 from octavo.text.reply_plan import ReplyParser, ReplyPlan, ToolCallPiece
 from octavo.text.tokenizer import Tokenizer
 
@@ -110,6 +110,7 @@ class Generation:
         self.adapter_name = None if requests[0].lora_request is None else requests[0].lora_request.lora_name
         # Up to date with the last event.
         self.usage = Usage(sum(len(request.prompt_token_ids) for request in requests))
+        self.times: RequestStateStats | None = None
 
     def prompt_token_ids(self, choice: int) -> list[int]:
         return self._requests[choice // self._choices_per_prompt].prompt_token_ids
@@ -139,6 +140,7 @@ class Generation:
                 prompt_index = prompt_indices[output.request_id]
                 usage.cached_tokens += output.num_cached_tokens - cached[prompt_index]
                 cached[prompt_index] = output.num_cached_tokens
+                self.times = output.metrics
                 if output.prompt_logprobs is not None:
                     self._prompt_logprobs[prompt_index] = output.prompt_logprobs
                 for completion in output.outputs:

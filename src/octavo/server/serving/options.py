@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import os
 import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from octavo.checkpoints.gguf.naming import gguf_model_name
 from octavo.config.arguments import EngineArgs, option
 from octavo.config.validation import check_fields
 from octavo.errors import ConfigurationError
@@ -19,8 +21,9 @@ _LORA_MODULE_KEYS = ("name", "path", "base_model_name")
 @dataclass(kw_only=True)
 class ServerOptions:
     served_model_name: list[str] | None = option(
-        None, "The model's names in the API. Replies carry the first. Default: MODEL."
+        None, "The model's names in the API. Replies carry the first. Default: MODEL, or a GGUF file's own name."
     )
+    aliases: list[str] | None = option(None, "More names for the model, beside those.")
     lora_modules: list[str] | None = option(
         None, 'Adapters that a request can name as its model, each as name=path or {"name": ..., "path": ...}.'
     )
@@ -55,7 +58,13 @@ class ServerOptions:
         ParserChoice.check_names(self.tool_call_parser, self.reasoning_parser)
 
     def model_names(self, arguments: EngineArgs) -> list[str]:
-        return list(self.served_model_name or [arguments.model])
+        is_file = os.path.isfile(os.path.expanduser(arguments.model))
+        own = gguf_model_name(os.path.basename(arguments.model)) if is_file else arguments.model
+        return [*(self.served_model_name or [own]), *(self.aliases or ())]
+
+    def unlisted_names(self, arguments: EngineArgs) -> list[str]:
+        """A request may name a GGUF file by the path that the server was given."""
+        return [] if self.served_model_name else [arguments.model]
 
     def adapters(self, arguments: EngineArgs) -> dict[str, LoRARequest]:
         """`lora_modules`, by name."""

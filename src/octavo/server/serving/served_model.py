@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Literal, Protocol
 
 from octavo.common.logs import logger
+from octavo.config.arguments import EngineArgs
 from octavo.engine.async_llm import AsyncLLM
 from octavo.engine.chat import ChatOptions
 from octavo.engine.input_processor import Request, RequestOptions
@@ -17,6 +18,7 @@ from octavo.engine.lora_store import NamedAdapter
 from octavo.engine.tasks import require_task
 from octavo.errors import ContextLengthError, InvalidRequestError
 from octavo.inputs import ChatMessage
+from octavo.multimodal.prompts import TextOnly
 from octavo.multimodal.sources import ImageSource, leave_out_images, take_images
 from octavo.sampling_params import RequestOutputKind, SamplingParams
 from octavo.server.admission.controller import TOKEN_BYTES, Reservation
@@ -25,6 +27,8 @@ from octavo.server.errors import client_field_names
 from octavo.server.serving.generation import Generation
 from octavo.server.serving.options import ServerOptions
 from octavo.text.reply_plan import AllowedTools, NamedTool, ParserChoice, ReplyPlan, demands_call
+from octavo.text.templates.fill_in_middle import find_fim_format
+from octavo.text.tokenizer import require_unicode
 from octavo.text.tokenizer.literals import ChatPrompt
 
 _COMPLETION_MAX_TOKENS = 16
@@ -43,6 +47,8 @@ class Call:
     cache_salt: str | None = None
     truncation_side: Literal["left", "right"] = "left"
     mm_processor_kwargs: Mapping[str, Any] | None = None
+    # The client's own limit on the prompt and the output together.
+    context_length: int | None = None
     # The protocol's name for a field, where it differs from the engine's. Errors use it.
     field_names: Mapping[str, str] = field(default_factory=dict)
 
@@ -50,6 +56,8 @@ class Call:
 @dataclass(kw_only=True)
 class CompletionCall(Call):
     prompts: Sequence[str | list[int]]
+    # The text that follows the completion. With one, each prompt is text.
+    suffix: str = ""
 
 
 @dataclass(kw_only=True)
@@ -88,21 +96,29 @@ class ServedModel:
         # By the name that a request gives as its model. Only the event loop touches this.
         self.adapters = options.adapters(engine.config.arguments)
         self.created = int(time.time())
-        self._parsers = ParserChoice.detect(
+        self.parsers = ParserChoice.detect(
             engine.chat_template,
             engine.text_tokenizer,
             tool_call_parser=options.tool_call_parser,
             reasoning_parser=options.reasoning_parser,
         )
 
+    @classmethod
+    def start(cls, arguments: EngineArgs, options: ServerOptions, kind: type[AsyncLLM]) -> ServedModel:
+        """Blocks until the model is loaded."""
+        adapters = options.adapters(arguments).values()
+        return cls(
+            kind.from_engine_args(arguments, chat_template=options.chat_template, lora_modules=adapters), options
+        )
+
+    @property
+    def reads_images(self) -> bool:
+        return not isinstance(self.engine.images, TextOnly)
+
     @cached_property
     def token_id_count(self) -> int:
         """The model and its tokenizer may each have ids that the other lacks."""
         return max(self.engine.config.vocabulary_size, int(self.engine.text_tokenizer.backend.get_vocab_size()))
-
-    def all_names(self) -> list[str]:
-        """Its own names, and then those of its adapters."""
-        return [*self.names, *self.adapters]
 
     async def prepare(self, body: CallBody, reservation: Reservation, owner: bytes = b"") -> Generation:
         # Before any await, during which the adapter could be unloaded and the base model answer in its name.
@@ -169,7 +185,7 @@ class ServedModel:
         field_names = {"structured_outputs": call.field_names.get("structured_outputs", "structured_outputs")}
         if isinstance(call, ChatCall):
             rendered, images = self._render(call, images)
-            prompts: Sequence[ChatPrompt | str | list[int]] = [rendered]
+            prompts: Iterable[ChatPrompt | str | list[int]] = [rendered]
             plan = self._plan_reply(call, rendered.text)
             if plan.structured_outputs is not None:
                 settings["structured_outputs"] = plan.structured_outputs
@@ -177,11 +193,12 @@ class ServedModel:
                     field_names["structured_outputs"] = "tools"
             if plan.keeps_special_tokens:
                 settings["skip_special_tokens"] = False
-            unlisted = [token_id for token_id in plan.end_token_ids if token_id not in self.engine.config.end_token_ids]
-            if unlisted and not settings.get("ignore_eos"):
-                settings["stop_token_ids"] = [*(settings.get("stop_token_ids") or ()), *unlisted]
+            end_token_ids = plan.end_token_ids
         else:
-            prompts = call.prompts
+            prompts, end_token_ids = self._render_fim(call) if call.suffix else (call.prompts, ())
+        unlisted = [token_id for token_id in end_token_ids if token_id not in self.engine.config.end_token_ids]
+        if unlisted and not settings.get("ignore_eos"):
+            settings["stop_token_ids"] = [*(settings.get("stop_token_ids") or ()), *unlisted]
         options = RequestOptions(
             priority=call.priority,
             add_special_tokens=call.add_special_tokens,
@@ -208,6 +225,7 @@ class ServedModel:
                     error.lengths = error.lengths and (error.lengths[0], self._longest_prompt(call))
                     raise
                 self._check_context_length(len(request.prompt_token_ids), call)
+                request = _within_context_length(request, call)
                 reservation.hold_request(request)
                 if not requests:
                     # One copy of the settings serves every prompt, or the cost would be the product of their sizes.
@@ -246,6 +264,20 @@ class ServedModel:
         messages, images = leave_out_images(call.messages, images)
         return self.engine.chats.render(messages, options), images
 
+    def _render_fim(self, call: CompletionCall) -> tuple[Iterable[ChatPrompt], Sequence[int]]:
+        """The prompts, and the tokens that end their completions. Each repeats the suffix, so they come one by one."""
+        tokenizer = self.engine.text_tokenizer
+        if (form := find_fim_format(tokenizer)) is None:
+            raise InvalidRequestError(
+                "This model has no tokens for filling in the middle, so it cannot read a `suffix`. Leave that out, or "
+                "use a code model such as Qwen2.5-Coder.",
+                "suffix",
+            )
+        self.engine.long_texts.check_size(call.suffix, "suffix")
+        require_unicode(call.suffix, "suffix")
+        prompts = (self.engine.chats.render_fim(form, str(prompt), call.suffix) for prompt in call.prompts)
+        return prompts, form.end_token_ids(tokenizer)
+
     def _plan_reply(self, call: ChatCall, prompt: str) -> ReplyPlan:
         choice, answer = call.tool_choice, call.sampling.get("structured_outputs")
         if call.tools and demands_call(choice) and answer is not None:
@@ -259,7 +291,7 @@ class ServedModel:
                 '"none" or one tool.',
                 "tool_choice",
             )
-        return self._parsers.for_template(call.template).plan(
+        return self.parsers.for_template(call.template).plan(
             prompt, call.tools or None, choice, call.parallel_tool_calls, answer
         )
 
@@ -277,6 +309,18 @@ class ServedModel:
                 "max_tokens",
                 (prompt_length, self._longest_prompt(call)),
             )
+
+
+def _within_context_length(request: Request, call: Call) -> Request:
+    if call.context_length is None:
+        return request
+    if (length := len(request.prompt_token_ids)) >= call.context_length:
+        raise ContextLengthError(
+            f"The prompt has {length} tokens, and `context_length` is {call.context_length}. Octavo drops no part of "
+            "a prompt by itself, so shorten it or raise that limit.",
+            "context_length",
+        )
+    return replace(request, max_length=min(request.max_length, call.context_length))
 
 
 def _least_room(call: Call) -> int:

@@ -1,0 +1,1 @@
+"""The models that a server offers: their names, their memory, and their loading and unloading."""
