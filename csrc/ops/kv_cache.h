@@ -23,6 +23,7 @@ class KvCache {
 
   size_t block_bytes() const { return page_bytes_ * heads * pages_per_block(); }
   int block_count() const { return block_count_; }
+  const Bytes& memory() const { return memory_; }
   int pages_per_block() const { return block_size / kPageTokens; }
   // What turns the keys and the values, as the kernels read them, into the true ones.
   float key_factor() const { return layout.key_scale * read_factor(); }

@@ -20,6 +20,12 @@ void StateSlots::allocate(int slot_count) {
   kept_drafts_.assign(slot_count, 0);
 }
 
+void StateSlots::set_draft_count(int slot, int count) {
+  require(slot >= 0 && slot < slot_count(), "a slot is outside the state slots");
+  require(count >= 0 && count <= max_drafts, "a slot cannot keep that many drafts");
+  kept_drafts_[slot] = count;
+}
+
 std::vector<StateChunk> StateSlots::begin_step(int rows, const Buffer& query_starts, const Buffer& uses) {
   const size_t sequences = uses.size() / kUseFields;
   require(uses.size() % kUseFields == 0 && query_starts.size() == sequences + 1, "each sequence needs a state use");
@@ -28,17 +34,16 @@ std::vector<StateChunk> StateSlots::begin_step(int rows, const Buffer& query_sta
           "the sequences must cover the rows in order");
 
   const int32_t *first_use = uses.integers(), *end_use = first_use + uses.size();
-  const int slot_count = int(kept_drafts_.size());
   std::vector<StateChunk> chunks;
   std::vector<int> destinations;
   for (const int32_t* use = first_use; use < end_use; use += kUseFields, ++starts) {
     const int source = use[kSource], destination = use[kDestination], count = starts[1] - starts[0];
-    require(destination >= -1 && destination < slot_count, "a destination is outside the state slots");
+    require(destination >= -1 && destination < slot_count(), "a destination is outside the state slots");
     if (destination < 0) {
       chunks.push_back({starts[0], count, nullptr, nullptr, 0, 0});
       continue;
     }
-    require(source >= -1 && source < slot_count, "a source is outside the state slots");
+    require(source >= -1 && source < slot_count(), "a source is outside the state slots");
     require(use[kAcceptedCount] >= 0 && use[kAcceptedCount] <= (source < 0 ? 0 : kept_drafts_[source]),
             "a chunk accepts more drafts than its source has kept");
     require(use[kDraftCount] >= 0 && use[kDraftCount] <= std::min(count, max_drafts),

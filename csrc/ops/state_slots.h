@@ -22,6 +22,11 @@ class StateSlots {
   void allocate(int slot_count);
   // Checks a step of `rows` tokens, and notes how many drafts each destination will keep.
   std::vector<StateChunk> begin_step(int rows, const Buffer& query_starts, const Buffer& uses);
+  // For a slot that was filled from outside: how many drafts lie beside its state.
+  void set_draft_count(int slot, int count);
+
+  int slot_count() const { return int(kept_drafts_.size()); }
+  const Bytes& memory() const { return memory_; }
 
   const size_t slot_floats;
   const int max_drafts;

@@ -12,6 +12,12 @@
 namespace octavo {
 namespace {
 
+// No copy. The array keeps the memory mapped.
+nb::ndarray<nb::numpy, uint8_t> view_rows(const Bytes& memory, size_t rows, size_t row_bytes) {
+  const nb::capsule owner(new Bytes(memory), [](void* held) noexcept { delete static_cast<Bytes*>(held); });
+  return {memory.get(), {rows, row_bytes}, owner};
+}
+
 void bind_weights(nb::module_& module) {
   nb::class_<Norm>(module, "Norm")
       .def(
@@ -81,6 +87,8 @@ void bind_attention(nb::module_& module) {
            "key_scale"_a, "value_scale"_a, "group"_a)
       .def_prop_ro("block_bytes", &KvCache::block_bytes)
       .def("allocate", &KvCache::allocate)
+      .def("memory",
+           [](const KvCache& cache) { return view_rows(cache.memory(), cache.block_count(), cache.block_bytes()); })
       .def("share_memory", &KvCache::share_memory)
       .def("release", &KvCache::release);
   module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
@@ -96,7 +104,11 @@ void bind_attention(nb::module_& module) {
 void bind_states(nb::module_& module) {
   nb::class_<StateSlots>(module, "StateSlots")
       .def(nb::init<size_t, int>(), "slot_bytes"_a, "max_drafts"_a)
-      .def("allocate", &StateSlots::allocate);
+      .def("allocate", &StateSlots::allocate)
+      .def("set_draft_count", &StateSlots::set_draft_count)
+      .def("memory", [](const StateSlots& slots) {
+        return view_rows(slots.memory(), slots.slot_count(), slots.slot_floats * sizeof(float));
+      });
   module.def("convolution", make_convolution);
   nb::class_<DeltaRuleShape>(module, "DeltaRuleShape").def(nb::init<int, int, int, int, bool>());
   module.def("delta_rule", make_delta_rule);

@@ -119,6 +119,10 @@ class PagedAttention(ABC):
     def share_memory(self, owner: PagedAttention) -> None:
         """Use the blocks that `owner` has allocated. It is a layer of the same shape in another cache group."""
 
+    def memory(self) -> NDArray[np.uint8]:
+        """[blocks, bytes], with no copy. Only the cpu back end has it."""
+        raise NotImplementedError
+
     @abstractmethod
     def write(self, qkv: Value, angles: Value, batch: Batch) -> Value:
         """Rotate the queries and keys, write the batch's keys and values to the cache, and return the queries.
@@ -147,6 +151,14 @@ class StateLayer(ABC):
     @abstractmethod
     def allocate(self, slot_count: int) -> None:
         """Make slots with any content. On a CPU, one takes memory only once it is written."""
+
+    def memory(self) -> NDArray[np.uint8]:
+        """[slots, bytes], with no copy. Only the cpu back end has it."""
+        raise NotImplementedError
+
+    def set_draft_count(self, slot: int, count: int) -> None:
+        """For a slot that was written through `memory`: how many draft tokens lie beside its state."""
+        raise NotImplementedError
 
     @abstractmethod
     def __call__(self, *tables: Value, batch: Batch) -> Value: ...

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from octavo.ops.cpu import _native
 from octavo.ops.cpu.layer import NativeLayer, float_list, native_norm
@@ -34,6 +36,9 @@ class NativeAttention(PagedAttention):
     def share_memory(self, owner: PagedAttention) -> None:
         assert isinstance(owner, NativeAttention)
         self._cache.share_memory(owner._cache)
+
+    def memory(self) -> NDArray[np.uint8]:
+        return self._cache.memory()
 
     def write(self, qkv: Value, angles: Value, batch: Batch) -> Value:
         return self._rope_and_cache(qkv, angles, batch.slots)

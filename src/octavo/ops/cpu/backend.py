@@ -7,6 +7,7 @@ from weakref import WeakSet
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from octavo.config.placement import default_thread_count, place_threads
 from octavo.ops.collectives import TensorGroup
@@ -50,6 +51,12 @@ class NativeStateLayer(StateLayer):
 
     def allocate(self, slot_count: int) -> None:
         self._slots.allocate(slot_count)
+
+    def memory(self) -> NDArray[np.uint8]:
+        return self._slots.memory()
+
+    def set_draft_count(self, slot: int, count: int) -> None:
+        self._slots.set_draft_count(slot, count)
 
     def __call__(self, *tables: Value, batch: Batch) -> Value:
         return self._layer(*tables, batch.query_starts, batch.state_uses)
