@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import re
 import reprlib
@@ -22,6 +23,7 @@ from octavo.errors import ConfigurationError
 T = TypeVar("T")
 Arguments = TypeVar("Arguments", bound="EngineArgs")
 Parser = TypeVar("Parser", bound=argparse.ArgumentParser)
+DEFAULT_PREFIX_CACHE_GB = 10
 
 
 def option(default: T, description: str, minimum: float | None = None, aliases: tuple[str, ...] = ()) -> T:
@@ -117,6 +119,12 @@ class EngineArgs:
     )
     block_size: int = option(16, "Tokens in a cache block; a multiple of 16.", minimum=1)
     enable_prefix_caching: bool = option(True, "Compute a prompt prefix once for all requests that share it.")
+    prefix_cache_dir: str | None = option(
+        None, "Also keep the prefix cache in this folder, so that it survives a restart. It holds what users wrote."
+    )
+    prefix_cache_dir_gb: float | None = option(
+        None, f"The most GiB that all models together keep in that folder. Default: {DEFAULT_PREFIX_CACHE_GB}."
+    )
 
     max_num_seqs: int = option(128, "The most sequences that run at once.", minimum=1)
     max_num_batched_tokens: int | None = option(
@@ -189,7 +197,8 @@ class EngineArgs:
     def __post_init__(self) -> None:
         if self.model is None:
             raise ConfigurationError("Name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct.")
-        for name in ("model", "tokenizer", "download_dir", "generation_config", "allowed_local_media_path"):
+        folders = ("download_dir", "generation_config", "allowed_local_media_path", "prefix_cache_dir")
+        for name in ("model", "tokenizer", *folders):
             if isinstance(getattr(self, name), os.PathLike):
                 setattr(self, name, os.fspath(getattr(self, name)))
         if self.allowed_local_media_path == "":
@@ -222,6 +231,18 @@ class EngineArgs:
             raise ConfigurationError(
                 f"gpu_memory_utilization must be above 0 and at most 1, but is {self.gpu_memory_utilization}."
             )
+        self._check_prefix_cache_dir()
+
+    def _check_prefix_cache_dir(self) -> None:
+        if self.prefix_cache_dir == "":
+            raise ConfigurationError("prefix_cache_dir is empty. Name a folder, or leave it out.")
+        if self.prefix_cache_dir is not None and not self.enable_prefix_caching:
+            raise ConfigurationError("--no-enable-prefix-caching leaves --prefix-cache-dir nothing to save. Drop one.")
+        if (size := self.prefix_cache_dir_gb) is not None:
+            if self.prefix_cache_dir is None:
+                raise ConfigurationError("prefix_cache_dir_gb limits a folder. Name one with --prefix-cache-dir.")
+            if not 0 < size < math.inf:
+                raise ConfigurationError(f"prefix_cache_dir_gb must be a number above 0, but is {size}.")
 
     @property
     def reads_images(self) -> bool:

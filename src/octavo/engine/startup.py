@@ -27,6 +27,7 @@ def start_engine(
     """Load a model. Whatever can be refused is refused before its weights are read."""
     with pausing_collection():
         # Imported here because they load torch.
+        from octavo.executor.in_process import InProcessExecutor
         from octavo.executor.loading.plan import plan_model
         from octavo.executor.startup import start_executors
         from octavo.models.adaptable import AdaptableModel
@@ -60,6 +61,7 @@ def start_engine(
     eos_token_id = tokenizer.eos_token_id
     if eos_token_id is not None and eos_token_id < config.vocabulary_size:
         config = dataclasses.replace(config, end_token_ids=config.end_token_ids | {eos_token_id})
-    engine = SyncEngine(config, executors, tokenizer, overlap)
+    storage = executors[0].storage if isinstance(executors[0], InProcessExecutor) else None
+    engine = SyncEngine(config, executors, tokenizer, overlap, storage)
     engine.on_close.callback(adapters.clear)
     return InputProcessor(config, tokenizer, template, images, adapters), engine

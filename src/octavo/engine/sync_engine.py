@@ -22,6 +22,8 @@ from octavo.engine.turns import find_call_tokens
 from octavo.errors import DeadEndError, GenerationError, InvalidRequestError, OctavoError
 from octavo.outputs import RequestOutput
 from octavo.scheduler.core import EngineCore
+from octavo.scheduler.disk.core import DiskCacheCore
+from octavo.scheduler.disk.storage import Storage
 from octavo.scheduler.replicas import Replicas
 from octavo.scheduler.scheduler import Scheduler, SchedulerStats
 from octavo.scheduler.sequence import Sequence, SequenceUpdate
@@ -39,13 +41,18 @@ class SyncEngine:
     """For use by one thread at a time, but for `stats`, `progress`, `ping`, `check_health`, `watch` and `interrupt`."""
 
     def __init__(
-        self, config: EngineConfig, executors: Iterable[Executor], tokenizer: Tokenizer, overlap: Overlap | None = None
+        self,
+        config: EngineConfig,
+        executors: Iterable[Executor],
+        tokenizer: Tokenizer,
+        overlap: Overlap | None = None,
+        storage: Storage | None = None,
     ) -> None:
-        """There is one executor for each replica. `overlap` is for `advance`."""
+        """There is one executor for each replica. `overlap` is for `advance`, and `storage` for a lone replica."""
         self._config = config
         self._tokenizer = tokenizer
         self._call_tokens = find_call_tokens(tokenizer)
-        self._cores = [EngineCore(_make_scheduler(config), executor) for executor in executors]
+        self._cores = [_make_core(config, executor, storage) for executor in executors]
         self._replicas = Replicas(self._cores)
         self.max_stall_seconds = config.arguments.max_stall_seconds or (
             _STALL_SECONDS_ON_GPU if self._cores[0].executor.is_on_gpu else _STALL_SECONDS
@@ -303,6 +310,11 @@ def _find_failure(request: Request, update: SequenceUpdate) -> OctavoError | Non
 def _text_failure(error: Exception) -> GenerationError:
     log_fault(error)
     return GenerationError(f"Making the text failed: {type(error).__name__}: {error}")
+
+
+def _make_core(config: EngineConfig, executor: Executor, storage: Storage | None) -> EngineCore:
+    scheduler = _make_scheduler(config)
+    return EngineCore(scheduler, executor) if storage is None else DiskCacheCore(scheduler, executor, storage)
 
 
 def _make_scheduler(config: EngineConfig) -> Scheduler:

@@ -14,6 +14,7 @@ from octavo.errors import EngineDeadError
 from octavo.executor.step_processor import StepProcessor
 from octavo.executor.worker import Worker
 from octavo.ops.interface import Batch, Ops
+from octavo.scheduler.disk.storage import Storage
 from octavo.scheduler.step import ChunkResult, Step
 
 
@@ -31,11 +32,14 @@ class InProcessExecutor:
         before_kernels: Callable[[], None] | None = None,
         *,
         drafts_with_kernels: bool = False,
+        storage: Storage | None = None,
     ) -> None:
         """`before_kernels` is called when a step's Python is done, or ahead of it if that runs a model for drafts."""
         self._before_inputs = before_kernels if drafts_with_kernels else None
         self._before_run = None if drafts_with_kernels else before_kernels
         self._parts: tuple[Worker, StepProcessor] | None = (worker, processor)
+        # For a prefix cache on disk.
+        self.storage = storage
         self.block_count = worker.report.block_count
         self.is_on_gpu = worker.report.is_on_gpu
 

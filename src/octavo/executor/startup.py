@@ -8,9 +8,12 @@ from collections.abc import Callable, Sequence
 from octavo.checkpoints.processor_files import PROJECTOR_KEY
 from octavo.common.logs import logger
 from octavo.config import generation
+from octavo.config.arguments import DEFAULT_PREFIX_CACHE_GB
 from octavo.config.cache_size import GIB, describe_pools
 from octavo.config.pooling import TextSettings
 from octavo.config.settings import EngineConfig
+from octavo.executor.cache_identity import identify_cache
+from octavo.executor.cache_memory import HostCacheMemory
 from octavo.executor.in_process import InProcessExecutor, OverlappingExecutor
 from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.processors import make_processor
@@ -21,6 +24,9 @@ from octavo.executor.speculation.proposer import Proposer
 from octavo.executor.worker import Worker, WorkerReport
 from octavo.models.vision.model import VisionModelSpec
 from octavo.ops.notes import Note
+from octavo.scheduler.disk.entry_files import EntryFiles
+from octavo.scheduler.disk.folder import CacheFolder, open_folder
+from octavo.scheduler.disk.storage import Storage
 from octavo.scheduler.step import Executor
 
 
@@ -75,6 +81,7 @@ def _start_here(
     plan: ModelPlan, draft_plan: ModelPlan | None, before_kernels: Callable[[], None] | None
 ) -> tuple[WorkerReport, Sequence[Executor]]:
     _log(plan.choice.notes)
+    folder = _open_cache_folder(plan)
     worker = Worker(plan, draft=draft_plan)
     draft: Proposer | None = None
     if draft_plan is not None:
@@ -85,11 +92,29 @@ def _start_here(
         draft = HeadProposer(worker.draft_head, plan.arguments.block_size, worker.report.block_count)
     processor = make_processor(plan, worker.ops, draft)
     if not plan.choice.gpus:
+        storage = None if folder is None else _open_storage(worker, draft, folder)
         return worker.report, [
-            InProcessExecutor(worker, processor, before_kernels, drafts_with_kernels=draft is not None)
+            InProcessExecutor(worker, processor, before_kernels, drafts_with_kernels=draft is not None, storage=storage)
         ]
     # With draft tokens, a step's length is known only once the step before has completed.
     return worker.report, [OverlappingExecutor(worker, processor, runs_ahead=plan.speculation is None)]
+
+
+def _open_cache_folder(plan: ModelPlan) -> CacheFolder | None:
+    arguments = plan.arguments
+    if arguments.prefix_cache_dir is None or not plan.saves_prefixes:
+        return None
+    size = arguments.prefix_cache_dir_gb or DEFAULT_PREFIX_CACHE_GB
+    if folder := open_folder(arguments.prefix_cache_dir, int(size * GIB)):
+        logger.info("saving prefixes in %s, up to %g GiB", folder.path, size)
+    return folder
+
+
+def _open_storage(worker: Worker, draft: Proposer | None, folder: CacheFolder) -> Storage:
+    # A draft model needs no word of a restored block, since it knows its own blocks by their tokens.
+    memory = HostCacheMemory(worker, draft.cache.forget_block if isinstance(draft, HeadProposer) else None)
+    identity = identify_cache(worker.plan, worker.weight_stamps, memory.piece_sizes, folder)
+    return Storage(EntryFiles(folder, identity), memory)
 
 
 def _start_ranks(plan: ModelPlan) -> tuple[WorkerReport, Sequence[Executor]]:

@@ -12,6 +12,7 @@ from octavo.config.machine import release_free_memory
 from octavo.executor.loading.memory import GpuBudget, HostBudget
 from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.loading.profile_run import decoding_step, largest_step
+from octavo.executor.loading.weight_stamps import stamp_weights
 from octavo.executor.model_io import ModelInput, ModelOutput
 from octavo.executor.profile import OpProfile
 from octavo.executor.runners import build_runner
@@ -113,8 +114,11 @@ class Worker:
 
     def _load(self, group: TensorGroup | None, link: StageLink | None) -> None:
         plan = self.plan
+        checkpoint = plan.model.open_checkpoint()
+        # Taken first, so that a write during the loading shows as a change.
+        self.weight_stamps = stamp_weights(plan.model, checkpoint) if plan.saves_prefixes else []
         builder = LayerBuilder(
-            plan.model.open_checkpoint(),
+            checkpoint,
             plan.conversion,
             self.ops,
             plan.cache,
@@ -130,16 +134,16 @@ class Worker:
         )
         self._runnable = build_runner(plan, builder, link)
         self.model, self.draft_head = self._runnable.model, self._runnable.draft_head
-        self._attention_layers, self._state_layers = builder.attention_layers, builder.state_layers
+        self.attention_layers, self.state_layers = builder.attention_layers, builder.state_layers
         builder.checkpoint.finish()
         release_free_memory()
 
     def _allocate_pools(self, block_counts: Sequence[int], slot_count: int) -> None:
-        for state_layer in self._state_layers:
+        for state_layer in self.state_layers:
             state_layer.allocate(slot_count)
         if self.draft_head is not None:
             self.draft_head.allocate(block_counts[0])
-        layers = self._attention_layers
+        layers = self.attention_layers
         for layer, owner, pool in zip(layers, self.plan.cache_owners, self.plan.pool_of_layer, strict=True):
             if layer is layers[owner]:
                 layer.allocate(block_counts[pool])

@@ -17,7 +17,7 @@ class Capacity:
         self._running = running
         self._max_running = max_running
         self._cache = cache
-        self._conditions = list(start_conditions)
+        self.conditions = list(start_conditions)
 
     @property
     def free_places(self) -> int:
@@ -31,7 +31,7 @@ class Capacity:
         return self.is_below_limit and self._cache.can_start(sequence, self._cache.find_cached(sequence))
 
     def meets_conditions(self, sequence: Sequence, spare_tokens: int) -> bool:
-        return all(condition(sequence, self._running, spare_tokens) for condition in self._conditions)
+        return all(condition(sequence, self._running, spare_tokens) for condition in self.conditions)
 
     def admits(self, sequence: Sequence, spare_tokens: int) -> bool:
         return self.fits(sequence) and self.meets_conditions(sequence, spare_tokens)

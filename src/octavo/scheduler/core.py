@@ -75,6 +75,12 @@ class EngineCore:
         reason = f"The model's step failed: {type(error).__name__}: {error}"
         return self.scheduler.fail(step, reason) if step.encoding is None else self._pacer.fail(reason)
 
+    def reset_prefix_cache(self) -> None:
+        self.scheduler.cache.reset()
+
+    def close(self) -> None:
+        self.executor.close()
+
     def _paused(self) -> Container[int]:
         if self.executor.runs_ahead:
             return ()

@@ -70,12 +70,12 @@ class Replicas:
 
     def reset_prefix_cache(self) -> None:
         for core in self._cores:
-            core.scheduler.cache.reset()
+            core.reset_prefix_cache()
 
     def close(self) -> None:
         with ExitStack() as closers:
             for core in self._cores:
-                closers.callback(core.executor.close)
+                closers.callback(core.close)
 
     # The next four may be called from any thread.
 

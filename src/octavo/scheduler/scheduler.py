@@ -97,6 +97,9 @@ class Scheduler:
             prefix_recomputed_count=self.cache.recomputed_count,
         )
 
+    def add_start_condition(self, condition: StartCondition) -> None:
+        self._capacity.conditions.append(condition)
+
     def add(self, sequence: Sequence) -> None:
         self.cache.expect(sequence)
         self._waiting.add(sequence)

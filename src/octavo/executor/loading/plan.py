@@ -157,6 +157,11 @@ class ModelPlan:
         return isinstance(self.spec, TextEncoderSpec)
 
     @property
+    def saves_prefixes(self) -> bool:
+        """An encoder has no cache, and so nothing to save."""
+        return self.arguments.prefix_cache_dir is not None and not self.is_encoder
+
+    @property
     def context_length(self) -> int:
         """The length that an embedder was tuned for is only its default."""
         tuned = None if self.pooler is None or self.arguments.max_model_len else self.pooler.length
@@ -260,6 +265,8 @@ def plan_model(arguments: EngineArgs, parallel_rank: ParallelRank | None = None)
     )
     if plan.is_encoder:
         require_whole_prompts(arguments, plan.wanted_length)
+    if plan.saves_prefixes:
+        _require_exact_cache(arguments, choice, is_fallback)
     return plan
 
 
@@ -277,6 +284,19 @@ def model_needs(
         is_quantized=bool(conversion.stored_scheme or conversion.asked_scheme),
         is_unsafe_in_float16=str(config.get("model_type")).startswith(_UNSAFE_IN_FLOAT16),
     )
+
+
+def _require_exact_cache(arguments: EngineArgs, choice: Choice, is_fallback: bool) -> None:
+    """Saved blocks must be in this process's memory, and bitwise what a new computation would give."""
+    if arguments.uses_ranks:
+        obstacle = "a model in the engine's own process, and this one runs in ranks. Drop the parallel flags"
+    elif choice.backend != "cpu":
+        obstacle = f"the cpu back end, and this model runs on {choice.backend}. Pass --backend cpu"
+    elif is_fallback:
+        obstacle = "Octavo's own code for the model, and this one runs through Transformers. Use a native model"
+    else:
+        return
+    raise ConfigurationError(f"The prefix cache on disk needs {obstacle}, or drop --prefix-cache-dir.")
 
 
 def _describe_again(

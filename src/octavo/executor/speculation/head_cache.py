@@ -109,6 +109,10 @@ class HeadCache:
             shortened.append(replace(chunk, start=start, block_ids=kept + chunk.block_ids[count:]))
         return self._pack(shortened, chunks)
 
+    def forget_block(self, block_id: int) -> None:
+        """The model's keys in it have been replaced outside a step, so the head skips it."""
+        self._filled.discard(block_id)
+
     def release(self, sequence_id: int) -> None:
         self._sequences.pop(sequence_id, None)
 

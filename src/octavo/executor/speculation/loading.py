@@ -45,6 +45,8 @@ def plan_draft(target: ModelPlan, speculation: Speculation) -> ModelPlan | None:
         enable_lora=False,
         language_model_only=True,
         profile_ops=False,
+        prefix_cache_dir=None,
+        prefix_cache_dir_gb=None,
     )
     try:
         plan = plan_model(arguments)

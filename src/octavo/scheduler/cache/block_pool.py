@@ -28,6 +28,8 @@ class BlockPool:
         self._minor: OrderedDict[int, None] = OrderedDict()
         self._block_of_hash: dict[bytes, int] = {}
         self._hash_of_block: dict[int, bytes] = {}
+        # How often each block has been handed out. A full one keeps its content for as long as that stays the same.
+        self.generations: dict[int, int] = {}
 
     @property
     def used_count(self) -> int:
@@ -54,6 +56,7 @@ class BlockPool:
                 block_id, _ = (self._minor if has_many_minor else self._idle).popitem(last=False)
                 del self._block_of_hash[self._hash_of_block.pop(block_id)]
             self._reference_counts[block_id] = 1
+            self.generations[block_id] = self.generations.get(block_id, 0) + 1
             block_ids.append(block_id)
         return block_ids
 

@@ -7,17 +7,22 @@ and is stored row by row. An entry is `NO_BLOCK` where the group keeps nothing.
 from __future__ import annotations
 
 from array import array
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
+from typing import TypeAlias
 
 from octavo.config.cache_layout import CacheLayout, FullAttention
 from octavo.errors import InvalidRequestError
 from octavo.scheduler.cache.block_pool import BlockPool
 from octavo.scheduler.cache.branch_points import Arrivals, add_branch_point, find_branch_token, list_branch_points
+from octavo.scheduler.cache.entries import CacheEntries
 from octavo.scheduler.cache.invalid_blocks import PoolBlock, trace_invalid_blocks
 from octavo.scheduler.cache.prefix_index import NO_HIT, HashOf, PrefixHit, PrefixIndex
 from octavo.scheduler.cache.states import SPACING, StateCache
 from octavo.scheduler.sequence import Sequence
 from octavo.scheduler.step import NO_BLOCK, StateSlots
+
+# A sequence, columns and rows of its entries, and whether it computes them or has found them in the prefix cache.
+Listener: TypeAlias = Callable[[Sequence, range, range, bool], None]
 
 
 class CacheManager:
@@ -44,11 +49,23 @@ class CacheManager:
             self.pools.append(self._states.pool)
         self.frees_early = bool(self._sliding or self._states)
         self._arrivals = Arrivals(layout.block_size) if caches_prefixes and layout.needs_branch_points else None
+        self.entries = CacheEntries(layout, self._index, self._states)
+        self._listener: Listener = lambda sequence, columns, rows, is_computed: None
+        self._nothing_expected: list[Container[bytes]] = [()] * (self._width + 1)
 
     @property
     def usage(self) -> float:
         """The share that sequences hold of the fullest pool, which is the one that makes others wait."""
         return max(pool.used_count / pool.block_count for pool in self.pools)
+
+    def listen(self, listener: Listener) -> None:
+        """Have it told of the blocks and the lasting snapshots that enter the prefix cache, or are used from there."""
+        self._listener = listener
+        if self._states is not None:
+            column, size = range(self._width, self._width + 1), self._block_size
+            self._states.listener = lambda sequence, border, is_computed: listener(
+                sequence, column, range(border // size - 1, border // size), is_computed
+            )
 
     def expect(self, sequence: Sequence) -> None:
         """Take note of a new sequence, or refuse one that could never finish."""
@@ -71,20 +88,23 @@ class CacheManager:
         if self._arrivals is not None:
             self._arrivals.add(sequence)
 
-    def find_cached(self, sequence: Sequence) -> PrefixHit:
-        """The cached tokens that would follow the sequence's own blocks."""
+    def find_cached(self, sequence: Sequence, expected: list[Container[bytes]] | None = None) -> PrefixHit:
+        """The cached tokens that would follow the sequence's own blocks.
+
+        `expected` has, for each column of `entries`, further hashes that count as cached.
+        """
         if not self.caches_prefixes or sequence.is_scoring_prompt:
             return NO_HIT
-        size = self._block_size
+        size, columns = self._block_size, expected or self._nothing_expected
         # The last token is always computed, for its logits.
         start, end = sequence.slot_count // size, (len(sequence.token_ids) - 1) // size
 
         def restrict(row: int) -> int:
             if self.layout.keeps_images_whole and (image := sequence.image_around(row * size)):
                 return image.start // size
-            return self._find_state(sequence.block_hash, start, row)
+            return self._find_state(sequence.block_hash, start, row, columns[-1])
 
-        return self._index.find(sequence.block_hash, start, end, restrict)
+        return self._index.find(sequence.block_hash, start, end, restrict, columns)
 
     def count_cached(self, hashes: list[bytes], expected: Container[bytes]) -> int:
         """The cached tokens of a prompt with these block hashes, once the `expected` blocks have been computed."""
@@ -93,7 +113,7 @@ class CacheManager:
             return hashes[row]
 
         hit = self._index.find(
-            hash_of, 0, len(hashes), lambda row: self._find_state(hash_of, 0, row, expected), expected
+            hash_of, 0, len(hashes), lambda row: self._find_state(hash_of, 0, row, expected), [expected] * self._width
         )
         return hit.token_count
 
@@ -126,7 +146,9 @@ class CacheManager:
                 pool.share(self._select(hit.block_ids, pool))
             sequence.block_ids = sequence.block_ids + hit.block_ids
             sequence.computed_count = sequence.slot_count = sequence.slot_count + hit.token_count
-            sequence.published_count = sequence.slot_count // self._block_size
+            rows = range(sequence.published_count, sequence.slot_count // self._block_size)
+            self._listener(sequence, range(self._width), rows, False)
+            sequence.published_count = rows.stop
             if is_first_reading:
                 sequence.cached_token_count += hit.token_count
                 self.hit_count += hit.token_count
@@ -231,7 +253,7 @@ class CacheManager:
         for pool in self.pools:
             pool.withdraw_all()
 
-    def _find_state(self, hash_of: HashOf, start: int, end: int, expected: Container[bytes] = ()) -> int:
+    def _find_state(self, hash_of: HashOf, start: int, end: int, expected: Container[bytes]) -> int:
         return end if self._states is None else self._states.find_last(hash_of, start, end, expected)
 
     def _select(self, table: array[int], pool: BlockPool) -> array[int]:
@@ -285,5 +307,7 @@ class CacheManager:
             return
         full_count = min(sequence.computed_count, len(sequence.token_ids)) // self._block_size
         if full_count > sequence.published_count:
-            self._index.publish(sequence, range(sequence.published_count, full_count))
+            rows = range(sequence.published_count, full_count)
+            self._index.publish(sequence, rows)
+            self._listener(sequence, range(self._width), rows, True)
             sequence.published_count = full_count

@@ -31,15 +31,15 @@ class PrefixIndex:
 
     def __init__(self, pools: list[BlockPool], layout: CacheLayout) -> None:
         """`pools` has the pool of each group."""
-        self._pools = pools
+        self.pools = pools
         self._groups = layout.groups
         self._block_size = layout.block_size
         # The same tokens have another block in each group, so a key is their hash and the group's suffix.
-        self._suffixes = [b"%d" % column if column else b"" for column in range(len(layout.groups))]
+        self.suffixes = [b"%d" % column if column else b"" for column in range(len(layout.groups))]
 
     def publish(self, sequence: Sequence, rows: range) -> None:
         hashes, width = sequence.block_hashes(rows.start, rows.stop, self._block_size), len(self._groups)
-        for column, (pool, suffix) in enumerate(zip(self._pools, self._suffixes, strict=True)):
+        for column, (pool, suffix) in enumerate(zip(self.pools, self.suffixes, strict=True)):
             block_ids = sequence.block_ids[rows.start * width + column :: width]
             for block_id, block_hash in zip(block_ids, hashes, strict=False):
                 if block_id != NO_BLOCK:
@@ -47,7 +47,7 @@ class PrefixIndex:
 
     def take_cached(self, table: array[int], hashes: list[bytes], column: int, rows: Iterable[int]) -> None:
         """Put the cached blocks of those rows into `table`, where the sequence holds none or only a second copy."""
-        pool, suffix, width = self._pools[column], self._suffixes[column], len(self._groups)
+        pool, suffix, width = self.pools[column], self.suffixes[column], len(self._groups)
         for row in rows:
             key, own = hashes[row] + suffix, table[row * width + column]
             cached = pool.find(key)
@@ -61,12 +61,12 @@ class PrefixIndex:
                 table[row * width + column] = cached
 
     def find(
-        self, hash_of: HashOf, start: int, end: int, restrict: Callable[[int], int], expected: Container[bytes] = ()
+        self, hash_of: HashOf, start: int, end: int, restrict: Callable[[int], int], expected: list[Container[bytes]]
     ) -> PrefixHit:
         """The longest hit in the rows from `start` to `end`, for a sequence that has its own rows before them.
 
-        `restrict` gives the last row, up to a given one, at which a hit may end for any other reason. Blocks with the
-        `expected` hashes count as cached, and have no id in the result.
+        `restrict` gives the last row, up to a given one, at which a hit may end for any other reason. Blocks with their
+        group's `expected` hashes count as cached, and have no id in the result.
         """
         width = len(self._groups)
         found: list[list[int]] = [[]] * width
@@ -76,7 +76,7 @@ class PrefixIndex:
             if column == width:
                 own_end = restrict(end)
             else:
-                own_end, found[column] = self._find_in_group(column, hash_of, start, end, expected)
+                own_end, found[column] = self._find_in_group(column, hash_of, start, end, expected[column])
             matched_count = matched_count or max(0, own_end - start) * self._block_size
             if own_end <= start:
                 return NO_HIT._replace(matched_count=matched_count) if matched_count else NO_HIT
@@ -92,8 +92,8 @@ class PrefixIndex:
         self, column: int, hash_of: HashOf, start: int, end: int, expected: Container[bytes]
     ) -> tuple[int, list[int]]:
         """The last row up to `end` from which this group can go on, and the blocks that it then needs."""
-        group, suffix, size = self._groups[column], self._suffixes[column], self._block_size
-        find = self._pools[column].find
+        group, suffix, size = self._groups[column], self.suffixes[column], self._block_size
+        find = self.pools[column].find
         while True:
             first = max(start, group.first_block(end * size, size))
             block_ids = []

@@ -66,6 +66,8 @@ class StateCache:
         self._replaceable: set[int] = set()
         # By the slot of a snapshot at a finished sequence's end: the keys of all those there.
         self._end_keys: dict[int, list[bytes]] = {}
+        # Hears of each snapshot that is meant to last: its sequence, its border, and whether it has just been computed.
+        self.listener: Callable[[Sequence, int, bool], None] = lambda sequence, border, is_computed: None
 
     def find_last(self, hash_of: HashOf, start: int, end: int, expected: Container[bytes]) -> int:
         """The last row after `start` and up to `end` that a snapshot stands before, or else `start`."""
@@ -119,6 +121,7 @@ class StateCache:
             state.source, state.end, state.snapshot_end = snapshot, position - self._accepted_counts[snapshot], position
             state.sources.append((position, snapshot, is_minor))
             self._replaceable.discard(snapshot)
+            self.listener(sequence, position, False)
 
     def limit_chunk(self, sequence: Sequence, end: int) -> int:
         """Where a chunk that could reach `end` should stop."""
@@ -160,6 +163,9 @@ class StateCache:
         self.pool.free([state.slot])
         points = [*list_branch_points(sequence), *state.reply_ends]
         self._refresh(sequence, points)
+        for point in points:
+            if border := self._find_near(sequence, point):
+                self.listener(sequence, border, False)
         if sequence.is_finished:
             first = len(sequence.inputs.prompt_token_ids) - SPACING
             borders = [border for point in points if point > first and (border := self._find_near(sequence, point))]
@@ -170,6 +176,15 @@ class StateCache:
         """Its snapshots' slots, each after the row of the last token that it may depend on."""
         for start, slot, _ in self._states[sequence.sequence_id].sources:
             yield (start - 1) // self._block_size, slot
+
+    def count_accepted(self, slot: int) -> int:
+        return self._accepted_counts[slot]
+
+    def publish_snapshot(self, slot: int, key: bytes, accepted_count: int) -> None:
+        self.pool.publish(slot, key)
+        self._accepted_counts[slot] = accepted_count
+        self._replaceable.discard(slot)
+        self._end_keys.pop(slot, None)
 
     def _list_stops(self, sequence: Sequence) -> list[int]:
         """The borders in the rest of its prompt at which the sequence is to leave a snapshot."""
@@ -192,8 +207,9 @@ class StateCache:
             self._supersede(sequence, ends.pop(0), ends[0])
         if sequence.sequence_id in self._in_prompt:
             is_stop = border in self._list_stops(sequence)
-            if is_stop or distance >= self._interval:
-                self._leave_snapshot(sequence, state, border, is_minor=not is_stop)
+            is_due = is_stop or distance >= self._interval
+            if is_due and self._leave_snapshot(sequence, state, border, is_minor=not is_stop):
+                self.listener(sequence, border, True)
             return
         is_due = distance >= SPACING and (sequence.branch_points or border >= SHORTEST_KEPT)
         # Where slots are short, those at the ends of prompts come first: without them, more than a reply is read again.
@@ -237,10 +253,7 @@ class StateCache:
         return True
 
     def _publish(self, sequence: Sequence, state: _State, border: int) -> None:
-        self.pool.publish(state.slot, self._key(sequence, border))
-        self._accepted_counts[state.slot] = border - state.end
-        self._replaceable.discard(state.slot)
-        self._end_keys.pop(state.slot, None)
+        self.publish_snapshot(state.slot, self._key(sequence, border), border - state.end)
 
     def _take_slot(self, sequence: Sequence) -> int:
         self._refresh(sequence, list_branch_points(sequence))
