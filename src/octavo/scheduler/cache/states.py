@@ -207,8 +207,8 @@ class StateCache:
             self._supersede(sequence, ends.pop(0), ends[0])
         if sequence.sequence_id in self._in_prompt:
             is_stop = border in self._list_stops(sequence)
-            is_due = is_stop or distance >= self._interval
-            if is_due and self._leave_snapshot(sequence, state, border, is_minor=not is_stop):
+            is_wanted = is_stop or distance >= self._interval
+            if is_wanted and self._leave_snapshot(sequence, state, border, is_minor=not is_stop):
                 self.listener(sequence, border, True)
             return
         is_due = distance >= SPACING and (sequence.branch_points or border >= SHORTEST_KEPT)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -71,7 +71,8 @@ class Restorer:
         in_memory = self._cache.find_cached(sequence)
         if self._is_clearing() or not self._cache.can_start(sequence, in_memory):
             return []
-        stored = [_StoredColumn(column, self._is_stored) for column in range(len(self._entries.pools))]
+        columns = range(len(self._entries.pools))
+        stored: list[Container[bytes]] = [_StoredColumn(column, self._is_stored) for column in columns]
         token_count = self._cache.find_cached(sequence, stored).token_count
         return self._entries.list_needed(sequence, token_count) if token_count > in_memory.token_count else []
 
