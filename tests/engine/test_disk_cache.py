@@ -95,6 +95,19 @@ def test_states_and_windows_go_on_from_a_prompt_and_from_a_reply_with_drafts(tmp
     assert cached_count >= 224 and second == ask_once(model, None, follow_up, speculation=False)[1]
 
 
+def test_a_snapshot_keeps_the_accepted_drafts_beside_its_state(tmp_path, monkeypatch):
+    model, counts, mark = save_family(tmp_path / "model", "qwen3_5_text"), [], HostCacheMemory.mark_replaced
+    monkeypatch.setattr(HostCacheMemory, "mark_replaced", lambda *given: (counts.append(given[-1]), mark(*given)))
+    prompts = [random_token_ids(length, seed=length) for length in range(152, 156)]
+    with drafts_of_random_lengths(), start(model, tmp_path, speculation=True) as llm:
+        for prompt in prompts:
+            ask(llm, prompt, SamplingParams(allowed_token_ids=[70], max_tokens=50))
+    with start(model, tmp_path, speculation=True) as restored, start(model, speculation=False) as plain:
+        for prompt in prompts:
+            assert ask(restored, prompt + [70] * 50) == (192, ask(plain, prompt + [70] * 50)[1])
+    assert any(counts)
+
+
 def test_what_memory_has_evicted_comes_back_in_slices_between_a_streams_steps(
     tiny_llama, filled, expected, monkeypatch
 ):
