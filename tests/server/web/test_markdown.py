@@ -29,6 +29,8 @@ BLOCKS = [
     "1) Run:\n   ```sh\n   ls\n\n   pwd\n   ```\n2) Done",
     "+ a\n\t+ b\n+\n+ > c",
     "Steps:\n1. a\n2. b",
+    "1000. a\n\n1001. b",
+    "Text\n```a``` b",
     "It was\n1984. A year",
     "> a\nb\n>\n> - c\n> > d",
     "```python\ndef f(x):  # *a*\n\treturn 'b' + \"<c>\" * 2\n\n```",

@@ -3,7 +3,7 @@
 import { copyButton } from "./clipboard.js";
 import { parseBlocks } from "./markdown-blocks.js";
 
-// New text can change the last block, or join it to the one before, as when "2" becomes "2. item".
+// New text can change the last block, or join it to the one before, as when "```a" turns out to be inline code.
 const OPEN_BLOCKS = 2;
 // A last line whose meaning is not known yet. After a paragraph, the "-" of a list would flash as a heading's underline.
 const UNDECIDED = /^[\s|:=*_`~#>+-]{0,400}$|^\s*\d{1,3}[.)]?$/;
