@@ -27,6 +27,15 @@ from octavo import LLM, SamplingParams
 [result] = LLM(sys.argv[1]).generate("Once", SamplingParams(temperature=0, max_tokens=8), use_tqdm=False)
 print(list(result.outputs[0].token_ids))
 """
+SERVE_PAGE = """
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+from octavo.server.web import routes
+routes.add_routes(app := FastAPI())
+print(routes.__file__)
+for path in filter(None, routes.PAGE_PATHS):
+    print(len(TestClient(app).get(path).raise_for_status().content))
+"""
 
 
 def python(*arguments, **variables):
@@ -86,6 +95,12 @@ def test_without_a_compiler_it_installs_and_runs_on_reference(source, tmp_path, 
     assert "reference" in ran.stderr and "C++ compiler" in ran.stderr
     [expected] = LLM(tiny_llama, backend="reference").generate("Once", SamplingParams(temperature=0, max_tokens=8))
     assert json.loads(ran.stdout) == list(expected.outputs[0].token_ids)
+
+    served = python("-S", "-c", SERVE_PAGE, PYTHONPATH=path)
+    assert served.returncode == 0, served.stderr
+    package, *sizes = served.stdout.splitlines()
+    assert Path(package).is_relative_to(target)
+    assert len(sizes) == len(list((ROOT / "src/octavo/server/web/static").iterdir())) and "0" not in sizes
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ from octavo.server.ollama import listings as ollama_listings
 from octavo.server.ollama import routes as ollama
 from octavo.server.openai import completions, pooling, responses, tokenizing
 from octavo.server.serving.response_store import ResponseStore, StoreOptions
+from octavo.server.web import routes as web
 
 # For the OpenAPI document. Without "4XX", FastAPI would promise its own 422.
 _FAILURES: dict[int | str, dict[str, Any]] = {
@@ -58,7 +59,7 @@ def build_app(
     completions.add_routes(app)
     _add_model_routes(app, models)
     _add_status_routes(app, models)
-    for module in (tokenizing, responses, messages, pooling, ollama, ollama_listings, lora, metrics):
+    for module in (tokenizing, responses, messages, pooling, ollama, ollama_listings, lora, metrics, web):
         module.add_routes(app)
     return app
 

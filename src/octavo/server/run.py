@@ -26,6 +26,7 @@ from octavo.server.http.connection import Connection, Connections
 from octavo.server.listen_options import ListenOptions
 from octavo.server.models.registry import ModelRegistry
 from octavo.server.serving.response_store import StoreOptions
+from octavo.server.web.routes import PAGE_PATHS
 
 # Longer than clients and proxies keep an idle connection, so that they never reuse one as it closes.
 _KEEP_ALIVE_SECONDS = 75
@@ -55,7 +56,7 @@ class HttpServer:
         # Set here and not in uvicorn, so that routes answer whether or not the proxy strips the prefix.
         self.app.root_path = listening.root_path or ""
         address = None if listening.uds else reserved.getsockname()[0]
-        self._guard = partial(control_access, options=listening, bound_address=address)
+        self._guard = partial(control_access, options=listening, bound_address=address, page_paths=PAGE_PATHS)
         self._config = uvicorn.Config(
             self._guard(self.app), ws="none", log_config=None, timeout_keep_alive=_KEEP_ALIVE_SECONDS
         )

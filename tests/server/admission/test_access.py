@@ -45,7 +45,7 @@ def test_every_route_but_the_probes_needs_the_key(guarded):
     for path in routes:
         for root in ("", "/llm"):
             statuses = {status(guarded, method, root + path, {"Origin": "https://a.example"}) for method in METHODS}
-            assert statuses == ({200, 405} if path in OPEN else {401}), path
+            assert statuses == ({200, 405} if path in (*OPEN, "/", "") else {401}), path
 
 
 @pytest.mark.parametrize(

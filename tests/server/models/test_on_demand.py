@@ -149,6 +149,18 @@ def test_a_model_loads_on_demand_and_leaves_nothing_behind(folder):
         assert ask(served, "/health").status == 200 and not client.ps().models
 
 
+def test_prefixes_on_disk_outlast_an_unload_and_keep_no_model_out(folder, tmp_path):
+    flags = ("--models-dir", folder, "--prefix-cache-dir", tmp_path / "prefixes")
+    body = {**SCORED, "model": "chat", "prompt": list(range(3, 103))}
+    with started(*flags, "--idle-timeout", "0") as served:
+        first = ask_json(served, COMPLETIONS, body)
+        wait_until(lambda: not served.registry.loaded())
+        second = ask_json(served, COMPLETIONS, body)
+    assert first["choices"] == second["choices"] and second["usage"]["prompt_tokens_details"]["cached_tokens"] == 96
+    with started(*flags, "--backend", "reference") as served:
+        ask_json(served, COMPLETIONS, body)
+
+
 def test_a_name_reads_no_path_and_downloads_nothing(folder, hub, tiny_llama):
     hub.repositories["a/llama"] = tiny_llama
     with started("--models-dir", folder) as served:

@@ -46,6 +46,10 @@ _BATCHED_TOKENS_ON_CPU, _BATCHED_TOKENS_ON_GPU = 512, 4096
 _ENCODED_TOKENS_ON_CPU, _ENCODED_TOKENS_ON_GPU = 1024, 16_384
 
 
+class NoDiskCacheError(ConfigurationError):
+    """The model could start, but for `prefix_cache_dir`."""
+
+
 @dataclass(frozen=True)
 class ModelPlan:
     arguments: EngineArgs
@@ -304,7 +308,7 @@ def _require_exact_cache(arguments: EngineArgs, choice: Choice, is_fallback: boo
         obstacle = "Octavo's own code for the model, and this one runs through Transformers. Use a native model"
     else:
         return
-    raise ConfigurationError(f"The prefix cache on disk needs {obstacle}, or drop --prefix-cache-dir.")
+    raise NoDiskCacheError(f"The prefix cache on disk needs {obstacle}, or drop --prefix-cache-dir.")
 
 
 def _describe_again(

@@ -25,9 +25,11 @@ _REQUEST_ID_HEADER = b"x-request-id"
 _REQUEST_ID = re.compile(rb"[ -~]{1,256}")
 
 
-def control_access(app: ASGIApp, options: ListenOptions, bound_address: str | None = None) -> ASGIApp:
+def control_access(
+    app: ASGIApp, options: ListenOptions, bound_address: str | None = None, page_paths: tuple[str, ...] = ()
+) -> ASGIApp:
     if options.api_key:
-        app = _KeyGuard(app, options)
+        app = _KeyGuard(app, options, page_paths)
     if options.allowed_origins:
         # Outside the guard: a preflight has no key, and a page must be able to read a 401.
         app = CORSMiddleware(
@@ -67,12 +69,12 @@ class _SiteGuard:
 
 
 class _KeyGuard:
-    def __init__(self, app: ASGIApp, options: ListenOptions) -> None:
+    def __init__(self, app: ASGIApp, options: ListenOptions, page_paths: tuple[str, ...]) -> None:
         self._app, self._options = app, options
         keys, root_path = options.api_key or (), options.root_path or ""
         # Digests have one length, so the comparison's time tells nothing of a key's.
         self._digests = [hashlib.sha256(key.encode(errors="surrogateescape")).digest() for key in keys]
-        self._open_paths = {root + path for root in ("", root_path) for path in _OPEN_PATHS}
+        self._open_paths = {root + path for root in ("", root_path) for path in _OPEN_PATHS + page_paths}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or scope["path"] in self._open_paths or self._has_key(scope):

@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 from functools import partial
 
+from octavo.common.logs import logger
 from octavo.config.arguments import EngineArgs
 from octavo.config.cache_size import GIB, count_blocks, is_size_given
 from octavo.config.machine import available_memory
@@ -13,7 +14,7 @@ from octavo.engine.async_llm import AsyncLLM
 from octavo.engine.time_slices import TimeSlices
 from octavo.executor.footprint import TYPICAL_MODEL, Footprint, measure_footprint
 from octavo.executor.loading.memory import DEFAULT_UTILIZATION, most_adapter_bytes
-from octavo.executor.loading.plan import ModelPlan, plan_model
+from octavo.executor.loading.plan import ModelPlan, NoDiskCacheError, plan_model
 from octavo.models.vision.model import VisionModelSpec
 from octavo.ops.choice import choose
 from octavo.ops.hardware import read_environment
@@ -59,7 +60,14 @@ class Planner:
         """Raises what would keep the model from starting. Its entry may need more than `memory_bytes`."""
         arguments, serving, limit = settings.arguments, settings.serving, settings.length_limit
         adapters = serving.adapters(arguments)
-        plan = plan_model(arguments)
+        try:
+            plan = plan_model(arguments)
+        except NoDiskCacheError as error:
+            if self._is_alone:
+                raise
+            # The flag is still of use to the server's other models.
+            logger.warning("%s saves no prefixes. %s", serving.model_names(arguments)[0], error)
+            plan = plan_model(arguments := replace(arguments, prefix_cache_dir=None, prefix_cache_dir_gb=None))
         if limit and arguments.max_model_len is None and limit < plan.wanted_length:
             plan = plan_model(arguments := replace(arguments, max_model_len=limit))
         tokenizer = Tokenizer.load(plan.source.tokenizer, arguments.trust_remote_code)
