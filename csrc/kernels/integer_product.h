@@ -62,15 +62,12 @@ struct IntegerPlan {
   int fetches_per_unit, centre;
 };
 
-// For `kFewestTiles` or more, which together fetch every line of a unit's codes and of its share of the planes.
 template <typename Codes, Scaling kScaling, int kFewestTiles, int kStoredBytes>
 void plan_rows(IntegerPlan& plan) {
-  constexpr int kFetches = int(divide_up(kStoredBytes + kWordBytes, 64 * kTilePasses * kFewestTiles));
-  constexpr int kFewestRows = ((kFewestTiles - 1) * kIntegerRows + 1) / kFewestTiles;
   for (int extra = 0; extra <= (plan.taller > 0); ++extra) {
-    plan.run[extra] = choose_tile<Codes, kScaling, kFetches, kFewestRows>(plan.rows + extra);
+    plan.run[extra] = choose_tile<Codes, kScaling, kStoredBytes, kFewestTiles>(plan.rows + extra);
   }
-  plan.fetches_per_unit = plan.tiles * kFetches;
+  plan.fetches_per_unit = plan.tiles * passes_of(plan.rows) * fetches_of<kStoredBytes, kFewestTiles>(plan.rows);
 }
 
 template <typename Codes, typename Unpacked, Scaling kScaling, int kFewestTiles>
@@ -125,8 +122,8 @@ template <bool kHasSparePipes>
 void multiply_integers(const PanelTask& task) {
   const PanelLayout& layout = task.layout;
   const IntegerPlan plan = plan_tiles<kHasSparePipes>(task);
-  const int passes = plan.unpack || layout.is_expanded ? kSliceUnits : plan.tiles * kTilePasses;
-  const PanelPrefetch prefetches(task, kSliceInputs, passes, kTilePasses * plan.fetches_per_unit);
+  const int passes = plan.unpack || layout.is_expanded ? kSliceUnits : plan.tiles * passes_of(plan.rows);
+  const PanelPrefetch prefetches(task, kSliceInputs, passes, plan.fetches_per_unit);
   IntegerSlice slice;
   alignas(64) uint8_t nibbles[kSliceUnits * PackedCodes<4>::kUnitBytes],
       bytes[kSliceUnits * (kQuartets + 1) * kWordBytes];
@@ -145,7 +142,7 @@ void multiply_integers(const PanelTask& task) {
     Prefetch ahead = prefetches.from(first);
     const auto* inputs = reinterpret_cast<const RoundedSlice*>(task.inputs + first / kSliceInputs * task.slice_stride);
     for (int tile = 0, row = 0; tile < plan.tiles; row += plan.rows + (tile < plan.taller), ++tile) {
-      for (int output = 0; output < kPanelWidth; output += 2 * kLanes) {
+      for (int output = 0; output < kPanelWidth; output += vectors_of(plan.rows) * kLanes) {
         plan.run[tile < plan.taller](slice, output, inputs + row, ahead, task.sums + row * kPanelWidth + output);
       }
     }

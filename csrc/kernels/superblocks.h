@@ -42,16 +42,17 @@ OCTAVO_INLINE Floats add_scaled_unit(Floats sums, Words dots, Floats scales) {
   return multiply_add(to_floats(dots), scales, sums);
 }
 
-// Adds a superblock's minimums, each times the sum of its unit's activations, for two vectors of outputs.
-template <int kRows>
+// Adds a superblock's minimums, each times the sum of its unit's activations.
+template <int kRows, int kVectors>
 OCTAVO_INLINE void sum_minimums(const Superblock& block, int output, const RoundedSlice* rows, int first_unit,
-                                Words (&sums)[kRows][2]) {
+                                Words (&sums)[kRows][kVectors]) {
   OCTAVO_UNROLL for (int pair = 0; pair < kSuperblockUnits / 2; ++pair) {
-    const Words minimums[2] = {load_words(block.minimums[pair] + output),
-                               load_words(block.minimums[pair] + output + kLanes)};
+    Words minimums[kVectors];
+    OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) minimums[v] =
+        load_words(block.minimums[pair] + output + v * kLanes);
     OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
       const Words unit_sums = splat_word((rows[row].unit_sums + first_unit / 2)[pair]);
-      OCTAVO_UNROLL for (int v = 0; v < 2; ++v) {
+      OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) {
         sums[row][v] = add_pair_products(pair == 0 ? splat_word(0) : sums[row][v], minimums[v], unit_sums);
       }
     }

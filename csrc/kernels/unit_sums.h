@@ -1,4 +1,4 @@
-// The integer sums of one unit, or of half of one, for a tile's rows and two vectors of outputs.
+// The integer sums of one unit, or of half of one, for a tile's rows and its vectors of outputs.
 #pragma once
 
 #include "kernels/prefetch.h"
@@ -13,32 +13,34 @@ OCTAVO_INLINE void fetch_for(int quartet, Prefetch& ahead) {
       ahead.next();
 }
 
-template <Scaling kScaling, int kFetches, typename Codes, int kRows>
+template <Scaling kScaling, int kFetches, typename Codes, int kRows, int kVectors>
 OCTAVO_INLINE void sum_part(Codes, const uint8_t* codes, const uint8_t* table, const RoundedSlice* rows, size_t unit,
-                            int part, Prefetch& ahead, Words (&dots)[kRows][2]) {
+                            int part, Prefetch& ahead, Words (&dots)[kRows][kVectors]) {
   using Step = Dot<Codes::kBits>;
   constexpr int kParts = parts_of(kScaling);
   // The zero point of superblocks is 0.
   constexpr bool kSkipsStart = kScaling == Scaling::kSuperblocks && Step::kHasShortSums;
   OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
-    dots[row][0] = dots[row][1] =
-        splat_word(kScaling == Scaling::kSuperblocks ? 0 : rows[row].starts[unit * kParts + part]);
+    const Words start = splat_word(kScaling == Scaling::kSuperblocks ? 0 : rows[row].starts[unit * kParts + part]);
+    OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) dots[row][v] = start;
   }
   OCTAVO_UNROLL for (int q = part * kQuartets / kParts; q < (part + 1) * kQuartets / kParts; ++q) {
     fetch_for<kFetches>(q, ahead);
-    const typename Step::Codes first = Step::prepare(Codes::read(codes, q, table));
-    const typename Step::Codes second = Step::prepare(Codes::read(codes + sizeof(Words), q, table));
-    OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
-      const Words activations = splat_word(rows[row].quartets[unit][q]);
-      if constexpr (kSkipsStart) {
-        if (q == 0) {
-          dots[row][0] = Step::first(first, activations);
-          dots[row][1] = Step::first(second, activations);
-          continue;
+    OCTAVO_UNROLL for (int v = 0; v < kVectors; v += 2) {
+      const typename Step::Codes first = Step::prepare(Codes::read(codes + v * sizeof(Words), q, table));
+      const typename Step::Codes second = Step::prepare(Codes::read(codes + (v + 1) * sizeof(Words), q, table));
+      OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
+        const Words activations = splat_word(rows[row].quartets[unit][q]);
+        if constexpr (kSkipsStart) {
+          if (q == 0) {
+            dots[row][v] = Step::first(first, activations);
+            dots[row][v + 1] = Step::first(second, activations);
+            continue;
+          }
         }
+        dots[row][v] = Step::add(dots[row][v], first, activations);
+        dots[row][v + 1] = Step::add(dots[row][v + 1], second, activations);
       }
-      dots[row][0] = Step::add(dots[row][0], first, activations);
-      dots[row][1] = Step::add(dots[row][1], second, activations);
     }
   }
 }
