@@ -30,6 +30,7 @@ from octavo.scheduler.disk import restorer
 from octavo.scheduler.disk.entry_files import EntryFiles
 from octavo.scheduler.disk.folder import SUBFOLDER
 from tests.support.checkpoint_files import edit_tensors
+from tests.support.image_prompts import image_prompt, noise
 from tests.support.logits import random_token_ids
 from tests.support.same_answer import drafts_of_random_lengths
 from tests.support.tiny_models import edit_json, save_family
@@ -184,7 +185,7 @@ def test_whatever_changes_the_bits_changes_the_key(tiny_llama, tmp_path, monkeyp
     elif change == "setting":
         settings = {"quantization": "int8"}
     elif change == "build":
-        monkeypatch.setattr(cache_identity, "_digest_build", lambda: "another")
+        monkeypatch.setattr(cache_identity, "digest_build", lambda: "another")
     else:
         identify = cache_identity.identify_cache
 
@@ -357,8 +358,6 @@ def test_an_adapter_that_is_replaced_under_its_name(tiny_llama, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["qwen2_vl", "gemma3"])
 def test_images(tiny_vision_model, tmp_path, kind):
-    from tests.support.image_prompts import image_prompt, noise
-
     model = tiny_vision_model(kind)
     first, second = (image_prompt(kind, [noise(168, 140, seed)], after="What is it? " * 8) for seed in range(2))
     _, answer = ask_once(model, tmp_path, first)
@@ -369,6 +368,14 @@ def test_images(tiny_vision_model, tmp_path, kind):
 
 
 @pytest.mark.slow
+def test_the_image_processors_settings_are_in_the_key(tiny_vision_model, tmp_path):
+    model = shutil.copytree(tiny_vision_model("qwen2_vl"), tmp_path / "model")
+    prompt = image_prompt("qwen2_vl", [noise(168, 140)])
+    ask_once(str(model), tmp_path / "cache", prompt)
+    edit_json(model / "preprocessor_config.json", image_mean=[0.5] * 3)
+    assert ask_once(str(model), tmp_path / "cache", prompt) == ask_once(str(model), None, prompt)
+
+
 def test_a_draft_model_and_a_draft_head(tiny_llama, filled, expected, tmp_path, monkeypatch):
     from tests.support.draft_heads import Head
     from tests.support.peft_adapters import load_base

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import stat
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -109,6 +110,13 @@ def test_a_damaged_count_or_secret_is_made_again(tmp_path, name):
         (tmp_path / SUBFOLDER / name).write_bytes(bytes(12))
         assert len(entries(tmp_path)) <= 2
     assert open_files(tmp_path).has(b"3") == (name == "usage")
+
+
+def test_what_is_saved_after_the_folder_was_deleted_is_found_again(tmp_path):
+    files = open_files(tmp_path, 64 * KIB)
+    shutil.rmtree(tmp_path / SUBFOLDER)
+    write(files, b"later")
+    assert is_readable(open_files(tmp_path, 64 * KIB), b"later")
 
 
 def test_names_differ_from_folder_to_folder(tmp_path):

@@ -15,10 +15,12 @@ from pathlib import Path
 import torch
 
 from octavo.checkpoints.damage import unreadable
+from octavo.checkpoints.processor_files import PROJECTOR_KEY, read_processor_settings
 from octavo.common.logs import logger
 from octavo.errors import CheckpointError
 from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.loading.weight_stamps import FileStamp
+from octavo.models.vision.model import VisionModelSpec
 from octavo.scheduler.disk.entry_files import EntryFiles
 from octavo.scheduler.disk.folder import CacheFolder
 
@@ -46,11 +48,13 @@ def identify_cache(
     digests = EntryFiles(folder, b"digests of weights")
     parts = {
         "weights": [_digest_weights(stamp, digests).hex() for stamp in weights],
-        "config": plan.source.config,
+        # A projector's entry has its path and its processor's settings. Its file is among the weights.
+        "config": {key: value for key, value in plan.source.config.items() if key != PROJECTOR_KEY},
+        "images": read_processor_settings(plan.source)[0] if isinstance(plan.spec, VisionModelSpec) else None,
         "arguments": [getattr(plan.arguments, name) for name in _KEYED_ARGUMENTS],
         "model": [type(plan.spec).__name__, plan.tasks, plan.conversion],
         "cache": [plan.cache, plan.layer_groups, plan.max_drafts * bool(plan.cache_layout.states), piece_sizes],
-        "build": _digest_build(),
+        "build": digest_build(),
         "processor": [plan.choice.instruction_set, torch.backends.cpu.get_cpu_capability()],
     }
     return hashlib.sha256(json.dumps(parts, default=repr).encode()).digest()
@@ -74,7 +78,7 @@ def _digest_weights(stamp: FileStamp, digests: EntryFiles) -> bytes:
 
 
 @cache
-def _digest_build() -> str:
+def digest_build() -> str:
     """Of the code itself, since a checkout changes without a new version."""
     from octavo.ops.cpu import _native
 

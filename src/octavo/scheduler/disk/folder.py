@@ -53,6 +53,9 @@ class CacheFolder:
         """Make room for an entry, and open it. It appears, with that time, only if the body does not raise."""
         unfinished = self.path / _UNFINISHED
         with self._locked():
+            if not (self.path / _SECRET).exists():
+                # The folder was deleted. With a new secret, the next start would find none of these entries.
+                self._write_small(_SECRET, self.secret)
             # A writer that was killed leaves this behind.
             unfinished.unlink(missing_ok=True)
             self._reserve(_round_up(size))
