@@ -109,6 +109,10 @@ def test_a_streamed_text_ends_as_the_whole_one(page, documents, step):
 def test_where_it_departs_from_commonmark(page):
     cases = {
         "\\(a_1 * b_2 * c\\) $$x\\,*y*$$": ["\\(a_1 * b_2 * c\\) $$x\\,*y*$$"],
+        "$x^*$ then $y^*$ $\\{a\\}$ <https:example>": ["$x^*$ then $y^*$ $\\{a\\}$ <https:example>"],
+        "$5 or *not* $6": ["$5 or ", "<em>", "not", "</em>", " $6"],
+        "\\[\nx\n=\ny\n\\]": ["\\[\nx\n=\ny\n\\]"],
+        "So\n$$a\n- b\n$$\nc": ["So", "</p>", "<p>", "$$a\n- b\n$$", "</p>", "<p>", "c"],
         "**注意：**文字": ["<strong>", "注意：", "</strong>", "文字"],
         "(https://chat.test/a_b).": ["(", "<a https://chat.test/a_b>", "https://chat.test/a_b", "</a>", ")."],
         "![cat](https://chat.test/a.png)": ["<a https://chat.test/a.png>", "cat", "</a>"],

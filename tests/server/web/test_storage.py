@@ -62,6 +62,21 @@ def test_a_deletion_can_be_undone(chat):
     expect(chat.answers).to_have_text("Hello.")
 
 
+def test_a_double_click_deletes_one_conversation_and_each_deletion_keeps_its_undo(chat):
+    for text in ("One", "Two", "Three"):
+        chat.button("New chat").click()
+        chat.ask(text)
+    chat.titles.first.hover()
+    chat.button("Delete “Three”").click()
+    expect(chat.titles).to_have_text(["Two", "One"])
+    chat.page.mouse.down(click_count=2)
+    chat.page.mouse.up(click_count=2)
+    chat.titles.last.hover()
+    chat.button("Delete “One”").click()
+    expect(chat.button("Undo")).to_have_count(2)
+    expect(chat.titles).to_have_text(["Two"])
+
+
 def test_full_storage_is_reported_and_the_conversation_is_saved_once_there_is_room(visit, url):
     # Chromium looks at the quota once for many writes, so it is set before the page opens its database.
     chat = visit(f"{url}/version")

@@ -103,10 +103,10 @@ async function remove(id) {
   }
   if (id === open.id) show(newConversation(defaultSystem()));
   const undo = () => {
-    dismiss("delete");
+    dismiss(`delete ${id}`);
     store.save(conversation);
   };
-  notify("delete", `Deleted “${conversation.title}”.`, { action: ["Undo", undo] });
+  notify(`delete ${id}`, `Deleted “${conversation.title}”.`, { action: ["Undo", undo] });
   composer.focusComposer();
 }
 
@@ -123,6 +123,7 @@ thread.listeners.regenerate = (message) => {
   const isEmpty = !message.content && !message.reasoning && message === open.messages[open.current];
   if (canReply()) startReply(message.parent, isEmpty ? message : null);
 };
+thread.listeners.selected = store.save;
 store.listeners.changed = () => sidebar.showSidebar(open.id);
 store.listeners.copied = (conversation) => {
   notify("conflict", `Another tab changed this conversation too, so this tab's version is now “${conversation.title}”.`);

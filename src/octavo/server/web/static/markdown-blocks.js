@@ -9,16 +9,19 @@ const RULE = /^ {0,3}([-*_])[ \t]*(?:\1[ \t]*){2,}$/;
 const UNDERLINE = /^ {0,3}(=+|-+)\s*$/;
 const QUOTE = /^ {0,3}> ?/;
 const ITEM = /^( {0,3}(\d{1,9}(?=[.)])|(?=[-+*]))(.))( {1,4}(?=\S)|[ \t]|$)/;
+// Display maths that goes on in the next line.
+const MATH = /^ {0,3}(\$\$(?!.*\$\$)|\\\[(?!.*\\\]))/;
 const MAX_DEPTH = 24;
 
 const isBlank = (line) => !line.trim();
-const startsBlock = (line) => [FENCE, HEADING, RULE, QUOTE].some((pattern) => pattern.test(line));
+const startsBlock = (line) => [FENCE, MATH, HEADING, RULE, QUOTE].some((pattern) => pattern.test(line));
 // Within a paragraph, "1984. It was" starts no list.
 const interrupts = (line) => startsBlock(line) || /^ {0,3}([-+*]|1[.)])[ \t]+\S/.test(line);
 
 /** Each node also has `start` and `end`, the range of its lines. */
 export function parseBlocks(lines, depth = 0) {
-  const readers = [readIndented, readFence, readHeading, readRule, ...(depth < MAX_DEPTH ? [readQuote, readList] : [])];
+  const containers = depth < MAX_DEPTH ? [readQuote, readList] : [];
+  const readers = [readIndented, readFence, readMath, readHeading, readRule, ...containers];
   const blocks = [];
   for (let start = 0; start < lines.length; start++) {
     if (isBlank(lines[start])) continue;
@@ -65,6 +68,15 @@ function readFence(lines, at) {
   const closing = new RegExp(`^ {0,3}${fence}+\\s*$`);
   const end = skip(lines, at + 1, (line) => !closing.test(line));
   return [codeBlock(lines.slice(at + 1, end).map((line) => dedent(line, indent.length).text), language), end + 1];
+}
+
+/** Its lines may look like a list's or a heading's. */
+function readMath(lines, at) {
+  const [, opener] = MATH.exec(lines[at]) ?? [];
+  if (!opener) return null;
+  const last = skip(lines, at + 1, (line) => !isBlank(line) && !line.includes(opener === "$$" ? "$$" : "\\]"));
+  const end = isBlank(lines[last] ?? "") ? last : last + 1;
+  return [node("p", [node("span", [lines.slice(at, end).join("\n")], { class: "math" })]), end];
 }
 
 const textBlock = (tag, text) => node(tag, parseInline(text.trim()), { dir: "auto" });

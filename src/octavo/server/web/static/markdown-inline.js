@@ -4,7 +4,7 @@ export const node = (tag, children = [], attributes = {}) => ({ tag, attributes,
 
 const TOKEN = new RegExp(
   [
-    /(?<math>\\\(.{1,2000}?\\\)|\\\[.{1,2000}?\\\]|\$\$.{1,2000}?\$\$)/,
+    /(?<math>\\\(.{1,2000}?\\\)|\\\[.{1,2000}?\\\]|\$\$.{1,2000}?\$\$|\$(?!\s)[^$`\n]{1,200}(?<!\s)\$(?!\w))/,
     /\\(?<escaped>[!-\/:-@\[-`\{-~])/,
     /(?<ticks>`+)(?!`)(?<code>.+?)(?<!`)\k<ticks>(?!`)|`+/,
     /!?\[(?<label>(?:[^\[\]\\]|\\.|\[[^\[\]]*\])*)\]\( ?(?<target><[^<>\n]*>|(?:[^\s()]|\([^\s()]*\))*)(?: "[^"]*"| '[^']*')? ?\)/,
@@ -53,7 +53,7 @@ function readToken(source, { math, escaped, code, label, target, bracketed, bare
   // An image becomes a link too, since showing it would fetch its URL.
   if (target !== undefined) return link(target.replace(/^<(.*)>$/, "$1"), parseInline(label || target, true)) ?? source;
   const url = bracketed ?? bare;
-  return url ? link(url, [url]) : source;
+  return (url && link(url, [url])) ?? source;
 }
 
 function link(url, children) {

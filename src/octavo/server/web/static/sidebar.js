@@ -26,7 +26,8 @@ function row({ id, title }, openId) {
     {},
     element("a", { href: `#${id}`, title, dir: "auto", ariaCurrent: id === openId ? "page" : null }, title || "Untitled"),
     iconButton("export", `Export “${title}”`, async () => exportToFile([await store.load(id)])),
-    iconButton("delete", `Delete “${title}”`, () => listeners.remove(id)),
+    // The second click of a double click would meet the next row, which has moved up.
+    iconButton("delete", `Delete “${title}”`, ({ detail }) => detail < 2 && listeners.remove(id)),
   );
 }
 

@@ -12,7 +12,7 @@ let isDrawPending = false;
 let nextDrawTime = 0;
 let shownRun = null;
 
-export const listeners = { edit() {}, regenerate() {} };
+export const listeners = { edit() {}, regenerate() {}, selected() {} };
 export const isEditing = () => thread.querySelector(".editor") !== null;
 
 /** `run` is the conversation's reply in progress, if it has one. */
@@ -68,6 +68,7 @@ function versionSwitch(conversation, message, isBusy) {
   const step = (name, label, other) => {
     const select = () => {
       selectVersion(conversation, other);
+      listeners.selected(conversation);
       showThread(conversation);
       focusButton(other, ".versions :enabled");
       focusButton(other, `[title="${label}"]`);
