@@ -77,9 +77,13 @@ def _find_in_repository(repository: Path) -> Iterator[LocalModel]:
             if _is_checkpoint(files):
                 yield _checkpoint(name, snapshot, files)
             models = model_files(files)
-            for stem, file in models.items():
-                others = (f"{name}/{file}", name) if file == usual_file(files) else (f"{name}/{file}",)
-                yield _gguf(shortest_name(name, models, stem), others, snapshot, file, files)
+            tagged = {shortest_name(name, models, stem): file for stem, file in models.items()}
+            for own, file in tagged.items():
+                others = [f"{name}/{file}", *[name] * (file == usual_file(files))]
+                # A download's tag also picks Unsloth's file of that type, where no plain one stands beside it.
+                if (plain := own.replace(":UD-", ":")) not in tagged:
+                    others.append(plain)
+                yield _gguf(own, tuple(others), snapshot, file, files)
 
 
 def _is_checkpoint(files: Iterable[str]) -> bool:

@@ -28,7 +28,7 @@ def run(options: Options) -> None:
     models = ServerModels.read(options)
     planner = make_planner(models)
     checked = [_check(settings, planner) for settings in models.named]
-    checked += make_catalog(models, planner, {model.name for model in checked}).check()
+    checked += make_catalog(models, planner, [model.entry for model in checked if model.entry]).check()
     if not checked:
         print("There are no models here. Download one, as in: octavo pull HuggingFaceTB/SmolLM2-360M-Instruct")
         return

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from octavo.cli.model_settings import ServerModels
@@ -47,12 +47,17 @@ def running_models(
 @contextmanager
 def models_on_demand(models: ServerModels) -> Iterator[ModelRegistry]:
     """Those that are named are checked and downloaded now, and MODEL is loaded."""
+    from octavo.executor.cache_identity import digest_build
     from octavo.server.models.manager import ModelManager
     from octavo.server.models.registry import ModelRegistry
 
+    if any(settings.arguments.prefix_cache_dir for settings in (models.shared, *models.named)):
+        # By the first load, an upgrade may have replaced the files of the code that is running.
+        with suppress(ImportError):
+            digest_build()
     planner = make_planner(models)
     named = [_prepare(settings, planner) for settings in models.named]
-    catalog = make_catalog(models, planner, {name for entry in named for name in entry.listed_names()})
+    catalog = make_catalog(models, planner, named)
     manager = ModelManager(planner.memory_bytes, models.options.idle_timeout)
     registry = ModelRegistry(named, manager, catalog.find, has_default=models.default is not None)
     names = ", ".join(entry.names[0] for entry in registry)
@@ -77,10 +82,10 @@ def make_planner(models: ServerModels) -> Planner:
     return Planner(limit, is_alone=models.is_alone)
 
 
-def make_catalog(models: ServerModels, planner: Planner, taken_names: Collection[str]) -> Catalog:
+def make_catalog(models: ServerModels, planner: Planner, named: Sequence[ModelEntry]) -> Catalog:
     from octavo.server.models.catalog import Catalog
 
-    return Catalog(planner, models.shared, models.options.models_dir or (), models.has_cache, taken_names)
+    return Catalog(planner, models.shared, models.options.models_dir or (), models.has_cache, named)
 
 
 def _prepare(settings: ModelSettings, planner: Planner) -> ModelEntry:

@@ -96,6 +96,7 @@ def _add_model_routes(app: FastAPI, models: ModelRegistry) -> None:
 
 def _add_status_routes(app: FastAPI, models: ModelRegistry) -> None:
     async def check_health() -> Response:
+        models.manager.check_health()
         for entry in models.loaded():
             # The next request loads such a model again.
             if entry.model is not None and not (entry.load is not None and entry.model.engine.is_stopped):

@@ -188,3 +188,17 @@ async def test_any_traffic_is_answered_within_the_memory():
         await asyncio.sleep(0.001)
     assert machine.peak == 10
     assert not any(entry.request_count or entry.waiting for entry in machine.entries.values())
+
+
+@on_loop
+async def test_a_model_whose_going_would_not_help_answers_during_anothers_load():
+    machine = Machine(10, s=1, a=9, b=9)
+    await machine.use("s")
+    machine.may_load.clear()
+    first, second = await machine.start("a"), await machine.start("b")
+    await machine.use("s")
+    machine.may_load.set()
+    await first
+    machine.release("a")
+    await second
+    assert machine.events == ["+s", "+a", "-a", "+b"]

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import shutil
 import threading
 import time
@@ -26,7 +27,7 @@ from tests.support.app import answer_without_http, serving
 from tests.support.gguf_models import save_gguf, tiny_model
 from tests.support.hub import running_hub
 from tests.support.pooling_models import save_pooling_model, write_modules
-from tests.support.tiny_models import tiny_tokenizer
+from tests.support.tiny_models import save_tiny_model, tiny_tokenizer
 from tests.support.waiting import wait_until
 
 COMPLETIONS = "/v1/completions"
@@ -141,7 +142,7 @@ def test_a_model_loads_on_demand_and_leaves_nothing_behind(folder):
         del engine
         (running,) = client.ps().models
         assert running.model == "chat" and 3500 < running.expires_at.timestamp() - time.time() <= 3600
-        assert metric(served, "octavo:model_loaded") == {"chat": 1, "embedder": 0, CODER: 0}
+        assert metric(served, "octavo:model_loaded") == {"chat": 1}
         assert client.generate("chat", keep_alive=0).done_reason == "unload"
         wait_until(lambda: gc.collect() is not None and not any(part() for part in parts))
         left = {thread.name for thread in set(threading.enumerate()) - threads}
@@ -183,11 +184,16 @@ def test_a_repository_s_code_never_runs_and_a_broken_model_harms_no_other(tiny_l
     with started(tiny_llama, "--trust-remote-code", "--models-dir", folder) as served:
         assert cards(served, "status") == {tiny_llama: "loaded", "cut": "unloaded", "good": "unloaded"}
         assert_refused(ask(served, COMPLETIONS, {**SCORED, "model": "custom"}), COMPLETIONS, 404, "cannot run it")
-        (folder / "cut" / "model.safetensors").write_bytes(b"")
+        # With its size and time as they were, only the load finds the damage.
+        weights = folder / "cut" / "model.safetensors"
+        status = weights.stat()
+        weights.write_bytes(bytes(status.st_size))
+        os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
         reply = ask(served, COMPLETIONS, {**SCORED, "model": "cut"})
         assert_refused(reply, COMPLETIONS, 500, "Loading the model cut failed")
         assert str(folder) not in reply.text
         ask_json(served, COMPLETIONS, {**SCORED, "model": "good"})
+        weights.touch()
         shutil.rmtree(folder / "good")
         assert list(cards(served, "status")) == [tiny_llama]
         wait_until(lambda: len(served.registry.loaded()) == 1)
@@ -281,3 +287,40 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_downloaded(hu
     with pytest.raises(ConfigurationError, match=r"Cannot serve a/llama.*--memory-limit is 100.0 MiB"):
         models_on_demand(offer("a/llama", "--memory-limit", "100M")).__enter__()
     assert "model.safetensors" not in hub.downloads
+
+
+def test_files_are_looked_at_again_before_a_load(tiny_llama, tmp_path):
+    models = tmp_path / "models"
+    for name in ("grown", "gone"):
+        shutil.copytree(tiny_llama, models / name)
+    with started("--models-dir", models, "--override-generation-config.max_new_tokens", "3") as served:
+        planned = served.registry.get("grown").memory_bytes
+        save_tiny_model(models / "grown", num_hidden_layers=4)
+        body = {"model": "grown", "prompt": "Hello", "stream": False, "options": {"temperature": 0}}
+        assert [ask_json(served, "/api/generate", body | {"raw": raw})["eval_count"] for raw in (True, False)] == [3, 3]
+        assert served.registry.get("grown").memory_bytes > planned
+        shutil.rmtree(models / "gone")
+        assert ask(served, COMPLETIONS, {**SCORED, "model": "gone"}).status == 404
+
+
+@pytest.mark.parametrize("listed", ["hf.co/a/b:Q4_K_M", "a/b:Q4_K_M"])
+def test_a_listed_gguf_repository_is_offered_once_under_all_its_names(hub, tmp_path, listed):
+    for tag in ("Q4_K_M", "UD-Q8_K_XL"):
+        save_gguf(hub.folder / f"b-{tag}.gguf", tiny_model(), tokenizer=tiny_tokenizer())
+    assert main(["pull", "hf.co/a/b:Q8_K_XL"]) == 0
+    (tmp_path / "server.yaml").write_text(f"models:\n  - model: {listed}\n    max-model-len: 100\n")
+    with started("--config", tmp_path / "server.yaml") as served:
+        assert cards(served, "max_model_len") == {listed: 100, "a/b:UD-Q8_K_XL": 2048}
+        found = [served.registry.get(name).names[0] for name in ("a/b", "a/b:Q4_K_M", "hf.co/a/b:Q8_K_XL")]
+        assert found == [listed, listed, "a/b:UD-Q8_K_XL"]
+
+
+def test_a_model_that_cannot_unload_fails_the_health_check(folder, monkeypatch):
+    may_end, shut_down = threading.Event(), AsyncLLM.shutdown
+    monkeypatch.setattr(AsyncLLM, "shutdown", lambda engine: may_end.wait(60) and shut_down(engine))
+    with started("--models-dir", folder, "--max-stall-seconds", "1") as served:
+        ask_json(served, "/api/generate", {"model": "chat"})
+        ask_json(served, "/api/generate", {"model": "chat", "keep_alive": 0})
+        wait_until(lambda: ask(served, "/health").status == 503)
+        may_end.set()
+        wait_until(lambda: ask(served, "/health").status == 200)

@@ -64,8 +64,10 @@ class _ServerCollector(Collector):
             rejected.add_sample(f"{rejected.name}_total", {**labels, "reason": reason}, count)
         yield rejected
         loaded = Metric("octavo:model_loaded", "Whether the model is in memory.", "gauge")
-        for entry in self._registry:
-            loaded.add_sample(loaded.name, _labels(entry.names[0]), entry.model is not None)
+        # This route needs no key, so it does not list all that is on the machine.
+        in_memory = {entry.names[0] for entry in self._registry.loaded()}
+        for name in self._models:
+            loaded.add_sample(loaded.name, _labels(name), name in in_memory)
         yield loaded
 
     def _follow(self, entry: ModelEntry) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from octavo.errors import OctavoError
 from octavo.server.models.entry import ModelEntry
 from octavo.server.models.options import ModelSettings
 from octavo.server.models.planning import PROCESS_BYTES, Planner
-from octavo.server.models.registry import FoundModels
+from octavo.server.models.registry import FoundModels, plain_name
 
 
 @dataclass(frozen=True)
@@ -34,20 +34,23 @@ class Catalog:
         shared: ModelSettings,
         folders: Sequence[str],
         has_cache: bool,
-        taken_names: Collection[str],
+        named: Sequence[ModelEntry],
     ) -> None:
-        """`shared` has the flags that are for every model. One whose name is taken is left out."""
+        """`shared` has the flags that are for every model. One whose name a `named` model has is left out."""
         self._planner, self._shared = planner, shared
         self._folders = [Path(folder).expanduser().absolute() for folder in folders]
         self._has_cache = has_cache
-        self._taken_names = taken_names
+        self._named = {plain_name(name): entry for entry in named for name in entry.listed_names()}
         self._checked: dict[LocalModel, CheckedModel] = {}
 
     def check(self, on_new: Callable[[CheckedModel], None] = lambda _: None) -> list[CheckedModel]:
         by_name: dict[str, LocalModel] = {}
         for local in self._walk():
-            if local.name not in self._taken_names:
+            key = plain_name(local.name)
+            if (entry := self._named.get(key)) is None:
                 by_name.setdefault(local.name, local)
+            elif plain_name(entry.arguments.model) == key:
+                entry.unlisted_names = list(dict.fromkeys([*entry.unlisted_names, *local.other_names]))
         earlier, self._checked = self._checked, {}
         for _, local in sorted(by_name.items()):
             self._checked[local] = earlier.get(local) or self._check(local)

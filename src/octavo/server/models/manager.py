@@ -12,9 +12,12 @@ from functools import partial
 
 from octavo.common.logs import log_fault, logger
 from octavo.config.machine import release_free_memory
-from octavo.errors import GenerationError, OctavoError
+from octavo.errors import EngineDeadError, GenerationError, OctavoError
 from octavo.server.models.entry import ModelEntry
 from octavo.server.serving.served_model import ServedModel
+
+# Longer than a shutdown may wait for the prefix cache's disk.
+_UNLOADING_SECONDS = 30
 
 
 class ModelManager:
@@ -28,6 +31,7 @@ class ModelManager:
         self._entries: dict[ModelEntry, None] = {}
         self._loading: ModelEntry | None = None
         self._unloading: ModelEntry | None = None
+        self._unloading_since = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._thread = ThreadPoolExecutor(1, "octavo-loader")
         # Called once an entry's model has come or gone.
@@ -76,6 +80,13 @@ class ModelManager:
         if entry in self._entries:
             entry.idle_seconds = seconds
             self.update()
+
+    def check_health(self) -> None:
+        """A model that cannot unload keeps every other from loading."""
+        if (entry := self._unloading) is not None:
+            seconds = entry.arguments.max_stall_seconds or _UNLOADING_SECONDS
+            if time.monotonic() > self._unloading_since + seconds:
+                raise EngineDeadError(f"A model has not unloaded within {seconds:g} s: its step hangs. Start again.")
 
     def close(self) -> None:
         """Once the event loop has ended. The engines begin to shut down together."""
@@ -144,7 +155,7 @@ class ModelManager:
         assert entry.model is not None
         logger.info("unloading %s", entry.names[0])
         models, entry.model, self._unloading = [entry.model], None, entry
-        entry.idle_seconds = self._idle_seconds
+        entry.idle_seconds, self._unloading_since = self._idle_seconds, time.monotonic()
         for observer in self.observers:
             observer(entry)
         unloading = asyncio.get_running_loop().run_in_executor(self._thread, _unload, models)
@@ -180,6 +191,9 @@ def _choose_victims(loaded: list[ModelEntry], wanted: ModelEntry, free: float) -
         if free < wanted.memory_bytes:
             victims.append(entry)
             free += entry.memory_bytes
+    if free < wanted.memory_bytes:
+        # A model that is still loading holds the rest.
+        return []
     # A large one may have made the small ones before it needless.
     for entry in victims[::-1]:
         if free - entry.memory_bytes >= wanted.memory_bytes:

@@ -63,8 +63,8 @@ class ModelRegistry:
         for entry in self:
             if name in entry.names or name in entry.adapters or name in entry.unlisted_names:
                 return entry
-        key = _plain(name)
-        return next((entry for entry in self if key in map(_plain, (*entry.names, *entry.unlisted_names))), None)
+        key = plain_name(name)
+        return next((entry for entry in self if key in map(plain_name, (*entry.names, *entry.unlisted_names))), None)
 
     def require(self, name: str | None) -> ModelEntry:
         """The model for a request's `model` field. Raises `UnknownModelError`."""
@@ -72,7 +72,9 @@ class ModelRegistry:
             return entry
         if not name:
             problem = "The request names no model."
-        elif obstacle := next((why for own, why in self._found.obstacles.items() if _plain(own) == _plain(name)), None):
+        elif obstacle := next(
+            (why for own, why in self._found.obstacles.items() if plain_name(own) == plain_name(name)), None
+        ):
             problem = f"The model {name[:200]!r} is not offered. {obstacle}"
         else:
             problem = f"The model {reprlib.repr(name)} does not exist."
@@ -81,8 +83,9 @@ class ModelRegistry:
         raise UnknownModelError(f"{problem} {offer}", "model")
 
     async def resolve(self, name: str | None) -> ModelEntry:
-        """Like `require`, but also finds a model that has come to the machine since the last search."""
-        if name and self.get(name) is None:
+        """Like `require`, but looks at the machine again for an unknown name, and before a found model would load."""
+        entry = self.get(name) if name else None
+        if name and (entry is None or (entry.status == "unloaded" and entry not in self._named)):
             await self.refresh()
         return self.require(name)
 
@@ -103,6 +106,6 @@ class ModelRegistry:
             self.manager.update()
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """Ollama's clients add a host and the tag `latest`, and take no care of case."""
     return without_host(name[:_LONGEST_NAME]).lower().removesuffix(":latest")

@@ -133,7 +133,9 @@ class OllamaGenerateBody(GenerationBody):
                         name,
                     )
             fields = self._call_fields("prompt")
-            return CompletionCall(prompts=[self.prompt], suffix=self.suffix, add_special_tokens=True, **fields)
+            return CompletionCall(
+                prompts=[self.prompt], suffix=self.suffix, add_special_tokens=True, default_max_tokens=None, **fields
+            )
         messages: list[dict[str, Any]] = [{"role": "system", "content": self.system}] if self.system else []
         paths = {f"messages[{len(messages)}].content[{index}]": f"images[{index}]" for index in range(len(self.images))}
         messages.append({"role": "user", "content": _content(self.prompt, self.images, "images")})

@@ -51,7 +51,7 @@ class Options(Body):
     repeat_penalty: float | None = None
     repeat_last_n: int = 64
     penalize_newline: bool = True
-    num_predict: int = -1
+    num_predict: int | None = None
     num_ctx: int = 0
 
     def check_other_fields(self) -> None:
@@ -74,7 +74,8 @@ class Options(Body):
     def sampling(self) -> dict[str, Any]:
         """Under the names of `SamplingParams`. What is not set takes the model's own default."""
         settings = {own: value for name, own in _SAMPLING.items() if (value := getattr(self, name)) is not None}
-        settings["max_tokens"] = self.num_predict if self.num_predict > 0 else None
+        if self.num_predict is not None and self.num_predict <= 0:
+            settings["max_tokens"] = None
         settings["penalty_last_n"] = INT32_MAX if self.repeat_last_n < 0 else self.repeat_last_n
         return settings
 

@@ -31,7 +31,6 @@ from octavo.text.templates.fill_in_middle import find_fim_format
 from octavo.text.tokenizer import require_unicode
 from octavo.text.tokenizer.literals import ChatPrompt
 
-_COMPLETION_MAX_TOKENS = 16
 # With less room than this, a refusal serves an agent better than a stump of an answer: it then shortens its history.
 _LEAST_ROOM = 1024
 
@@ -58,6 +57,8 @@ class CompletionCall(Call):
     prompts: Sequence[str | list[int]]
     # The text that follows the completion. With one, each prompt is text.
     suffix: str = ""
+    # Where neither the request nor the model gives one.
+    default_max_tokens: int | None = 16
 
 
 @dataclass(kw_only=True)
@@ -175,7 +176,7 @@ class ServedModel:
         owner: bytes,
     ) -> Generation:
         settings: dict[str, Any] = {
-            "max_tokens": None if isinstance(call, ChatCall) else _COMPLETION_MAX_TOKENS,
+            "max_tokens": None if isinstance(call, ChatCall) else call.default_max_tokens,
             **self.engine.config.default_sampling,
             **call.sampling,
             # One output at the end spares the event loop a wake-up on each step.
