@@ -10,12 +10,13 @@ ARM ?= aarch64-linux-gnu
 
 BIN := $(VENV)/bin
 NATIVE_SOURCES := $(shell find csrc -name '*.h' -o -name '*.cpp')
+FORMATTED := $(NATIVE_SOURCES) $(wildcard src/octavo/ops/cuda/kernels/* tests/support/*.h)
 # The native tests need the environment only where the system has no CMake.
 CMAKE ?= $(or $(shell command -v cmake),$(BIN)/cmake)
 CMAKE_SETUP := $(if $(filter $(BIN)/cmake,$(CMAKE)),install)
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: serve test test-all test-native test-arm test-sanitizers lint format mingw install
+.PHONY: serve gpu-check test test-all test-native test-arm test-sanitizers lint format mingw install
 
 serve: $(VENV)/serving
 	$(BIN)/octavo serve $(MODEL) $(ARGS)
@@ -27,6 +28,10 @@ test: install $(VENV)/flashinfer
 # Both tiers. The slow one has the real models, the sweeps, and the tests that start many processes.
 test-all: test
 	$(BIN)/pytest -m slow $(ARGS)
+
+# Needs no network, so it installs nothing. It takes $(VENV) if that has the tests' tools, and else $(PYTHON)'s environment.
+gpu-check:
+	$(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 # Builds csrc/tests in build/$(1), with the CMake arguments $(2).
 define build_native_tests
@@ -62,12 +67,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	@$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 
 format: install
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
-	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
+	@$(BIN)/clang-format -i $(FORMATTED)
 
 # Builds the kernels for Windows, unoptimised, and looks for the aligned moves of wide vectors that would fault there.
 mingw: install

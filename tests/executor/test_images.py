@@ -4,11 +4,13 @@ import pytest
 import torch
 from PIL import Image
 
-from octavo import LLM
+from octavo import LLM, EngineArgs
+from octavo.errors import ConfigurationError
 from octavo.models.vision.gemma4 import Gemma4Tower, UnifiedTower
 from octavo.models.vision.qwen import QwenTower
 from octavo.models.vision.siglip import SiglipTower
 from tests.support.image_prompts import greedy, image_prompt, noise, two_images
+from tests.support.logits import load_worker
 from tests.support.same_answer import answers
 from tests.support.vision_models import KINDS, image_question
 
@@ -155,3 +157,31 @@ def test_a_failed_encoding_ends_its_request_alone(tiny_vision_model, monkeypatch
         assert all(result.num_cached_tokens > 0 for result in results[2:])
         assert [list(result.outputs[0].token_ids) for result in results[2:]] == [ids for ids, _ in expected[1:]]
         assert answers(llm, [bad, good, LONG_TEXT], greedy())[1] == expected, "nothing wrong stays cached"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "tokens"),
+    [
+        ({}, 32**2),
+        ({"mm_processor_kwargs": {"max_pixels": 100 * 28 * 28}}, 100),
+        ({"mm_processor_kwargs": {"size": {"longest_edge": 101 * 28 * 28}}}, 121),
+        ({"limit_mm_per_prompt": {"image": {"count": 1, "width": 56, "height": 224}}}, 16),
+        (
+            {
+                "limit_mm_per_prompt": {"image": {"width": 4000, "height": 4000}},
+                "mm_processor_kwargs": {"max_pixels": 7056},
+            },
+            9,
+        ),
+    ],
+)
+def test_the_profile_run_keeps_to_the_users_limits(tiny_vision_model, monkeypatch, arguments, tokens):
+    lengths = set()
+    monkeypatch.setattr(QwenTower, "encode", lambda tower, image, *_: lengths.add(image.length) or iter([0]))
+    load_worker(tiny_vision_model("qwen2_vl"), max_model_len=1024, **arguments)._runnable.profile_run(1024)
+    assert lengths == {tokens}
+
+
+def test_a_size_that_is_no_count_of_pixels_is_refused():
+    with pytest.raises(ConfigurationError, match="a width of 1 pixel or more, not '512'"):
+        EngineArgs("m", limit_mm_per_prompt={"image": {"width": "512", "height": 512}})

@@ -45,7 +45,7 @@ def assert_step_matches_merged(model, oracle, size=1, tolerance=3e-4, **argument
         program = ops.step_program(lambda batch: model.head(model.forward(batch)), 0, StepLimits(3, 1, group_count))
         worker._adapters.select({0: first}, None, batch)
         worker._adapters.select({1: first, 0: second}, np.repeat(np.int32([1, -1, 0]), [13, 7, 10]), batch)
-        return ops.to_tensor(program(batch))
+        return ops.to_tensor(program(batch)).cpu()
 
     pairs = zip((merged_first, oracle, merged_second), PROMPTS, strict=True)
     expected = torch.cat([merged(torch.tensor([prompt])).logits[0] for merged, prompt in pairs])[OUTPUT_ROWS]

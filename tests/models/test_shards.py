@@ -107,7 +107,7 @@ def test_a_stage_for_each_layer(tmp_path, case):
     arguments, hidden = EngineArgs(model, max_model_len=64, num_threads=1), ()
     for stage in range(count):
         worker = Worker(plan_model(arguments, ParallelRank(stage=stage, stage_count=count)), link=Mock())
-        worker.allocate(worker.report.block_count)
+        worker.allocate(worker.measure().block_count)
 
         def forward(batch, *x, stage=worker.model):
             return stage.transform(*(x or [stage.embed(batch)]), batch)

@@ -1,12 +1,14 @@
 import pytest
 import torch
 
-from octavo.ops.cpu import _native
-from octavo.ops.cpu.backend import CpuOps
+from octavo.ops.hardware import read_environment
 
 
-@pytest.fixture(params=_native.usable_instruction_sets())
+@pytest.fixture(params=read_environment().instruction_sets)
 def cpu(request):
+    # The tests of the cuda back end run without the CPU's kernels too.
+    from octavo.ops.cpu.backend import CpuOps
+
     torch.manual_seed(0)
     # An odd thread count, so that tasks split unevenly.
     return CpuOps(request.param, 3)

@@ -31,21 +31,22 @@ MODELS = {
     "Qwen2.5 AWQ, FP8 cache": (machines.QWEN2_5_7B_AWQ, {"kv_cache_dtype": "fp8"}),
 }
 # For each of MODELS: the type of activations, and the candidates for attention with a usable FlashInfer and without.
-_TURING = [(F32, "torch", "torch"), *[(F16, "flashinfer torch", "torch")] * 3]
-_AMPERE = [(dtype, "triton flashinfer torch", "triton torch") for dtype in (BF16, BF16, BF16, F16)]
-# The last column has the candidates for towers, products and norms.
+_TURING = [(F16, "flashinfer nvrtc torch", "nvrtc torch")] * 4
+_AMPERE = [(dtype, "triton flashinfer nvrtc torch", "triton nvrtc torch") for dtype in (BF16, BF16, BF16, F16)]
+_WINDOWS = [(dtype, "flashinfer nvrtc torch", "nvrtc torch") for dtype in (BF16, BF16, BF16, F16)]
+# Then the candidates for products and norms, and those that go ahead for many tokens.
 ANSWERS = {
-    "T4": (_TURING, "torch"),
-    "2080 Ti": (_TURING, "torch"),
-    "A100": (_AMPERE, "triton torch"),
-    "RTX 4090": (_AMPERE, "triton torch"),
-    "H100": (_AMPERE, "triton torch"),
-    "Windows without Triton": ([(dtype, "flashinfer torch", "torch") for dtype in (BF16, BF16, BF16, F16)], "torch"),
-    "no GPU": ([(F32, "native", "native")] * 4, "native"),
+    "T4": (_TURING, "nvrtc torch", ""),
+    "2080 Ti": (_TURING, "nvrtc torch", ""),
+    "A100": (_AMPERE, "triton nvrtc torch", "nvrtc"),
+    "RTX 4090": (_AMPERE, "triton nvrtc torch", "float8 nvrtc"),
+    "H100": (_AMPERE, "triton nvrtc torch", "float8 nvrtc"),
+    "Windows without Triton": (_WINDOWS, "nvrtc torch", ""),
+    "no GPU": ([(F32, "native", "native")] * 4, "native", ""),
 }
 LAYER = AttentionSpec(32, 8, 128, 1.0)
 PLAIN = ModelNeeds([LAYER], [], BF16, False, False)
-WITH_FLASHINFER = machine(A100, flashinfer_version="0.7.8")
+WITH_FLASHINFER = machine(A100, flashinfer_version="0.7.8", bindings_version=None)
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +80,7 @@ def test_the_models_have_their_real_shapes(needs):
 @pytest.mark.parametrize("name", MACHINES)
 def test_every_cell_has_a_working_answer(needs, name, flashinfer, model):
     environment = replace(MACHINES[name], flashinfer_version=FLASHINFER[flashinfer])
-    rows, others = ANSWERS[name]
+    rows, others, large = ANSWERS[name]
     dtype, with_flashinfer, without = rows[list(MODELS).index(model)]
     attention, others = tuple((with_flashinfer if flashinfer == "present" else without).split()), tuple(others.split())
     arguments = MODELS[model][1]
@@ -89,9 +90,12 @@ def test_every_cell_has_a_working_answer(needs, name, flashinfer, model):
     assert choice.dtype == dtype
     assert choice.cache_dtype == (FP8 if arguments else dtype if environment.gpus else torch.int16)
     assert choice.attention == dict.fromkeys(needs[model].attention, attention)
-    assert choice.tower_attention == dict.fromkeys(needs[model].tower_attention, others)
+    assert choice.tower_attention == dict.fromkeys(needs[model].tower_attention, choice.experts)
+    assert choice.experts == tuple(kernel for kernel in others if kernel != "nvrtc")
+    assert choice.large_products == tuple(large.split())
+    assert choice.has_wide_residual == (dtype == F16 and model in ("Gemma-2", "Qwen2.5-VL NF4"))
     assert choice.products == choice.rowwise == others
-    assert bool(choice.notes) == (others == ("torch",))
+    assert bool(choice.notes) == (others[0] == "nvrtc")
 
     # The same cell under the variables with which vLLM fails.
     environment = replace(environment, asked_attention="FLASHINFER", asked_flashinfer_sampler="1")
@@ -110,11 +114,30 @@ def test_a_note_gives_the_layer_the_replacement_and_the_reason(needs):
         "the vision tower's attention uses Triton despite attention_backend=FLASHINFER, "
         "because FlashInfer serves only layers with a cache"
     )
-    text = said(decide(machine(T4, flashinfer_version="0.7.8"), needs["Gemma-2"], attention_backend="FLASHINFER"))
+    unguarded = replace(needs["Gemma-2"], overflows_only_in_residual=False)
+    text = said(decide(machine(T4, flashinfer_version="0.7.8"), unguarded, attention_backend="FLASHINFER"))
     assert "using float32, because Tesla T4 has no bfloat16, and this model can overflow in float16" in text
     assert "because FlashInfer does not take float32, and Triton needs sm_80, and Tesla T4 is sm_75" in text
-    assert "weights stay packed" in said(decide(machine(T4), needs["Qwen2.5-VL NF4"]))
-    assert "triton-windows" in said(decide(MACHINES["Windows without Triton"]), is_warning=True)
+    assert "use NVRTC, and any experts PyTorch" in said(decide(MACHINES["Windows without Triton"]), is_warning=False)
+    for changes, reason in (
+        ({"bindings_version": None}, "pip install cuda-bindings"),
+        ({"cuda_version": "11.8"}, "12 or"),
+    ):
+        text = said(decide(machine(T4, **changes), needs["Qwen2.5-VL NF4"]), is_warning=True)
+        assert "weights stay packed" in text and reason in text
+
+
+def test_ranks_take_the_types_of_the_oldest_gpu_in_use(needs):
+    environment = machine(A100, A100, T4)
+    assert [decide(environment, data_parallel_size=size).dtype for size in (2, 3)] == [BF16, F16]
+    choice = choose(EngineArgs("m"), machine(A100), needs["Gemma-2"], T4)
+    assert (choice.dtype, choice.residual_dtype, choice.products[0]) == (F16, F32, "triton")
+
+
+@pytest.mark.parametrize(("free", "size", "warns"), [(64 << 20, 2, True), (64 << 20, 1, False), (1 << 30, 2, False)])
+def test_a_containers_small_shm_is_named(free, size, warns):
+    choice = decide(machine(A100, A100, free_shm=free), pipeline_parallel_size=size)
+    assert ("--ipc=host" in said(choice, is_warning=True)) == warns
 
 
 @pytest.mark.parametrize(
@@ -124,7 +147,11 @@ def test_a_note_gives_the_layer_the_replacement_and_the_reason(needs):
         ({"flashinfer_version": "0.8.0rc1"}, 128, {}, "triton torch", "pip install"),
         ({"flashinfer_version": "unknown"}, 128, {}, "triton torch", "pip install"),
         ({"flashinfer_version": "0.7.10.post1+cu128"}, 128, {}, "flashinfer triton torch", ""),
-        ({"can_build_flashinfer": False}, 128, {}, "triton torch", "CUDA toolkit"),
+        ({"has_nvcc": False}, 128, {}, "triton torch", "CUDA toolkit"),
+        ({"has_ninja": False}, 128, {}, "triton torch", "ninja on PATH"),
+        ({"has_nvcc": False, "has_flashinfer_kernels": True}, 128, {}, "flashinfer triton torch", ""),
+        ({"has_python_headers": False}, 128, {}, "flashinfer torch", "Python.h"),
+        ({"bindings_version": "13.0.3"}, 576, {}, "torch", "NVRTC kernel takes head sizes from 8 to 512"),
         ({}, 96, {}, "triton torch", "not 96"),
         ({}, 512, {}, "flashinfer triton torch", ""),
         ({}, 576, {}, "torch", "from 8 to 512, not 576"),
@@ -178,7 +205,7 @@ def test_vllms_values_are_preferences(names, first, note):
 
 def test_a_tower_has_a_preference_of_its_own(needs):
     choice = decide(machine(A100), needs["Qwen2-VL FP8"], mm_encoder_attn_backend="TORCH_SDPA")
-    assert [*choice.attention.values(), *choice.tower_attention.values()] == [("triton", "torch"), ("torch",)]
+    assert [*choice.attention.values(), *choice.tower_attention.values()] == [("triton", "nvrtc", "torch"), ("torch",)]
     assert "no vision tower" in said(decide(machine(A100), mm_encoder_attn_backend="TORCH_SDPA"))
 
 

@@ -15,7 +15,7 @@ from octavo.scheduler.step import Chunk, StateSlots
 
 def load_worker(model, **arguments):
     worker = Worker(plan_model(EngineArgs(str(model), **arguments)))
-    worker.allocate(worker.report.block_count)
+    worker.allocate(worker.measure().block_count)
     return worker
 
 

@@ -23,7 +23,9 @@ def machine(*gpus, **changes):
         torch_architectures=("sm_70", "sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"),
         gpus=tuple(replace(gpu, index=index) for index, gpu in enumerate(gpus)),
         triton_version="3.5.0",
-        can_build_flashinfer=True,
+        bindings_version="12.9.4",
+        has_nvcc=True,
+        has_ninja=True,
     )
     return replace(environment, **changes)
 

@@ -24,7 +24,7 @@ class NarrowError(CheckpointError):
 
 
 class Rank:
-    progress = 0
+    progress = collective_count = 0
 
     def echo(self, value):
         return value

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
 from octavo.checkpoints.repository import open_repository
 from octavo.config.arguments import EngineArgs
+from tests.support.checkpoint_files import edit_tensors
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,18 @@ def save_quantized(source_model, folder, scheme, *, group_size=128, keep=None, d
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({**config, "quantization_config": scheme.config(group_size, kept)}))
     return model
+
+
+def quantize_in_place(floats, folder, scheme, *, group_size=128, keep=None):
+    """Saves a model of any kind in `folder`, and gives `floats` the values that its codes stand for."""
+    save_quantized(floats, folder, scheme, group_size=group_size, keep=keep, dequantized=False)
+    stored, changes = load_file(folder / "model.safetensors"), {}
+    for name, weight in load_file(Path(floats, "model.safetensors")).items():
+        if name not in stored or stored[name].dtype != weight.dtype:
+            changes[name] = SCHEMES[scheme].quantize(name.removesuffix(".weight"), weight, group_size)[1]().contiguous()
+    assert changes and not any(keep and keep in name for name in changes)
+    edit_tensors(floats, changes)
+    return folder
 
 
 def _source_tensors(paths):

@@ -106,10 +106,10 @@ def test_what_is_no_range_is_refused(columns):
 @pytest.mark.slow
 def test_triton_multiplies_by_cuts(form):
     pytest.importorskip("triton")
-    from octavo.ops.cuda.triton_linear import triton_projector
+    from octavo.ops.cuda.products import make_product
 
     target = make_target(torch.float32)
     for whole in (random_weight(form, 8, 700), shuffled(form, 700)):
         inputs, shard = random_table(target, 2, 207), select_columns(whole, slice(301, 508))
-        product = triton_projector(target, on_device(target, Projection(shard)))(inputs)
+        product = make_product("triton", target, on_device(target, Projection(shard)))(inputs)
         assert_close(target, product, inputs.cpu() @ whole.dequantize()[:, 301:508].T)

@@ -61,6 +61,7 @@ def _machine(environment: hardware.Environment) -> Iterator[Row]:
     if not (environment.gpus or environment.unreachable_gpus):
         yield "GPU", "none found"
     yield "Triton", environment.triton_version or "not installed"
+    yield "cuda-bindings", environment.bindings_version or "not installed"
     yield "FlashInfer", f"{environment.flashinfer_version or 'not installed'} (supported: {FLASHINFER_RANGE})"
     variables = {
         "CUDA_VISIBLE_DEVICES": environment.visible_devices,
@@ -75,12 +76,15 @@ def _machine(environment: hardware.Environment) -> Iterator[Row]:
 def _choice(choice: Choice) -> Iterator[Row]:
     device = choice.gpus[0] if choice.gpus else choice.instruction_set or "the CPU"
     yield "back end", f"{choice.backend}, on {device}"
-    yield "types", f"{type_name(choice.dtype)} activations, {type_name(choice.cache_dtype)} cache"
-    kinds = {
+    residual = ", float32 residual stream" * choice.has_wide_residual
+    yield "types", f"{type_name(choice.dtype)} activations, {type_name(choice.cache_dtype)} cache{residual}"
+    kinds: dict[str, Iterable[tuple[Kernel, ...]]] = {
         "attention": choice.attention.values(),
         "vision tower": choice.tower_attention.values(),
         # A GPU multiplies floats with cuBLAS.
-        "quantised, MoE" if choice.gpus else "products": [choice.products],
+        "quantised" if choice.gpus else "products": [choice.products],
+        "for many tokens": [(*choice.large_products, "triton")] if choice.large_products else [],
+        "MoE, recurrent": [choice.experts] if choice.gpus else [],
         "norms": [choice.rowwise],
         "sampling": [choice.sampler],
     }

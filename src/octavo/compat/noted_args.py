@@ -15,7 +15,7 @@ NOTED: dict[str, OldName] = {
         cache_aware_admission_window code_revision cp_kv_cache_interleave_size cpu_distributed_timeout_seconds
         cuda_graph_sizes cudagraph_capture_sizes data_parallel_coordinator_startup_timeout_seconds
         dbo_decode_token_threshold dbo_prefill_token_threshold dbo_schedule dcp_comm_backend
-        dcp_kv_cache_interleave_size distributed_timeout_seconds dp_sync_interval elastic_ep_max_dp_size
+        dcp_kv_cache_interleave_size dp_sync_interval elastic_ep_max_dp_size
         encoder_cache_size eplb_config expert_placement_strategy gdn_prefill_backend ignore_patterns
         ir_op_priority kda_decode_backend kda_prefill_backend kernel_config kv_cache_metrics_sample
         kv_offloading_backend kv_offloading_size linear_backend long_lora_scaling_factors mamba_backend

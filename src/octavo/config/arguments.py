@@ -105,6 +105,9 @@ class EngineArgs:
         None,
         "Where ranks run: mp is this machine, and ray a cluster. Default: mp for several, and else uni, this process.",
     )
+    distributed_timeout_seconds: int | None = option(
+        None, "How long ranks wait for one that makes no progress, before the engine fails. Default: 600.", minimum=1
+    )
 
     gpu_memory_utilization: float | None = option(None, "The fraction of a GPU's memory to use. Default: 0.9.")
     kv_cache_memory_bytes: int | None = option(

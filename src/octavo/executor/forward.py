@@ -122,7 +122,7 @@ def _handing_on(program: Callable[..., Value], ops: Ops, plan: ModelPlan, link: 
             # Zeros stand for an empty list.
             ends = batch.visible_ends if len(batch.visible_ends) else np.zeros(len(hidden), np.int32)
             integers = np.concatenate([integers, ends])
-        link.send(hidden.to(plan.choice.dtype), integers)
+        link.send(hidden.to(plan.choice.residual_dtype), integers)
 
     return run
 
@@ -134,7 +134,7 @@ def _taking_over(
 
     def run(batch: Batch) -> Value:
         rows = len(batch.token_ids)
-        hidden, integers = link.receive(rows, model.hidden_size, rows * token_integers, plan.choice.dtype)
+        hidden, integers = link.receive(rows, model.hidden_size, rows * token_integers, plan.choice.residual_dtype)
         positions, ends = np.split(integers, [rows * model.position_axes])
         batch = batch._replace(positions=positions, visible_ends=ends if ends.any() else ends[:0])
         return program(batch, ops.from_tensor(hidden))

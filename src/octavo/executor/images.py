@@ -12,6 +12,7 @@ import torch
 
 from octavo.common.image_input import ImageInput
 from octavo.config.cache_size import GIB
+from octavo.config.image_limits import most_image_tokens
 from octavo.executor.encodings import Encoding, EncodingCache
 from octavo.executor.loading.plan import ModelPlan
 from octavo.executor.model_io import Failure, ImagePrompt
@@ -116,7 +117,11 @@ class ImagePass:
         self._model = model
         self._ops = ops
         self._slice_work = math.inf if plan.choice.gpus or plan.choice.backend == "cuda" else _SLICE_WORK
-        cache_bytes, is_alone = int(plan.arguments.mm_processor_cache_gb * GIB), plan.parallel_rank.tensor_size == 1
+        arguments = plan.arguments
+        self._most_tokens = most_image_tokens(
+            arguments.limit_mm_per_prompt, arguments.mm_processor_kwargs, model.tower.token_pixels
+        )
+        cache_bytes, is_alone = int(arguments.mm_processor_cache_gb * GIB), plan.parallel_rank.tensor_size == 1
         self._cache = EncodingCache(model.tower, cache_bytes, self._slice_work, is_alone=is_alone)
         self._prompts: dict[int, _Prompt] = {}
         self._keeps_image_rows = plan.draft_head is not None
@@ -172,7 +177,7 @@ class ImagePass:
 
     def profile_run(self, max_model_len: int) -> None:
         tower = self._model.tower
-        image = tower.blank_image(min(max_model_len, _MOST_IMAGE_TOKENS))
+        image = tower.blank_image(min(max_model_len, self._most_tokens or _MOST_IMAGE_TOKENS))
         if not image.length:
             return
         # Smaller images may be under way beside the largest, and hold up to as much between their slices.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Sequence
 
 from octavo.checkpoints.processor_files import PROJECTOR_KEY
@@ -23,7 +22,7 @@ from octavo.executor.speculation.loading import load_draft, plan_draft
 from octavo.executor.speculation.proposer import Proposer
 from octavo.executor.worker import Worker, WorkerReport
 from octavo.models.vision.model import VisionModelSpec
-from octavo.ops.notes import Note
+from octavo.ops.notes import log_notes
 from octavo.scheduler.disk.entry_files import EntryFiles
 from octavo.scheduler.disk.folder import CacheFolder, open_folder
 from octavo.scheduler.disk.storage import Storage
@@ -81,9 +80,10 @@ def start_executors(
 def _start_here(
     plan: ModelPlan, draft_plan: ModelPlan | None, before_kernels: Callable[[], None] | None
 ) -> tuple[WorkerReport, Sequence[Executor]]:
-    _log(plan.choice.notes)
+    log_notes(plan.choice.notes)
     folder = _open_cache_folder(plan)
     worker = Worker(plan, draft=draft_plan)
+    worker.measure()
     draft: Proposer | None = None
     if draft_plan is not None:
         draft, worker.report = load_draft(draft_plan, plan, worker)
@@ -124,11 +124,4 @@ def _start_ranks(plan: ModelPlan) -> tuple[WorkerReport, Sequence[Executor]]:
     arguments = plan.arguments
     sizes = (arguments.data_parallel_size, arguments.pipeline_parallel_size, arguments.tensor_parallel_size)
     logger.info("starting ranks: %d (data) x %d (pipeline) x %d (tensor)", *sizes)
-    report, executors = start_ranks(plan)
-    _log(report.notes)
-    return report, executors
-
-
-def _log(notes: Sequence[Note]) -> None:
-    for note in notes:
-        logger.log(logging.WARNING if note.is_warning else logging.INFO, "%s", note.text)
+    return start_ranks(plan)

@@ -19,7 +19,6 @@ from octavo.executor.runners import build_runner
 from octavo.executor.stage_link import StageLink
 from octavo.models.builder import LayerBuilder
 from octavo.ops.collectives import TensorGroup
-from octavo.ops.notes import Note
 from octavo.ops.selection import open_ops
 from octavo.scheduler.step import Step
 
@@ -32,7 +31,6 @@ class WorkerReport:
     max_num_batched_tokens: int
     description: str
     is_on_gpu: bool
-    notes: tuple[Note, ...]
 
     @property
     def block_bytes(self) -> int:
@@ -42,7 +40,7 @@ class WorkerReport:
 
 
 class Worker:
-    """Loads the weights, and finds how many blocks would fit beside them. `allocate` then makes the cache."""
+    """Loads the weights. `measure` finds how many blocks would fit beside them, and `allocate` makes the cache."""
 
     def __init__(
         self,
@@ -59,31 +57,34 @@ class Worker:
         self.draft: Worker | None = None
         self.ops = ops = open_ops(plan.choice, plan.arguments.num_threads, eager=plan.is_eager)
         self._profile = OpProfile(ops) if plan.arguments.profile_ops else None
-        cost = plan.measure_cache(ops.cache_block_bytes)
+        self._cost = plan.measure_cache(ops.cache_block_bytes)
         weight_bytes = plan.measure_weights() + (draft.measure_weights() if draft else 0)
         with ops.activate():
             gpu = ops.gpu_memory()
-            budget = GpuBudget(*gpu, plan.arguments.gpu_memory_utilization) if gpu else host or HostBudget.measure()
-            estimate = budget.estimate(plan, weight_bytes, cost)
-            for warning in estimate.warnings:
+            self._budget = (
+                GpuBudget(*gpu, plan.arguments.gpu_memory_utilization) if gpu else host or HostBudget.measure()
+            )
+            self._estimate = self._budget.estimate(plan, weight_bytes, self._cost)
+            for warning in self._estimate.warnings:
                 logger.warning("%s", warning)
             self._load(group, link)
+
+    def measure(self) -> WorkerReport:
+        """Unlike the loading, this waits for the other ranks."""
+        plan, budget, cost = self.plan, self._budget, self._cost
+        with self.ops.activate():
             if isinstance(budget, GpuBudget):
-                self.spare = budget.measure_spare(ops, self._profile_run)
+                self.spare = budget.measure_spare(self.ops, self._profile_run)
             else:
-                self.spare = budget.measure_spare(estimate)
+                self.spare = budget.measure_spare(self._estimate)
+            description = self.ops.description
         block_count, max_model_len = size_cache(
-            plan.arguments, plan.context_length, cost, self.spare, is_on_gpu=gpu is not None
+            plan.arguments, plan.context_length, cost, self.spare, is_on_gpu=isinstance(budget, GpuBudget)
         )
         self.report = WorkerReport(
-            block_count,
-            max_model_len,
-            cost,
-            plan.max_num_batched_tokens,
-            ops.description,
-            bool(plan.choice.gpus),
-            plan.choice.notes,
+            block_count, max_model_len, cost, plan.max_num_batched_tokens, description, bool(plan.choice.gpus)
         )
+        return self.report
 
     def allocate(self, block_count: int) -> None:
         if not self.plan.spec.layer_caches:
@@ -92,7 +93,9 @@ class Worker:
         with self.ops.activate():
             self._allocate_pools(layout.size_pools(block_count), layout.count_slots(block_count))
         for size in self.ops.warm_up_sizes(self.plan.limits):
-            self._run_dummy(decoding_step(size, layout))
+            # The first records a graph, and the second checks its replay on other inputs.
+            for position in range(min(2, self.plan.wanted_length)):
+                self._run_dummy(decoding_step(size, position, layout))
 
     @property
     def progress(self) -> int:

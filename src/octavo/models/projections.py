@@ -48,7 +48,7 @@ class ProjectionReader:
     def columns(
         self, module: str, outputs: int, inputs: int, bias: bool, columns: slice, order: Integers | None = None
     ) -> Projection:
-        """Takes this rank's shard of the inputs. The sum over the ranks must hold the bias once."""
+        """The last of a branch. It takes this rank's shard of the inputs, and the ranks' sum has the bias once."""
         if length(columns) == inputs:
             weight = self._weight(module, outputs, inputs, ALL)
         elif self.conversion.asked_scheme:
@@ -58,7 +58,8 @@ class ProjectionReader:
             weight = self._weight(module, outputs, inputs, ALL, columns)
         biases = self.bias(module, outputs, bias)
         updates = self._updates(module, (outputs, inputs), ALL, columns if order is None else order[columns])
-        return Projection(self.ops.matrix(weight), None if self.parallel_rank.tensor_rank else biases, updates)
+        biases = None if self.parallel_rank.tensor_rank else biases
+        return Projection(self.ops.matrix(weight), biases, updates, feeds_residual=True)
 
     def parts(
         self, modules: Sequence[str], parts: Sequence[tuple[int, slice]], inputs: int, bias: bool

@@ -20,6 +20,8 @@ from octavo.ops.preferences import Preferences, read_preferences
 __all__ = ["FLASHINFER_RANGE", "Choice", "Kernel", "ModelNeeds", "Note", "choose"]
 
 _FIRST_WITH_BFLOAT16 = 80
+# Docker gives a container 64 MiB.
+_SHM_FOR_NCCL = 256 << 20
 _INTERPRETED_GPU = Gpu(0, "Triton's interpreter", 80, 0, 163 << 10, 8)
 _DTYPES = {
     "bfloat16": torch.bfloat16,
@@ -42,6 +44,8 @@ class ModelNeeds:
     is_quantized: bool
     # Its activations can pass 65,504.
     is_unsafe_in_float16: bool
+    # Only the residual stream does, with the results of the products that feed it, and the model marks those.
+    overflows_only_in_residual: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,12 +65,25 @@ class Choice:
     tower_attention: Mapping[AttentionSpec, tuple[Kernel, ...]]
     products: tuple[Kernel, ...]
     rowwise: tuple[Kernel, ...]
+    # And of routers and recurrent layers.
+    experts: tuple[Kernel, ...]
     sampler: tuple[Kernel, ...]
     notes: tuple[Note, ...]
+    # For many tokens, these go ahead of Triton's quantised products.
+    large_products: tuple[Kernel, ...] = ()
+    # Whether the residual stream is in float32 while the activations are in float16.
+    has_wide_residual: bool = False
+
+    @property
+    def residual_dtype(self) -> torch.dtype:
+        return torch.float32 if self.has_wide_residual else self.dtype
 
 
-def choose(arguments: EngineArgs, environment: Environment, needs: ModelNeeds) -> Choice:
-    """Raises `ConfigurationError` only for a device, a back end or an instruction set that was asked for by name."""
+def choose(arguments: EngineArgs, environment: Environment, needs: ModelNeeds, oldest: Gpu | None = None) -> Choice:
+    """Raises `ConfigurationError` only for a device, a back end or an instruction set that was asked for by name.
+
+    All of an engine's ranks take the types that suit the `oldest` of their GPUs, which by default are this machine's.
+    """
     notes: list[Note] = []
     preferences = read_preferences(arguments, environment, notes)
     backend, device = arguments.backend, arguments.device
@@ -85,7 +102,12 @@ def choose(arguments: EngineArgs, environment: Environment, needs: ModelNeeds) -
         notes.append(Note(True, "there is no GPU, so Triton's interpreter runs the kernels on the CPU, very slowly"))
         dtype = _DTYPES.get(arguments.dtype, torch.float32)
     else:
-        dtype = _gpu_dtype(_DTYPES.get(arguments.dtype), gpus[0], needs, notes)
+        oldest = oldest or min(gpus[: arguments.rank_count], key=lambda gpu: gpu.capability)
+        dtype = _gpu_dtype(_DTYPES.get(arguments.dtype), oldest, needs, notes)
+        _note_small_shm(arguments, environment, notes)
+    has_wide_residual = dtype == torch.float16 and needs.overflows_only_in_residual
+    if has_wide_residual:
+        notes.append(Note(False, "the residual stream is in float32, because this model's can overflow in float16"))
     cache_dtype = _DTYPES.get(arguments.kv_cache_dtype, dtype)
     if arguments.num_threads is not None:
         notes.append(Note(False, "num_threads has no effect on a GPU"))
@@ -104,6 +126,9 @@ def choose(arguments: EngineArgs, environment: Environment, needs: ModelNeeds) -
         tower_attention={spec: kernels.tower_attention(spec, preferences.tower) for spec in needs.tower_attention},
         products=products,
         rowwise=products,
+        experts=tuple(kernel for kernel in products if kernel != "nvrtc"),
+        large_products=kernels.large_products(),
+        has_wide_residual=has_wide_residual,
         sampler=kernels.sampler(preferences.wants_flashinfer_sampler),
         # Layers of several kinds often have one reason.
         notes=tuple(dict.fromkeys(notes)),
@@ -117,19 +142,28 @@ def _gpu_dtype(asked: torch.dtype | None, gpu: Gpu, needs: ModelNeeds, notes: li
         # Codes of 8 bits or fewer gain nothing from float32, and would lose the tensor cores.
         wanted = torch.bfloat16 if has_bfloat16 else torch.float16
 
+    needs_float32 = needs.is_unsafe_in_float16 and not needs.overflows_only_in_residual
     if wanted == torch.float16 and needs.is_unsafe_in_float16:
-        if asked is not None:
+        if asked is None and (has_bfloat16 or needs_float32):
+            safe = torch.bfloat16 if has_bfloat16 else torch.float32
+            notes.append(Note(False, f"using {type_name(safe)}, because this model can overflow in float16"))
+            return safe
+        if needs_float32:
             notes.append(Note(True, "this model can overflow in float16, and then writes nonsense; drop --dtype"))
-            return asked
-        safe = torch.bfloat16 if has_bfloat16 else torch.float32
-        notes.append(Note(False, f"using {type_name(safe)}, because this model can overflow in float16"))
-        return safe
     if wanted == torch.bfloat16 and not has_bfloat16:
-        dtype = torch.float32 if needs.is_unsafe_in_float16 else torch.float16
-        also = ", and this model can overflow in float16" if needs.is_unsafe_in_float16 else ""
+        dtype = torch.float32 if needs_float32 else torch.float16
+        also = ", and this model can overflow in float16" if needs_float32 else ""
         notes.append(Note(asked is not None, f"using {type_name(dtype)}, because {gpu.name} has no bfloat16{also}"))
         return dtype
     return wanted
+
+
+def _note_small_shm(arguments: EngineArgs, environment: Environment, notes: list[Note]) -> None:
+    """GPUs that reach each other directly need none, so this refuses nothing."""
+    is_split = arguments.tensor_parallel_size * arguments.pipeline_parallel_size > 1
+    if is_split and environment.free_shm is not None and environment.free_shm < _SHM_FOR_NCCL:
+        text = f"/dev/shm has only {environment.free_shm >> 20} MiB free, and NCCL may fail or hang for lack of it"
+        notes.append(Note(True, f"{text}; give a container --ipc=host or --shm-size=1g"))
 
 
 def _choose_on_cpu(
@@ -163,6 +197,7 @@ def _choose_on_cpu(
         tower_attention=dict.fromkeys(needs.tower_attention, kernels),
         products=kernels,
         rowwise=kernels,
+        experts=kernels,
         sampler=kernels,
         notes=tuple(notes),
     )

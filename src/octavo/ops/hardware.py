@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import warnings
 from dataclasses import dataclass, replace
 
@@ -22,6 +23,7 @@ SAMPLER_VARIABLE = "VLLM_USE_FLASHINFER_SAMPLER"
 # The KiB that a block of threads may ask for, which older versions of torch do not report.
 _SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
 _DRIVER_TIMEOUT_SECONDS = 10
+_SHM = "/dev/shm"
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Environment:
     # As `sys.platform`.
     platform: str = "linux"
     cores: int = 1
+    # The free bytes in /dev/shm, where there is one.
+    free_shm: int | None = None
     # Those that the native kernels can use here, best first. Empty if they did not load, and `native_error` says why.
     instruction_sets: tuple[str, ...] = ()
     native_error: str | None = None
@@ -63,10 +67,15 @@ class Environment:
     # None if not installed.
     triton_version: str | None = None
     flashinfer_version: str | None = None
+    # Of cuda-bindings, through which NVRTC's kernels are compiled and launched.
+    bindings_version: str | None = None
     # Triton compiles a launcher in C for each kernel.
     has_c_compiler: bool = True
-    # Either nvcc, or a package of prebuilt kernels.
-    can_build_flashinfer: bool = False
+    has_python_headers: bool = True
+    # FlashInfer compiles its kernels with these two, unless a package has brought them.
+    has_nvcc: bool = False
+    has_ninja: bool = False
+    has_flashinfer_kernels: bool = False
 
     # Variables.
     asked_instruction_set: str | None = None
@@ -82,6 +91,7 @@ def read_environment() -> Environment:
     environment = Environment(
         platform=sys.platform,
         cores=usable_cores(),
+        free_shm=shutil.disk_usage(_SHM).free if sys.platform == "linux" and os.path.isdir(_SHM) else None,
         torch_version=str(torch.__version__),
         cuda_version=torch.version.cuda,
         torch_architectures=tuple(torch.cuda.get_arch_list()) if gpus else (),
@@ -90,9 +100,13 @@ def read_environment() -> Environment:
         unreachable_gpus=() if gpus else _ask_driver(),
         triton_version=_package_version("triton", "triton", "triton-windows", "pytorch-triton"),
         flashinfer_version=_package_version("flashinfer", "flashinfer-python", "flashinfer"),
+        bindings_version=_package_version("cuda.bindings", "cuda-bindings"),
         # Triton for Windows brings a compiler of its own.
         has_c_compiler=sys.platform == "win32" or bool(_variable("CC") or shutil.which("gcc") or shutil.which("clang")),
-        can_build_flashinfer=_has_nvcc() or _is_installed("flashinfer_jit_cache"),
+        has_python_headers=_has_python_headers(),
+        has_nvcc=_has_nvcc(),
+        has_ninja=bool(shutil.which("ninja")),
+        has_flashinfer_kernels=_is_installed("flashinfer_jit_cache"),
         asked_instruction_set=_variable(INSTRUCTION_SET_VARIABLE),
         asked_attention=_variable(ATTENTION_VARIABLE),
         asked_flashinfer_sampler=_variable(SAMPLER_VARIABLE),
@@ -146,6 +160,12 @@ def _ask_driver() -> tuple[str, ...]:
     except (OSError, subprocess.SubprocessError):
         return ()
     return tuple(name.strip() for name in names.splitlines() if name.strip())
+
+
+def _has_python_headers() -> bool:
+    # Where Triton looks. Debian's default scheme is another.
+    folder = sysconfig.get_path("include", "nt" if sys.platform == "win32" else "posix_prefix")
+    return os.path.isfile(os.path.join(folder, "Python.h"))
 
 
 def _has_nvcc() -> bool:

@@ -102,6 +102,8 @@ class Projection:
     bias: torch.Tensor | None = None
     # Added before any activation. Experts take none.
     updates: Updates | None = None
+    # Whether the result goes on into the residual stream, and may be as large as that.
+    feeds_residual: bool = False
 
 
 # Gate, up and down.

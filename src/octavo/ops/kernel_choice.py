@@ -15,11 +15,13 @@ from octavo.ops.interface import AttentionSpec
 from octavo.ops.notes import Note, type_name
 from octavo.ops.preferences import Preference
 
-Kernel = Literal["native", "flashinfer", "triton", "torch"]
+Kernel = Literal["native", "flashinfer", "triton", "float8", "nvrtc", "torch"]
 KERNEL_NAMES: dict[Kernel, str] = {
     "native": "Octavo's C++",
     "flashinfer": "FlashInfer",
     "triton": "Triton",
+    "float8": "Triton in FP8",
+    "nvrtc": "NVRTC",
     "torch": "PyTorch",
 }
 
@@ -29,7 +31,8 @@ _FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)
 _TRITON_RANGE = ">=3.1"
 # Below this, Triton's products use no tensor cores, and some do not compile.
 _TRITON_CAPABILITY = 80
-_TRITON_HEAD_SIZES = range(8, 513)
+_HEAD_SIZES = range(8, 513)
+_FLOAT8_CAPABILITY = 89
 
 
 def triton_obstacle(environment: Environment, gpu: Gpu) -> str | None:
@@ -45,6 +48,16 @@ def triton_obstacle(environment: Environment, gpu: Gpu) -> str | None:
         return "TRITON_INTERPRET would run Triton's kernels on the CPU (unset it)"
     if not environment.has_c_compiler:
         return "Triton needs a C compiler (install gcc, or set CC)"
+    if not environment.has_python_headers:
+        return "Triton needs Python.h (install Python's headers: python3-dev on Debian and Ubuntu)"
+    return None
+
+
+def nvrtc_obstacle(environment: Environment) -> str | None:
+    if (environment.cuda_version or "").startswith("11."):
+        return f"NVRTC's kernels need a torch for CUDA 12 or later, and this one is for {environment.cuda_version}"
+    if environment.bindings_version is None:
+        return "NVRTC's kernels need NVIDIA's bindings (pip install cuda-bindings)"
     return None
 
 
@@ -56,9 +69,17 @@ def flashinfer_obstacle(environment: Environment, gpu: Gpu) -> str | None:
         return f"FlashInfer is not installed ({install if environment.platform == 'linux' else 'it is made for Linux'})"
     if not _is_within(environment.flashinfer_version, FLASHINFER_RANGE):
         return f"FlashInfer {environment.flashinfer_version} is not a supported version ({install})"
-    if not environment.can_build_flashinfer:
+    if not (environment.has_flashinfer_kernels or environment.has_nvcc):
         return "FlashInfer cannot build its kernels (install the CUDA toolkit, or set CUDA_HOME)"
+    if not (environment.has_flashinfer_kernels or environment.has_ninja):
+        return "FlashInfer needs ninja on PATH to build its kernels (pip install ninja, and activate the environment)"
     return None
+
+
+def _head_limit(name: str, spec: AttentionSpec) -> str | None:
+    if spec.head_size in _HEAD_SIZES:
+        return None
+    return f"the {name} kernel takes head sizes from {_HEAD_SIZES[0]} to {_HEAD_SIZES[-1]}, not {spec.head_size}"
 
 
 def _is_within(version: str, versions: str) -> bool | None:
@@ -82,7 +103,9 @@ class GpuKernels:
     def attention(self, spec: AttentionSpec, preference: Preference | None) -> tuple[Kernel, ...]:
         # Its own limits come first: there is no use in installing what could not serve the layer.
         flashinfer = self._flashinfer_limit(spec) or self._flashinfer_obstacle
-        return self._order("attention", preference, {"triton": self._triton_attention(spec), "flashinfer": flashinfer})
+        nvrtc = _head_limit("NVRTC", spec) or self._nvrtc_obstacle
+        obstacles: dict[Kernel, str | None] = {"triton": self._triton_attention(spec), "flashinfer": flashinfer}
+        return self._order("attention", preference, obstacles | {"nvrtc": nvrtc})
 
     def tower_attention(self, spec: AttentionSpec, preference: Preference | None) -> tuple[Kernel, ...]:
         obstacles: dict[Kernel, str | None] = {"triton": self._triton_attention(spec)}
@@ -91,14 +114,24 @@ class GpuKernels:
         return self._order("the vision tower's attention", preference, obstacles)
 
     def products(self, is_quantized: bool) -> tuple[Kernel, ...]:
-        """Of quantised weights and experts. Norms, activations and recurrent layers have the same needs."""
-        if self._triton_obstacle is None:
-            return ("triton", "torch")
-        layers = "norms, experts and quantised products" if is_quantized else "norms and experts"
-        packed = "; weights stay packed, and are widened for each product" if is_quantized else ""
-        can_be_mended = self.gpu.capability >= _TRITON_CAPABILITY
-        self.notes.append(Note(can_be_mended, f"{layers} use PyTorch, because {self._triton_obstacle}{packed}"))
-        return ("torch",)
+        """Of quantised weights. Norms and activations have the same needs."""
+        triton, nvrtc = self._triton_obstacle, self._nvrtc_obstacle
+        layers = "norms and quantised products" if is_quantized else "norms"
+        if triton and nvrtc:
+            packed = "; weights stay packed, and are widened for each product, which is slow" * is_quantized
+            self.notes.append(Note(True, f"{layers} use PyTorch, because {triton}, and {nvrtc}{packed}"))
+        elif triton:
+            self.notes.append(Note(False, f"{layers} use NVRTC, and any experts PyTorch, because {triton}"))
+        obstacles: dict[Kernel, str | None] = {"triton": triton, "nvrtc": nvrtc, "torch": None}
+        return tuple(kernel for kernel, obstacle in obstacles.items() if obstacle is None)
+
+    def large_products(self) -> tuple[Kernel, ...]:
+        """What goes ahead of Triton's fused product for many tokens. FP8 serves only weights of that type."""
+        if self._triton_obstacle is not None:
+            return ()
+        has_float8 = self.gpu.capability >= _FLOAT8_CAPABILITY and self.dtype != torch.float32
+        usable: dict[Kernel, bool] = {"float8": has_float8, "nvrtc": self._nvrtc_obstacle is None}
+        return tuple(kernel for kernel in usable if usable[kernel])
 
     def sampler(self, wants_flashinfer: bool) -> tuple[Kernel, ...]:
         if not wants_flashinfer:
@@ -129,14 +162,15 @@ class GpuKernels:
         return None if self.is_interpreted else triton_obstacle(self.environment, self.gpu)
 
     @property
+    def _nvrtc_obstacle(self) -> str | None:
+        return "NVRTC's kernels need a GPU" if self.is_interpreted else nvrtc_obstacle(self.environment)
+
+    @property
     def _flashinfer_obstacle(self) -> str | None:
         return "FlashInfer needs a GPU" if self.is_interpreted else flashinfer_obstacle(self.environment, self.gpu)
 
     def _triton_attention(self, spec: AttentionSpec) -> str | None:
-        if spec.head_size not in _TRITON_HEAD_SIZES:
-            smallest, largest = _TRITON_HEAD_SIZES[0], _TRITON_HEAD_SIZES[-1]
-            return f"the Triton kernel takes head sizes from {smallest} to {largest}, not {spec.head_size}"
-        return self._triton_obstacle
+        return _head_limit("Triton", spec) or self._triton_obstacle
 
     def _flashinfer_limit(self, spec: AttentionSpec) -> str | None:
         if self.dtype == torch.float32:

@@ -25,6 +25,6 @@ def open_ops(choice: Choice, thread_count: int | None, *, eager: bool) -> Ops:
         from octavo.ops.cuda.target import Target
 
         gpu = choice.gpus[0]
-        target = Target(device_of(choice), choice.dtype, gpu.capability, gpu.shared_memory, gpu.multiprocessor_count)
-        return CudaOps(target, choice, eager=eager)
+        limits = (gpu.capability, gpu.shared_memory, gpu.multiprocessor_count)
+        return CudaOps(Target(device_of(choice), choice.dtype, *limits, choice.has_wide_residual), choice, eager=eager)
     return ReferenceOps()

@@ -1,16 +1,13 @@
 """The command lines with which people serve quantised Qwen-VL checkpoints."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from octavo import LLM
-from tests.support.checkpoint_files import edit_tensors
 from tests.support.image_prompts import all_token_ids, greedy, largest_error, noise, reference_logprobs
 from tests.support.logits import mean_kl
-from tests.support.quantized_models import SCHEMES, save_quantized
+from tests.support.quantized_models import quantize_in_place
 from tests.support.server import running_server
 from tests.support.vision_models import image_question, save_tiny_vision_model
 
@@ -21,14 +18,10 @@ VOCABULARY_SIZE = 513
 
 def quantize(folder, kind, scheme, keep):
     """The quantised checkpoint, and one of floats with the values that it stands for."""
-    floats, quantized = save_tiny_vision_model(folder / "floats", kind, dtype=torch.bfloat16), folder / "quantized"
-    save_quantized(floats, quantized, scheme, keep=keep, dequantized=False)
-    stored, changes = load_file(quantized / "model.safetensors"), {}
-    for name, weight in load_file(Path(floats, "model.safetensors")).items():
-        if stored[name].dtype != weight.dtype:
-            changes[name] = SCHEMES[scheme].quantize(name.removesuffix(".weight"), weight, 128)[1]().contiguous()
-    assert any("visual" in name for name in changes) == (keep is None)
-    edit_tensors(floats, changes)
+    floats = save_tiny_vision_model(folder / "floats", kind, dtype=torch.bfloat16)
+    quantized = quantize_in_place(floats, folder / "quantized", scheme, keep=keep)
+    stored = load_file(quantized / "model.safetensors")
+    assert any("visual" in name and tensor.itemsize == 1 for name, tensor in stored.items()) == (keep is None)
     return quantized, floats
 
 

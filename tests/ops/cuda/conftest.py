@@ -1,22 +1,24 @@
-import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from octavo.executor.worker import Worker
 from octavo.ops.cuda.backend import CudaOps
-from tests.support.cuda import make_target
+from tests.support.cuda import TRITON_OBSTACLE, make_target
+from tests.support.cuda_shim import nvrtc_kernels
+from tests.support.simulated_gpus import SimulatedRecorder
 
-_WAITING_METHODS = ("item", "tolist", "cpu", "nonzero", "unique", "__bool__", "__int__", "__float__", "__index__")
+if TRITON_OBSTACLE:
+    _OF_TRITON = ("triton_*", "adapters", "attention_variants", "backend", "checks", "families")
+    collect_ignore_glob = [f"test_{name}.py" for name in _OF_TRITON]
 
 
-def _forbidden(method):
-    """The code that stands in for a GPU's kernels may call it."""
-
-    def call(*arguments, **options):
-        assert not sys._getframe(1).f_globals["__name__"].startswith("octavo."), "a graph waited for the device"
-        return method(*arguments, **options)
-
-    return call
+def pytest_collection_modifyitems(items):
+    for item in items if TRITON_OBSTACLE else ():
+        if item.path.parent == Path(__file__).parent and ("triton" in item.name or "[float8]" in item.name):
+            item.add_marker(pytest.mark.skip(reason=TRITON_OBSTACLE))
 
 
 @pytest.fixture
@@ -26,25 +28,25 @@ def target():
 
 
 @pytest.fixture
+def nvrtc():
+    with nvrtc_kernels():
+        yield
+
+
+@pytest.fixture
 def replays(monkeypatch):
-    """Without a GPU, a graph is its function run again over the same buffers, with no help from the new batch.
+    """The rows of each replay's result, from the end of the warm-up on. Without a GPU, graphs are simulated."""
+    counts, allocate, new_recorder = [], Worker.allocate, CudaOps._new_recorder
 
-    Gives the rows of each replay's result. As on a GPU, recording runs nothing, and a graph cannot wait for the host.
-    """
-    counts = []
+    def count_replays(ops):
+        recorder = new_recorder(ops) or SimulatedRecorder()
 
-    class Recorder:
-        def record(self, run):
-            result = torch.empty(0)
+        def record(run):
+            replay, result = recorder.record(run)
+            return lambda: (replay(), counts.append(len(result))), result
 
-            def replay():
-                with monkeypatch.context() as patch:
-                    for name in _WAITING_METHODS:
-                        patch.setattr(torch.Tensor, name, _forbidden(getattr(torch.Tensor, name)))
-                    result.data = run()
-                counts.append(len(result))
+        return SimpleNamespace(record=record)
 
-            return replay, result
-
-    monkeypatch.setattr(CudaOps, "_new_recorder", lambda ops: Recorder())
+    monkeypatch.setattr(CudaOps, "_new_recorder", count_replays)
+    monkeypatch.setattr(Worker, "allocate", lambda *arguments: allocate(*arguments) or counts.clear())
     return counts

@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+pytest.importorskip("gguf")
+pytest.importorskip("peft")
+
 from octavo import LLM
 from octavo.lora.request import LoRARequest
 from octavo.ops.cuda.adapters import GpuAdapterRows

@@ -12,6 +12,7 @@ from octavo.errors import ConfigurationError
 from octavo.ops.cuda import triton_attention, triton_linear
 from octavo.ops.cuda.backend import CudaOps
 from octavo.ops.cuda.torch_cache import TorchCache
+from octavo.ops.kernel_choice import GpuKernels
 from octavo.scheduler.cache.block_pool import BlockPool
 from tests.support.fake_flashinfer import fake_flashinfer
 from tests.support.image_prompts import all_token_ids, greedy, image_prompt, largest_error, noise, reference_logprobs
@@ -54,14 +55,14 @@ def test_llama_decodes_through_padded_graphs(tiny_llama, replays, caplog):
     assert_generates_as_transformers(tiny_llama)
     assert 4 in replays, "three sequences take the graph for four"
     assert "attention: triton" in caplog.text
-    assert "replaces" not in caplog.text
+    assert "replaces" not in caplog.text and "without CUDA graphs" not in caplog.text
 
 
 @pytest.mark.slow
 def test_gemma2(tmp_path, caplog):
     settings = {"head_dim": 32, "sliding_window": 8, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16}
     assert_generates_as_transformers(save_tiny_model(tmp_path, "gemma2", **settings))
-    assert "replaces" not in caplog.text
+    assert "replaces" not in caplog.text and "without CUDA graphs" not in caplog.text
 
 
 @pytest.mark.slow
@@ -75,7 +76,7 @@ def test_gemma2_through_flashinfer(tmp_path, replays, monkeypatch, caplog):
         assert_generates_as_transformers(model, tolerance=0.03, dtype="float16")
     assert calls["prefill"] and calls["graph"]
     assert "attention: flashinfer" in caplog.text
-    assert "replaces" not in caplog.text
+    assert "replaces" not in caplog.text and "without CUDA graphs" not in caplog.text
 
 
 @pytest.mark.parametrize("attention", ["TRITON_ATTN", "FLASHINFER", "TORCH_SDPA"])
@@ -99,14 +100,14 @@ def test_cache_groups_never_read_a_block_that_a_window_has_left(tmp_path, replay
     with fake_flashinfer() if attention == "FLASHINFER" else nullcontext():
         assert_generates_as_transformers(model, tolerance=0.03, dtype="float16", attention_backend=attention)
     assert (4 in replays) == (attention != "TORCH_SDPA")
-    assert "replaces" not in caplog.text
+    assert "replaces" not in caplog.text and "without CUDA graphs" not in caplog.text
 
 
 @pytest.mark.slow
 def test_awq_qwen2(awq, caplog):
     assert_generates_as_transformers(*awq)
     assert "products: triton" in caplog.text
-    assert "replaces" not in caplog.text
+    assert "replaces" not in caplog.text and "without CUDA graphs" not in caplog.text
 
 
 @pytest.mark.slow
@@ -135,9 +136,10 @@ def test_kernels_that_raise_or_disagree_are_replaced(awq, monkeypatch, replays, 
     def refuse(*arguments):
         raise RuntimeError("out of shared memory")
 
-    projector = triton_linear.triton_projector
+    monkeypatch.setattr(GpuKernels, "_nvrtc_obstacle", "NVRTC is left out")
+    multiply = triton_linear.TritonProduct.__call__
     monkeypatch.setattr(triton_attention.TritonAttention, "__call__", refuse)
-    monkeypatch.setattr(triton_linear, "triton_projector", lambda *parts: lambda x: projector(*parts)(x) * 1.01)
+    monkeypatch.setattr(triton_linear.TritonProduct, "__call__", lambda *parts: multiply(*parts) * 1.01)
     assert_generates_as_transformers(*awq)
     assert "replaces triton, which failed its check (RuntimeError: out of shared memory)" in caplog.text
     assert caplog.text.count("products: torch replaces triton") == 1

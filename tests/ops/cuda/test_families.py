@@ -22,7 +22,8 @@ DELTA_NET |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
 SMALLEST = {
     "qwen3_5_text": DELTA_NET,
     "gemma4_text": {},
-    "gpt_oss": {"num_hidden_layers": 1, "num_local_experts": 3, "num_experts_per_tok": 2},
+    # Transformers 5.17 knows no other limit.
+    "gpt_oss": {"num_hidden_layers": 1, "num_local_experts": 3, "num_experts_per_tok": 2, "swiglu_limit": 7.0},
     "lfm2_moe": {"num_hidden_layers": 2, "layer_types": [FULL, "conv"], "num_experts": 3, "sliding_window": None}
     | FEW_EXPERTS,
 }
@@ -53,6 +54,7 @@ def largest_error(folder, prompts=PROMPTS, **arguments):
 @pytest.fixture
 def without_triton(monkeypatch):
     monkeypatch.setattr(GpuKernels, "_triton_obstacle", "Triton is not installed")
+    monkeypatch.setattr(GpuKernels, "_nvrtc_obstacle", "NVRTC is left out")
 
 
 @pytest.mark.parametrize("model_type", SMALLEST)

@@ -13,7 +13,7 @@ from octavo.ops.choice import FLASHINFER_RANGE
 from octavo.ops.cuda import flashinfer_attention, graphs
 from octavo.ops.cuda.flashinfer_attention import FlashInferSteps
 from octavo.ops.cuda.flashinfer_calls import workspace_bytes
-from octavo.ops.cuda.graphs import CudaGraphRecorder
+from octavo.ops.cuda.graph_recording import CudaGraphRecorder
 from octavo.ops.cuda.sampler import DeviceSampler
 from octavo.ops.interface import AttentionSpec, CacheSpec, Norm
 from octavo.ops.reference.backend import ReferenceOps
@@ -42,8 +42,8 @@ def calls():
         yield calls
 
 
-def compared(steps, target, spec, cache=HALF_CACHE, head_norms=(), *, uses_triton=False, tolerance=1e-2):
-    layer = steps.attention(spec, cache, head_norms, uses_triton=uses_triton)
+def compared(steps, target, spec, cache=HALF_CACHE, head_norms=(), *, rope="torch", tolerance=1e-2):
+    layer = steps.attention(spec, cache, head_norms, rope=rope)
     return ComparedLayer(layer, target, spec, cache, head_norms, tolerance=tolerance)
 
 
@@ -77,13 +77,13 @@ def test_prefill_decode_and_mixed_steps(target, calls, spec, dtype, cache, toler
     assert calls == {"prefill": 3, "decode": 3}
 
 
-@pytest.mark.parametrize("uses_triton", [False, True])
-def test_layers_share_plans_but_keep_their_own_scales_and_norms(target, calls, uses_triton):
+@pytest.mark.parametrize("rope", ["torch", "triton", "nvrtc"])
+def test_layers_share_plans_but_keep_their_own_scales_and_norms(target, calls, nvrtc, rope):
     steps, norms = FlashInferSteps(target), [Norm(torch.rand(64) + 0.5, 1e-6) for _ in range(2)]
     layers = [
-        compared(steps, target, SMALL, head_norms=norms, uses_triton=uses_triton),
-        compared(steps, target, replace(SMALL, window=8), uses_triton=uses_triton),
-        compared(steps, target, SMALL, CacheSpec(torch.float16, 16, 0.5, 4.0), uses_triton=uses_triton),
+        compared(steps, target, SMALL, head_norms=norms, rope=rope),
+        compared(steps, target, replace(SMALL, window=8), rope=rope),
+        compared(steps, target, SMALL, CacheSpec(torch.float16, 16, 0.5, 4.0), rope=rope),
     ]
     assert len(steps._plans) == 2
     check_steps(steps, layers, Sequences(16), [{0: (0, 18), 1: (0, 2)}, {}, {1: (2, 3), 0: (18, 20)}])

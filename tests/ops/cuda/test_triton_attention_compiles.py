@@ -56,14 +56,14 @@ def launch_everything(capability):
 
     step(TritonAttention(target, GEMMA_FULL, CacheSpec(torch.float16, 16)), target, GEMMA_FULL, 2, 1, 1)
 
-    # The largest elements, on the GPU with the least shared memory.
-    if capability == 89:
+    # The largest elements, on the GPUs with the least shared memory.
+    if capability in (86, 120):
         target = make_target(torch.float32, capability)
         for spec in (GEMMA, GEMMA_FULL):
             step(TritonAttention(target, spec, CacheSpec(torch.float32, 16)), target, spec, 2, 1, 1)
 
 
-@pytest.mark.parametrize("capability", [80, 89, 90])
+@pytest.mark.parametrize("capability", [80, 86, 89, 90, 100, 120])
 @pytest.mark.slow
 def test_kernels_compile_within_shared_memory(capability):
     kernels = compile_launches("tests.ops.cuda.test_triton_attention_compiles:launch_everything", capability)

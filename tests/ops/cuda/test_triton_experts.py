@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 import torch
 
-from octavo.ops.cuda.triton_experts import triton_experts
+from octavo.ops.cuda.triton_experts import TritonExperts
 from octavo.ops.cuda.triton_router import triton_router
 from octavo.ops.interface import ClampedSwiglu, Projection, RouterSpec
 from octavo.ops.reference.backend import ReferenceOps
@@ -24,7 +24,7 @@ def random_experts(target, count, form="float", hidden=24, width=20, has_bias=Fa
 
 def build(target, experts, activation, top_count, normalizes):
     route = triton_router(target, RouterSpec(len(experts), top_count, normalizes))
-    mix = triton_experts(target, [tuple(on_device(target, part) for part in expert) for expert in experts], activation)
+    mix = TritonExperts(target, [tuple(on_device(target, part) for part in expert) for expert in experts], activation)
     return lambda x, logits: mix(x, *route(logits))
 
 
@@ -68,7 +68,7 @@ def test_quantized_experts_read_their_own_tensors(form, columns):
 def test_experts_take_any_routes(target):
     experts, x = random_experts(target, 4), random_table(target, 5, 24)
     indices, weights = torch.rand(5, 4).argsort(1).int()[:, :3], torch.randn(5, 3)
-    mix = triton_experts(target, [tuple(on_device(target, part) for part in expert) for expert in experts], "silu")
+    mix = TritonExperts(target, [tuple(on_device(target, part) for part in expert) for expert in experts], "silu")
     expected = ReferenceOps().experts(experts, "silu")(x.cpu(), indices, weights)
     assert_close(target, mix(x, indices.to(target.device), weights.to(target.device)), expected, layers=2)
 
@@ -130,7 +130,7 @@ def test_logits_that_are_not_finite_affect_only_their_own_token(target):
 
 def test_the_weights_are_not_copied(target):
     experts = [tuple(on_device(target, part) for part in expert) for expert in random_experts(target, 2, "int4")]
-    mix = triton_experts(target, experts, "silu")
+    mix = TritonExperts(target, experts, "silu")
     experts[1][2].matrix.codes.fill_(0x88)
     result = mix(
         random_table(target, 2, 24), *triton_router(target, RouterSpec(2, 1, True))(torch.eye(2, device=target.device))

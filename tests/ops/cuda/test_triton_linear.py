@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 import torch
 
-from octavo.ops.cuda.triton_linear import triton_projector
+from octavo.ops.cuda.products import make_product
 from octavo.ops.interface import Projection
 from octavo.ops.reference.backend import ReferenceOps
 from octavo.weights.forms import Float8Weight, Groups
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("target")
 
 def check(target, weight, x, has_bias=True):
     projection = Projection(weight, torch.randn(weight.shape[0]) if has_bias else None)
-    result = triton_projector(target, on_device(target, projection))(x)
+    result = make_product("triton", target, on_device(target, projection))(x)
     assert_close(target, result, ReferenceOps().linear([projection])(x.float().cpu()))
 
 
@@ -58,7 +58,7 @@ def test_every_float8_code_is_exact(capability, dtype):
     codes = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8)
     codes = codes.view(torch.float8_e4m3fn)[:, None]
     weight = Float8Weight(codes=codes, inputs=1, scales=(Groups(torch.ones(254, 1), 1),))
-    result = triton_projector(target, on_device(target, Projection(weight)))(random_table(target, 1, 1).fill_(1))
+    result = make_product("triton", target, on_device(target, Projection(weight)))(random_table(target, 1, 1).fill_(1))
     assert torch.equal(result[0].float().cpu(), codes[:, 0].float())
 
 
@@ -84,13 +84,13 @@ def test_strided_activations_and_a_slice_of_a_weight(target):
 def test_a_value_that_is_not_finite_reaches_its_own_row_alone(target):
     x = random_table(target, 3, 40)
     x[1, 0] = torch.nan
-    result = triton_projector(target, on_device(target, Projection(random_weight("int4", 9, 40))))(x)
+    result = make_product("triton", target, on_device(target, Projection(random_weight("int4", 9, 40))))(x)
     assert result[1].isnan().all()
     assert result[::2].isfinite().all()
 
 
 def test_no_rows_and_a_wrong_width(target):
-    project = triton_projector(target, on_device(target, Projection(random_weight("int4", 9, 40))))
+    project = make_product("triton", target, on_device(target, Projection(random_weight("int4", 9, 40))))
     assert project(random_table(target, 0, 40)).shape == (0, 9)
     with pytest.raises(ValueError, match="rows of 40, and not of 41"):
         project(random_table(target, 1, 41))
@@ -99,4 +99,4 @@ def test_no_rows_and_a_wrong_width(target):
 def test_a_third_level_of_scales_is_refused(target):
     weight = random_weight("int4", 9, 40)
     with pytest.raises(NotImplementedError, match="at most 2 levels of scales"):
-        triton_projector(target, Projection(dataclasses.replace(weight, scales=weight.scales * 3)))
+        make_product("triton", target, Projection(dataclasses.replace(weight, scales=weight.scales * 3)))

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from octavo.ops.cuda.products import make_product
 from octavo.ops.cuda.triton_convolution import TritonConvolution
 from octavo.ops.cuda.triton_delta_rule import TritonDeltaRule
-from octavo.ops.cuda.triton_experts import triton_experts
-from octavo.ops.cuda.triton_linear import triton_projector
+from octavo.ops.cuda.triton_experts import TritonExperts
 from octavo.ops.cuda.triton_router import triton_router
 from octavo.ops.cuda.triton_rowwise import triton_add_norm, triton_gated_activation, triton_norm
 from octavo.ops.interface import Batch, ClampedSwiglu, ConvolutionSpec, DeltaRuleSpec, Norm, Projection, RouterSpec
@@ -38,9 +38,13 @@ def launch_all(capability):
     for form, dtype, rows, inputs in PRODUCTS:
         target = make_target(dtype, capability)
         projection = Projection(random_weight(form, 128, inputs, dtype), torch.zeros(128))
-        triton_projector(target, projection)(table(target, rows, inputs))
+        make_product("triton", target, projection)(table(target, rows, inputs))
 
     target = make_target(torch.bfloat16, capability)
+    for form in ("float8, by row", "float8, blocks") if capability >= 89 else ():
+        projection = Projection(random_weight(form, 256, 1024), torch.zeros(256))
+        make_product("float8", target, projection)(table(target, 300, 1024))
+
     x = table(target, 3, 3420)
     triton_norm(target, Norm(torch.ones(3420), 1e-6, torch.ones(3420), centers=True))(x)
     triton_add_norm(target, Norm(torch.ones(3420), 1e-6))(x, x)
@@ -48,7 +52,7 @@ def launch_all(capability):
         triton_gated_activation(target, activation)(x, x)
 
     expert = (Projection(random_weight("int4, zero points", 256, 256, columns=256)),) * 3
-    triton_experts(target, [expert] * 60, "silu")(
+    TritonExperts(target, [expert] * 60, "silu")(
         table(target, 4, 256), *triton_router(target, RouterSpec(60, 4, True))(table(target, 4, 60))
     )
     grouped = RouterSpec(24, 2, True, "sigmoid", 1e-20, group_count=3, top_group_count=2)
@@ -62,12 +66,13 @@ def launch_all(capability):
     TritonDeltaRule(target, rule, torch.ones(32), torch.ones(32), 3)(x, table(target, 3, 64), batch=batch)
 
 
-@pytest.mark.parametrize("capability", [80, 89, 90])
+@pytest.mark.parametrize("capability", [80, 86, 89, 90, 100, 120])
 @pytest.mark.slow
 def test_every_kernel_compiles_within_shared_memory(capability):
     kernels = compile_launches("tests.ops.cuda.test_triton_products_compile:launch_all", capability)
     assert {kernel.name for kernel in kernels} == {
         *("multiply", "add_splits", "order_inputs", "_normalize", "_gate"),
         *("_choose_experts", "_sort_rows", "_sum_experts", "_convolve", "_delta_rule", "_keep_drafts"),
+        *(("_quantize", "_multiply_float8") if capability >= 89 else ()),
     }
     assert max(kernel.shared_bytes for kernel in kernels) <= SHARED_MEMORY[capability]

@@ -33,8 +33,20 @@ class RankHandle(Protocol):
     def assignment(self) -> RankAssignment: ...
 
     @property
+    def name(self) -> str:
+        """Its number and its place, for a message."""
+
+    @property
     def progress(self) -> int:
         """Rises within a second of the `Rank`'s own count."""
+
+    @property
+    def collective_count(self) -> int:
+        """The `Rank`'s own, as it was within a second of its last sign of life in a call."""
+
+    @property
+    def pending_count(self) -> int:
+        """The calls that it has yet to answer."""
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         """Calls a method of the `Rank`, after those called before, and does not wait for it.

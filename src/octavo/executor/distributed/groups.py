@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -20,22 +21,33 @@ from octavo.errors import ConfigurationError
 from octavo.executor.distributed import shared_memory
 from octavo.executor.distributed.rendezvous import Connector, Rendezvous, open_rendezvous
 from octavo.executor.stage_link import HIDDEN_TAG, RECEIVER, SENDER, StageLink, StagePair
-from octavo.ops.collectives import TensorGroup
 
 __all__ = ["Links", "Rendezvous", "join", "open_rendezvous"]
 
 _SHARING_VARIABLE = "OCTAVO_SHARED_MEMORY"
 # Larger tables go through in pieces of half of this, which stay in the processor's cache.
 _SHARED_BYTES_PER_RANK = 512 << 10
+# That memory starts with a header for each rank, whose first word counts its rounds. See csrc/runtime/exchange.h.
+_HEADER_WORDS = 8
 
 
-class _Group:
+class Group(ABC):
     shared_memory: NDArray[np.uint8] | None = None
 
     def __init__(self, backend: Any, rank: int, size: int) -> None:
         self._backend = backend
         self.rank = rank
         self.size = size
+        self._call_count = 0
+
+    @property
+    def collective_count(self) -> int:
+        """How many this rank has begun, with those that the native kernels count in the shared memory."""
+        memory = self.shared_memory
+        return self._call_count + (0 if memory is None else int(memory.view(np.uint64)[_HEADER_WORDS * self.rank]))
+
+    @abstractmethod
+    def sum(self, table: Tensor) -> Tensor: ...
 
     def join_columns(self, table: Tensor, widths: Sequence[int]) -> Tensor:
         if len(widths) != self.size or table.shape[1] != widths[self.rank]:
@@ -48,22 +60,24 @@ class _Group:
     def _gather(self, table: Tensor) -> Tensor:
         """[ranks, rows, width]"""
         parts = table.new_empty((self.size, *table.shape))
+        self._call_count += 1
         if table.numel():
             self._backend._allgather_base(parts.view(-1), table.contiguous().view(-1)).wait()
         return parts
 
 
-class GpuGroup(_Group):
+class GpuGroup(Group):
     """Uses NCCL, where `wait` blocks the GPU's stream and not the host. So a CUDA graph can record these."""
 
     def sum(self, table: Tensor) -> Tensor:
         table = table.contiguous()
+        self._call_count += 1
         if table.numel():
             self._backend.allreduce([table]).wait()
         return table
 
 
-class HostGroup(_Group):
+class HostGroup(Group):
     """Uses gloo. It sums in rank order, because gloo's all-reduce adds in an order that depends on position."""
 
     def sum(self, table: Tensor) -> Tensor:
@@ -76,7 +90,7 @@ class HostGroup(_Group):
 
 @dataclass(frozen=True)
 class Links:
-    tensor: TensorGroup | None
+    tensor: Group | None
     stages: StageLink | None
 
 
@@ -91,7 +105,7 @@ def join(rendezvous: Rendezvous, parallel_rank: ParallelRank, device: torch.devi
     )
 
 
-def _join_tensor_group(connector: Connector, parallel_rank: ParallelRank, device: torch.device) -> TensorGroup:
+def _join_tensor_group(connector: Connector, parallel_rank: ParallelRank, device: torch.device) -> Group:
     name, rank, size = f"stage-{parallel_rank.stage}", parallel_rank.tensor_rank, parallel_rank.tensor_size
     if device.type == "cuda":
         gpus = GpuGroup(connector.nccl(name, rank, size), rank, size)
@@ -113,7 +127,7 @@ def _may_share_memory() -> bool:
     return text != "0"
 
 
-def _share_memory(group: TensorGroup, store: Any, may_share: bool) -> NDArray[np.uint8] | None:
+def _share_memory(group: Group, store: Any, may_share: bool) -> NDArray[np.uint8] | None:
     """The ranks share a machine if they can all attach to the first one's memory. Host names prove nothing."""
     size = group.size * _SHARED_BYTES_PER_RANK
     with ExitStack() as stack:

@@ -7,8 +7,8 @@ from typing import IO, cast
 
 # Ends the line with which a rank takes over its standard output. Before it, Python's start-up may print anything.
 GREETING = b"<octavo rank>\n"
-# What a rank sends between its replies, to say that it has made progress.
-PROGRESS = b""
+# What a rank sends between its replies, to say that it has made progress. Its count of collectives follows, in digits.
+PROGRESS = b"progress "
 
 
 def write_message(pipe: IO[bytes], message: bytes) -> None:

@@ -66,13 +66,13 @@ def _serve(number: int, calls: IO[bytes], replies: IO[bytes]) -> None:
 
 
 def _report_progress(rank: Any, is_busy: threading.Event, send: Callable[[bytes], None]) -> None:
-    reported = 0
+    reported = (0, 0)
     with suppress(BrokenPipeError):
         while is_busy.wait():
             time.sleep(_POLL_SECONDS)
-            if (progress := rank.progress) != reported:
-                reported = progress
-                send(PROGRESS)
+            if (counts := (rank.progress, rank.collective_count)) != reported:
+                reported = counts
+                send(b"%s%d" % (PROGRESS, counts[1]))
 
 
 def _answer(rank: object, number: int, message: bytes) -> bytes:

@@ -40,7 +40,7 @@ class RankProcess:
         self, number: int, assignment: RankAssignment, module: str, folder: str, on_exit: Callable[[RankProcess], None]
     ) -> None:
         self.number, self.assignment = number, assignment
-        self.progress = 0
+        self.progress = self.collective_count = 0
         self.has_exited = threading.Event()
         # Keeps the next two in one order. Re-entrant, because a finaliser may close the cluster at any point.
         self._lock = threading.RLock()
@@ -61,6 +61,14 @@ class RankProcess:
             if not started.cancel() and started.exception() is None:
                 self.kill()
             raise
+
+    @property
+    def name(self) -> str:
+        return f"Rank {self.number} (process {self._process.pid} on {socket.gethostname()})"
+
+    @property
+    def pending_count(self) -> int:
+        return len(self._pending)
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         reply: Future[Any] = Future()
@@ -100,8 +108,7 @@ class RankProcess:
 
     def describe_death(self) -> str:
         self._relay.join(_LAST_LINES_SECONDS)
-        where = f"process {self._process.pid} on {socket.gethostname()}"
-        message = f"Rank {self.number} ({where}) {_describe_exit(self._process.returncode)}."
+        message = f"{self.name} {_describe_exit(self._process.returncode)}."
         lines = "".join(f"\n  {line}" for line in self._last_lines.copy())
         return f"{message} Its last output:{lines}" if lines else message
 
@@ -146,7 +153,9 @@ class RankProcess:
                     break
             while (message := read_message(pipe)) is not None:
                 self.progress += 1
-                if message != PROGRESS:
+                if message.startswith(PROGRESS):
+                    self.collective_count = int(message.removeprefix(PROGRESS))
+                else:
                     self._deliver(message)
 
     def _deliver(self, message: bytes) -> None:

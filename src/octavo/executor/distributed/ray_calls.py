@@ -41,6 +41,11 @@ class RayRank:
     assignment: RankAssignment
     pending: deque[_Call] = field(default_factory=deque)
     progress: int = 0
+    collective_count: int = 0
+
+    @property
+    def pending_count(self) -> int:
+        return len(self.pending)
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         return self.cluster.call(self, method, pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL))
@@ -143,7 +148,7 @@ class RayCluster:
                 if error := ping.exception():
                     self._end(describe_death(rank.name, error))
                 else:
-                    rank.progress = ping.result()
+                    rank.progress, rank.collective_count = ping.result()
             silence = 0.0 if self._is_starting() else silence + _PING_SECONDS
             if pings and silence >= _SILENCE_SECONDS:
                 name = next(iter(pings.values())).name

@@ -55,9 +55,9 @@ class RankActor:
             return pickle.dumps((None, portable_error(error, self._number)))
 
     @ray.method(concurrency_group=PING_GROUP)
-    def ping(self) -> int:
-        """The rank's progress. It must not be the first to make the rank."""
-        return self._rank.progress if "_rank" in vars(self) else 0
+    def ping(self) -> tuple[int, int]:
+        """The rank's progress and its count of collectives. It must not be the first to make the rank."""
+        return (self._rank.progress, self._rank.collective_count) if "_rank" in vars(self) else (0, 0)
 
     @cached_property
     def _rank(self) -> Rank:

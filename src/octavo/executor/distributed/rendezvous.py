@@ -15,8 +15,9 @@ import torch
 from octavo.common.logs import logger
 from octavo.errors import ConfigurationError
 
-# A slow rank is no fault, and the driver sees a dead one. Some of PyTorch's waits count milliseconds in 31 bits.
-_TIMEOUT = timedelta(days=20)
+# The driver limits every wait (`stalls.py`), since only it can tell a slow peer from a stuck one. So PyTorch's own
+# limit is put out of the way, within the 31 bits in which some of its waits count milliseconds.
+_TIMEOUT = timedelta(milliseconds=2**31 - 2**20)
 # The store is open before anyone is told of it, so only a wrong address or a firewall takes this long.
 _CONNECT_TIME = timedelta(seconds=60)
 _ADDRESS_VARIABLE = "VLLM_HOST_IP"

@@ -35,11 +35,12 @@ from octavo.models.registry import describe_model
 from octavo.models.shards import shard_heads, shard_layers, shard_states
 from octavo.models.vision.model import VisionModelSpec
 from octavo.ops.choice import Choice, ModelNeeds, choose
-from octavo.ops.hardware import read_environment
+from octavo.ops.hardware import Gpu, read_environment
 from octavo.ops.interface import AttentionSpec, CacheSpec, StepLimits
 
 # The starts of the types of models that were trained in bfloat16, and are reported to overflow in float16.
-_UNSAFE_IN_FLOAT16 = ("gemma2", "gemma3", "gemma4", "glm4", "gpt_oss")
+_GEMMAS = ("gemma2", "gemma3", "gemma4")
+_UNSAFE_IN_FLOAT16 = (*_GEMMAS, "glm4", "gpt_oss")
 # A CPU is busy with few tokens, and a longer step only holds up the streams.
 _BATCHED_TOKENS_ON_CPU, _BATCHED_TOKENS_ON_GPU = 512, 4096
 # An encoder has no streams, and a text that does not fit what is left of a step waits for the next.
@@ -212,11 +213,11 @@ class ModelPlan:
             bool(self.choice.gpus),
         )
 
-    def on_gpu(self, index: int) -> ModelPlan:
-        """The choice of kernels and types depends on the GPU. Nothing else does."""
+    def on_gpu(self, index: int, oldest: Gpu) -> ModelPlan:
+        """The kernels depend on the rank's GPU, and the types on the oldest of all the ranks'. Nothing else does."""
         arguments = replace(self.arguments, device=f"cuda:{index}")
         needs = model_needs(self.spec, self.conversion, self.source.config, self.parallel_rank)
-        return replace(self, arguments=arguments, choice=choose(arguments, read_environment(), needs))
+        return replace(self, arguments=arguments, choice=choose(arguments, read_environment(), needs, oldest))
 
 
 def plan_model(arguments: EngineArgs, parallel_rank: ParallelRank | None = None) -> ModelPlan:
@@ -289,12 +290,18 @@ def model_needs(
     towers = [spec.tower.encoder.attention] if isinstance(spec, VisionModelSpec) and spec.tower.encoder else []
     # An encoder's attention is a tower's: packed, and with no cache.
     towers += spec.packed_attention if isinstance(spec, TextEncoderSpec) else []
+    model_type = str(config.get("model_type"))
+    # In Qwen2.5-VL, it is that of the tower's last blocks.
+    has_large_residual = (isinstance(spec, DecoderSpec | VisionModelSpec) and model_type.startswith(_GEMMAS)) or (
+        isinstance(spec, VisionModelSpec) and model_type == "qwen2_5_vl"
+    )
     return ModelNeeds(
         attention=_own_attention(spec, parallel_rank),
         tower_attention=[shard_heads(tower, parallel_rank).spec for tower in towers],
         stored_dtype=conversion.stored_dtype,
         is_quantized=bool(conversion.stored_scheme or conversion.asked_scheme),
-        is_unsafe_in_float16=str(config.get("model_type")).startswith(_UNSAFE_IN_FLOAT16),
+        is_unsafe_in_float16=has_large_residual or model_type.startswith(_UNSAFE_IN_FLOAT16),
+        overflows_only_in_residual=has_large_residual,
     )
 
 

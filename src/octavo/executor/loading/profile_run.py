@@ -20,11 +20,12 @@ def largest_step(sequence_count: int, token_count: int, length: int, layout: Cac
     return _step(starts, counts, layout, SamplingParams(top_p=0.9, top_k=20, logprobs=1))
 
 
-def decoding_step(sequence_count: int, layout: CacheLayout) -> Step:
-    return _step([0] * sequence_count, [1] * sequence_count, layout, SamplingParams(temperature=0))
+def decoding_step(sequence_count: int, position: int, layout: CacheLayout) -> Step:
+    """Every sequence has the same token, which is the position's number."""
+    return _step([position] * sequence_count, [1] * sequence_count, layout, SamplingParams(temperature=0), position)
 
 
-def _step(starts: list[int], counts: list[int], layout: CacheLayout, params: SamplingParams) -> Step:
+def _step(starts: list[int], counts: list[int], layout: CacheLayout, params: SamplingParams, token_id: int = 0) -> Step:
     step = Step()
     for index, (start, count) in enumerate(zip(starts, counts, strict=True)):
         # No request has a negative id.
@@ -33,6 +34,6 @@ def _step(starts: list[int], counts: list[int], layout: CacheLayout, params: Sam
         table = array("i", [0]) * (-(-(start + count) // layout.block_size) * len(layout.groups))
         # No two chunks may write one slot, so the others are padding.
         state = layout.states and StateSlots(NO_BLOCK, NO_BLOCK if index else 0)
-        step.chunks.append(Chunk(sequence_id, start, [0] * count, table, True, state))
+        step.chunks.append(Chunk(sequence_id, start, [token_id] * count, table, True, state))
         step.released.append(sequence_id)
     return step

@@ -73,6 +73,7 @@ def load_draft(plan: ModelPlan, target_plan: ModelPlan, target: Worker) -> tuple
         share = 0.99 * before[0] / before[1]
         plan = replace(plan, arguments=replace(plan.arguments, gpu_memory_utilization=share))
     worker = target.draft = Worker(plan)
+    worker.measure()
     if before and (after := target.ops.gpu_memory()):
         spare = report.cost.measure(report.block_count) - (before[0] - after[0]) - _GRAPH_BYTES
     else:

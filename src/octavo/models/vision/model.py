@@ -25,6 +25,9 @@ from octavo.ops.interface import AttentionSpec, Batch, Integers, Value
 class Tower(ABC):
     """Encodes an image in pieces that do not depend on each other. There are `image.grid[0]`, all of one size."""
 
+    # The pixels that a token stands for, where a piece grows with its image.
+    token_pixels: int | None = None
+
     @abstractmethod
     def encode(self, image: ImageInput, piece: int, slice_work: float) -> Slices:
         """Gives [the piece's tokens, the decoder's width * (1 + deep features)], in slices of about that work."""

@@ -46,6 +46,7 @@ class QwenTower(Tower):
         self._spec, self._ops, encoder = spec, builder.ops, spec.encoder
         name = next((own for own in spec.prefixes if builder.has(f"{own}patch_embed.proj")), spec.prefixes[0])
         side, width = spec.position_side, encoder.width
+        self.token_pixels = (spec.merge_size * spec.patch_shape[-1]) ** 2
         self._embed = builder.flattened_linear(f"{name}patch_embed.proj", width, spec.patch_shape, bias=bool(side))
         if side:
             self._positions = builder.checkpoint.matrix(f"{name}pos_embed", side**2, width).dequantize().clone()
@@ -63,7 +64,7 @@ class QwenTower(Tower):
         return np.stack([token // (rows * columns), token // columns % rows, token % columns], axis=1)
 
     def blank_image(self, token_count: int) -> ImageInput:
-        tokens = math.isqrt(token_count)
+        tokens = math.isqrt(token_count - 1) + 1
         side = tokens * self._spec.merge_size
         patches = np.zeros((side**2, math.prod(self._spec.patch_shape)), np.float32)
         return ImageInput(b"", 0, tokens**2, patches, (1, side, side))

@@ -71,7 +71,8 @@ class GpuUpdates(Updates):
     def add_to(self, product: Tensor, x: Tensor) -> None:
         is_foreign = self._rows.foreign_columns(len(x))
         if is_foreign is not None:
-            product.addmm_(functional.linear(x, self._down).masked_fill_(is_foreign, 0), self._up)
+            low = functional.linear(x, self._down).masked_fill_(is_foreign, 0)
+            product.addmm_(low.to(product.dtype), self._up.to(product.dtype))
 
 
 def with_updates(project: Layer, projections: Sequence[Projection]) -> Layer:

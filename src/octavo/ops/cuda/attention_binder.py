@@ -33,10 +33,14 @@ class AttentionBinder:
     ) -> PagedAttention:
         def make(kernel: Kernel, cache: CacheSpec, steps: FlashInferSteps | None) -> PagedAttention:
             if steps is not None:
-                uses_triton = "triton" in self._choice.rowwise and not self._checks.has_failed("triton")
-                return steps.attention(spec, cache, head_norms, uses_triton=uses_triton)
+                rope = next(own for own in self._choice.rowwise if not self._checks.has_failed(own))
+                return steps.attention(spec, cache, head_norms, rope=rope)
             if kernel == "torch":
                 return TorchAttention(self._target, spec, cache, head_norms, sinks)
+            if kernel == "nvrtc":
+                from octavo.ops.cuda.nvrtc_attention import NvrtcAttention
+
+                return NvrtcAttention(self._target, spec, cache, head_norms, sinks)
             from octavo.ops.cuda.triton_attention import TritonAttention
 
             return TritonAttention(self._target, spec, cache, head_norms, sinks)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import cached_property
+from typing import TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from octavo.ops.choice import Choice, Kernel
 from octavo.ops.collectives import TensorGroup
-from octavo.ops.cuda import products
 from octavo.ops.cuda.adapters import GpuAdapterRows, with_updates
 from octavo.ops.cuda.attention_binder import AttentionBinder
 from octavo.ops.cuda.checks import (
@@ -20,9 +22,12 @@ from octavo.ops.cuda.checks import (
     try_router,
     try_state_layer,
 )
-from octavo.ops.cuda.graphs import CudaGraphRecorder, Recorder, StepProgram, graph_sizes
+from octavo.ops.cuda.graph_recording import CudaGraphRecorder, Recorder
+from octavo.ops.cuda.graphs import StepProgram, graph_sizes
+from octavo.ops.cuda.products import ProductBinder, form_of, fuse
 from octavo.ops.cuda.sampler import DeviceSampler
 from octavo.ops.cuda.target import Target
+from octavo.ops.cuda.upload import upload
 from octavo.ops.interface import (
     Activation,
     AdapterRows,
@@ -32,6 +37,7 @@ from octavo.ops.interface import (
     ConvolutionSpec,
     DeltaRuleSpec,
     Expert,
+    Integers,
     Layer,
     Norm,
     PagedAttention,
@@ -44,6 +50,7 @@ from octavo.ops.interface import (
     StepLimits,
     Value,
 )
+from octavo.ops.notes import type_name
 from octavo.ops.reference.activations import ACTIVATIONS
 from octavo.ops.reference.adapters import ReferenceAdapterRows
 from octavo.ops.reference.attention import block_bytes
@@ -51,8 +58,10 @@ from octavo.ops.reference.backend import ReferenceOps
 from octavo.ops.sample_request import SampleRequest
 from octavo.weights.forms import FloatWeight, Weight
 
-# Kernels have one tiling for decoding, and another for prompts.
-_TRIAL_ROWS = (3, 70)
+_AddNorm: TypeAlias = Callable[[Value, Value], tuple[Value, Value]]
+
+_ROUTER_TRIAL_ROWS = 70
+_TRIAL_TOP_COUNT = 2
 # For a layer that takes any width.
 _TRIAL_WIDTH = 1024
 # PyTorch's kernels for these wait for the host, as no graph can.
@@ -60,8 +69,10 @@ _KINDS_THAT_WAIT = ("attention", "experts", "convolution", "delta rule")
 
 
 class CudaOps(ReferenceOps):
+    """`dtype` is that of the residual stream and of the norms. Products and attention take the target's."""
+
     def __init__(self, target: Target, choice: Choice, *, eager: bool) -> None:
-        super().__init__(target.device, target.dtype)
+        super().__init__(target.device, choice.residual_dtype)
         self._target = target
         self._choice = choice
         self._eager = eager
@@ -69,17 +80,19 @@ class CudaOps(ReferenceOps):
         self._checks = KernelChecks()
         self._group: TensorGroup | None = None
         self._attention = AttentionBinder(target, choice, self._checks)
+        self._products = ProductBinder(target, choice, self._checks)
         self._samplers: dict[Kernel, DeviceSampler] = {}
 
     @property
     def description(self) -> str:
         chosen = [f"{kind}: {' and '.join(kernels)}" for kind, kernels in self._checks.chosen.items()]
         graphs = ["CUDA graphs"] if self._recorder is not None else []
-        return f"cuda ({', '.join([str(self.device), str(self.dtype).removeprefix('torch.'), *chosen, *graphs])})"
+        types = type_name(self._target.dtype) + " with a float32 residual stream" * self._target.has_wide_residual
+        return f"cuda ({', '.join([str(self.device), types, *chosen, *graphs])})"
 
     def matrix(self, weight: Weight) -> Weight:
         if isinstance(weight, FloatWeight):
-            return FloatWeight(weight.values.to(self.device, self.dtype, copy=True).contiguous())
+            return FloatWeight(weight.values.to(self.device, self._target.dtype, copy=True).contiguous())
         return super().matrix(weight)
 
     def adapter_rows(
@@ -88,10 +101,10 @@ class CudaOps(ReferenceOps):
         return GpuAdapterRows(self._target, slot_count, max_rank) if in_graphs else ReferenceAdapterRows(self.device)
 
     def linear(self, projections: Sequence[Projection], activation: Activation = "identity") -> Layer:
-        bases = [Projection(projection.matrix, projection.bias) for projection in projections]
-        parts, activate = [self._projector(part) for part in products.fuse(bases)], ACTIVATIONS[activation]
+        bases = [replace(projection, updates=None) for projection in projections]
+        parts, activate = [self._products.bind(part) for part in fuse(bases)], ACTIVATIONS[activation]
         joined = parts[0] if len(parts) == 1 else lambda x: torch.cat([part(x) for part in parts], dim=1)
-        project = with_updates(joined, projections)
+        project = self._converting(with_updates(joined, projections), self._target.dtype)
         return lambda x: activate(project(x))
 
     def gated_linear(self, gate: Projection, up: Projection, activation: Activation) -> Layer:
@@ -100,11 +113,16 @@ class CudaOps(ReferenceOps):
 
     def multiply(self, activation: Activation = "identity") -> Callable[[Value, Value], Value]:
         elementwise, by_runs = self._gated_activation(activation, _TRIAL_WIDTH), super().multiply(activation)
-        return lambda gates, x: (elementwise if (gates.shape, gates.dtype) == (x.shape, x.dtype) else by_runs)(gates, x)
+
+        def multiply(gates: Tensor, x: Tensor) -> Value:
+            are_alike = gates.shape == x.shape and gates.dtype == x.dtype == self._target.dtype
+            return (elementwise if are_alike else by_runs)(gates, x)
+
+        return multiply
 
     def clamp(self, low: float, high: float) -> Layer:
         """PyTorch refuses a finite bound that the type cannot hold."""
-        largest = torch.finfo(self.dtype).max
+        largest = torch.finfo(self._target.dtype).max
         return super().clamp(-torch.inf if low < -largest else low, torch.inf if high > largest else high)
 
     def router(self, spec: RouterSpec, bias: Tensor | None = None, scales: Tensor | None = None) -> Router:
@@ -116,42 +134,39 @@ class CudaOps(ReferenceOps):
             return triton_router(self._target, spec, bias, scales)
 
         def trial(kernel: Kernel) -> None:
-            try_router(make(kernel), make("torch"), max(_TRIAL_ROWS), spec.expert_count, self.device, self.dtype)
+            try_router(
+                make(kernel), make("torch"), _ROUTER_TRIAL_ROWS, spec.expert_count, self.device, self._target.dtype
+            )
 
         shape = (spec, bias is None, scales is None)
-        return make(self._checks.first_that_works("router", shape, self._choice.products, trial))
+        return make(self._checks.first_that_works("router", shape, self._choice.experts, trial))
 
     def experts(self, experts: Sequence[Expert], activation: Activation | ClampedSwiglu) -> RoutedExperts:
-        def make(kernel: Kernel) -> RoutedExperts:
-            if kernel == "torch":
-                return ReferenceOps.experts(self, experts, activation)
-            from octavo.ops.cuda.triton_experts import triton_experts
-
-            return triton_experts(self._target, experts, activation)
-
         def trial(kernel: Kernel) -> None:
-            layer, reference = make(kernel), self._reference.experts(experts, activation)
-            route = self._reference.router(RouterSpec(len(experts), min(2, len(experts)), True))
-            for rows in _TRIAL_ROWS:
-                x, routes = self._noise(rows, experts[0][0].matrix.shape[1]), route(self._noise(rows, len(experts)))
-                require_close(layer(x, *routes), reference(x.float(), *routes))
+            from octavo.ops.cuda.triton_experts import TritonExperts
 
-        forms = frozenset(tuple(map(products.form_of, expert)) for expert in experts)
-        return make(self._checks.first_that_works("experts", (forms, activation), self._choice.products, trial))
+            layer, top_count = TritonExperts(self._target, experts, activation), min(_TRIAL_TOP_COUNT, len(experts))
+            counts = layer.trial_tokens(top_count)
+            x = self._noise(max(counts), experts[0][0].matrix.shape[1])
+            routes = self._reference.router(RouterSpec(len(experts), top_count, True))(
+                self._noise(len(x), len(experts))
+            )
+            expected = self._reference.experts(experts, activation)(x.float(), *routes)
+            for count in counts:
+                require_close(layer(*(table[:count] for table in (x, *routes))), expected[:count])
+
+        forms = frozenset(tuple(map(form_of, expert)) for expert in experts)
+        if self._checks.first_that_works("experts", (forms, activation), self._choice.experts, trial) == "torch":
+            return super().experts(experts, activation)
+        from octavo.ops.cuda.triton_experts import TritonExperts
+
+        return TritonExperts(self._target, experts, activation)
 
     def norm(self, norm: Norm) -> Layer:
-        if self._norm_kernel(norm) == "torch":
-            return super().norm(norm)
-        from octavo.ops.cuda.triton_rowwise import triton_norm
+        return self._converting(self._make_norms(self._norm_kernel(norm), norm)[0], self.dtype)
 
-        return triton_norm(self._target, norm)
-
-    def add_norm(self, norm: Norm) -> Callable[[Value, Value], tuple[Value, Value]]:
-        if self._norm_kernel(norm) == "torch":
-            return super().add_norm(norm)
-        from octavo.ops.cuda.triton_rowwise import triton_add_norm
-
-        return triton_add_norm(self._target, norm)
+    def add_norm(self, norm: Norm) -> _AddNorm:
+        return self._converting(self._make_norms(self._norm_kernel(norm), norm)[1], self.dtype)
 
     def paged_attention(
         self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = (), sinks: Tensor | None = None
@@ -190,8 +205,14 @@ class CudaOps(ReferenceOps):
         self._group = group
         return super().sum_over(group)
 
+    def program(self, forward: Callable[..., Value], input_count: int) -> Callable[..., Value]:
+        return lambda *inputs: forward(*(self.from_indices(x) if isinstance(x, np.ndarray) else x for x in inputs))
+
+    def from_indices(self, integers: Integers) -> Tensor:
+        return upload(integers, integers.dtype, self.device)
+
     def step_program(self, forward: Callable[..., Value], extra_count: int, limits: StepLimits) -> Callable[..., Value]:
-        return StepProgram(forward, self.device, limits, self._attention.plan, self._recorder)
+        return StepProgram(forward, self.device, limits, self._attention.plan, lambda: self._recorder, self._all_agree)
 
     def warm_up_sizes(self, limits: StepLimits) -> Sequence[int]:
         # The largest first, so that the others fit into its memory. Stages must agree, whether or not they record.
@@ -207,37 +228,35 @@ class CudaOps(ReferenceOps):
 
     @cached_property
     def _recorder(self) -> Recorder | None:
-        """Asked for once the model is built."""
+        """Asked for once every rank has built its model."""
         waits = any("torch" in self._checks.chosen.get(kind, ()) for kind in _KINDS_THAT_WAIT)
-        if self._group is not None:
-            # Graphs pad their steps, so the ranks of a group must all use them, or none.
-            waits = bool(self._group.sum(torch.full((1, 1), float(waits), device=self.device)))
-        return None if self._eager or waits else self._new_recorder()
+        # Graphs pad their steps, so the ranks of a group must all use them, or none.
+        return self._new_recorder() if self._all_agree(not (self._eager or waits)) else None
+
+    def _all_agree(self, own: bool) -> bool:
+        if self._group is None:
+            return own
+        return not self._group.sum(torch.full((1, 1), float(not own), device=self.device))
 
     def _new_recorder(self) -> Recorder | None:
         return CudaGraphRecorder(self.device) if self.device.type == "cuda" else None
 
+    def _converting(self, layer: Callable[..., Value], dtype: torch.dtype) -> Callable[..., Value]:
+        if not self._target.has_wide_residual:
+            return layer
+        return lambda *tables: layer(*(table.to(dtype) for table in tables))
+
     def _projector(self, projection: Projection) -> Layer:
-        if isinstance(projection.matrix, FloatWeight):
-            return products.projector("torch", self._target, projection)
-
-        def trial(kernel: Kernel) -> None:
-            layer, reference = (
-                products.projector(kernel, self._target, projection),
-                self._reference.linear([projection]),
-            )
-            x = self._noise(max(_TRIAL_ROWS), projection.matrix.shape[1])
-            expected = reference(x.float())
-            for rows in _TRIAL_ROWS:
-                require_close(layer(x[:rows]), expected[:rows])
-
-        kernel = self._checks.first_that_works("products", products.form_of(projection), self._choice.products, trial)
-        return products.projector(kernel, self._target, projection)
+        return self._converting(self._products.bind(projection), self._target.dtype)
 
     def _gated_activation(self, activation: Activation, width: int) -> Callable[[Tensor, Tensor], Tensor]:
         def make(kernel: Kernel) -> Callable[[Tensor, Tensor], Tensor]:
             if kernel == "torch":
                 return lambda gates, ups: ACTIVATIONS[activation](gates) * ups
+            if kernel == "nvrtc":
+                from octavo.ops.cuda.nvrtc_rowwise import nvrtc_gated_activation
+
+                return nvrtc_gated_activation(self._target, activation)
             from octavo.ops.cuda.triton_rowwise import triton_gated_activation
 
             return triton_gated_activation(self._target, activation)
@@ -255,18 +274,31 @@ class CudaOps(ReferenceOps):
         prompt_length = 18 if kind == "convolution" else 2
 
         def trial(kernel: Kernel) -> None:
-            try_state_layer(make(kernel), make("torch"), widths, prompt_length, max_drafts, self.device, self.dtype)
+            try_state_layer(
+                make(kernel), make("torch"), widths, prompt_length, max_drafts, self.device, self._target.dtype
+            )
 
-        return make(self._checks.first_that_works(kind, (shape, max_drafts), self._choice.rowwise, trial))
+        return make(self._checks.first_that_works(kind, (shape, max_drafts), self._choice.experts, trial))
+
+    def _make_norms(self, kernel: Kernel, norm: Norm) -> tuple[Layer, _AddNorm]:
+        target = replace(self._target, dtype=self.dtype)
+        if kernel == "torch":
+            return super().norm(norm), super().add_norm(norm)
+        if kernel == "nvrtc":
+            from octavo.ops.cuda.nvrtc_rowwise import nvrtc_add_norm, nvrtc_norm
+
+            return nvrtc_norm(target, norm), nvrtc_add_norm(target, norm)
+        from octavo.ops.cuda.triton_rowwise import triton_add_norm, triton_norm
+
+        return triton_norm(target, norm), triton_add_norm(target, norm)
 
     def _norm_kernel(self, norm: Norm) -> Kernel:
         def trial(kernel: Kernel) -> None:
-            from octavo.ops.cuda.triton_rowwise import triton_add_norm, triton_norm
-
-            x, residual = self._noise(6, len(norm.weight)).chunk(2)
-            require_close(triton_norm(self._target, norm)(x), self._reference.norm(norm)(x.float()))
+            normalize, add_norm = self._make_norms(kernel, norm)
+            x, residual = self._noise(6, len(norm.weight)).to(self.dtype).chunk(2)
+            require_close(normalize(x), self._reference.norm(norm)(x.float()))
             expected = self._reference.add_norm(norm)(x.float(), residual.float())
-            require_close(torch.cat(triton_add_norm(self._target, norm)(x, residual)), torch.cat(expected))
+            require_close(torch.cat(add_norm(x, residual)), torch.cat(expected))
 
         shape = (len(norm.weight), norm.centers, norm.bias is None)
         return self._checks.first_that_works("norms", shape, self._choice.rowwise, trial)
@@ -287,4 +319,4 @@ class CudaOps(ReferenceOps):
         return self._samplers[kernel]
 
     def _noise(self, rows: int, width: int) -> Tensor:
-        return noise(rows, width, self.device, self.dtype)
+        return noise(rows, width, self.device, self._target.dtype)

@@ -16,6 +16,8 @@ from octavo.ops.interface import AttentionSpec, Batch, CacheSpec, PagedAttention
 # The error's norm over the result's, by the bytes of the narrowest type on the way. A wrong kernel is off by about 1.
 _TOLERANCES = {4: 2e-3, 2: 4e-2, 1: 0.15}
 _LONG_CONTEXT = 640
+# The reference holds a window's keys in float32.
+_LONGEST_WINDOW = 16384
 
 
 class KernelChecks:
@@ -88,9 +90,12 @@ def try_paged_attention(
         attention.allocate(4)
     for seed, counts in enumerate([(size + 3, size + 1), (2, 1), (1, 1)]):
         if seed == 1:
-            # A full block, repeated, makes a context so long that its keys are split.
-            repeats = _LONG_CONTEXT // size
-            tables[0], lengths[0] = tables[0][:1] * repeats + tables[0], lengths[0] + repeats * size
+            # A full block, repeated, makes a context so long that its keys are split. As many blocks again lie before
+            # any window, and have other keys and values.
+            window = spec.window if spec.window and spec.window <= _LONGEST_WINDOW else 0
+            repeats = -(-max(_LONG_CONTEXT // 2, window) // size)
+            tables[0] = tables[1][:1] * repeats + tables[0][:1] * repeats + tables[0]
+            lengths[0] += 2 * repeats * size
         spans = [range(length, length + count) for length, count in zip(lengths, counts, strict=True)]
         lengths = [span.stop for span in spans]
         lists = Batch(

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from octavo.ops.choice import Kernel
 from octavo.ops.cuda.flashinfer_calls import Decode, LayerKind, PageTable, Prefill, Wrapper, workspace_bytes
 from octavo.ops.cuda.target import Target
 from octavo.ops.cuda.torch_cache import CudaAttention
@@ -28,16 +29,16 @@ class FlashInferSteps:
         self._plans: dict[LayerKind, _Plans] = {}
 
     def attention(
-        self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = (), *, uses_triton: bool
+        self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = (), *, rope: Kernel
     ) -> PagedAttention:
-        """`uses_triton` says whose kernels rotate the heads and write the cache: Triton's or PyTorch's."""
+        """`rope` is the kernel that rotates the heads and writes the cache."""
         kind = LayerKind(spec, self._target.dtype, cache.dtype, cache.block_size, cache.group)
         if kind not in self._plans:
             size = workspace_bytes(spec, self._target.multiprocessor_count, _LARGEST_GRAPH)
             if size > len(self._workspace):
                 self._workspace = self._workspace.new_zeros(size)
             self._plans[kind] = _Plans(self._workspace, kind)
-        return _FlashInferAttention(self._target, spec, cache, head_norms, self._plans[kind], uses_triton)
+        return _FlashInferAttention(self._target, spec, cache, head_norms, self._plans[kind], rope)
 
     def plan(self, host: Batch, graph_size: int | None = None) -> None:
         """Comes before each forward pass, outside any graph. `host` holds arrays.
@@ -135,21 +136,25 @@ class _FlashInferAttention(CudaAttention):
         cache: CacheSpec,
         head_norms: Sequence[Norm],
         plans: _Plans,
-        uses_triton: bool,
+        rope: Kernel,
     ) -> None:
         super().__init__(target, spec, cache, head_norms)
         self._plans = plans
-        self._rope = None
-        if uses_triton:
+        self._rope: Callable[..., Tensor] | None = None
+        if rope == "triton":
             from octavo.ops.cuda.triton_rope import TritonRope
 
-            self._rope = TritonRope(target, spec, head_norms)
+            self._rope = partial(TritonRope(target, spec, head_norms).rotate_into_cache, cache=cache)
+        elif rope == "nvrtc":
+            from octavo.ops.cuda.nvrtc_attention import NvrtcRope
+
+            self._rope = NvrtcRope(target, spec, cache, head_norms)
 
     def write(self, qkv: Tensor, angles: Tensor, batch: Batch) -> Tensor:
         slots = batch.group_slots(self._cache_spec.group, len(qkv))
         if self._rope is None:
             return self._cache.write(qkv, angles, slots).contiguous()
-        return self._rope.rotate_into_cache(qkv, angles, slots, *self._cache.pages, self._cache_spec)
+        return self._rope(qkv, angles, slots, *self._cache.pages)
 
     def attend(self, queries: Tensor, batch: Batch) -> Tensor:
         parts, pages = self._plans.parts(batch, len(queries)), self._cache.pages

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
-from typing import Protocol, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from octavo.common.logs import logger
+from octavo.ops.cuda.checks import require_close
+from octavo.ops.cuda.graph_recording import Recorder, Results
 from octavo.ops.interface import Batch, Integers, StateUse, StepLimits, Value
 
 LARGEST_GRAPH = 512
@@ -20,44 +22,27 @@ _ALIGNMENT = 4
 _MOST_POSITION_AXES = 3
 _NO_STATE = np.array(StateUse(source=-1, destination=-1), np.int32)
 
-Results: TypeAlias = Tensor | tuple[Tensor, ...]
-
-
-class Recorder(Protocol):
-    def record(self, run: Callable[[], Results]) -> tuple[Callable[[], None], Results]:
-        """A function that does again all that `run` does on the GPU, and the tensors that it fills."""
-
-
-class CudaGraphRecorder:
-    def __init__(self, device: torch.device) -> None:
-        # Graphs run one at a time, so they share their working memory.
-        self._pool = torch.cuda.graph_pool_handle()
-        # PyTorch's default one belongs to whichever GPU recorded first in the process.
-        self._stream = torch.cuda.Stream(device)
-
-    def record(self, run: Callable[[], Results]) -> tuple[Callable[[], None], Results]:
-        graph = torch.cuda.CUDAGraph()
-        # The user's other threads may be using the GPU.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            result = run()
-        return graph.replay, result
-
 
 def graph_sizes(limits: StepLimits) -> list[int]:
     largest = min(limits.max_sequences, LARGEST_GRAPH)
     return [size for size in (1, 2, 4, *range(8, 128, 8), *range(128, largest, 32)) if size < largest] + [largest]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Graph:
     replay: Callable[[], None]
     result: Results
-    # The graph reads the further inputs from here.
+    # The graph reads its inputs from here.
+    batch: Batch
     extras: list[Tensor]
+    is_checked: bool = False
 
 
 class StepProgram:
-    """`plan` is called first with each batch, and with the size of its graph if it has one."""
+    """`plan` is called first with each batch, and with the size of its graph if it has one.
+
+    `all_agree` says whether something holds on every rank that shares the layers. They replay together or not at all.
+    """
 
     def __init__(
         self,
@@ -65,24 +50,28 @@ class StepProgram:
         device: torch.device,
         limits: StepLimits,
         plan: Callable[[Batch, int | None], None],
-        recorder: Recorder | None,
+        find_recorder: Callable[[], Recorder | None],
+        all_agree: Callable[[bool], bool],
     ) -> None:
         self._forward = forward
         self._device = device
         self._plan = plan
-        self._recorder = recorder
-        # Steps are padded even then, as those of the rank's peers are.
+        self._find_recorder = find_recorder
+        self._all_agree = all_agree
         self._has_failed = False
         self._sizes = graph_sizes(limits)
         self._graphs: dict[tuple[object, ...], _Graph] = {}
         self._blocks_per_sequence = limits.max_blocks_per_sequence * limits.group_count
         # Each further cache group adds a slot and a block start for each sequence.
         fields = len(Batch._fields) + len(StateUse._fields) + 2 * (limits.group_count - 1)
-        capacity = (
+        self._capacity = (
             self._sizes[-1] * (fields + _MOST_POSITION_AXES + self._blocks_per_sequence) + 2 * fields * _ALIGNMENT
         )
-        # Every graph reads its batch from here.
-        self._lists = torch.zeros(capacity if recorder else 0, dtype=torch.int32, device=device)
+
+    @cached_property
+    def _lists(self) -> Tensor:
+        """Every graph reads its batch from here."""
+        return torch.zeros(self._capacity, dtype=torch.int32, device=self._device)
 
     def __call__(self, batch: Batch, *extras: Value) -> Value:
         size = self._graph_size(batch, extras)
@@ -97,7 +86,7 @@ class StepProgram:
 
     def _graph_size(self, batch: Batch, extras: Sequence[Value]) -> int | None:
         count = len(batch.sequence_lengths)
-        if self._recorder is None or len(batch.token_ids) > count or count > self._sizes[-1]:
+        if self._find_recorder() is None or self._has_failed or len(batch.token_ids) > count or count > self._sizes[-1]:
             return None
         # Only a table with a row for each token can be padded, and nothing that names its rows.
         if any(len(extra) not in (0, count if isinstance(extra, Tensor) else 0) for extra in extras):
@@ -124,23 +113,53 @@ class StepProgram:
             if len(extra):
                 fixed[: len(extra)] = extra
         graph.replay()
-        return graph.result
+        return graph.result if graph.is_checked or _changes_a_state_in_place(batch) else self._check(graph)
 
     def _record(self, key: tuple[object, ...], batch: Batch, extras: Sequence[Value]) -> Results:
-        assert self._recorder is not None
+        recorder = self._find_recorder()
+        assert recorder is not None
         fixed = [torch.as_tensor(extra, device=self._device) for extra in extras]
         spare_rows = (0, 0, 0, len(batch.token_ids) - max(map(len, fixed), default=0))
         fixed = [torch.nn.functional.pad(extra, spare_rows) if len(extra) else extra for extra in fixed]
         # Recording runs nothing, and must not be the call that compiles a kernel.
         result: Results = self._forward(batch, *fixed)
-        if self._has_failed:
-            return result
+        fault = None
         try:
-            self._graphs[key] = _Graph(*self._recorder.record(lambda: self._forward(batch, *fixed)), fixed)
+            self._graphs[key] = _Graph(*recorder.record(lambda: self._forward(batch, *fixed)), batch, fixed)
         except Exception as error:
-            logger.warning("decoding without CUDA graphs, because recording one failed: %s", error)
-            self._has_failed = True
+            fault = f"recording one failed: {error}"
+        self._settle(fault)
         return result
+
+    def _check(self, graph: _Graph) -> Results:
+        """Runs a replayed step again without its graph. That was recorded on other inputs, which it must not keep."""
+        graph.is_checked, replayed = True, _finite_tables(graph.result)
+        result: Results = self._forward(graph.batch, *graph.extras)
+        fault = None
+        try:
+            for actual, expected in zip(replayed, _finite_tables(result), strict=True):
+                require_close(actual, expected, torch.bfloat16)
+        except ArithmeticError as error:
+            fault = f"one failed its check against an eager step ({error})"
+        self._settle(fault)
+        return result
+
+    def _settle(self, fault: str | None) -> None:
+        if not self._all_agree(fault is None):
+            logger.warning("decoding without CUDA graphs, because %s", fault or "one failed on another rank")
+            self._has_failed = True
+            self._graphs.clear()
+
+
+def _changes_a_state_in_place(batch: Batch) -> bool:
+    """Such a step cannot run twice."""
+    sources, destinations = batch.state_uses.reshape(-1, len(StateUse._fields)).T[:2]
+    return bool(((sources == destinations) & (sources >= 0)).any())
+
+
+def _finite_tables(results: Results) -> list[Tensor]:
+    """Copies, in float32."""
+    return [table.float().nan_to_num(0, 0, 0) for table in (results if isinstance(results, tuple) else (results,))]
 
 
 def _pad(batch: Batch, size: int) -> Batch:

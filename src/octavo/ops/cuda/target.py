@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from octavo.ops.interface import Projection
+
 
 @dataclass(frozen=True)
 class Target:
@@ -18,3 +20,8 @@ class Target:
     # The most bytes that one block of threads may use.
     shared_memory: int
     multiprocessor_count: int
+    # Whether the residual stream is in float32, and with it the results of the products that feed it.
+    has_wide_residual: bool = False
+
+    def result_dtype(self, projection: Projection) -> torch.dtype:
+        return torch.float32 if self.has_wide_residual and projection.feeds_residual else self.dtype

@@ -100,20 +100,26 @@ class TorchAttention(CudaAttention):
         return self._cache.write(qkv, angles, batch.group_slots(self._cache_spec.group, len(qkv)))
 
     def attend(self, queries: Tensor, batch: Batch) -> Tensor:
+        return self._attend_spans(queries, batch, 1).flatten(1)
+
+    def _attend_spans(self, queries: Tensor, batch: Batch, fewest: int) -> Tensor:
+        """The sequences with fewer queries than `fewest` get zeros."""
         spec, cache = self._spec, self._cache_spec
         step = _read_step(self, batch.sequence_lengths, batch.query_starts, batch.block_starts)
         lengths, query_starts, block_starts = step.lists
         spans = _group(spec, lengths, query_starts, block_starts[cache.group * len(lengths) :])
         groups = step.plan(
-            (spec, cache.block_size, cache.group),
-            lambda: [_locate(each, batch.block_ids, cache.block_size) for each in spans],
+            (spec, cache.block_size, cache.group, fewest),
+            lambda: [
+                _locate(each, batch.block_ids, cache.block_size) for each in spans if each[0].query_count >= fewest
+            ],
         )
         output = torch.zeros_like(queries)
         visible_ends = batch.visible_ends if spec.sees_whole_images and len(batch.visible_ends) else None
         with sdpa_kernel(_KERNELS):
             for group in groups:
                 self._attend_group(group, queries, visible_ends, output)
-        return (output if cache.value_scale == 1 else output.mul_(cache.value_scale)).flatten(1)
+        return output if cache.value_scale == 1 else output.mul_(cache.value_scale)
 
     def _attend_group(self, group: _Group, queries: Tensor, visible_ends: Tensor | None, output: Tensor) -> None:
         spec = self._spec

@@ -13,33 +13,38 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo.ops.cuda.target import Target
-from octavo.ops.cuda.triton_linear import Product, Routes
+from octavo.ops.cuda.triton_linear import Routes, TritonProduct
 from octavo.ops.cuda.triton_rowwise import row_tile, triton_gated_activation
-from octavo.ops.interface import Activation, ClampedSwiglu, Expert, RoutedExperts
+from octavo.ops.interface import Activation, ClampedSwiglu, Expert
 
 _SORT_BLOCK = 1024
 
 
-def triton_experts(target: Target, experts: Sequence[Expert], activation: Activation | ClampedSwiglu) -> RoutedExperts:
-    """Raises NotImplementedError unless all the gates have one form, and likewise the ups and the downs."""
-    count = len(experts)
-    gate, up, down = (Product(target, projections) for projections in zip(*experts, strict=True))
-    gated_activation = triton_gated_activation(target, activation)
+class TritonExperts:
+    def __init__(self, target: Target, experts: Sequence[Expert], activation: Activation | ClampedSwiglu) -> None:
+        """Raises NotImplementedError unless all the gates have one form, and likewise the ups and the downs."""
+        self._count, self._dtype = len(experts), target.dtype
+        self._products = [TritonProduct(target, projections) for projections in zip(*experts, strict=True)]
+        self._gated_activation = triton_gated_activation(target, activation)
 
-    def mix(x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-        (tokens, top_count), rows = weights.shape, indices.numel()
+    def trial_tokens(self, top_count: int) -> list[int]:
+        """A count for each variant of the products."""
+        variants = (product.rows_of_variants(self._count, top_count) for product in self._products)
+        return sorted({rows // top_count for counts in variants for rows in counts})
+
+    def __call__(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+        (tokens, top_count), rows, count = weights.shape, indices.numel(), self._count
         if tokens != x.shape[0] or rows != tokens * top_count:
             raise ValueError("each token needs weights, and an expert for each weight")
         result = x.new_empty(x.shape)
         if tokens:
+            (gate, up, down), x = self._products, x.to(self._dtype)
             routes = Routes(indices.contiguous().view(rows), indices.new_empty(rows), indices.new_empty(count + 1))
             _sort_rows[(count,)](*routes, rows, _SORT_BLOCK)
-            parts = down(gated_activation(gate(x, routes), up(x, routes)), routes)
+            parts = down(self._gated_activation(gate(x, routes), up(x, routes)), routes)
             grid, height, block = row_tile(*result.shape)
             _sum_experts[grid](parts, weights.contiguous(), result, *result.shape, top_count, height, block)
         return result
-
-    return mix
 
 
 @triton.jit(do_not_specialize=["row_count"])

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from octavo.ops.cuda import triton_product_kernels as kernels
+from octavo.ops.cuda.shapes import require_width
 from octavo.ops.cuda.target import Target
 from octavo.ops.cuda.triton_rowwise import ceil_divide, power_of_two, row_tile
-from octavo.ops.cuda.triton_weights import WeightArguments, weight_arguments
+from octavo.ops.cuda.weight_arguments import ALIGNMENT, WeightArguments, aligned, weight_arguments
 from octavo.ops.interface import Projection
 
 
@@ -42,6 +44,14 @@ _MOST_SPLITS = 8
 _SUM_BLOCK = 1024
 
 
+class _Plan(NamedTuple):
+    tile: Tile
+    row_tiles: int
+    programs: int
+    steps_per_split: int
+    splits: int
+
+
 class Routes(NamedTuple):
     """Which expert multiplies each row of a result. Every field is int32."""
 
@@ -52,15 +62,11 @@ class Routes(NamedTuple):
     starts: Tensor
 
 
-def triton_projector(target: Target, projection: Projection) -> Callable[[Tensor], Tensor]:
-    return Product(target, [projection])
-
-
-class Product:
+class TritonProduct:
     """Multiplies by one matrix; or, given routes, each row by one of several that have the same form and shape."""
 
     def __init__(self, target: Target, projections: Sequence[Projection]) -> None:
-        self._target = target
+        self._target, self._result_dtype = target, target.result_dtype(projections[0])
         self._outputs, self._inputs = projections[0].matrix.shape
         weights = [weight_arguments(target, projection.matrix) for projection in projections]
         self._weight = weights[0]
@@ -77,26 +83,31 @@ class Product:
         self._displacements = self._displacements_of(kernels.DISPLACED)
         self._order_displacements = self._displacements_of(["input_order"])
 
+    @cached_property
+    def trial_rows(self) -> list[int]:
+        return self.rows_of_variants(0, 1)
+
+    def rows_of_variants(self, experts: int, step: int) -> list[int]:
+        """The fewest rows, in multiples of `step`, that take each compiled kernel: each tile, split or not."""
+        found: dict[tuple[Tile, bool], int] = {}
+        last, rows = (choose_tile(self._target.dtype, 2**31), False), step
+        while last not in found:
+            plan = self._plan(rows, experts)
+            found.setdefault((plan.tile, plan.splits > 1), rows)
+            rows += step
+        return list(found.values())
+
     def __call__(self, x: Tensor, routes: Routes | None = None) -> Tensor:
         """With routes, each row of `x` may serve several neighbouring rows of the result."""
-        if x.shape[1] != self._inputs:
-            raise ValueError(f"the matrix takes rows of {self._inputs}, and not of {x.shape[1]}")
+        require_width(x, self._inputs)
         rows = x.shape[0] if routes is None else routes.experts.shape[0]
-        result = x.new_empty(rows, self._outputs)
+        result = x.new_empty(rows, self._outputs, dtype=self._result_dtype)
         if not rows:
             return result
         x = x.contiguous() if self._weight.input_order is None else self._in_stored_order(x.contiguous(), rows, routes)
 
         experts = 0 if routes is None else len(self._tensors)
-        busy_experts = min(max(experts, 1), rows)
-        tile = choose_tile(x.dtype, ceil_divide(rows, busy_experts))
-        # The most that any routing needs: each busy expert may leave its last tile with one row.
-        row_tiles = (rows + busy_experts * (tile.rows - 1)) // tile.rows
-        programs = row_tiles * ceil_divide(self._outputs, tile.outputs)
-        steps = ceil_divide(self._weight.columns, tile.depth)
-        wanted = tile.residents * self._target.multiprocessor_count // programs
-        steps_per_split = ceil_divide(steps, max(1, min(wanted, steps // _LEAST_STEPS, _MOST_SPLITS)))
-        splits = ceil_divide(steps, steps_per_split)
+        tile, row_tiles, programs, steps_per_split, splits = self._plan(rows, experts)
         sums = result if splits == 1 else x.new_empty(splits, rows, self._outputs, dtype=torch.float32)
         kernels.multiply[programs, splits](
             x,
@@ -126,6 +137,17 @@ class Product:
             kernels.add_splits[(ceil_divide(size, _SUM_BLOCK),)](sums, result, size, splits, _SUM_BLOCK)
         return result
 
+    def _plan(self, rows: int, experts: int) -> _Plan:
+        busy_experts = min(max(experts, 1), rows)
+        tile = choose_tile(self._target.dtype, ceil_divide(rows, busy_experts))
+        # The most that any routing needs: each busy expert may leave its last tile with one row.
+        row_tiles = (rows + busy_experts * (tile.rows - 1)) // tile.rows
+        programs = row_tiles * ceil_divide(self._outputs, tile.outputs)
+        steps = ceil_divide(self._weight.columns, tile.depth)
+        wanted = tile.residents * self._target.multiprocessor_count // programs
+        steps_per_split = ceil_divide(steps, max(1, min(wanted, steps // _LEAST_STEPS, _MOST_SPLITS)))
+        return _Plan(tile, row_tiles, programs, steps_per_split, ceil_divide(steps, steps_per_split))
+
     def _in_stored_order(self, x: Tensor, rows: int, routes: Routes | None) -> Tensor:
         columns = self._weight.columns
         ordered = x.new_empty(rows, columns)
@@ -150,7 +172,7 @@ class Product:
         addresses = torch.tensor(
             [[0 if (part := own[name]) is None else part.data_ptr() for name in names] for own in self._tensors]
         )
-        return ((addresses - addresses[0]) // kernels.ALIGNMENT).to(self._target.device)
+        return ((addresses - addresses[0]) // ALIGNMENT).to(self._target.device)
 
 
 def choose_tile(dtype: torch.dtype, rows: int) -> Tile:
@@ -161,11 +183,4 @@ def choose_tile(dtype: torch.dtype, rows: int) -> Tile:
 def _tensors(target: Target, weight: WeightArguments, projection: Projection) -> dict[str, Tensor | None]:
     bias = None if projection.bias is None else projection.bias.to(target.device, torch.float32, copy=True)
     parts = weight.tensors | {"bias": bias, "input_order": weight.input_order}
-    return {name: None if part is None else _aligned(part) for name, part in parts.items()}
-
-
-def _aligned(tensor: Tensor) -> Tensor:
-    """Only a slice of a larger tensor can need the copy."""
-    if tensor.is_contiguous() and tensor.data_ptr() % kernels.ALIGNMENT == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return {name: None if part is None else aligned(part) for name, part in parts.items()}

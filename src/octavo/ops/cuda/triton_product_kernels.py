@@ -6,10 +6,9 @@ from triton.runtime import JITFunction
 
 from octavo.ops.cuda.triton_weights import load_columns, load_level, load_levels, load_values
 
-# The columns of the table that leads from the first expert's tensors to another's.
+# The columns of the table that leads from the first expert's tensors to another's. It counts in 16 bytes, which tells
+# the compiler that wide loads stay aligned.
 DISPLACED = ("codes", "table", "scales", "outer_scales", "zero_points", "offsets", "outer_offsets", "bias")
-# That table counts in this many bytes, which tells the compiler that wide loads stay aligned.
-ALIGNMENT = 16
 
 
 @triton.jit(do_not_specialize=["row_count", "row_tiles", "rows_per_input", "steps_per_split"])
@@ -50,11 +49,7 @@ def multiply(
     RUN: tl.constexpr,
     WIDENS: tl.constexpr,
 ):
-    # Programs that run together share 8 tiles of rows and a few of weights, so that both stay in L2.
-    band_size = 8 * tl.cdiv(output_count, OUTPUTS)
-    band, in_band = tl.program_id(0) // band_size, tl.program_id(0) % band_size
-    band_height = tl.minimum(row_tiles - band * 8, 8)
-    row_tile, output_tile = band * 8 + in_band % band_height, in_band // band_height
+    row_tile, output_tile = find_tile_in_band(row_tiles, tl.cdiv(output_count, OUTPUTS))
 
     if EXPERTS > 0:
         expert, first, end = _find_tile(expert_starts, row_tile, EXPERTS, PADDED_EXPERTS, ROWS)
@@ -132,6 +127,14 @@ def multiply(
 
 
 IS_INTERPRETED = not isinstance(multiply, JITFunction)
+
+
+@triton.jit
+def find_tile_in_band(row_tiles, output_tiles):
+    """Programs that run together share 8 tiles of rows and a few of weights, so that both stay in L2."""
+    band, in_band = tl.program_id(0) // (8 * output_tiles), tl.program_id(0) % (8 * output_tiles)
+    band_height = tl.minimum(row_tiles - band * 8, 8)
+    return band * 8 + in_band % band_height, in_band // band_height
 
 
 @triton.jit

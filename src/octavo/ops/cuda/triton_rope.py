@@ -235,13 +235,13 @@ def _store(pointers, x, mask, scale, LIMIT: tl.constexpr, MANTISSA: tl.constexpr
         x = tl.math.div_rn(x, tl.full(x.shape, 1.0, tl.float32) * scale)
         x = tl.where(x > LIMIT, LIMIT, tl.where(x < -LIMIT, -LIMIT, x))
     if MANTISSA > 0:
-        tl.store(pointers, _float8_bits(x, MANTISSA), mask)
+        tl.store(pointers, float8_bits(x, MANTISSA), mask)
     else:
         tl.store(pointers, x.to(pointers.dtype.element_ty), mask)
 
 
 @triton.jit
-def _float8_bits(x, MANTISSA: tl.constexpr):
+def float8_bits(x, MANTISSA: tl.constexpr):
     """Round to the nearest, and ties to even, on any GPU. `x` is within the type's range."""
     BIAS: tl.constexpr = (1 << (6 - MANTISSA)) - 1
     DROPPED: tl.constexpr = 23 - MANTISSA

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from octavo.ops.cuda.shapes import require_alike, require_width
 from octavo.ops.cuda.target import Target
 from octavo.ops.interface import Activation, ClampedSwiglu, Layer, Norm
 
@@ -31,7 +32,7 @@ def triton_add_norm(target: Target, norm: Norm) -> Callable[[Tensor, Tensor], tu
     normalize = _normalizer(target, norm)
 
     def add_norm(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        _check_same_shape(x, residual)
+        require_alike(x, residual)
         total = x.new_empty(x.shape)
         return normalize(x, residual, total), total
 
@@ -50,7 +51,7 @@ def triton_gated_activation(
         raise NotImplementedError(f"no Triton kernel has the activation {activation!r}")
 
     def gated_activation(gate: Tensor, up: Tensor) -> Tensor:
-        _check_same_shape(gate, up)
+        require_alike(gate, up)
         rows, width = gate.shape
         result = gate.new_empty(rows, width, dtype=target.dtype)
         if rows:
@@ -77,11 +78,6 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def _check_same_shape(left: Tensor, right: Tensor) -> None:
-    if left.shape != right.shape:
-        raise ValueError(f"tables of {list(left.shape)} and {list(right.shape)} do not match")
-
-
 def _normalizer(target: Target, norm: Norm) -> Callable[[Tensor, Tensor | None, Tensor | None], Tensor]:
     weight, bias = (
         None if part is None else part.to(target.device, torch.float32, copy=True).contiguous()
@@ -95,8 +91,7 @@ def _normalizer(target: Target, norm: Norm) -> Callable[[Tensor, Tensor | None, 
 
     def normalize(x: Tensor, residual: Tensor | None, total: Tensor | None) -> Tensor:
         rows = x.shape[0]
-        if x.shape[1] != width:
-            raise ValueError(f"the norm takes rows of {width}, and not of {x.shape[1]}")
+        require_width(x, width)
         result = x.new_empty(rows, width)
         if rows:
             strides = x.stride(0), 0 if residual is None else residual.stride(0)

@@ -11,4 +11,4 @@ from torch import Tensor
 def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
     """Queues the copy behind the GPU's work, where a plain one would wait for that work."""
     tensor = torch.from_numpy(np.array(values, dtype))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
