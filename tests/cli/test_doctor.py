@@ -76,7 +76,7 @@ def test_it_spots_a_torch_without_cuda_beside_a_gpu(doctor):
 
 def test_it_takes_the_flags_of_the_engine(doctor):
     _, rows, _ = doctor("-ac.backend", "FLASHINFER", on=machine(RTX_4090, flashinfer_version="0.7.8"))
-    assert rows["attention"] == "FlashInfer, or else Triton, or else PyTorch"
+    assert rows["attention"] == "FlashInfer, or else Triton, or else NVRTC, or else PyTorch"
 
 
 def test_whether_a_model_fits_a_gpu(doctor, tmp_path):
@@ -87,9 +87,9 @@ def test_whether_a_model_fits_a_gpu(doctor, tmp_path):
     assert rows["fits"].endswith("the model could take 8,192")
     status, _, errors = doctor(gemma, "--kv-cache-memory-bytes", "10G", on=machine(RTX_4090))
     assert status == 1 and "Lower --kv-cache-memory-bytes" in errors
-    # A T4 runs it in float32.
+    # A T4 keeps its weights in 16 bits too.
     status, rows, errors = doctor(gemma, on=machine(T4))
-    assert (status, rows["weights"]) == (1, "34.0 GiB") and "--quantization" in errors
+    assert (status, rows["weights"]) == (1, "17.0 GiB") and "--quantization" in errors
     assert doctor(gemma, "--quantization", "int4", on=machine(T4))[0] == 0
 
 

@@ -71,14 +71,16 @@ def test_a_rank_keeps_the_share_that_it_had_before_its_peers_loaded(tiny_llama, 
     memory(3 * weights)
     rank.plan(EngineArgs(tiny_llama, device="cpu"), ParallelRank(), RankAssignment(None, None, 1, 2))
     memory(1.8 * weights)
-    assert rank.load(None).block_count > 0
+    rank.load()
+    assert rank.measure().block_count > 0
 
 
 def test_a_rank_chooses_for_its_own_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr(planning, "read_environment", lambda: machines.machine(machines.A100, machines.T4))
     arguments = {"model": machines.save_headers(tmp_path, machines.GEMMA_2_9B, 1)}
     first = plan_model(EngineArgs(**arguments))
-    assert first.on_gpu(1).choice == plan_model(EngineArgs(**arguments, device="cuda:1")).choice != first.choice
+    second = first.on_gpu(1, machines.T4)
+    assert second.choice == plan_model(EngineArgs(**arguments, device="cuda:1")).choice != first.choice
 
 
 def test_what_fits_is_not_refused(tiny_llama, memory, weights, monkeypatch, caplog):

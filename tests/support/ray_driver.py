@@ -26,6 +26,8 @@ deaths = queue.SimpleQueue()
 class Probe:
     """A fake `Rank`. The real one would load torch."""
 
+    collective_count = 7
+
     def __init__(self):
         self.seen = []
 
@@ -74,7 +76,7 @@ def check_calls():
     values = [bytes(1 << 20), *range(20)]
     replies = [rank.call("run", value) for value in values]
     assert [reply.result(PATIENCE_SECONDS) for reply in replies] == [values[: end + 1] for end in range(len(values))]
-    wait_until(lambda: rank.progress == len(values), PATIENCE_SECONDS)
+    wait_until(lambda: (rank.progress, rank.collective_count) == (len(values), 7), PATIENCE_SECONDS)
     assert type(rank.call("fail", ConfigurationError("ours")).exception(PATIENCE_SECONDS)) is ConfigurationError
     with pytest.raises(RankError, match=r"(?s)KeyError: 'theirs'.*In rank 0.*in fail"):
         rank.call("fail", KeyError("theirs")).result(PATIENCE_SECONDS)

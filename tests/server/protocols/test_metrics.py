@@ -121,11 +121,15 @@ def test_work_ends_when_the_client_leaves(served, path, fields, stream):
 
 @pytest.mark.parametrize(("is_disabled", "is_stopped"), [(False, False), (True, False), (False, True)])
 def test_throughput_is_logged_only_while_there_is_traffic(monkeypatch, caplog, is_disabled, is_stopped):
-    timers = []
+    # The servers of other tests still log, from their own threads.
+    timers, thread = [], threading.get_ident()
 
     class Timer(threading.Timer):
         def start(self):
-            timers.append(lambda: self.function(*self.args))
+            if threading.get_ident() == thread:
+                timers.append(lambda: self.function(*self.args))
+            else:
+                super().start()
 
     clock = SimpleNamespace(monotonic=lambda: 0.0)
     monkeypatch.setattr(metrics_log, "threading", SimpleNamespace(Timer=Timer, Lock=threading.Lock))
@@ -145,5 +149,6 @@ def test_throughput_is_logged_only_while_there_is_traffic(monkeypatch, caplog, i
     clock.monotonic = lambda: 10.0
     while timers:
         timers.pop()()
-    rates = re.findall(r"prompt throughput: (\S+) tokens/s, Avg generation throughput: (\S+) tokens/s", caplog.text)
+    text = "\n".join(record.getMessage() for record in caplog.records if record.thread == thread)
+    rates = re.findall(r"prompt throughput: (\S+) tokens/s, Avg generation throughput: (\S+) tokens/s", text)
     assert rates == ([] if is_disabled or is_stopped else [("2.0", "0.5")])
