@@ -17,7 +17,9 @@ def choose_torch(cpu_index: str) -> list[str]:
     if sys.platform != "linux" or has_gpu:
         return ["torch"]
     command = [sys.executable, "-m", "pip", "index", "versions", "torch", "--index-url", cpu_index]
-    listing = subprocess.run([*command, "--retries", "0", "--timeout", "15"], capture_output=True, text=True)
+    listing = subprocess.run(
+        [*command, "--retries", "0", "--timeout", "15"], capture_output=True, encoding="utf-8", errors="replace"
+    )
     # The newest comes first.
     if found := re.search(r"[\d.]+\+cpu\b", listing.stdout):
         # With no index that answers, pip may still have found the file among its links.
