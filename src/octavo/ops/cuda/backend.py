@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeAlias
 
 import numpy as np
@@ -163,10 +163,12 @@ class CudaOps(ReferenceOps):
         return TritonExperts(self._target, experts, activation)
 
     def norm(self, norm: Norm) -> Layer:
-        return self._converting(self._make_norms(self._norm_kernel(norm), norm)[0], self.dtype)
+        make, _ = self._norm_makers(self._norm_kernel(norm))
+        return self._converting(make(norm), self.dtype)
 
     def add_norm(self, norm: Norm) -> _AddNorm:
-        return self._converting(self._make_norms(self._norm_kernel(norm), norm)[1], self.dtype)
+        _, make = self._norm_makers(self._norm_kernel(norm))
+        return self._converting(make(norm), self.dtype)
 
     def paged_attention(
         self, spec: AttentionSpec, cache: CacheSpec, head_norms: Sequence[Norm] = (), sinks: Tensor | None = None
@@ -280,21 +282,22 @@ class CudaOps(ReferenceOps):
 
         return make(self._checks.first_that_works(kind, (shape, max_drafts), self._choice.experts, trial))
 
-    def _make_norms(self, kernel: Kernel, norm: Norm) -> tuple[Layer, _AddNorm]:
+    def _norm_makers(self, kernel: Kernel) -> tuple[Callable[[Norm], Layer], Callable[[Norm], _AddNorm]]:
         target = replace(self._target, dtype=self.dtype)
         if kernel == "torch":
-            return super().norm(norm), super().add_norm(norm)
+            return super().norm, super().add_norm
         if kernel == "nvrtc":
             from octavo.ops.cuda.nvrtc_rowwise import nvrtc_add_norm, nvrtc_norm
 
-            return nvrtc_norm(target, norm), nvrtc_add_norm(target, norm)
+            return partial(nvrtc_norm, target), partial(nvrtc_add_norm, target)
         from octavo.ops.cuda.triton_rowwise import triton_add_norm, triton_norm
 
-        return triton_norm(target, norm), triton_add_norm(target, norm)
+        return partial(triton_norm, target), partial(triton_add_norm, target)
 
     def _norm_kernel(self, norm: Norm) -> Kernel:
         def trial(kernel: Kernel) -> None:
-            normalize, add_norm = self._make_norms(kernel, norm)
+            make_norm, make_add_norm = self._norm_makers(kernel)
+            normalize, add_norm = make_norm(norm), make_add_norm(norm)
             x, residual = self._noise(6, len(norm.weight)).to(self.dtype).chunk(2)
             require_close(normalize(x), self._reference.norm(norm)(x.float()))
             expected = self._reference.add_norm(norm)(x.float(), residual.float())

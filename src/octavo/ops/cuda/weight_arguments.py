@@ -72,7 +72,7 @@ def weight_arguments(target: Target, weight: Weight) -> WeightArguments:
         else:
             zero_point = weight.zero_points
     else:
-        raise NotImplementedError(f"no Triton kernel reads a {type(weight).__name__}")
+        raise NotImplementedError(f"no GPU kernel reads a {type(weight).__name__}")
 
     tensors = {"codes": codes, "table": table} | {
         name: levels[name].values if name in levels else None for name in LEVELS
@@ -118,5 +118,5 @@ def _entry_values(
 
 def _named_levels(name: str, levels: tuple[Groups, ...]) -> dict[str, Groups]:
     if len(levels) > 2:
-        raise NotImplementedError(f"the Triton kernels read at most 2 levels of {name}, and not {len(levels)}")
+        raise NotImplementedError(f"the GPU kernels read at most 2 levels of {name}, and not {len(levels)}")
     return dict(zip((name, f"outer_{name}"), levels, strict=False))
