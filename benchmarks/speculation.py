@@ -11,40 +11,20 @@ import random
 import statistics
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import count
 from pydoc_data.topics import topics
 
 from benchmarks.edit_tasks import EDITS
+from benchmarks.loads import CLIENTS, LOADS
 from octavo import EngineArgs, SamplingParams
 from octavo.engine.observer import RequestRecord, StepRecord
 from octavo.engine.startup import start_engine
 from octavo.sampling_params import RequestOutputKind
 
-CLIENTS = 16
 TURN_SECONDS = 0.3
 # Longer than the other engine's threads spin.
 PAUSE_SECONDS = 0.003
 Requests = list[tuple[list[int], SamplingParams]]
-
-
-@dataclass(frozen=True)
-class Load:
-    requests: int
-    prompt: tuple[int, int]
-    output: tuple[int, int]
-    # Tokens before every prompt, which the engines have read already.
-    shared: int = 0
-
-
-LOADS = {
-    "single": Load(1, (32, 32), (96, 96)),
-    "deep": Load(1, (8, 8), (48, 48), shared=3064),
-    "prefill": Load(1, (1024, 1024), (1, 1)),
-    "long": Load(1, (7168, 7168), (1, 1)),
-    "batch": Load(24, (32, 96), (32, 96)),
-    "shared": Load(16, (16, 48), (24, 40), shared=512),
-}
 
 
 class Contender:

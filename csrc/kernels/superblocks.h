@@ -1,6 +1,7 @@
-// GGUF's Q4_K. A weight is code * scale * d + minimum * e, with bytes for the scale and the minimum of each unit, and
-// floats for the d and e of each superblock. The activations have one scale there too, so floats are touched only once
-// in a superblock.
+// GGUF's Q4_K and Q6_K, whose scales have two levels: a byte for each group, and a float for each superblock.
+//
+// In Q4_K a weight is code * scale * d + minimum * e, and a group is a unit. The activations have one scale in a
+// superblock too, so floats are touched only once there. Q6_K has no minimums, and a group is half a unit.
 #pragma once
 
 #include "kernels/groups.h"
@@ -8,33 +9,69 @@
 
 namespace octavo::OCTAVO_ISA {
 
-struct Superblock {
-  // Floats. For short sums, words with the scale in both halves: the multiplication that widens the sums applies it.
-  float scales[kSuperblockUnits][kPanelWidth];
-  // Of two units.
-  uint32_t minimums[kSuperblockUnits / 2][kPanelWidth];
-  float of_scales[kPanelWidth], of_minimums[kPanelWidth];
-};
+// Reads a superblock's numbers from the planes, for kLanes outputs.
+template <Scaling kScaling>
+class StoredSuperblock {
+ public:
+  static constexpr int kGroups = kSuperblockUnits * parts_of(kScaling);
+  static constexpr bool kHasMinimums = kScaling == Scaling::kSuperblocks;
 
-OCTAVO_INLINE void decode_superblock(const PanelLayout& layout, const uint8_t* panel, size_t index, Superblock& block) {
-  const auto column = [&](int plane, int bytes) {
-    return panel + layout.planes[plane].start + index * bytes * kPanelWidth;
-  };
-  const uint8_t *scales = column(0, kSuperblockUnits), *of_scales = column(1, 2);
-  const uint8_t *minimums = column(2, kSuperblockUnits), *of_minimums = column(3, 2);
-  OCTAVO_UNROLL for (int output = 0; output < kPanelWidth; output += kLanes) {
-    store(block.of_scales + output, load_float16(of_scales + 2 * output));
-    store(block.of_minimums + output, load_float16(of_minimums + 2 * output));
-    OCTAVO_UNROLL for (int unit = 0; unit < kSuperblockUnits; ++unit) {
-      const int at = unit * kPanelWidth + output;
-      const Words scale = widen_bytes(scales + at);
-      store(block.scales[unit] + output, Dot<4>::kHasShortSums ? as_floats(scale | scale << 16) : to_floats(scale));
-      if (unit % 2) continue;
-      store_words(block.minimums[unit / 2] + output,
-                  widen_bytes(minimums + at) | widen_bytes(minimums + at + kPanelWidth) << 16);
+  OCTAVO_INLINE StoredSuperblock(const PanelLayout& layout, const uint8_t* panel, size_t index) {
+    OCTAVO_UNROLL for (int plane = 0; plane < (kHasMinimums ? 4 : 2); ++plane) {
+      planes_[plane] = panel + layout.planes[plane].start + index * (plane % 2 ? 2 : kGroups) * kPanelWidth;
     }
   }
-}
+
+  // Floats. For short sums, words with the scale in both halves: the multiplication that widens the sums applies it.
+  template <typename Step = Dot<kHasMinimums ? 4 : 6>>
+  OCTAVO_INLINE Floats scale(size_t group, int output) const {
+    const uint8_t* bytes = planes_[0] + group * kPanelWidth + output;
+    if constexpr (Step::kHasShortSums) {
+      return as_floats(Step::template load_factors<!kHasMinimums>(bytes));
+    } else {
+      return kHasMinimums ? load_uint8(bytes) : load_int8(bytes);
+    }
+  }
+  // Of two units.
+  OCTAVO_INLINE Words minimums(int pair, int output) const {
+    const uint8_t* bytes = planes_[2] + 2 * pair * kPanelWidth + output;
+    return widen_bytes(bytes) | widen_bytes(bytes + kPanelWidth) << 16;
+  }
+  OCTAVO_INLINE Floats of_scales(int output) const { return load_float16(planes_[1] + 2 * output); }
+  OCTAVO_INLINE Floats of_minimums(int output) const { return load_float16(planes_[3] + 2 * output); }
+
+ private:
+  const uint8_t* planes_[4] = {};
+};
+
+// The same numbers, decoded once for several tiles.
+class Superblock {
+ public:
+  template <typename Stored>
+  OCTAVO_INLINE void decode(const Stored& stored) {
+    OCTAVO_UNROLL for (int output = 0; output < kPanelWidth; output += kLanes) {
+      store(of_scales_ + output, stored.of_scales(output));
+      OCTAVO_UNROLL for (int group = 0; group < Stored::kGroups; ++group) {
+        store(scales_[group] + output, stored.scale(group, output));
+      }
+      if constexpr (!Stored::kHasMinimums) continue;
+      store(of_minimums_ + output, stored.of_minimums(output));
+      OCTAVO_UNROLL for (int pair = 0; pair < kSuperblockUnits / 2; ++pair) {
+        store_words(minimums_[pair] + output, stored.minimums(pair, output));
+      }
+    }
+  }
+
+  OCTAVO_INLINE Floats scale(size_t group, int output) const { return load(scales_[group] + output); }
+  OCTAVO_INLINE Words minimums(int pair, int output) const { return load_words(minimums_[pair] + output); }
+  OCTAVO_INLINE Floats of_scales(int output) const { return load(of_scales_ + output); }
+  OCTAVO_INLINE Floats of_minimums(int output) const { return load(of_minimums_ + output); }
+
+ private:
+  float scales_[kSuperblock / kSmallestGroup][kPanelWidth];
+  uint32_t minimums_[kSuperblockUnits / 2][kPanelWidth];
+  float of_scales_[kPanelWidth], of_minimums_[kPanelWidth];
+};
 
 // Adds one unit's sums to those of its superblock, which are integers in a float's place if the unit's are short.
 OCTAVO_INLINE Floats add_scaled_unit(Floats sums, Words dots, Floats scales) {
@@ -42,14 +79,22 @@ OCTAVO_INLINE Floats add_scaled_unit(Floats sums, Words dots, Floats scales) {
   return multiply_add(to_floats(dots), scales, sums);
 }
 
+template <typename Step>
+OCTAVO_INLINE Floats scale_half_unit(Words dots, Floats scales) {
+  if constexpr (Step::kHasShortSums) {
+    return Step::end(dots, as_words(scales));
+  } else {
+    return to_floats(dots) * scales;
+  }
+}
+
 // Adds a superblock's minimums, each times the sum of its unit's activations.
-template <int kRows, int kVectors>
-OCTAVO_INLINE void sum_minimums(const Superblock& block, int output, const RoundedSlice* rows, int first_unit,
+template <typename Block, int kRows, int kVectors>
+OCTAVO_INLINE void sum_minimums(const Block& block, int output, const RoundedSlice* rows, int first_unit,
                                 Words (&sums)[kRows][kVectors]) {
   OCTAVO_UNROLL for (int pair = 0; pair < kSuperblockUnits / 2; ++pair) {
     Words minimums[kVectors];
-    OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) minimums[v] =
-        load_words(block.minimums[pair] + output + v * kLanes);
+    OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) minimums[v] = block.minimums(pair, output + v * kLanes);
     OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
       const Words unit_sums = splat_word((rows[row].unit_sums + first_unit / 2)[pair]);
       OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -59,10 +104,10 @@ OCTAVO_INLINE void sum_minimums(const Superblock& block, int output, const Round
   }
 }
 
-// One row's product with a superblock, but for the activations' scale.
-OCTAVO_INLINE Floats finish_superblock(const Superblock& block, int output, Floats sums, Words minimums) {
+// One row's product with a superblock of Q4_K, but for the activations' scale.
+OCTAVO_INLINE Floats finish_superblock(Floats sums, Floats of_scales, Words minimums, Floats of_minimums) {
   if constexpr (Dot<4>::kHasShortSums) sums = to_floats(as_words(sums));
-  return multiply_add(to_floats(minimums), load(block.of_minimums + output), sums * load(block.of_scales + output));
+  return multiply_add(to_floats(minimums), of_minimums, sums * of_scales);
 }
 
 }  // namespace octavo::OCTAVO_ISA

@@ -40,7 +40,12 @@ class AttentionRun {
   void add_sequence(const Query* queries, int query_count, int length, const int32_t* blocks) {
     const int rows = query_count * heads_per_key_;
     if (query_count == 0) return;
-    bytes_ += cache_.block_bytes() * (queries[query_count - 1].end_key - queries[0].first_key) / cache_.block_size;
+    double pairs = 0;
+    for (int i = 0; i < query_count; ++i) pairs += queries[i].end_key - queries[i].first_key;
+    const double keys = queries[query_count - 1].end_key - queries[0].first_key;
+    context_.will_do({cache_.block_bytes() * keys / cache_.block_size,
+                      cache_.layout.type == CacheType::kInt16 ? Arithmetic::kInt16 : Arithmetic::kFloat32,
+                      2 * pairs * options_.query_heads * cache_.layout.head_size});
     for (int head = 0; head < cache_.heads; ++head) {
       for (int row = 0; row < rows; row += kSpanRows) {
         RowGroup group{head, row, std::min(kSpanRows, rows - row), length, queries, blocks, 0, 0};
@@ -53,7 +58,6 @@ class AttentionRun {
 
   void run() {
     context_.reserve_for_threads(size_t(kSpanRows) * (kQueryStride + 2 * partial_floats_));
-    context_.pool.will_read(bytes_);
     const int threads = context_.pool.thread_count();
     const auto has_several_spans = [](const RowGroup& group) { return group.end_span - group.first_span > 1; };
     if (threads > 1 && int(groups_.size()) < kGroupsPerThread * threads &&
@@ -178,7 +182,6 @@ class AttentionRun {
   const int heads_per_key_;
   const size_t partial_floats_;
   std::vector<RowGroup> groups_;
-  size_t bytes_ = 0;
 };
 
 class PagedAttention : public Op {

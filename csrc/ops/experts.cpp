@@ -34,7 +34,7 @@ class GroupedProduct {
       const int part = part_of(row_starts_, int(index)), row = int(index) - row_starts_[part];
       parts_[part].projections->prepare_row(rows_[part], row, input_of(part, row));
     });
-    for (const Part& part : parts_) context_.pool.will_read(part.projections->weight_bytes());
+    for (const Part& part : parts_) context_.will_do(part.projections->workload(part.count));
     context_.pool.for_each(task_starts_.back(), [&](int place, int) {
       const int task = task_at(place), part = part_of(task_starts_, task);
       parts_[part].projections->multiply(context_.kernels, rows_[part], task - task_starts_[part], nullptr);

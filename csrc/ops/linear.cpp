@@ -23,7 +23,7 @@ class Linear : public Op {
     context.for_each_row(count, width,
                          [&](size_t row) { projections_.prepare_row(rows, int(row), input + row * width); });
     context.pool.for_each(updates.task_count(), [&](int task, int) { updates.project_down(task, input); });
-    context.pool.will_read(projections_.weight_bytes());
+    context.will_do(projections_.workload(count));
     context.pool.for_each(projections_.task_count(rows),
                           [&](int task, int) { projections_.multiply(context.kernels, rows, task, &updates); });
   }

@@ -16,6 +16,12 @@ Matrix::Matrix(Context& context, MatrixSource source)
   fill_panels(context, source, layout_, memory_);
 }
 
+Workload Matrix::workload(int rows) const {
+  const Encoding encoding = layout_.encoding;
+  const Arithmetic arithmetic = !is_integer(encoding) ? Arithmetic::kFloat32 : encoding == Encoding::kInt8 || encoding == Encoding::kTable4 ? Arithmetic::kInt8 : Arithmetic::kNarrowCodes;
+  return {double(bytes()), arithmetic, double(rows) * outputs_ * inputs_};
+}
+
 bool Matrix::takes_same_rows(const Matrix& other) const {
   if (&product_ != &other.product_ || input_order_ != other.input_order_) return false;
   const PanelLayout& theirs = other.layout_;

@@ -15,6 +15,7 @@ class Matrix {
   int inputs() const { return inputs_; }
   int panel_count() const { return ceil_div(outputs_, kPanelWidth); }
   size_t bytes() const { return layout_.bytes * panel_count(); }
+  Workload workload(int rows) const;
   // Which of the NUMA nodes in use holds a panel.
   int part_of(int panel) const { return memory_.part_of(panel); }
 

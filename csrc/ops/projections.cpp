@@ -29,7 +29,6 @@ Projections::Projections(std::vector<Projection> projections, Epilogue epilogue)
     const bool is_new = same == formats_.end();
     format_of_.push_back(is_new ? formats_.emplace_back(Format{&matrix, row_bytes_}) : *same);
     if (is_new) row_bytes_ += matrix.row_bytes();
-    weight_bytes_ += matrix.bytes();
 
     if (projection.bias.empty()) continue;
     require(int(projection.bias.size()) == matrix.outputs(), "a bias must have a value for each output");
@@ -45,6 +44,12 @@ Projections::Projections(std::vector<Projection> projections, Epilogue epilogue)
   }
   std::stable_sort(strips_.begin(), strips_.end(),
                    [&](const Strip& a, const Strip& b) { return node_of(a) < node_of(b); });
+}
+
+Workload Projections::workload(int rows) const {
+  Workload sum;
+  for (const Projection& projection : projections_) sum += projection.matrix->workload(rows);
+  return sum;
 }
 
 Projections::Rows Projections::plan(int count, uint8_t* prepared, float* output, int fewest_tasks) const {

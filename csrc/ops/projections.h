@@ -41,7 +41,7 @@ class Projections {
   int inputs() const { return projections_[0].matrix->inputs(); }
   int outputs() const { return outputs_; }
   size_t row_bytes() const { return row_bytes_; }
-  size_t weight_bytes() const { return weight_bytes_; }
+  Workload workload(int rows) const;
   // The strips are in the order of the NUMA nodes that hold them.
   int strip_count() const { return int(strips_.size()); }
   int node_count() const { return node_of(strips_.back()) + 1; }
@@ -74,7 +74,7 @@ class Projections {
   std::vector<const Updates*> updates_;
   std::vector<Format> formats_, format_of_;
   std::vector<Strip> strips_;
-  size_t row_bytes_ = 0, weight_bytes_ = 0;
+  size_t row_bytes_ = 0;
   int outputs_ = 0;
 };
 

@@ -85,6 +85,12 @@ void bind_runtime(nb::module_& module) {
              Working working(context);
              return context.clock.seconds_by_op();
            })
+      .def("take_workload",
+           [](Context& context) {
+             Working working(context);
+             const Workload taken = std::exchange(context.workload, {});
+             return std::tuple{taken.bytes, std::vector<double>(taken.products.begin(), taken.products.end())};
+           })
       .def("poison", [](Context& context) {
         Working working(context);
         context.shared_scratch.poison();

@@ -13,6 +13,7 @@
 #include "runtime/op_clock.h"
 #include "runtime/panel_memory.h"
 #include "runtime/thread_pool.h"
+#include "runtime/workload.h"
 
 namespace octavo {
 
@@ -31,6 +32,12 @@ struct Context {
     reserved_floats_ = count;
   }
   float* floats_of(int thread) const { return thread_scratch[thread].data<float>(); }
+
+  // Counts the work of the next job.
+  void will_do(const Workload& work) {
+    workload += work;
+    pool.will_read(size_t(work.bytes));
+  }
 
   void release_scratch() {
     shared_scratch = low_rank_scratch = {};
@@ -80,6 +87,7 @@ struct Context {
   // For the results of ops that run outside a tape.
   std::shared_ptr<SparePages> spare_pages = std::make_shared<SparePages>();
   OpClock clock;
+  Workload workload;
   std::mutex in_use;
 
  private:

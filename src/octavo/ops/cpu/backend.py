@@ -91,6 +91,7 @@ class CpuOps(Ops):
         thread_count = default_thread_count() if thread_count is None else thread_count
         places = place_threads(thread_count)
         self.context = _native.Context(instruction_set, thread_count, [_native.Place(*place) for place in places])
+        self.instruction_set = instruction_set
         node_count = len({place.node for place in places})
         nodes = f" on {node_count} NUMA nodes" * (node_count > 1)
         self._description = f"cpu ({instruction_set}, {thread_count} thread{'s' * (thread_count > 1)}{nodes})"
