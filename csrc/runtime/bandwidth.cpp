@@ -44,9 +44,17 @@ uint64_t read_task(const uint8_t* data) {
 }
 
 // Which is fastest depends on the CPU's prefetchers, and on how many cores read.
-constexpr uint64_t (*kWays[])(const uint8_t*) = {
-    read_task<1, 0>, read_task<1, 2048>, read_task<1, kFarthestAhead, false>, read_task<2, 0>, read_task<2, 2048>,
-    read_task<4, 0>, read_task<4, 1024>, read_task<4, 2048, false>,           read_task<8, 0>, read_task<8, 512>};
+constexpr uint64_t (*kWays[])(const uint8_t*) = {read_task<1, 0>,
+                                                 read_task<1, 2048>,
+                                                 read_task<1, kFarthestAhead>,
+                                                 read_task<1, kFarthestAhead, false>,
+                                                 read_task<2, 0>,
+                                                 read_task<2, 2048>,
+                                                 read_task<4, 0>,
+                                                 read_task<4, 1024>,
+                                                 read_task<4, 2048, false>,
+                                                 read_task<8, 0>,
+                                                 read_task<8, 512>};
 
 }  // namespace
 
@@ -62,17 +70,21 @@ double read_bandwidth(Context& context, size_t bytes, double seconds) {
   const auto since = [](Clock::time_point start) {
     return std::chrono::duration<double>(Clock::now() - start).count();
   };
-  const Clock::time_point began = Clock::now();
-  double best = 0;
-  do {
-    for (const auto read : kWays) {
-      const Clock::time_point start = Clock::now();
+  // For one pass, as the mean of those that fit in a way's share of the time.
+  const auto seconds_of = [&](uint64_t (*read)(const uint8_t*)) {
+    const Clock::time_point start = Clock::now();
+    int passes = 0;
+    do {
       context.pool.for_each(tasks, [&](int task, int) { sums[task] = read(memory.get() + task * kTaskBytes); });
-      best = std::max(best, tasks * kTaskBytes / since(start));
       for (uint64_t sum : sums) require(sum == 0x0101010101010101u * (kTaskBytes / kLine), "the probe missed a line");
-    }
-  } while (since(began) < seconds);
-  return best;
+      ++passes;
+    } while (since(start) < seconds / (std::size(kWays) + 1));
+    return since(start) / passes;
+  };
+  std::vector<double> times;
+  for (const auto read : kWays) times.push_back(seconds_of(read));
+  // The fastest is timed again. On a shared machine, the best of many times is a rate that nothing can sustain.
+  return tasks * kTaskBytes / seconds_of(kWays[std::min_element(times.begin(), times.end()) - times.begin()]);
 }
 
 }  // namespace octavo
