@@ -32,21 +32,32 @@ OCTAVO_INLINE const TokenScales& token_scales(const PageLayout& layout, const ui
 }
 
 // A state whose total is zero is empty, and its sums are not read.
-inline void merge_partial(const float* partial, int padded_head_size, float* state) {
-  const float* theirs = partial + padded_head_size;
-  float* ours = state + padded_head_size;
-  if (theirs[kPartialTotal] == 0) return;
-  if (ours[kPartialTotal] == 0) {
-    memcpy(state, partial, (padded_head_size + 2) * sizeof(float));
-    return;
+inline void merge_partials(const float* partials, int rows, int padded_head_size, float* states) {
+  const int stride = padded_head_size + kPartialExtra;
+  alignas(64) float gaps[kSpanRows] = {}, shrinks[kSpanRows];
+  static_assert(kSpanRows % kLanes == 0);
+  for (int row = 0, at = padded_head_size + kPartialMaximum; row < rows; ++row, at += stride) {
+    gaps[row] = states[at] - partials[at];
   }
-  const float gap = ours[kPartialMaximum] - theirs[kPartialMaximum], shrink = expf(-fabsf(gap));
-  const float our_factor = gap < 0 ? shrink : 1, their_factor = gap < 0 ? 1 : shrink;
-  for (int i = 0; i < padded_head_size; i += kLanes) {
-    store(state + i, multiply_add(load(partial + i), splat(their_factor), load(state + i) * splat(our_factor)));
+  for (int row = 0; row < rows; row += kLanes) store(shrinks + row, exp(splat(0) - abs(load(gaps + row))));
+  for (int row = 0; row < rows; ++row, partials += stride, states += stride) {
+    const float* theirs = partials + padded_head_size;
+    float* ours = states + padded_head_size;
+    if (theirs[kPartialTotal] == 0) continue;
+    if (ours[kPartialTotal] == 0) {
+      memcpy(states, partials, (padded_head_size + 2) * sizeof(float));
+      continue;
+    }
+    // Which is larger cannot be predicted, so it is an index and not a branch.
+    const int is_lower = gaps[row] < 0;
+    const float factors[2] = {1, shrinks[row]}, maxima[2] = {ours[kPartialMaximum], theirs[kPartialMaximum]};
+    const float our_factor = factors[is_lower], their_factor = factors[1 - is_lower];
+    for (int i = 0; i < padded_head_size; i += kLanes) {
+      store(states + i, multiply_add(load(partials + i), splat(their_factor), load(states + i) * splat(our_factor)));
+    }
+    ours[kPartialTotal] = ours[kPartialTotal] * our_factor + theirs[kPartialTotal] * their_factor;
+    ours[kPartialMaximum] = maxima[is_lower];
   }
-  ours[kPartialTotal] = ours[kPartialTotal] * our_factor + theirs[kPartialTotal] * their_factor;
-  if (gap < 0) ours[kPartialMaximum] = theirs[kPartialMaximum];
 }
 
 }  // namespace octavo::OCTAVO_ISA

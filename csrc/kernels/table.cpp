@@ -30,7 +30,7 @@ const Kernels& kernels() {
     made.norm = norm;
     made.rotate = rotate;
     made.float_attention = {write_page, scale, attend_span};
-    made.merge_partial = merge_partial;
+    made.merge_partials = merge_partials;
     made.convolve = convolve;
     made.delta_columns = kDeltaColumns;
     made.advance_delta_rule = advance_delta_rule;

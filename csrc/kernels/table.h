@@ -146,7 +146,7 @@ struct Kernels {
 
   // Attention.
   AttentionKernels float_attention, integer_attention;
-  void (*merge_partial)(const float* partial, int padded_head_size, float* state);
+  void (*merge_partials)(const float* partials, int rows, int padded_head_size, float* states);
 
   // States.
   void (*convolve)(const ConvolutionTask& task);

@@ -157,10 +157,7 @@ class AttentionRun {
   }
 
   void merge(const RowGroup& group, const float* partials, float* state) const {
-    for (int row = 0; row < group.rows; ++row) {
-      context_.kernels.merge_partial(partials + row * partial_floats_, cache_.layout.padded_head_size,
-                                     state + row * partial_floats_);
-    }
+    context_.kernels.merge_partials(partials, group.rows, cache_.layout.padded_head_size, state);
   }
 
   void finish(const RowGroup& group, const float* state) const {
