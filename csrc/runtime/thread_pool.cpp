@@ -25,6 +25,9 @@ constexpr std::chrono::microseconds kSpinTime{1000};
 constexpr int kFanInBits = 3;
 // Claims are counted in 16 bits. In a larger job, each takes several tasks.
 constexpr int kMostClaims = 0xffff;
+// A thread claims this fraction of what is left in a run. Each claim waits for the thread's stores, and a thief's
+// starts a new stream from memory, so claims should be few. But a core a third as fast must not be the last to end.
+constexpr int kShares = 8;
 // No job has this word, since it has no claims.
 constexpr uint64_t kStop = uint64_t{1} << 32;
 // In jobs: how often the caller looks where it runs, and how old a run's epoch may grow.
@@ -54,20 +57,27 @@ class ThreadPool::Job {
 
 // From the high bits down: an epoch in 32, and the claims from the back and from the front in 16 each.
 struct alignas(kApart) ThreadPool::Run {
-  // Returns a place in the run, or -1 when nothing is left. A job ends only when each of its runs is claimed in full,
-  // so whoever still tries to work on it finds that, or a later epoch.
+  // The places [first, end) of a run.
+  struct Stretch {
+    int first, end;
+  };
+
+  // Takes a share of what is left, which is empty when nothing is. A job ends only when each of its runs is claimed in
+  // full, so whoever still tries to work on it finds that, or a later epoch.
   //
   // `seen` is the state as this thread last knew it. Claims only add up, so the last one needs no second look.
-  int claim(uint64_t& seen, uint32_t epoch, int length, bool from_front) {
+  Stretch claim(uint64_t& seen, uint32_t epoch, int length, bool from_front) {
     for (;;) {
       const int32_t age = int32_t(epoch - uint32_t(seen >> 32));
       const uint64_t current = age == 0 ? seen : uint64_t{epoch} << 32;
       const int front = int(current & 0xffff), back = int(current >> 16 & 0xffff);
-      if (age < 0 || front + back >= length) return -1;
-      const uint64_t next = current + (from_front ? 1 : 1 << 16);
+      if (age < 0 || front + back >= length) return {0, 0};
+      const int count = ceil_div(length - front - back, kShares);
+      const uint64_t next = current + (uint64_t(count) << (from_front ? 0 : 16));
       if (state.compare_exchange_weak(seen, next, std::memory_order_relaxed)) {
         seen = next;
-        return from_front ? front : length - 1 - back;
+        const int first = from_front ? front : length - back - count;
+        return {first, first + count};
       }
     }
   }
@@ -210,9 +220,12 @@ bool ThreadPool::drain(const Job& job, const Tier& tier, int member, int thread)
   // The owner guesses, since a failed exchange fetches the line once, and a load before it would fetch it twice.
   uint64_t seen = owner == thread ? uint64_t{job.epoch} << 32 : run.state.load(std::memory_order_relaxed);
   uint32_t finished = 0;
-  for (int place; (place = run.claim(seen, job.epoch, length, owner == thread)) >= 0; ++finished) {
+  for (;;) {
+    const Run::Stretch claimed = run.claim(seen, job.epoch, length, owner == thread);
+    if (claimed.first == claimed.end) break;
+    finished += claimed.end - claimed.first;
     const Work& work = tier.work;
-    int task = first + place, end = task + 1;
+    int task = first + claimed.first, end = first + claimed.end;
     if (work.count > job.claims) {
       task = int(int64_t{task} * work.count / job.claims);
       end = int(int64_t{end} * work.count / job.claims);

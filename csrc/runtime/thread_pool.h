@@ -17,7 +17,7 @@ constexpr size_t kApart = 128;
 
 // Each thread starts on its own contiguous run of tasks, so that it streams through memory, and then
 // steals from the end of a few others'. The caller works too, and waits for tasks, never for threads: a
-// worker that has lost its core costs only the task that it holds.
+// worker that has lost its core costs only the tasks that it holds.
 //
 // The runs are even and in the order of the threads, so a task that is a third of the way through any job
 // belongs to a thread that is about a third of the way through the pool.
