@@ -68,18 +68,24 @@ OCTAVO_INLINE int centre_of(const PanelLayout& layout) {
   return Dot<kBits>::kHasShortSums && !is_near ? 1 << (kBits - 1) : layout.zero_point;
 }
 
-// How far integer sums run before they are scaled, and whether the activations' scale waits for a whole superblock.
-enum class Scaling { kHalves, kUnits, kSuperblocks };
+// How far integer sums run before they are scaled, and whether a part of the scale waits for a whole superblock.
+enum class Scaling { kHalves, kUnits, kSuperblocks, kSuperblocksOfHalves };
 template <Scaling kValue>
 struct ScalingOf {
   static constexpr Scaling value = kValue;
 };
-constexpr int parts_of(Scaling scaling) { return scaling == Scaling::kHalves ? 2 : 1; }
+constexpr int parts_of(Scaling scaling) {
+  return scaling == Scaling::kUnits || scaling == Scaling::kSuperblocks ? 1 : 2;
+}
+constexpr bool has_superblocks(Scaling scaling) { return scaling >= Scaling::kSuperblocks; }
 
 template <typename Codes, typename Body>
 OCTAVO_INLINE void with_scaling(const PanelLayout& layout, const Body& body) {
   if constexpr (Codes::kBits == 4) {
     if (layout.has_superblocks) return body(ScalingOf<Scaling::kSuperblocks>{});
+  }
+  if constexpr (Codes::kBits == 6) {
+    if (layout.has_superblocks_of_halves) return body(ScalingOf<Scaling::kSuperblocksOfHalves>{});
   }
   if constexpr (!Dot<Codes::kBits>::kHasShortSums || Codes::kBits != 6) {
     if (1 << layout.group_bits >= kInputUnit) return body(ScalingOf<Scaling::kUnits>{});

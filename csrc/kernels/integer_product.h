@@ -12,7 +12,7 @@ namespace octavo::OCTAVO_ISA {
 template <typename Codes, typename Unpacked>
 OCTAVO_NOINLINE void unpack_codes(const IntegerSlice& slice, uint8_t* bytes) {
   OCTAVO_FORGET_MEMORY;
-  const uint8_t *codes = slice.codes, *table = slice.table;
+  const uint8_t *codes = slice.codes, *table = slice.layout->table;
   for (int units = slice.units; units > 0; --units, codes += Codes::kUnitBytes, bytes += Unpacked::kUnitBytes) {
     OCTAVO_UNROLL for (int lane = 0; lane < kWordBytes; lane += sizeof(Words)) {
       Words quartets[kQuartets];
@@ -26,7 +26,9 @@ OCTAVO_NOINLINE void unpack_codes(const IntegerSlice& slice, uint8_t* bytes) {
 OCTAVO_INLINE void open_codes(const PanelLayout& layout, const uint8_t* panel, int first, uint8_t* nibbles,
                               IntegerSlice& slice) {
   slice.codes = panel + layout.codes_start + size_t(first / kInputUnit) * layout.unit_bytes * kPanelWidth;
-  slice.table = layout.table;
+  slice.layout = &layout;
+  slice.panel = panel;
+  slice.first_unit = first / kInputUnit;
   slice.units = smaller(kSliceInputs, layout.inputs - first) / kInputUnit;
   if (!layout.is_expanded) return;
   expand_codes(layout, slice.codes, slice.units, nibbles);
@@ -34,10 +36,10 @@ OCTAVO_INLINE void open_codes(const PanelLayout& layout, const uint8_t* panel, i
 }
 
 // For codes that count from `centre`.
-inline void open_groups(const PanelLayout& layout, const uint8_t* panel, int first, int centre, IntegerSlice& slice) {
-  const GroupRange groups = groups_of(layout, panel, first, slice.units * kInputUnit);
+inline void open_groups(int centre, IntegerSlice& slice) {
+  const PanelLayout& layout = *slice.layout;
+  const GroupRange groups = groups_of(layout, slice.panel, slice.first_unit * kInputUnit, slice.units * kInputUnit);
   decode_groups(layout, groups, slice.scales, slice.offsets);
-  slice.group_bits = layout.group_bits;
   slice.offset_count = layout.has_offsets || centre != layout.zero_point ? groups.end - groups.first : 0;
   if (centre == layout.zero_point) return;
   const Floats shift = splat(float(centre - layout.zero_point));
@@ -47,10 +49,11 @@ inline void open_groups(const PanelLayout& layout, const uint8_t* panel, int fir
   }
 }
 
-OCTAVO_NOINLINE inline void open_superblocks(const PanelLayout& layout, const uint8_t* panel, int first,
-                                             IntegerSlice& slice) {
+template <Scaling kScaling>
+void open_superblocks(int /*centre*/, IntegerSlice& slice) {
   for (int i = 0; i < slice.units / kSuperblockUnits; ++i) {
-    decode_superblock(layout, panel, first / kSuperblock + i, slice.superblocks[i]);
+    slice.superblocks[i].decode(
+        StoredSuperblock<kScaling>(*slice.layout, slice.panel, slice.first_unit / kSuperblockUnits + i));
   }
 }
 
@@ -58,14 +61,18 @@ OCTAVO_NOINLINE inline void open_superblocks(const PanelLayout& layout, const ui
 struct IntegerPlan {
   int tiles, rows, taller;
   IntegerTile run[2];
-  void (*unpack)(const IntegerSlice& slice, uint8_t* bytes);  // or null
+  // Either may be null.
+  void (*open)(int centre, IntegerSlice& slice);
+  void (*unpack)(const IntegerSlice& slice, uint8_t* bytes);
   int fetches_per_unit, centre;
 };
 
-template <typename Codes, Scaling kScaling, int kFewestTiles, int kStoredBytes>
+template <typename Codes, Scaling kScaling, int kFewestTiles, int kStoredBytes, bool kReadsPlanes = false>
 void plan_rows(IntegerPlan& plan) {
+  if constexpr (!kReadsPlanes && has_superblocks(kScaling)) plan.open = open_superblocks<kScaling>;
+  if constexpr (!kReadsPlanes && !has_superblocks(kScaling)) plan.open = open_groups;
   for (int extra = 0; extra <= (plan.taller > 0); ++extra) {
-    plan.run[extra] = choose_tile<Codes, kScaling, kStoredBytes, kFewestTiles>(plan.rows + extra);
+    plan.run[extra] = choose_tile<Codes, kScaling, kStoredBytes, kFewestTiles, kReadsPlanes>(plan.rows + extra);
   }
   plan.fetches_per_unit = plan.tiles * passes_of(plan.rows) * fetches_of<kStoredBytes, kFewestTiles>(plan.rows);
 }
@@ -76,13 +83,24 @@ void plan_unpacked(IntegerPlan& plan) {
   if constexpr (!std::is_same_v<Codes, Unpacked>) plan.unpack = unpack_codes<Codes, Unpacked>;
 }
 
+// A lone tile waits for memory, and nothing is fetched while a slice is opened. So it reads the usual planes itself.
+template <typename Codes, Scaling kScaling>
+void plan_lone_tile(const PanelLayout& layout, IntegerPlan& plan) {
+  plan_rows<Codes, kScaling, 1, Codes::kUnitBytes, has_superblocks(kScaling)>(plan);
+  if constexpr (kScaling == Scaling::kUnits) {
+    if (plan.rows > 1 || !layout.has_plain_scales || plan.centre != layout.zero_point) return;
+    plan.run[0] = integer_tile<Codes, 1, kScaling, fetches_of<Codes::kUnitBytes, 1>(1), true>;
+    plan.open = nullptr;
+  }
+}
+
 // One tile reads the codes as they are stored. For several, they are unpacked once. On a core with spare pipes, a tile
 // hides the unpacking behind its products, so that pays only for more tiles.
 template <typename Codes, Scaling kScaling, bool kHasSparePipes>
-void plan_codes(IntegerPlan& plan) {
+void plan_codes(const PanelLayout& layout, IntegerPlan& plan) {
   using Unpacked = UnpackedCodes<kDotBits<Codes::kBits>>;
   constexpr int kSeveral = 4, kMany = 8;
-  if (plan.tiles == 1) return plan_rows<Codes, kScaling, 1, Codes::kUnitBytes>(plan);
+  if (plan.tiles == 1) return plan_lone_tile<Codes, kScaling>(layout, plan);
   if constexpr (kHasSparePipes) {
     if (plan.tiles < kSeveral) return plan_rows<Codes, kScaling, 2, Codes::kUnitBytes>(plan);
     if constexpr (Codes::kBits == 4 && kScaling != Scaling::kHalves) {
@@ -95,13 +113,16 @@ void plan_codes(IntegerPlan& plan) {
 
 template <bool kHasSparePipes>
 IntegerPlan plan_tiles(const PanelTask& task) {
-  const int tiles = (task.rows + kIntegerRows - 1) / kIntegerRows;
-  IntegerPlan plan{tiles, task.rows / tiles, task.rows % tiles, {}, nullptr, 0, 0};
+  IntegerPlan plan{};
   with_integer_codes(task.layout.encoding, [&](auto codes) {
     using Codes = decltype(codes);
+    plan.tiles = (task.rows + kTileRows<Codes> - 1) / kTileRows<Codes>;
+    plan.rows = task.rows / plan.tiles;
+    plan.taller = task.rows % plan.tiles;
     plan.centre = centre_of<Codes::kBits>(task.layout);
-    with_scaling<Codes>(task.layout,
-                        [&](auto scaling) { plan_codes<Codes, decltype(scaling)::value, kHasSparePipes>(plan); });
+    with_scaling<Codes>(task.layout, [&](auto scaling) {
+      plan_codes<Codes, decltype(scaling)::value, kHasSparePipes>(task.layout, plan);
+    });
   });
   return plan;
 }
@@ -130,11 +151,7 @@ void multiply_integers(const PanelTask& task) {
   memset(task.sums, 0, task.rows * kPanelWidth * sizeof(float));
   for (int first = 0; first < layout.inputs; first += kSliceInputs) {
     open_codes(layout, task.panel, first, nibbles, slice);
-    if (layout.has_superblocks) {
-      open_superblocks(layout, task.panel, first, slice);
-    } else {
-      open_groups(layout, task.panel, first, plan.centre, slice);
-    }
+    if (plan.open) plan.open(plan.centre, slice);
     if (plan.unpack) {
       plan.unpack(slice, bytes);
       slice.codes = bytes;
@@ -154,7 +171,7 @@ inline void unpack_integers(const PanelLayout& layout, const uint8_t* panel, int
   alignas(64) uint8_t nibbles[kSliceUnits * PackedCodes<4>::kUnitBytes], bytes[kSliceUnits * ByteCodes<8>::kUnitBytes];
   for (int first = 0; first < width; first += kSliceInputs) {
     open_codes(layout, panel, first, nibbles, slice);
-    open_groups(layout, panel, first, layout.zero_point, slice);
+    open_groups(layout.zero_point, slice);
     with_integer_codes(layout.encoding, [&](auto codes) { unpack_codes<decltype(codes), ByteCodes<8>>(slice, bytes); });
     for (int i = 0; i < smaller(kSliceInputs, width - first); ++i) {
       const int group = (i >> layout.group_bits) * kPanelWidth + lane;

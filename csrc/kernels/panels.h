@@ -67,8 +67,10 @@ struct PanelLayout {
   bool has_offsets;
   // Whether the scales, and any offsets, are a byte for each group times a float16 for each superblock.
   bool has_k_levels;
-  // Whether it is multiplied as superblocks.h says.
-  bool has_superblocks;
+  // Whether it is multiplied as superblocks.h says of Q4_K, or of Q6_K.
+  bool has_superblocks, has_superblocks_of_halves;
+  // Whether a float16 for each unit is all of its planes, as in Q4_0 and Q8_0.
+  bool has_plain_scales;
   float scale_factor;
   uint8_t table[16];
   int unit_bytes;            // of one output's codes, as they are stored

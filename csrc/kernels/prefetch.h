@@ -10,6 +10,8 @@ struct Prefetch {
   size_t step;
 
   OCTAVO_INLINE void next() {
+    // Out of order, the fetches get a tenth less from memory on Zen 5.
+    OCTAVO_FORGET(address);
     prefetch(address);
     address += step;
   }

@@ -137,7 +137,7 @@ inline void round_slice(const PanelLayout& layout, const float* input, int width
     using Step = Dot<Codes::kBits>;
     round_units(input, kLargestActivation<Codes::kBits>, layout.has_superblocks, slice, codes);
     bool has_halves = false;
-    with_scaling<Codes>(layout, [&](auto scaling) { has_halves = decltype(scaling)::value == Scaling::kHalves; });
+    with_scaling<Codes>(layout, [&](auto scaling) { has_halves = parts_of(decltype(scaling)::value) == 2; });
     const auto sum = has_halves ? sum_codes<Step::kHasShortSums, 2> : sum_codes<Step::kHasShortSums, 1>;
     sum(layout, codes, centre_of<Codes::kBits>(layout) - Step::kOrigin, slice);
   });

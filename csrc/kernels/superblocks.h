@@ -24,7 +24,7 @@ class StoredSuperblock {
 
   // Floats. For short sums, words with the scale in both halves: the multiplication that widens the sums applies it.
   template <typename Step = Dot<kHasMinimums ? 4 : 6>>
-  OCTAVO_INLINE Floats scale(size_t group, int output) const {
+  OCTAVO_INLINE Floats scale(size_t group, size_t output) const {
     const uint8_t* bytes = planes_[0] + group * kPanelWidth + output;
     if constexpr (Step::kHasShortSums) {
       return as_floats(Step::template load_factors<!kHasMinimums>(bytes));
@@ -33,12 +33,12 @@ class StoredSuperblock {
     }
   }
   // Of two units.
-  OCTAVO_INLINE Words minimums(int pair, int output) const {
+  OCTAVO_INLINE Words minimums(int pair, size_t output) const {
     const uint8_t* bytes = planes_[2] + 2 * pair * kPanelWidth + output;
     return widen_bytes(bytes) | widen_bytes(bytes + kPanelWidth) << 16;
   }
-  OCTAVO_INLINE Floats of_scales(int output) const { return load_float16(planes_[1] + 2 * output); }
-  OCTAVO_INLINE Floats of_minimums(int output) const { return load_float16(planes_[3] + 2 * output); }
+  OCTAVO_INLINE Floats of_scales(size_t output) const { return load_float16(planes_[1] + 2 * output); }
+  OCTAVO_INLINE Floats of_minimums(size_t output) const { return load_float16(planes_[3] + 2 * output); }
 
  private:
   const uint8_t* planes_[4] = {};
@@ -62,10 +62,10 @@ class Superblock {
     }
   }
 
-  OCTAVO_INLINE Floats scale(size_t group, int output) const { return load(scales_[group] + output); }
-  OCTAVO_INLINE Words minimums(int pair, int output) const { return load_words(minimums_[pair] + output); }
-  OCTAVO_INLINE Floats of_scales(int output) const { return load(of_scales_ + output); }
-  OCTAVO_INLINE Floats of_minimums(int output) const { return load(of_minimums_ + output); }
+  OCTAVO_INLINE Floats scale(size_t group, size_t output) const { return load(scales_[group] + output); }
+  OCTAVO_INLINE Words minimums(int pair, size_t output) const { return load_words(minimums_[pair] + output); }
+  OCTAVO_INLINE Floats of_scales(size_t output) const { return load(of_scales_ + output); }
+  OCTAVO_INLINE Floats of_minimums(size_t output) const { return load(of_minimums_ + output); }
 
  private:
   float scales_[kSuperblock / kSmallestGroup][kPanelWidth];
@@ -90,7 +90,7 @@ OCTAVO_INLINE Floats scale_half_unit(Words dots, Floats scales) {
 
 // Adds a superblock's minimums, each times the sum of its unit's activations.
 template <typename Block, int kRows, int kVectors>
-OCTAVO_INLINE void sum_minimums(const Block& block, int output, const RoundedSlice* rows, int first_unit,
+OCTAVO_INLINE void sum_minimums(const Block& block, size_t output, const RoundedSlice* rows, size_t first_unit,
                                 Words (&sums)[kRows][kVectors]) {
   OCTAVO_UNROLL for (int pair = 0; pair < kSuperblockUnits / 2; ++pair) {
     Words minimums[kVectors];

@@ -18,7 +18,10 @@ Matrix::Matrix(Context& context, MatrixSource source)
 
 Workload Matrix::workload(int rows) const {
   const Encoding encoding = layout_.encoding;
-  const Arithmetic arithmetic = !is_integer(encoding) ? Arithmetic::kFloat32 : encoding == Encoding::kInt8 || encoding == Encoding::kTable4 ? Arithmetic::kInt8 : Arithmetic::kNarrowCodes;
+  const Arithmetic arithmetic = !is_integer(encoding) ? Arithmetic::kFloat32
+                                : encoding == Encoding::kInt8 || encoding == Encoding::kTable4
+                                    ? Arithmetic::kInt8
+                                    : Arithmetic::kNarrowCodes;
   return {double(bytes()), arithmetic, double(rows) * outputs_ * inputs_};
 }
 

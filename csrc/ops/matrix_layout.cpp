@@ -120,6 +120,11 @@ void lay_out_planes(const MatrixSource& source, int columns, PanelLayout& layout
   layout.has_superblocks = layout.has_k_levels && source.encoding == Encoding::kInt4 && group_size == kInputUnit &&
                            source.zero_point == 0 && planes.size() == 4 && planes[0].type == ScalarType::kUint8 &&
                            planes[2].type == ScalarType::kUint8;
+  layout.has_superblocks_of_halves = layout.has_k_levels && source.encoding == Encoding::kInt6 &&
+                                     group_size == kSmallestGroup && source.zero_point == 32 && planes.size() == 2 &&
+                                     planes[0].type == ScalarType::kInt8;
+  layout.has_plain_scales = planes.size() == 1 && planes[0].type == ScalarType::kFloat16 &&
+                            planes[0].group_size == kInputUnit && group_size == kInputUnit && layout.scale_factor == 1;
   require(!layout.has_offsets || is_integer(source.encoding), "only integer codes have offsets");
 }
 

@@ -37,13 +37,15 @@ Projections::Projections(std::vector<Projection> projections, Epilogue epilogue)
   for (int index = 0; index < (epilogue.is_gated ? 1 : int(projections_.size())); ++index) {
     const Matrix& matrix = *projections_[index].matrix;
     for (int panel = 0; panel < matrix.panel_count(); ++panel) {
-      const int columns = std::min(kPanelWidth, matrix.outputs() - panel * kPanelWidth);
-      strips_.push_back({index, panel, outputs_, columns});
-      outputs_ += columns;
+      const int node = matrix.part_of(panel);
+      if (panel == 0 || node != runs_.back().node)
+        runs_.push_back({node, index, panel, 0, outputs_ + panel * kPanelWidth});
+      ++runs_.back().count;
     }
+    outputs_ += matrix.outputs();
+    strip_count_ += matrix.panel_count();
   }
-  std::stable_sort(strips_.begin(), strips_.end(),
-                   [&](const Strip& a, const Strip& b) { return node_of(a) < node_of(b); });
+  std::stable_sort(runs_.begin(), runs_.end(), [](const StripRun& a, const StripRun& b) { return a.node < b.node; });
 }
 
 Workload Projections::workload(int rows) const {
@@ -65,29 +67,33 @@ void Projections::prepare_row(const Rows& rows, int row, const float* input) con
 }
 
 void Projections::multiply(const Kernels& kernels, const Rows& rows, int task, const UpdatePass* updates) const {
-  const Strip& strip = strips_[task % strip_count()];
+  const StripRun* run = runs_.data();
+  int place = task % strip_count();
+  for (; place >= run->count; ++run) place -= run->count;
+  const int panel = run->first_panel + place;
+  const int columns = std::min(kPanelWidth, projections_[run->projection].matrix->outputs() - panel * kPanelWidth);
   const int64_t block = task / strip_count();
   const int first = int(rows.count * block / rows.blocks), end = int(rows.count * (block + 1) / rows.blocks);
   // Returns the strip's bias.
   const auto project = [&](int index, float* sums) {
     const Projection& projection = projections_[index];
-    projection.matrix->multiply(strip.panel, rows.prepared + rows.count * format_of_[index].bytes_before, rows.count,
-                                first, end, sums);
-    if (updates) updates->add_to_panel(index, strip.panel, first, end, sums);
-    return projection.bias.empty() ? nullptr : projection.bias.data() + strip.panel * kPanelWidth;
+    projection.matrix->multiply(panel, rows.prepared + rows.count * format_of_[index].bytes_before, rows.count, first,
+                                end, sums);
+    if (updates) updates->add_to_panel(index, panel, first, end, sums);
+    return projection.bias.empty() ? nullptr : projection.bias.data() + panel * kPanelWidth;
   };
   alignas(64) float sums[kMostRows * kPanelWidth], factors[kMostRows * kPanelWidth];
-  const float* bias = project(strip.projection, sums);
+  const float* bias = project(run->projection, sums);
   const float* factor_bias = epilogue_.is_gated ? project(1, factors) : nullptr;
-  float* output = rows.output + size_t(first) * outputs_ + strip.first_column;
+  float* output = rows.output + size_t(first) * outputs_ + run->first_column + place * kPanelWidth;
   if (!epilogue_.clamped) {
     return kernels.finish_panel(sums, bias, epilogue_.activation, epilogue_.is_gated ? factors : nullptr, factor_bias,
-                                end - first, strip.columns, output, outputs_);
+                                end - first, columns, output, outputs_);
   }
   for (int at = 0; at < (end - first) * kPanelWidth; at += kPanelWidth, output += outputs_) {
     if (bias) kernels.add(sums + at, bias, kPanelWidth, sums + at);
     if (factor_bias) kernels.add(factors + at, factor_bias, kPanelWidth, factors + at);
-    kernels.clamped_swiglu(sums + at, factors + at, *epilogue_.clamped, strip.columns, output);
+    kernels.clamped_swiglu(sums + at, factors + at, *epilogue_.clamped, columns, output);
   }
 }
 

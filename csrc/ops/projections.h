@@ -43,8 +43,8 @@ class Projections {
   size_t row_bytes() const { return row_bytes_; }
   Workload workload(int rows) const;
   // The strips are in the order of the NUMA nodes that hold them.
-  int strip_count() const { return int(strips_.size()); }
-  int node_count() const { return node_of(strips_.back()) + 1; }
+  int strip_count() const { return strip_count_; }
+  int node_count() const { return runs_.back().node + 1; }
   // An entry for each projection.
   const std::vector<const Updates*>& updates() const { return updates_; }
 
@@ -57,9 +57,10 @@ class Projections {
   void multiply(const Kernels& kernels, const Rows& rows, int task, const UpdatePass* updates) const;
 
  private:
-  // The output columns that one panel makes.
-  struct Strip {
-    int projection, panel, first_column, columns;
+  // A strip is the output columns that one panel makes. These are the strips of one matrix on one node. A table of
+  // single strips would itself come from memory, and stall the stream of weights.
+  struct StripRun {
+    int node, projection, first_panel, count, first_column;
   };
   // Matrices that take the same prepared rows share them. The first of each kind represents it.
   struct Format {
@@ -67,15 +68,13 @@ class Projections {
     size_t bytes_before;  // in a row
   };
 
-  int node_of(const Strip& strip) const { return projections_[strip.projection].matrix->part_of(strip.panel); }
-
   std::vector<Projection> projections_;
   Epilogue epilogue_;
   std::vector<const Updates*> updates_;
   std::vector<Format> formats_, format_of_;
-  std::vector<Strip> strips_;
+  std::vector<StripRun> runs_;
   size_t row_bytes_ = 0;
-  int outputs_ = 0;
+  int outputs_ = 0, strip_count_ = 0;
 };
 
 }  // namespace octavo

@@ -40,6 +40,16 @@ struct Dot {
     return {_mm256_maddubs_epi16(codes.raw, activations.raw)};
   }
   static OCTAVO_INLINE Floats end(Words sums) { return to_floats({widen_pairs(sums.raw)}); }
+
+  // A byte for each lane, in both halves of its word.
+  template <bool kIsSigned>
+  static OCTAVO_INLINE Words load_factors(const void* source) {
+    const __m128i twice = _mm_unpacklo_epi8(load_bytes(source), load_bytes(source));
+    return {kIsSigned ? _mm256_cvtepi8_epi16(twice) : _mm256_cvtepu8_epi16(twice)};
+  }
+  static OCTAVO_INLINE Floats end(Words sums, Words factors) {
+    return to_floats({_mm256_madd_epi16(sums.raw, factors.raw)});
+  }
 };
 
 // vpmaddubsw saturates the sum of two products to 16 bits. Codes of up to 7 bits cannot reach that.

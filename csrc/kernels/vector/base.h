@@ -11,12 +11,15 @@
 // Before 2022, it fuses a multiply and an add unless told not to.
 #pragma fp_contract(off)
 #define OCTAVO_INLINE __forceinline
+#define OCTAVO_INLINE_LAMBDA
 #define OCTAVO_NOINLINE __declspec(noinline)
 #define OCTAVO_UNROLL
 #define OCTAVO_KEEP_LOOP
 #define OCTAVO_FORGET_MEMORY
+#define OCTAVO_FORGET(pointer)
 #else
 #define OCTAVO_INLINE inline __attribute__((always_inline))
+#define OCTAVO_INLINE_LAMBDA __attribute__((always_inline))
 #define OCTAVO_NOINLINE __attribute__((noinline))
 // A tile's arrays live in registers only if every loop over them is unrolled.
 #define OCTAVO_UNROLL _Pragma("GCC unroll 32")
@@ -24,6 +27,8 @@
 #define OCTAVO_KEEP_LOOP _Pragma("GCC unroll 1")
 // Or GCC would carry a copy of sums that a tile leaves in memory on purpose, and spill it.
 #define OCTAVO_FORGET_MEMORY __asm__ volatile("" ::: "memory")
+// Keeps one register for a pointer. GCC would derive several from it, and reorder what they do.
+#define OCTAVO_FORGET(pointer) __asm__ volatile("" : "+r"(pointer))
 #endif
 
 namespace octavo::OCTAVO_ISA {
