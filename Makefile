@@ -10,7 +10,7 @@ ARM ?= aarch64-linux-gnu
 
 BIN := $(VENV)/bin
 NATIVE_SOURCES := $(shell find csrc -name '*.h' -o -name '*.cpp')
-FORMATTED := $(NATIVE_SOURCES) $(wildcard src/octavo/ops/cuda/kernels/* tests/support/*.h)
+FORMATTED := $(NATIVE_SOURCES) $(wildcard src/octavo/ops/cuda/kernels/* tests/support/*.h benchmarks/*.cpp)
 # The native tests need the environment only where the system has no CMake.
 CMAKE ?= $(or $(shell command -v cmake),$(BIN)/cmake)
 CMAKE_SETUP := $(if $(filter $(BIN)/cmake,$(CMAKE)),install)

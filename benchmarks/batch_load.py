@@ -8,7 +8,6 @@ from typing import Any
 
 from octavo import SamplingParams
 
-CLIENTS = 16
 _REQUESTS = 24
 Generate = Callable[[list[Any], list[SamplingParams]], object]
 

@@ -9,7 +9,8 @@ from functools import partial
 
 import psutil
 
-from benchmarks.batch_load import CLIENTS, compare
+from benchmarks.batch_load import compare
+from benchmarks.loads import CLIENTS
 from octavo import LLM
 from tests.support.tiny_models import save_tiny_model
 

@@ -17,7 +17,8 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig
 
-from benchmarks.batch_load import CLIENTS, compare
+from benchmarks.batch_load import compare
+from benchmarks.loads import CLIENTS
 from octavo import LLM, SamplingParams
 from octavo.lora.request import LoRARequest
 
