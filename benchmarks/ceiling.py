@@ -2,9 +2,9 @@
 
 python -m benchmarks.ceiling MODEL [LOAD ...] [--rounds 3]
 
-A step can be no shorter than the time to read its weights and cache, nor than the time for its products at the peak
-rate of their instructions. The ceiling adds up the longer of the two for each step. A shared machine's rates change
-from second to second, so they are measured between the steps. It needs GCC or Clang.
+A step's ceiling is the longer of two times: that to read its weights and cache, and that for its plain products at the
+peak rate of their instructions. A shared machine's rates change from second to second, so they are measured between
+the steps. It needs an x86 CPU with AVX2, and GCC or Clang.
 """
 
 from __future__ import annotations
@@ -40,6 +40,8 @@ class Machine:
     def __init__(self, ops: CpuOps) -> None:
         self._context, self._thread_count = ops.context, default_thread_count()
         source, name = Path(__file__).with_name("peak_rates.cpp"), ops.instruction_set
+        if not name.startswith("avx"):
+            raise SystemExit(f"Peak rates are measured only for x86's vector kernels, and these are `{name}`.")
         flags = ["-std=c++17", "-O2", "-march=native", "-shared", "-fPIC", f"-I{source.parents[1] / 'csrc'}"]
         flags += [f"-DOCTAVO_ISA={name}", f'-DOCTAVO_VECTOR="kernels/vector/{name}.h"']
         with tempfile.TemporaryDirectory() as folder:

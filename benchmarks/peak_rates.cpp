@@ -1,4 +1,4 @@
-// The rate of each kind of product, from registers alone. ceiling.py compiles it for one vector layer.
+// The rate of each kind of product, from registers alone. ceiling.py compiles it for one of x86's vector layers.
 #include OCTAVO_VECTOR
 
 using namespace octavo::OCTAVO_ISA;
@@ -11,11 +11,7 @@ constexpr int kSums = kRegisters * 3 / 4;
 // Hides a value from the compiler, which would otherwise multiply it only once.
 template <typename Vector>
 OCTAVO_INLINE Vector opaque(Vector& vector) {
-#if defined(__x86_64__)
   __asm__ volatile("" : "+v"(vector.raw));
-#else
-  __asm__ volatile("" : "+w"(vector.raw));
-#endif
   return vector;
 }
 
