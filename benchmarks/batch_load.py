@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from benchmarks.loads import LOADS
 from octavo import SamplingParams
 
-_REQUESTS = 24
+_LOAD = LOADS["batch"]
 Generate = Callable[[list[Any], list[SamplingParams]], object]
 
 
@@ -18,10 +19,10 @@ def compare(contenders: Mapping[str, Generate], rounds: int = 5) -> None:
     for seed in range(1 + rounds):
         numbers = random.Random(seed)
         prompts = [
-            {"prompt_token_ids": numbers.choices(range(1000, 40_000), k=numbers.randint(32, 96))}
-            for _ in range(_REQUESTS)
+            {"prompt_token_ids": numbers.choices(range(1000, 40_000), k=numbers.randint(*_LOAD.prompt))}
+            for _ in range(_LOAD.requests)
         ]
-        lengths = [numbers.randint(32, 96) if seed else 2 for _ in prompts]
+        lengths = [numbers.randint(*_LOAD.output) if seed else 2 for _ in prompts]
         params = [SamplingParams(temperature=0.7, top_p=0.9, top_k=50, max_tokens=n, ignore_eos=True) for n in lengths]
         for name in list(contenders)[:: 1 if seed % 2 else -1]:
             started = time.perf_counter()
