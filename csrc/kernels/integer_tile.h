@@ -1,12 +1,14 @@
 // Multiplies one slice of a panel's codes by a few rows, for some vectors of outputs.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/superblocks.h"
 #include "kernels/winograd.h"
 
 namespace octavo::OCTAVO_ISA {
 
-// A tile has a few vectors of integer sums for each row. One of up to kResidentRows holds its float sums in registers
+// A tile has a few vectors of integer sums for each row. One of up to kResidentRows holds its scaled sums in registers
 // too.
 constexpr int kIntegerRows = 6;
 // AVX2 holds each vector of 8-bit codes in two registers, which leaves fewer for the sums.
@@ -31,19 +33,30 @@ struct IntegerSlice {
   int offset_count;  // of groups, or 0
 };
 
-// A tile's float sums, in registers or else in a table of [row][kPanelWidth].
-template <int kRows, bool kIsResident = (kRows <= kResidentRows)>
+// A tile's sums, in registers or else in a table of [row][kPanelWidth].
+template <int kRows, bool kIsResident = (kRows <= kResidentRows), typename Vector = Floats>
 struct TileSums {
   static constexpr int kVectors = vectors_of(kRows);
   float* table;
-  Floats held[kRows][kVectors];
+  Vector held[kRows][kVectors];
 
-  OCTAVO_INLINE Floats get(int row, int v) const {
-    return kIsResident ? held[row][v] : load(table + row * kPanelWidth + v * kLanes);
+  OCTAVO_INLINE Vector get(int row, int v) const {
+    if constexpr (kIsResident) {
+      return held[row][v];
+    } else if constexpr (std::is_same_v<Vector, Words>) {
+      return load_words(table + row * kPanelWidth + v * kLanes);
+    } else {
+      return load(table + row * kPanelWidth + v * kLanes);
+    }
   }
-  OCTAVO_INLINE void set(int row, int v, Floats sums) {
-    if constexpr (kIsResident) held[row][v] = sums;
-    if constexpr (!kIsResident) store(table + row * kPanelWidth + v * kLanes, sums);
+  OCTAVO_INLINE void set(int row, int v, Vector sums) {
+    if constexpr (kIsResident) {
+      held[row][v] = sums;
+    } else if constexpr (std::is_same_v<Vector, Words>) {
+      store_words(table + row * kPanelWidth + v * kLanes, sums);
+    } else {
+      store(table + row * kPanelWidth + v * kLanes, sums);
+    }
   }
   template <typename Make>
   OCTAVO_INLINE void set_each(const Make& make) {
@@ -74,8 +87,9 @@ OCTAVO_INLINE void add_superblock(const IntegerSlice& slice, const Block& block,
                                   const RoundedSlice* rows, size_t first, Prefetch& ahead,
                                   TileSums<kRows, false>& totals) {
   constexpr int kVectors = vectors_of(kRows);
-  TileSums<kRows> sums{slice.superblock_sums, {}};
-  sums.set_each([](int, int) { return splat(0); });
+  using Sum = std::conditional_t<kScaling == Scaling::kSuperblocks, Words, Floats>;
+  TileSums<kRows, (kRows <= kResidentRows), Sum> sums{slice.superblock_sums, {}};
+  sums.set_each([](int, int) { return Sum{}; });
   sum_units<Codes, kRows, kScaling, kFetches>(
       slice, output, rows, first, first + kSuperblockUnits, ahead,
       [&](size_t unit, int part, const auto& dots) OCTAVO_INLINE_LAMBDA {
@@ -85,7 +99,7 @@ OCTAVO_INLINE void add_superblock(const IntegerSlice& slice, const Block& block,
         }
         sums.set_each([&](int row, int v) {
           if constexpr (kScaling == Scaling::kSuperblocks) {
-            return add_scaled_unit(sums.get(row, v), dots[row][v], scales[v]);
+            return add_scaled_dots(sums.get(row, v), dots[row][v], as_words(scales[v]));
           } else {
             return multiply_add(scale_half_unit<Dot<Codes::kBits>>(dots[row][v], scales[v]),
                                 splat(rows[row].scales[unit]), sums.get(row, v));

@@ -43,19 +43,36 @@ OCTAVO_NOINLINE inline Floats sum_each(const Floats* vectors) {
   return reduce_each(0, [&](int i) { return vectors[i]; }, [](Floats a, Floats b) { return a + b; });
 }
 
+// In a superblock, a unit's product with codes of up to 15 must fit int16. So its magnitudes add up to no more than
+// this many of the largest activation. That shrinks the codes only where a unit is both flat and about the largest.
+constexpr int kLargestInUnit = 18;
+static_assert(15 * (kLargestInUnit * kLargestActivation<4> + kInputUnit / 2) <= INT16_MAX);
+
+// Combines the magnitudes in each of kLanes units.
+template <typename Combine>
+OCTAVO_INLINE Floats reduce_magnitudes(const float* input, const Combine& combine) {
+  const auto of_unit = [&](int unit) {
+    Floats result = abs(load(input + unit * kInputUnit));
+    OCTAVO_UNROLL for (int i = kLanes; i < kInputUnit; i += kLanes) {
+      result = combine(result, abs(load(input + unit * kInputUnit + i)));
+    }
+    return result;
+  };
+  return reduce_each(0, of_unit, combine);
+}
+
 // Writes the codes and the scales, and gives the codes as floats too.
 OCTAVO_NOINLINE inline void round_units(const float* input, float largest_code, bool has_superblocks,
                                         RoundedSlice& slice, Floats* codes) {
   alignas(64) float factors[kSliceUnits];
-  const auto magnitudes = [&](int unit) {
-    Floats largest = abs(load(input + unit * kInputUnit));
-    OCTAVO_UNROLL for (int i = kLanes; i < kInputUnit; i += kLanes) {
-      largest = max(largest, abs(load(input + unit * kInputUnit + i)));
-    }
-    return largest;
-  };
   for (int unit = 0; unit < kSliceUnits; unit += kLanes) {
-    store(factors + unit, reduce_each(unit, magnitudes, [](Floats a, Floats b) { return max(a, b); }));
+    const float* units = input + unit * kInputUnit;
+    Floats limits = reduce_magnitudes(units, [](Floats a, Floats b) { return max(a, b); });
+    if (has_superblocks) {
+      const Floats totals = reduce_magnitudes(units, [](Floats a, Floats b) { return a + b; });
+      limits = max(totals * splat(1.f / kLargestInUnit), limits);
+    }
+    store(factors + unit, limits);
   }
   for (int first = 0; first < kSliceUnits && has_superblocks; first += kSuperblockUnits) {
     float* limits = factors + first;

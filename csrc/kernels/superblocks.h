@@ -22,14 +22,15 @@ class StoredSuperblock {
     }
   }
 
-  // Floats. For short sums, words with the scale in both halves: the multiplication that widens the sums applies it.
+  // Q4_K's are words, and Q6_K's are floats. For short sums, both are words with the scale in each half: the
+  // multiplication that widens the sums applies it.
   template <typename Step = Dot<kHasMinimums ? 4 : 6>>
   OCTAVO_INLINE Floats scale(size_t group, size_t output) const {
     const uint8_t* bytes = planes_[0] + group * kPanelWidth + output;
     if constexpr (Step::kHasShortSums) {
       return as_floats(Step::template load_factors<!kHasMinimums>(bytes));
     } else {
-      return kHasMinimums ? load_uint8(bytes) : load_int8(bytes);
+      return kHasMinimums ? as_floats(widen_bytes(bytes)) : load_int8(bytes);
     }
   }
   // Of two units.
@@ -73,12 +74,6 @@ class Superblock {
   float of_scales_[kPanelWidth], of_minimums_[kPanelWidth];
 };
 
-// Adds one unit's sums to those of its superblock, which are integers in a float's place if the unit's are short.
-OCTAVO_INLINE Floats add_scaled_unit(Floats sums, Words dots, Floats scales) {
-  if constexpr (Dot<4>::kHasShortSums) return as_floats(add_pair_products(as_words(sums), dots, as_words(scales)));
-  return multiply_add(to_floats(dots), scales, sums);
-}
-
 template <typename Step>
 OCTAVO_INLINE Floats scale_half_unit(Words dots, Floats scales) {
   if constexpr (Step::kHasShortSums) {
@@ -105,9 +100,8 @@ OCTAVO_INLINE void sum_minimums(const Block& block, size_t output, const Rounded
 }
 
 // One row's product with a superblock of Q4_K, but for the activations' scale.
-OCTAVO_INLINE Floats finish_superblock(Floats sums, Floats of_scales, Words minimums, Floats of_minimums) {
-  if constexpr (Dot<4>::kHasShortSums) sums = to_floats(as_words(sums));
-  return multiply_add(to_floats(minimums), of_minimums, sums * of_scales);
+OCTAVO_INLINE Floats finish_superblock(Words sums, Floats of_scales, Words minimums, Floats of_minimums) {
+  return multiply_add(to_floats(minimums), of_minimums, to_floats(sums) * of_scales);
 }
 
 }  // namespace octavo::OCTAVO_ISA

@@ -57,6 +57,16 @@ OCTAVO_INLINE void sum_part(WinogradCodes, const uint8_t* codes, const uint8_t* 
     OCTAVO_UNROLL for (int v = 0; v < 2; ++v) dots[row][v] = start - read(kQuartets, v);
   }
   OCTAVO_UNROLL for (int q = 0; q < kWinogradPairs; ++q) {
+    // These come first, while the registers still hold the starts.
+    OCTAVO_UNROLL for (int plain = q + kWinogradPairs; plain < kQuartets; plain += kPartner) {
+      OCTAVO_FORGET_MEMORY;
+      fetch_for<kFetches>(plain, ahead);
+      const Words own[2] = {read(plain, 0), read(plain, 1)};
+      OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
+        const Words activations = splat_word(rows[row].quartets[unit][plain]);
+        OCTAVO_UNROLL for (int v = 0; v < 2; ++v) dots[row][v] = Dot<4>::add(dots[row][v], own[v], activations);
+      }
+    }
     OCTAVO_FORGET_MEMORY;
     fetch_for<kFetches>(q, ahead);
     fetch_for<kFetches>(q + kPartner, ahead);
@@ -65,14 +75,6 @@ OCTAVO_INLINE void sum_part(WinogradCodes, const uint8_t* codes, const uint8_t* 
       const Words a = splat_word(rows[row].quartets[unit][q]), b = splat_word(rows[row].quartets[unit][q + kPartner]);
       OCTAVO_UNROLL for (int v = 0; v < 2; ++v) {
         dots[row][v] = Dot<4>::add(dots[row][v], add_bytes(w[v], b), add_bytes(partners[v], a));
-      }
-    }
-    OCTAVO_UNROLL for (int plain = q + kWinogradPairs; plain < kQuartets; plain += kPartner) {
-      fetch_for<kFetches>(plain, ahead);
-      const Words own[2] = {read(plain, 0), read(plain, 1)};
-      OCTAVO_UNROLL for (int row = 0; row < kRows; ++row) {
-        const Words activations = splat_word(rows[row].quartets[unit][plain]);
-        OCTAVO_UNROLL for (int v = 0; v < 2; ++v) dots[row][v] = Dot<4>::add(dots[row][v], own[v], activations);
       }
     }
   }

@@ -85,6 +85,12 @@ void round_to_int8(Numbers& values, size_t run, float largest) {
     const size_t end = std::min(first + run, values.size());
     float limit = 0;
     for (size_t i = first; i < end; ++i) limit = std::max(limit, float(std::abs(values[i])));
+    // In a superblock, no unit's magnitudes add up to more than 18 limits.
+    for (size_t unit = first; unit < end && run > 32; unit += 32) {
+      double total = 0;
+      for (size_t i = unit; i < unit + 32; ++i) total += std::abs(values[i]);
+      limit = std::max(limit, float(total) * (1.f / 18));
+    }
     // In float32, so that a value beside a tie falls on the kernel's side of it.
     for (size_t i = first; i < end && limit > 0; ++i) {
       values[i] = double(std::nearbyint(float(values[i]) * (largest / limit))) * limit / largest;

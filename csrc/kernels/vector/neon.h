@@ -178,6 +178,9 @@ OCTAVO_INLINE Words add_pair_products(Words sums, Words a, Words b) {
   };
   return {vaddq_u32(sums.low, products(a.low, b.low)), vaddq_u32(sums.high, products(a.high, b.high))};
 }
+OCTAVO_INLINE Words add_scaled_dots(Words sums, Words dots, Words factors) {
+  return {vmlaq_u32(sums.low, dots.low, factors.low), vmlaq_u32(sums.high, dots.high, factors.high)};
+}
 
 // Adds the products of each lane's four codes with the four activations, which are the same in every lane.
 OCTAVO_INLINE uint32x4_t add_products(uint32x4_t sums, uint32x4_t codes, uint32x4_t activations) {
