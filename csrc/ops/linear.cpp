@@ -24,12 +24,19 @@ class Linear : public Op {
                          [&](size_t row) { projections_.prepare_row(rows, int(row), input + row * width); });
     context.pool.for_each(updates.task_count(), [&](int task, int) { updates.project_down(task, input); });
     context.will_do(projections_.workload(count));
-    context.pool.for_each(projections_.task_count(rows),
-                          [&](int task, int) { projections_.multiply(context.kernels, rows, task, &updates); });
+    const int tasks = projections_.task_count(rows);
+    context.pool.for_each(tasks, [&](int task, int thread) {
+      context.pool.idle_prefetch(thread).note(
+          number_, [&] { return projections_.stream_from(task, ceil_div(tasks, context.pool.thread_count())); });
+      projections_.multiply(context.kernels, rows, task, &updates);
+    });
   }
 
  private:
+  static inline std::atomic<size_t> next_number_{0};
+
   const Projections projections_;
+  const size_t number_ = next_number_++;
 };
 
 class Embedding : public Op {

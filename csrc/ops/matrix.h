@@ -30,10 +30,10 @@ class Matrix {
   // `scratch` holds ordering_floats().
   void read_row(int row, float* scratch, float* output) const;
   size_t ordering_floats() const { return input_order_.size(); }
+  const uint8_t* panel_start(int index) const { return memory_.start(index); }
+  size_t panel_bytes() const { return layout_.bytes; }
 
  private:
-  const uint8_t* panel_start(int index) const { return memory_.start(index); }
-
   const Product& product_;
   const int outputs_, inputs_;
   const std::vector<int32_t> input_order_;

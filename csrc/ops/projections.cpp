@@ -66,12 +66,25 @@ void Projections::prepare_row(const Rows& rows, int row, const float* input) con
   }
 }
 
-void Projections::multiply(const Kernels& kernels, const Rows& rows, int task, const UpdatePass* updates) const {
+Projections::Strip Projections::strip_of(int task) const {
   const StripRun* run = runs_.data();
   int place = task % strip_count();
   for (; place >= run->count; ++run) place -= run->count;
-  const int panel = run->first_panel + place;
-  const int columns = std::min(kPanelWidth, projections_[run->projection].matrix->outputs() - panel * kPanelWidth);
+  return {*run, place};
+}
+
+WeightStream Projections::stream_from(int task, int tasks) const {
+  const Strip strip = strip_of(task);
+  const Matrix& matrix = *projections_[strip.run.projection].matrix;
+  const int panel = strip.run.first_panel + strip.place;
+  return {matrix.panel_start(panel), epilogue_.is_gated ? projections_[1].matrix->panel_start(panel) : nullptr,
+          std::min(tasks, strip.run.count - strip.place) * matrix.panel_bytes()};
+}
+
+void Projections::multiply(const Kernels& kernels, const Rows& rows, int task, const UpdatePass* updates) const {
+  const Strip strip = strip_of(task);
+  const int panel = strip.run.first_panel + strip.place;
+  const int columns = std::min(kPanelWidth, projections_[strip.run.projection].matrix->outputs() - panel * kPanelWidth);
   const int64_t block = task / strip_count();
   const int first = int(rows.count * block / rows.blocks), end = int(rows.count * (block + 1) / rows.blocks);
   // Returns the strip's bias.
@@ -83,9 +96,9 @@ void Projections::multiply(const Kernels& kernels, const Rows& rows, int task, c
     return projection.bias.empty() ? nullptr : projection.bias.data() + panel * kPanelWidth;
   };
   alignas(64) float sums[kMostRows * kPanelWidth], factors[kMostRows * kPanelWidth];
-  const float* bias = project(run->projection, sums);
+  const float* bias = project(strip.run.projection, sums);
   const float* factor_bias = epilogue_.is_gated ? project(1, factors) : nullptr;
-  float* output = rows.output + size_t(first) * outputs_ + run->first_column + place * kPanelWidth;
+  float* output = rows.output + size_t(first) * outputs_ + strip.run.first_column + strip.place * kPanelWidth;
   if (!epilogue_.clamped) {
     return kernels.finish_panel(sums, bias, epilogue_.activation, epilogue_.is_gated ? factors : nullptr, factor_bias,
                                 end - first, columns, output, outputs_);

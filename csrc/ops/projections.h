@@ -53,6 +53,8 @@ class Projections {
   int task_count(const Rows& rows) const { return rows.blocks * strip_count(); }
 
   void prepare_row(const Rows& rows, int row, const float* input) const;
+  // The weights of up to `tasks` tasks from this one on, as far as they lie together.
+  WeightStream stream_from(int task, int tasks) const;
   // `updates` may be null.
   void multiply(const Kernels& kernels, const Rows& rows, int task, const UpdatePass* updates) const;
 
@@ -62,11 +64,17 @@ class Projections {
   struct StripRun {
     int node, projection, first_panel, count, first_column;
   };
+  struct Strip {
+    const StripRun& run;
+    int place;
+  };
   // Matrices that take the same prepared rows share them. The first of each kind represents it.
   struct Format {
     const Matrix* matrix;
     size_t bytes_before;  // in a row
   };
+
+  Strip strip_of(int task) const;
 
   std::vector<Projection> projections_;
   Epilogue epilogue_;

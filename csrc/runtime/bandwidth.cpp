@@ -3,37 +3,23 @@
 #include <chrono>
 #include <cstring>
 
-#if defined(_MSC_VER) && !defined(__clang__)
-#include <intrin.h>
-#endif
+#include "runtime/prefetch_line.h"
 
 namespace octavo {
 namespace {
 
-constexpr size_t kLine = 64;
 constexpr size_t kTaskBytes = size_t{2} << 20;
 constexpr size_t kFarthestAhead = 4096;
-
-template <bool kToFirstLevel>
-void prefetch_line(const uint8_t* line) {
-#if !defined(_MSC_VER) || defined(__clang__)
-  __builtin_prefetch(line, 0, kToFirstLevel ? 3 : 2);
-#elif defined(_M_X64)
-  _mm_prefetch(reinterpret_cast<const char*>(line), kToFirstLevel ? _MM_HINT_T0 : _MM_HINT_T1);
-#else
-  __prefetch(line);
-#endif
-}
 
 // Memory moves whole lines, so one word of each is enough. That needs no vectors, and keeps the most loads in flight.
 template <size_t kStreams, size_t kAhead, bool kToFirstLevel = true>
 uint64_t read_task(const uint8_t* data) {
   constexpr size_t kStreamBytes = kTaskBytes / kStreams;
   uint64_t sum = 0;
-  for (size_t at = 0; at < kStreamBytes; at += kLine) {
+  for (size_t at = 0; at < kStreamBytes; at += kLineBytes) {
     for (size_t stream = 0; stream < kStreams; ++stream) {
       // Each stream starts at another place in its part, or they would all meet in one set of the cache.
-      const uint8_t* line = data + stream * kStreamBytes + (at + stream * 17 * kLine) % kStreamBytes;
+      const uint8_t* line = data + stream * kStreamBytes + (at + stream * 17 * kLineBytes) % kStreamBytes;
       if constexpr (kAhead > 0) prefetch_line<kToFirstLevel>(line + kAhead);
       uint64_t word;
       std::memcpy(&word, line, sizeof word);
@@ -76,7 +62,8 @@ double read_bandwidth(Context& context, size_t bytes, double seconds) {
     int passes = 0;
     do {
       context.pool.for_each(tasks, [&](int task, int) { sums[task] = read(memory.get() + task * kTaskBytes); });
-      for (uint64_t sum : sums) require(sum == 0x0101010101010101u * (kTaskBytes / kLine), "the probe missed a line");
+      for (uint64_t sum : sums)
+        require(sum == 0x0101010101010101u * (kTaskBytes / kLineBytes), "the probe missed a line");
       ++passes;
     } while (since(start) < seconds / (std::size(kWays) + 1));
     return since(start) / passes;

@@ -28,6 +28,8 @@ constexpr int kMostClaims = 0xffff;
 // A thread claims this fraction of what is left in a run. Each claim waits for the thread's stores, and a thief's
 // starts a new stream from memory, so claims should be few. But a core a third as fast must not be the last to end.
 constexpr int kShares = 8;
+// For all threads together. Their caches must hold it until it is used.
+constexpr size_t kIdlePrefetchBytes = 16 << 20;
 // No job has this word, since it has no claims.
 constexpr uint64_t kStop = uint64_t{1} << 32;
 // In jobs: how often the caller looks where it runs, and how old a run's epoch may grow.
@@ -96,8 +98,9 @@ struct alignas(kApart) ThreadPool::Tier {
     wake.notify_all();
   }
 
-  uint64_t wait_for_other_than(uint64_t seen) {
+  uint64_t wait_for_other_than(uint64_t seen, IdlePrefetch& prefetch) {
     const auto has_job = [&] { return job != seen; };
+    prefetch.fetch_until(has_job);
     if (spin(has_job)) return job;
     const auto deadline = Clock::now() + kSpinTime;
     while (!spin(has_job)) {
@@ -130,6 +133,7 @@ ThreadPool::ThreadPool(int thread_count, std::vector<Place> places)
   while ((thread_count - 1) >> (tier_count_ - 1) > 0) ++tier_count_;
   runs_ = std::make_unique<Run[]>(thread_count);
   tiers_ = std::make_unique<Tier[]>(tier_count_);
+  idle_prefetches_.assign(thread_count, IdlePrefetch(kIdlePrefetchBytes / thread_count));
   counters_ = std::make_unique<Counter[]>(thread_count);
   renew_runs();
   if (!places_.empty()) move_this_thread(places_[0].processors);
@@ -191,6 +195,7 @@ void ThreadPool::run(const Work& work) {
 
   finished_ += job.claims;
   const auto is_done = [&] { return counters_[0].finished.load(std::memory_order_acquire) == finished_; };
+  idle_prefetches_[0].fetch_until(is_done);
   if (spin(is_done)) return;
   // A worker and all who would steal from it may have lost their cores.
   for (int member = 1; member < job.members && !is_done(); ++member) drain(job, own, member, 0);
@@ -263,7 +268,7 @@ void ThreadPool::serve(int thread) {
   int zero_bits = 0;
   while ((thread >> zero_bits & 1) == 0) ++zero_bits;
   Tier& tier = tiers_[zero_bits];
-  for (uint64_t word = 0; (word = tier.wait_for_other_than(word)) != kStop;) {
+  for (uint64_t word = 0; (word = tier.wait_for_other_than(word, idle_prefetches_[thread])) != kStop;) {
     take_part(Job(word, thread_count_), tier, thread);
   }
 }

@@ -7,6 +7,7 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/idle_prefetch.h"
 #include "runtime/placement.h"
 #include "runtime/simulation.h"
 
@@ -57,6 +58,9 @@ class ThreadPool {
   // Tells a simulation that the next job streams this much from memory.
   void will_read(size_t bytes) { next_bytes_ += bytes; }
 
+  // For that thread alone.
+  IdlePrefetch& idle_prefetch(int thread) { return idle_prefetches_[thread]; }
+
  private:
   struct Work {
     const void* body;
@@ -80,6 +84,7 @@ class ThreadPool {
   const std::vector<Place> places_;
   std::unique_ptr<Run[]> runs_;
   std::unique_ptr<Tier[]> tiers_;
+  std::vector<IdlePrefetch> idle_prefetches_;
   // The root of a tree, and then its levels from the leaves up.
   std::unique_ptr<Counter[]> counters_;
   int tier_count_ = 1;

@@ -131,6 +131,29 @@ POOL_TEST(panels_lie_with_their_threads) {
   }
 }
 
+POOL_TEST(a_waiting_thread_fetches_what_came_next_the_last_time) {
+  constexpr size_t kPiece = IdlePrefetch::kPieceBytes;
+  const std::vector<uint8_t> memory(16 * kPiece);
+  const auto at = [&](size_t piece) { return memory.data() + piece * kPiece; };
+  const WeightStream streams[] = {{at(0), nullptr, 2 * kPiece}, {at(4), at(8), kPiece}, {at(12), nullptr, 3 * kPiece}};
+  IdlePrefetch prefetch(6 * kPiece);
+  using Pieces = std::vector<const uint8_t*>;
+  const auto pieces_after = [&](size_t op) {
+    prefetch.note(op, [&] { return streams[op]; });
+    // A later task of the same op.
+    prefetch.note(op, [&] { return WeightStream{at(15), nullptr, kPiece}; });
+    Pieces pieces;
+    for (WeightStream piece; (piece = prefetch.next_piece()).bytes > 0;) {
+      pieces.push_back(piece.first);
+      if (piece.second) pieces.push_back(piece.second);
+    }
+    return pieces;
+  };
+  for (size_t op : {0, 1, 2}) expect(pieces_after(op).empty(), "the first step has nothing to go by");
+  expect(pieces_after(0) == Pieces{at(4), at(8), at(12), at(13), at(14), at(0)}, "it runs on up to its budget");
+  expect(pieces_after(2) == Pieces{at(0), at(1), at(12), at(13), at(14), at(0)}, "it follows a new order");
+}
+
 #ifdef __linux__
 std::set<int> affinity() {
   cpu_set_t mask;
