@@ -77,8 +77,10 @@ WeightStream Projections::stream_from(int task, int tasks) const {
   const Strip strip = strip_of(task);
   const Matrix& matrix = *projections_[strip.run.projection].matrix;
   const int panel = strip.run.first_panel + strip.place;
-  return {matrix.panel_start(panel), epilogue_.is_gated ? projections_[1].matrix->panel_start(panel) : nullptr,
-          std::min(tasks, strip.run.count - strip.place) * matrix.panel_bytes()};
+  const size_t panels = std::min(tasks, strip.run.count - strip.place);
+  if (!epilogue_.is_gated) return {matrix.panel_start(panel), nullptr, panels * matrix.panel_bytes()};
+  const Matrix& up = *projections_[1].matrix;
+  return {matrix.panel_start(panel), up.panel_start(panel), panels * std::min(matrix.panel_bytes(), up.panel_bytes())};
 }
 
 void Projections::multiply(const Kernels& kernels, const Rows& rows, int task, const UpdatePass* updates) const {
