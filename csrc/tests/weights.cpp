@@ -85,7 +85,8 @@ void round_to_int8(Numbers& values, size_t run, float largest) {
     const size_t end = std::min(first + run, values.size());
     float limit = 0;
     for (size_t i = first; i < end; ++i) limit = std::max(limit, float(std::abs(values[i])));
-    // In a superblock, no unit's magnitudes add up to more than 18 limits.
+    // In a superblock, no unit's magnitudes add up to more than 18 limits. Where that binds, a test needs values
+    // whose sum is exact or that lie far from a tie, since each instruction set adds in its own order.
     for (size_t unit = first; unit < end && run > 32; unit += 32) {
       double total = 0;
       for (size_t i = unit; i < unit + 32; ++i) total += std::abs(values[i]);
