@@ -43,10 +43,17 @@ OCTAVO_NOINLINE inline Floats sum_each(const Floats* vectors) {
   return reduce_each(0, [&](int i) { return vectors[i]; }, [](Floats a, Floats b) { return a + b; });
 }
 
-// In a superblock, a unit's product with codes of up to 15 must fit int16. So its magnitudes add up to no more than
-// this many of the largest activation. That shrinks the codes only where a unit is both flat and about the largest.
-constexpr int kLargestInUnit = 18;
-static_assert(15 * (kLargestInUnit * kLargestActivation<4> + kInputUnit / 2) <= INT16_MAX);
+// In a superblock, a unit's product with codes of up to 15 must fit int16. So before they are rounded, the magnitudes
+// of its codes add up to no more than this.
+constexpr int kLargestTotal = 2160;
+static_assert(15 * (kLargestTotal + kInputUnit / 2) <= INT16_MAX);
+
+// The code of a superblock's largest magnitude. It is whole, so equal magnitudes stay exact, and it is less than usual
+// only where a unit's are all near the largest.
+OCTAVO_INLINE float largest_code_for(float largest, float unit_total) {
+  const float code = kLargestTotal * (largest / unit_total);
+  return float(code < kLargestActivation<4> ? larger(int(code), kLargestTotal / kInputUnit) : kLargestActivation<4>);
+}
 
 // Combines the magnitudes in each of kLanes units.
 template <typename Combine>
@@ -64,25 +71,26 @@ OCTAVO_INLINE Floats reduce_magnitudes(const float* input, const Combine& combin
 // Writes the codes and the scales, and gives the codes as floats too.
 OCTAVO_NOINLINE inline void round_units(const float* input, float largest_code, bool has_superblocks,
                                         RoundedSlice& slice, Floats* codes) {
-  alignas(64) float factors[kSliceUnits];
+  alignas(64) float factors[kSliceUnits], totals[kSliceUnits], largest_codes[kSliceUnits];
   for (int unit = 0; unit < kSliceUnits; unit += kLanes) {
     const float* units = input + unit * kInputUnit;
-    Floats limits = reduce_magnitudes(units, [](Floats a, Floats b) { return max(a, b); });
-    if (has_superblocks) {
-      const Floats totals = reduce_magnitudes(units, [](Floats a, Floats b) { return a + b; });
-      limits = max(totals * splat(1.f / kLargestInUnit), limits);
-    }
-    store(factors + unit, limits);
+    store(factors + unit, reduce_magnitudes(units, [](Floats a, Floats b) { return max(a, b); }));
+    if (has_superblocks) store(totals + unit, reduce_magnitudes(units, [](Floats a, Floats b) { return a + b; }));
+    store(largest_codes + unit, splat(largest_code));
   }
   for (int first = 0; first < kSliceUnits && has_superblocks; first += kSuperblockUnits) {
-    float* limits = factors + first;
-    for (int i = 1; i < kSuperblockUnits; ++i) limits[0] = limits[i] > limits[0] ? limits[i] : limits[0];
-    for (int i = 1; i < kSuperblockUnits; ++i) limits[i] = limits[0];
+    float limit = factors[first], total = totals[first];
+    for (int unit = first + 1; unit < first + kSuperblockUnits; ++unit) {
+      limit = factors[unit] > limit ? factors[unit] : limit;
+      total = totals[unit] > total ? totals[unit] : total;
+    }
+    const float code = largest_code_for(limit, total);
+    for (int unit = first; unit < first + kSuperblockUnits; ++unit) factors[unit] = limit, largest_codes[unit] = code;
   }
   for (int unit = 0; unit < kSliceUnits; unit += kLanes) {
-    const Floats limits = load(factors + unit);
-    store(slice.scales + unit, limits * splat(1 / largest_code));
-    store(factors + unit, splat(largest_code) / max(splat(1e-30f), limits));
+    const Floats limits = load(factors + unit), largest = load(largest_codes + unit);
+    store(slice.scales + unit, limits * (splat(1) / largest));
+    store(factors + unit, largest / max(splat(1e-30f), limits));
   }
   for (int unit = 0; unit < kSliceUnits; ++unit) {
     OCTAVO_UNROLL for (int i = 0; i < kInputUnit; i += kLanes) {

@@ -80,17 +80,17 @@ double append_plane_number(Random& random, const Recipe& recipe, ScalarType type
 
 ByteRows byte_rows(const std::vector<uint8_t>& bytes, int rows) { return {bytes.data(), rows, bytes.size() / rows}; }
 
-void round_to_int8(Numbers& values, size_t run, float largest) {
+void round_to_int8(Numbers& values, size_t run, float usual) {
   for (size_t first = 0; first < values.size(); first += run) {
     const size_t end = std::min(first + run, values.size());
     float limit = 0;
     for (size_t i = first; i < end; ++i) limit = std::max(limit, float(std::abs(values[i])));
-    // In a superblock, no unit's magnitudes add up to more than 18 limits. Where that binds, a test needs values
-    // whose sum is exact or that lie far from a tie, since each instruction set adds in its own order.
+    // In a superblock, the magnitudes of no unit's codes add up to more than 2,160.
+    float largest = usual;
     for (size_t unit = first; unit < end && run > 32; unit += 32) {
       double total = 0;
       for (size_t i = unit; i < unit + 32; ++i) total += std::abs(values[i]);
-      limit = std::max(limit, float(total) * (1.f / 18));
+      if (total > 0) largest = std::min(largest, float(std::floor(2160. * limit / total)));
     }
     // In float32, so that a value beside a tie falls on the kernel's side of it.
     for (size_t i = first; i < end && limit > 0; ++i) {
