@@ -74,6 +74,12 @@ class Superblock {
   float of_scales_[kPanelWidth], of_minimums_[kPanelWidth];
 };
 
+// Adds a `Dot`'s sums, which must fit int16, times a byte for each lane. NEON overloads it with a cheaper instruction.
+template <typename Vector>
+OCTAVO_INLINE Vector add_scaled_dots(Vector sums, Vector dots, Vector factors) {
+  return add_pair_products(sums, dots, factors);
+}
+
 template <typename Step>
 OCTAVO_INLINE Floats scale_half_unit(Words dots, Floats scales) {
   if constexpr (Step::kHasShortSums) {

@@ -70,14 +70,13 @@ Projections::Strip Projections::strip_of(int task) const {
   const StripRun* run = runs_.data();
   int place = task % strip_count();
   for (; place >= run->count; ++run) place -= run->count;
-  return {*run, place};
+  return {run->projection, run->first_panel + place, run->first_column + place * kPanelWidth, run->count - place};
 }
 
 WeightStream Projections::stream_from(int task, int tasks) const {
-  const Strip strip = strip_of(task);
-  const Matrix& matrix = *projections_[strip.run.projection].matrix;
-  const int panel = strip.run.first_panel + strip.place;
-  const size_t panels = std::min(tasks, strip.run.count - strip.place);
+  const auto [projection, panel, first_column, run_length] = strip_of(task);
+  const Matrix& matrix = *projections_[projection].matrix;
+  const size_t panels = std::min(tasks, run_length);
   if (!epilogue_.is_gated) return {matrix.panel_start(panel), nullptr, panels * matrix.panel_bytes()};
   const Matrix& up = *projections_[1].matrix;
   return {matrix.panel_start(panel), up.panel_start(panel), panels * std::min(matrix.panel_bytes(), up.panel_bytes())};
@@ -85,8 +84,8 @@ WeightStream Projections::stream_from(int task, int tasks) const {
 
 void Projections::multiply(const Kernels& kernels, const Rows& rows, int task, const UpdatePass* updates) const {
   const Strip strip = strip_of(task);
-  const int panel = strip.run.first_panel + strip.place;
-  const int columns = std::min(kPanelWidth, projections_[strip.run.projection].matrix->outputs() - panel * kPanelWidth);
+  const int panel = strip.panel;
+  const int columns = std::min(kPanelWidth, projections_[strip.projection].matrix->outputs() - panel * kPanelWidth);
   const int64_t block = task / strip_count();
   const int first = int(rows.count * block / rows.blocks), end = int(rows.count * (block + 1) / rows.blocks);
   // Returns the strip's bias.
@@ -98,9 +97,9 @@ void Projections::multiply(const Kernels& kernels, const Rows& rows, int task, c
     return projection.bias.empty() ? nullptr : projection.bias.data() + panel * kPanelWidth;
   };
   alignas(64) float sums[kMostRows * kPanelWidth], factors[kMostRows * kPanelWidth];
-  const float* bias = project(strip.run.projection, sums);
+  const float* bias = project(strip.projection, sums);
   const float* factor_bias = epilogue_.is_gated ? project(1, factors) : nullptr;
-  float* output = rows.output + size_t(first) * outputs_ + strip.run.first_column + strip.place * kPanelWidth;
+  float* output = rows.output + size_t(first) * outputs_ + strip.first_column;
   if (!epilogue_.clamped) {
     return kernels.finish_panel(sums, bias, epilogue_.activation, epilogue_.is_gated ? factors : nullptr, factor_bias,
                                 end - first, columns, output, outputs_);

@@ -65,8 +65,8 @@ class Projections {
     int node, projection, first_panel, count, first_column;
   };
   struct Strip {
-    const StripRun& run;
-    int place;
+    int projection, panel, first_column;
+    int run_length;  // of the strips that lie together from this one on
   };
   // Matrices that take the same prepared rows share them. The first of each kind represents it.
   struct Format {

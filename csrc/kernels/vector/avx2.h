@@ -23,9 +23,6 @@ OCTAVO_INLINE Words accumulate(Words sums, __m256i products) {
 OCTAVO_INLINE Words add_pair_products(Words sums, Words a, Words b) {
   return accumulate<32>(sums, _mm256_madd_epi16(a.raw, b.raw));
 }
-OCTAVO_INLINE Words add_scaled_dots(Words sums, Words dots, Words factors) {
-  return add_pair_products(sums, dots, factors);
-}
 
 // The sums wrap around in 16 bits, so only their last values must fit. Those do for a unit of codes within 16 of their
 // zero point, and for half a unit within 32: 16 * 16 * 127 = 32,512.

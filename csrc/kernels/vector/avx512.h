@@ -141,9 +141,6 @@ OCTAVO_INLINE Words add_pair_products(Words sums, Words a, Words b) {
   return {_mm512_dpwssd_epi32(sums.raw, a.raw, b.raw)};
 #endif
 }
-OCTAVO_INLINE Words add_scaled_dots(Words sums, Words dots, Words factors) {
-  return add_pair_products(sums, dots, factors);
-}
 
 // For winograd.h.
 #define OCTAVO_HAS_WINOGRAD

@@ -15,9 +15,6 @@ OCTAVO_INLINE Words add_pair_products(Words sums, Words a, Words b) {
   return {_mm256_dpwssd_avx_epi32(sums.raw, a.raw, b.raw)};
 #endif
 }
-OCTAVO_INLINE Words add_scaled_dots(Words sums, Words dots, Words factors) {
-  return add_pair_products(sums, dots, factors);
-}
 
 // VNNI adds in 32 bits, so nothing saturates.
 template <int kBits>

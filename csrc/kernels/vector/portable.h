@@ -199,10 +199,6 @@ OCTAVO_INLINE Words add_pair_products(Words sums, Words a, Words b) {
     return sums.lane[i] + product(0) + product(16);
   });
 }
-// Adds a `Dot`'s sums, times a byte for each lane. The sums must fit int16, which is all that x86 reads of them.
-OCTAVO_INLINE Words add_scaled_dots(Words sums, Words dots, Words factors) {
-  return add_pair_products(sums, dots, factors);
-}
 
 // Exact sums of products of four unsigned codes in each lane with four signed activations in [-127, 127], for one unit.
 // Each code counts as itself less kOrigin, which suits the instruction set.
